@@ -1,0 +1,1 @@
+"""Ringlet runs quantized language models (GGUF files) on fused GPU kernels."""

@@ -1,0 +1,17 @@
+"""Failures that a person can mend. Each message is one line: the cause, then the remedy."""
+
+
+class RingletError(Exception):
+    """The base of every error that the command line prints without a traceback."""
+
+
+class ModelError(RingletError):
+    """The model is missing, damaged, or of a kind that Ringlet cannot run."""
+
+
+class InputError(RingletError, ValueError):
+    """A prompt, message or option cannot be used."""
+
+
+class DeviceError(RingletError):
+    """The device is unusable, or has too little memory."""
