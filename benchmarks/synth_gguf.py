@@ -1,0 +1,260 @@
+"""Write a GGUF model with random weights at a published model's true shapes.
+
+A dense model's speed does not depend on its weights' values, so these files time the
+same as the real ones, in any engine. They say nothing about text quality.
+
+    python benchmarks/synth_gguf.py qwen35-27b Q2_0 model.gguf --rotate 1024
+"""
+
+import argparse
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ringlet.gguf import PendingTensor, write_gguf
+
+POOL_BLOCKS = 1_000_003  # large tensors repeat a pool of random blocks; prime, so rows differ
+
+
+@dataclass(frozen=True)
+class BlockType:
+    ggml_id: int
+    weights: int
+    size: int
+    scales: dict[int, float]  # byte offset of an fp16 field -> its value at unit variance
+    ternary_codes: slice | None = None
+
+
+TYPES = {
+    "Q4_0": BlockType(2, 32, 18, {0: 1 / 4.6}),
+    "Q4_1": BlockType(3, 32, 20, {0: 1 / 4.6, 2: -7.5 / 4.6}),
+    "Q5_0": BlockType(6, 32, 22, {0: 1 / 9.2}),
+    "Q5_1": BlockType(7, 32, 24, {0: 1 / 9.2, 2: -15.5 / 9.2}),
+    "Q8_0": BlockType(8, 32, 34, {0: 1 / 74}),
+    "Q2_K": BlockType(10, 256, 84, {80: 1 / 14, 82: 1.5 / 14}),
+    "Q3_K": BlockType(11, 256, 110, {108: 1 / 43}),
+    "Q4_K": BlockType(12, 256, 144, {0: 1 / 258, 2: 7.5 / 258}),
+    "Q5_K": BlockType(13, 256, 176, {0: 1 / 527, 2: 15.5 / 527}),
+    "Q6_K": BlockType(14, 256, 210, {208: 1 / 1366}),
+    "IQ4_NL": BlockType(20, 32, 18, {0: 1 / 68}),
+    "IQ4_XS": BlockType(23, 256, 136, {0: 1 / 1250}),
+    "Q1_0": BlockType(41, 128, 18, {0: 1.0}),
+    "Q2_0": BlockType(42, 64, 18, {0: 1.22}, slice(2, 18)),
+    "PQ2_0": BlockType(142, 128, 34, {0: 1.22}, slice(2, 34)),
+}
+PLAIN = {"F32": 0, "F16": 1, "BF16": 30}
+
+
+@dataclass(frozen=True)
+class Shape:
+    arch: str
+    layers: int
+    width: int
+    ffn: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab: int
+    delta_k_heads: int = 0
+    delta_v_heads: int = 0
+    delta_dim: int = 128
+
+
+SHAPES = {
+    "qwen35-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, 248320, 16, 48),
+    "qwen35-9b": Shape("qwen35", 32, 4096, 12288, 16, 4, 256, 248320, 16, 32),
+    "qwen35-tiny": Shape("qwen35", 4, 256, 512, 2, 1, 256, 512, 2, 6),
+    "llama-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
+    "llama-tiny": Shape("llama", 2, 256, 512, 4, 2, 64, 512),
+}
+
+Tensor = tuple[str, tuple[int, ...], str]  # name, shape (rows first), type
+FOLDED = ("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_output",
+          "ffn_gate", "ffn_up", "ffn_down", "ssm_out", "output")  # fmt: skip
+
+
+def tensors(s: Shape, mix: str) -> Iterator[Tensor]:
+    """Q4_K_M keeps the head, and half of the V and down projections, in Q6_K."""
+    base = "Q4_K" if mix == "Q4_K_M" else mix
+    wide = "Q6_K" if mix == "Q4_K_M" else mix
+    hybrid = s.arch == "qwen35"
+    yield "token_embd.weight", (s.vocab, s.width), base
+    yield "output_norm.weight", (s.width,), "F32"
+    yield "output.weight", (s.vocab, s.width), wide
+    for i in range(s.layers):
+        b, some = f"blk.{i}.", wide if i % 2 else base
+        yield b + "attn_norm.weight", (s.width,), "F32"
+        if hybrid and (i + 1) % 4:
+            values = s.delta_v_heads * s.delta_dim
+            mixed = 2 * s.delta_k_heads * s.delta_dim + values
+            yield b + "attn_qkv.weight", (mixed, s.width), base
+            yield b + "attn_gate.weight", (values, s.width), base
+            yield b + "ssm_conv1d.weight", (mixed, 4), "F32"
+            yield b + "ssm_dt.bias", (s.delta_v_heads,), "F32"
+            yield b + "ssm_a", (s.delta_v_heads,), "F32"
+            yield b + "ssm_alpha.weight", (s.delta_v_heads, s.width), "BF16"
+            yield b + "ssm_beta.weight", (s.delta_v_heads, s.width), "BF16"
+            yield b + "ssm_norm.weight", (s.delta_dim,), "F32"
+            yield b + "ssm_out.weight", (s.width, values), base
+        else:
+            q, kv = s.heads * s.head_dim, s.kv_heads * s.head_dim
+            yield b + "attn_q.weight", (2 * q if hybrid else q, s.width), base
+            yield b + "attn_k.weight", (kv, s.width), base
+            yield b + "attn_v.weight", (kv, s.width), some
+            yield b + "attn_output.weight", (s.width, q), base
+            if hybrid:
+                yield b + "attn_q_norm.weight", (s.head_dim,), "F32"
+                yield b + "attn_k_norm.weight", (s.head_dim,), "F32"
+        yield b + ("post_attention_norm" if hybrid else "ffn_norm") + ".weight", (s.width,), "F32"
+        yield b + "ffn_gate.weight", (s.ffn, s.width), base
+        yield b + "ffn_up.weight", (s.ffn, s.width), base
+        yield b + "ffn_down.weight", (s.width, s.ffn), some
+
+
+def byte_vocabulary(size: int) -> dict[str, object]:
+    """256 byte tokens, the ChatML markers, and filler up to the model's vocabulary size."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [b for b in range(256) if b not in visible]
+    tokens = [chr(b) if b in visible else chr(256 + hidden.index(b)) for b in range(256)]
+    tokens += ["<|im_start|>", "<|im_end|>", "th"]
+    tokens += [f"w{i}" for i in range(len(tokens), size)]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "qwen35",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": np.array([3 if "<|" in t else 1 for t in tokens], "<i4"),
+        "tokenizer.ggml.merges": ["t h"],
+        "tokenizer.ggml.eos_token_id": 257,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": (
+            "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+            "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        ),
+    }
+
+
+def hyperparameters(s: Shape) -> dict[str, object]:
+    own: dict[str, object] = {
+        "block_count": s.layers,
+        "context_length": 262144,
+        "embedding_length": s.width,
+        "feed_forward_length": s.ffn,
+        "attention.head_count": s.heads,
+        "attention.head_count_kv": s.kv_heads,
+        "attention.key_length": s.head_dim,
+        "attention.value_length": s.head_dim,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.freq_base": 1e7,
+        "rope.dimension_count": s.head_dim,
+    }
+    if s.arch == "qwen35":
+        own |= {
+            "rope.dimension_count": s.head_dim // 4,
+            "rope.dimension_sections": np.array([11, 11, 10, 0], "<i4"),
+            "full_attention_interval": 4,
+            "ssm.conv_kernel": 4,
+            "ssm.state_size": s.delta_dim,
+            "ssm.group_count": s.delta_k_heads,
+            "ssm.time_step_rank": s.delta_v_heads,
+            "ssm.inner_size": s.delta_v_heads * s.delta_dim,
+        }
+    return {"general.architecture": s.arch} | {f"{s.arch}.{k}": v for k, v in own.items()}
+
+
+def rotation(s: Shape, table: list[Tensor], block: int, rng: np.random.Generator) -> dict:
+    folded = [t for t in table if t[0].endswith(".weight") and t[0].split(".")[-2] in FOLDED]
+    widths = sorted({shape[-1] for _, shape, _ in folded})
+    own = {
+        "version": 1,
+        "block_size": block,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "weight_names": [name for name, _, _ in folded],
+        "inverse_weight_names": ["token_embd.weight"],
+        "sign_widths": np.array(widths, "<i4"),
+        "sign_values": rng.choice([-1, 1], sum(widths)).astype("<i4"),
+        "gdn_v_grouped": s.arch == "qwen35",
+    }
+    return {f"prism.hadamard.{k}": v for k, v in own.items()}
+
+
+def byte_size(shape: tuple[int, ...], kind: str) -> int:
+    count = int(np.prod(shape))
+    if kind in PLAIN:
+        return count * (4 if kind == "F32" else 2)
+    return count // TYPES[kind].weights * TYPES[kind].size
+
+
+def random_blocks(t: BlockType, count: int, std: float, rng: np.random.Generator) -> np.ndarray:
+    blocks = rng.integers(0, 256, (count, t.size), np.uint8)
+    if t.ternary_codes:
+        valid = [b for b in range(256) if all((b >> i) & 3 != 3 for i in (0, 2, 4, 6))]
+        codes = blocks[:, t.ternary_codes]
+        codes[:] = np.array(valid, np.uint8)[rng.integers(0, len(valid), codes.shape, np.uint8)]
+    jitter = rng.uniform(0.75, 1.25, (count, 1)) * std
+    for offset, value in t.scales.items():
+        blocks[:, offset : offset + 2] = (jitter * value).astype("<f2").view(np.uint8)
+    return blocks.ravel()
+
+
+def random_plain(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
+    name, shape, kind = tensor
+    if "norm" in name:
+        values = rng.uniform(0.7, 1.3, shape)
+    elif name.endswith("ssm_a"):
+        values = -np.exp(rng.uniform(-5, 1, shape))
+    else:
+        values = rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5
+    if kind == "BF16":
+        return (values.astype("<f4").view("<u4") >> 16).astype("<u2")
+    return values.astype("<f4" if kind == "F32" else "<f2")
+
+
+Pools = dict[tuple[str, int], np.ndarray]  # (type, row width) -> random blocks
+
+
+def random_chunks(tensor: Tensor, pools: Pools, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    _, dims, kind = tensor
+    if kind in PLAIN:
+        yield random_plain(tensor, rng)
+        return
+    t, size, std = TYPES[kind], byte_size(dims, kind), dims[-1] ** -0.5
+    if size <= 1 << 20:
+        yield random_blocks(t, size // t.size, std, rng)
+        return
+    if (kind, dims[-1]) not in pools:
+        pools[kind, dims[-1]] = random_blocks(t, POOL_BLOCKS, std, rng)
+    start = int(rng.integers(POOL_BLOCKS)) * t.size
+    while size:
+        chunk = pools[kind, dims[-1]][start : start + size]
+        yield chunk
+        size, start = size - len(chunk), 0
+
+
+def write(path: str | os.PathLike[str], shape: Shape, mix: str, rotate: int, seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    table = list(tensors(shape, mix))
+    metadata = hyperparameters(shape) | byte_vocabulary(shape.vocab)
+    if rotate:
+        metadata |= rotation(shape, table, rotate, rng)
+    pools: Pools = {}
+    pending = []
+    for name, dims, kind in table:
+        type_id = PLAIN[kind] if kind in PLAIN else TYPES[kind].ggml_id
+        chunks = random_chunks((name, dims, kind), pools, rng)
+        pending.append(PendingTensor(name, dims, type_id, byte_size(dims, kind), chunks))
+    write_gguf(path, metadata, pending)
+
+
+if __name__ == "__main__":
+    cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    cli.add_argument("shape", choices=SHAPES)
+    cli.add_argument("type", choices=[*TYPES, *PLAIN, "Q4_K_M"])
+    cli.add_argument("path")
+    cli.add_argument("--rotate", type=int, default=0, metavar="BLOCK", help="Hadamard block size")
+    cli.add_argument("--seed", type=int, default=0)
+    args = cli.parse_args()
+    write(args.path, SHAPES[args.shape], args.type, args.rotate, args.seed)

@@ -1,0 +1,68 @@
+"""A file's key/value pairs, with getters that check types."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringlet.errors import ModelError
+
+Default = TypeVar("Default")
+
+_REQUIRED: Any = object()
+_REMEDY = "download or convert the model again"
+
+
+class Metadata(Mapping[str, Any]):
+    """The getters raise `ModelError` for a value of the wrong type, or a missing key with no default."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._values = values
+        self._prefix = prefix
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[self._prefix + key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key.removeprefix(self._prefix) for key in self._values if key.startswith(self._prefix))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def under(self, prefix: str) -> "Metadata":
+        """A view of the keys that start with `prefix`, named without it."""
+        return Metadata(self._values, self._prefix + prefix)
+
+    def integer(self, key: str, default: Default = _REQUIRED) -> int | Default:
+        return int(self[key]) if self._holds(key, default, "an integer", "iu") else default
+
+    def number(self, key: str, default: Default = _REQUIRED) -> float | Default:
+        return float(self[key]) if self._holds(key, default, "a number", "iuf") else default
+
+    def text(self, key: str, default: Default = _REQUIRED) -> str | Default:
+        return str(self[key]) if self._holds(key, default, "a string", "U") else default
+
+    def flag(self, key: str, default: Default = _REQUIRED) -> bool | Default:
+        return bool(self[key]) if self._holds(key, default, "true or false", "b") else default
+
+    def array(self, key: str, default: Default = _REQUIRED) -> list[Any] | NDArray[Any] | Default:
+        """Strings come as a list, numbers as a numpy array."""
+        return self[key] if self._holds(key, default, "an array", "[") else default
+
+    def _holds(self, key: str, default: object, expected: str, kinds: str) -> bool:
+        name = self._prefix + key
+        if key not in self:
+            if default is _REQUIRED:
+                raise ModelError(f"The model's metadata lacks {name}; {_REMEDY}.")
+            return False
+        if _kind(value := self[key]) not in kinds:
+            found = "an array" if _kind(value) == "[" else reprlib.repr(value)
+            raise ModelError(f"The model's {name} must be {expected}, but is {found}; {_REMEDY}.")
+        return True
+
+
+def _kind(value: object) -> str:
+    """numpy's letter for a scalar's kind, which tells a bool from an int; "[" for an array."""
+    return "[" if isinstance(value, list | np.ndarray) else np.asarray(value).dtype.kind

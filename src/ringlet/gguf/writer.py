@@ -1,0 +1,100 @@
+"""Writes a GGUF file a piece at a time. The file appears whole, or not at all."""
+
+import os
+import secrets
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ringlet.errors import InputError
+from ringlet.gguf.layout import ARRAY, DEFAULT_ALIGNMENT, MAGIC, SCALARS, STRING, padded
+
+VERSION = 3
+
+_SCALAR_IDS = {dtype: value_type for value_type, dtype in SCALARS.items()}
+
+
+@dataclass(frozen=True)
+class PendingTensor:
+    """The header needs every size first. `chunks` is read only in the tensor's turn: pass a generator."""
+
+    name: str
+    shape: tuple[int, ...]  # torch order
+    type_id: int
+    nbytes: int
+    chunks: Iterable[NDArray[Any]]
+
+
+def write_gguf(
+    path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Sequence[PendingTensor]
+) -> None:
+    """An int is stored as u32, a float as f32 and a list as strings; numpy values keep their types."""
+    alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
+    with _replacing(Path(path)) as file:
+        file.write(MAGIC + struct.pack("<IQQ", VERSION, len(tensors), len(metadata)))
+        for key, value in metadata.items():
+            file.write(_string(key) + _typed_value(value))
+        offset = 0
+        for tensor in tensors:
+            file.write(_record(tensor, offset))
+            offset += padded(tensor.nbytes, alignment)
+        file.write(bytes(-file.tell() % alignment))
+
+        for tensor in tensors:
+            written = sum(file.write(np.ascontiguousarray(chunk).data) for chunk in tensor.chunks)
+            if written != tensor.nbytes:
+                raise ValueError(f"{tensor.name} declared {tensor.nbytes} bytes and gave {written}")
+            file.write(bytes(-written % alignment))
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file beside `path` that takes its name on success, and is removed on any error or interrupt."""
+    if path.is_dir():
+        raise InputError(f"{path} is a directory; name the file to write.")
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path} ({error.strerror}); choose another place for it.") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def _record(tensor: PendingTensor, offset: int) -> bytes:
+    rank = len(tensor.shape)
+    fields = struct.pack(f"<I{rank}QIQ", rank, *reversed(tensor.shape), tensor.type_id, offset)
+    return _string(tensor.name) + fields
+
+
+def _typed_value(value: object) -> bytes:
+    match value:
+        case str():
+            return struct.pack("<I", STRING) + _string(value)
+        case list():
+            return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(_string, value))
+        case np.ndarray():
+            return struct.pack("<IIQ", ARRAY, _SCALAR_IDS[value.dtype], value.size) + value.tobytes()
+        case np.generic():
+            return struct.pack("<I", _SCALAR_IDS[value.dtype]) + value.tobytes()
+        case bool():
+            return _typed_value(np.bool(value))
+        case int():
+            return _typed_value(np.uint32(value))
+        case float():
+            return _typed_value(np.float32(value))
+    raise TypeError(f"GGUF has no type for {value!r}")
+
+
+def _string(text: str) -> bytes:
+    encoded = text.encode()
+    return struct.pack("<Q", len(encoded)) + encoded

@@ -1,0 +1,6 @@
+"""A GGUF file as a model's weights: checked types and extents, and each matrix's rotation. Private."""
+
+from ringlet.weights.file import WeightFile
+from ringlet.weights.rotation import Rotation, hadamard
+
+__all__ = ["Rotation", "WeightFile", "hadamard"]

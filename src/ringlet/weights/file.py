@@ -1,0 +1,91 @@
+"""Gives the container's bytes their meaning as weights."""
+
+import math
+import os
+import warnings
+
+import torch
+
+from ringlet.errors import ModelError
+from ringlet.gguf import GGUFFile, TensorRecord
+from ringlet.gguf.layout import padded
+from ringlet.quant import TYPES, Packed, WeightType, type_name
+from ringlet.weights.rotation import Rotation, read_rotations
+
+
+class WeightFile:
+    """Opening checks every tensor's type and extent, and the rotation's keys. It reads no weights."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._file = GGUFFile(path)
+        self.path = self._file.path
+        self.metadata = self._file.metadata
+        self.architecture: str = self.metadata.text("general.architecture")
+        self.shapes = {name: record.shape for name, record in self._file.tensors.items()}
+        self._types = _checked_types(self._file)
+        self._rotations = read_rotations(self.metadata, self.shapes)
+
+    def packed(self, name: str) -> Packed:
+        """A view of the map, which is read-only. Leading axes become rows; a vector is one row."""
+        if name not in self.shapes:
+            raise ModelError(f"{self.path} lacks the tensor {name}; download or convert the model again.")
+        weight_type, shape = self._types[name], self.shapes[name]
+        data = self._file.data(name)[: weight_type.nbytes(math.prod(shape))]
+        # torch has no read-only tensors, and says so. A writable map would count against the commit limit.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            blocks = torch.from_numpy(data)
+        return Packed(weight_type, blocks.view(-1, weight_type.nbytes(shape[-1])))
+
+    def rotation(self, name: str) -> Rotation | None:
+        """For a folded matrix, apply `forward` to its input; for the embedding, `inverse` to its rows."""
+        return self._rotations.get(name)
+
+
+def _checked_types(file: GGUFFile) -> dict[str, WeightType]:
+    by_id = {entry.id: entry for entry in TYPES.values()}
+    if _has_legacy_q2(file):
+        by_id[TYPES["Q2_0"].id] = TYPES["PQ2_0"]
+    for record in file.tensors.values():
+        if record.type_id not in by_id:
+            raise _unreadable_type(file, record)
+        _check_extent(file, record, by_id[record.type_id])
+    return {name: by_id[record.type_id] for name, record in file.tensors.items()}
+
+
+def _has_legacy_q2(file: GGUFFile) -> bool:
+    """Early ternary files hold PQ2_0 blocks under Q2_0's id. Only the room that they take shows it."""
+    records = [record for record in file.tensors.values() if record.type_id == TYPES["Q2_0"].id]
+
+    def all_fit(weight_type: WeightType) -> bool:
+        return all(_fills_span(record, weight_type, file.alignment) for record in records)
+
+    return all_fit(TYPES["PQ2_0"]) and not all_fit(TYPES["Q2_0"])
+
+
+def _fills_span(record: TensorRecord, weight_type: WeightType, alignment: int) -> bool:
+    nbytes = weight_type.nbytes(math.prod(record.shape))
+    return record.shape[-1] % weight_type.block == 0 and nbytes <= record.span <= padded(nbytes, alignment)
+
+
+def _check_extent(file: GGUFFile, record: TensorRecord, weight_type: WeightType) -> None:
+    nbytes = weight_type.nbytes(math.prod(record.shape))
+    is_last = record.start + record.span == file.size  # so it may have any number of bytes after it
+    if 0 in record.shape or record.shape[-1] % weight_type.block:
+        cause = f"damaged: {record.name!r} has shape {record.shape}, which {weight_type.name} cannot hold"
+    elif is_last and nbytes > record.span:
+        cause = f"truncated: it has {file.size:,} bytes and needs {record.start + nbytes:,}"
+    elif not is_last and not _fills_span(record, weight_type, file.alignment):
+        cause = (
+            f"damaged: {record.name!r} has {record.span:,} bytes where {weight_type.name} takes {nbytes:,}"
+        )
+    else:
+        return
+    raise ModelError(f"{file.path} is {cause}; download it again.")
+
+
+def _unreadable_type(file: GGUFFile, record: TensorRecord) -> ModelError:
+    name = type_name(record.type_id)
+    what = f"{name}, which Ringlet cannot read yet" if name else f"the unknown type {record.type_id}"
+    return ModelError(
+        f"{file.path} stores {record.name!r} as {what}; choose a file whose types are among {', '.join(TYPES)}."
+    )
