@@ -18,9 +18,12 @@ _REMEDY = "download or convert the model again"
 class Metadata(Mapping[str, Any]):
     """The getters raise `ModelError` for a value of the wrong type, or a missing key with no default."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str = "", source: str = "The model's metadata"
+    ) -> None:
         self._values = values
         self._prefix = prefix
+        self._source = source  # how errors begin
 
     def __getitem__(self, key: str) -> Any:
         return self._values[self._prefix + key]
@@ -33,7 +36,7 @@ class Metadata(Mapping[str, Any]):
 
     def under(self, prefix: str) -> "Metadata":
         """A view of the keys that start with `prefix`, named without it."""
-        return Metadata(self._values, self._prefix + prefix)
+        return Metadata(self._values, self._prefix + prefix, self._source)
 
     def integer(self, key: str, default: Default = _REQUIRED) -> int | Default:
         return int(self[key]) if self._holds(key, default, "an integer", "iu") else default
@@ -55,11 +58,11 @@ class Metadata(Mapping[str, Any]):
         name = self._prefix + key
         if key not in self:
             if default is _REQUIRED:
-                raise ModelError(f"The model's metadata lacks {name}; {_REMEDY}.")
+                raise ModelError(f"{self._source} lacks {name}; {_REMEDY}.")
             return False
         if _kind(value := self[key]) not in kinds:
             found = "an array" if _kind(value) == "[" else reprlib.repr(value)
-            raise ModelError(f"The model's {name} must be {expected}, but is {found}; {_REMEDY}.")
+            raise ModelError(f"{self._source} has {found} for {name}, which must be {expected}; {_REMEDY}.")
         return True
 
 

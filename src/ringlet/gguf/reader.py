@@ -103,7 +103,7 @@ class _Header:
                 values[key] = self.elements(*self.unpack("<IQ"))
             else:
                 (value,) = self.elements(value_type, 1)
-                values[key] = value if value_type == STRING else value.item()
+                values[key] = value if isinstance(value, str) else value.item()
         return values
 
     def records(self, count: int, alignment: int) -> dict[str, TensorRecord]:

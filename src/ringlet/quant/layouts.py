@@ -80,14 +80,14 @@ class Q6K:
 
 
 def _unpack(packed: Tensor, bits: int, run: int) -> Tensor:
-    """A run of bytes holds `run` consecutive codes in its lowest bits, the next `run` above them, and so on."""
-    runs = packed.unflatten(-1, (-1, run))
+    """A run of bytes holds `run` consecutive codes in its lowest bits, then the next `run` above them."""
+    runs = torch.unflatten(packed.contiguous(), -1, (-1, run))  # strided bytes shift at half the speed
     fields = [(runs >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
     return torch.stack(fields, -2).flatten(-3)
 
 
 def _pack(codes: Tensor, bits: int, run: int) -> Tensor:
-    packed, *higher = codes.unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
+    packed, *higher = torch.unflatten(codes, -1, (-1, 8 // bits, run)).unbind(-2)
     for place, field in enumerate(higher, start=1):
         packed = packed | (field << place * bits)
     return packed.flatten(-2)

@@ -36,7 +36,7 @@ class Packed:
         planes = self.type.split(self.blocks)
         # Bytes wrap around, so the zero comes off before the codes grow fourfold.
         values = (planes.codes - self.type.zero).view(torch.int8).float()
-        groups = values.unflatten(-1, (-1, self.type.group))
+        groups = torch.unflatten(values, -1, (-1, self.type.group))
         groups *= _per_group(planes.scales, planes.group_scales)
         if planes.mins is not None:
             groups -= _per_group(planes.mins, planes.group_mins)
@@ -48,4 +48,4 @@ def _per_group(of_blocks: Tensor, of_groups: Tensor | None) -> Tensor:
     factors = of_blocks.float()[..., None]
     if of_groups is None:
         return factors
-    return (factors * of_groups.unflatten(-1, (of_blocks.shape[-1], -1))).flatten(-2)[..., None]
+    return (factors * torch.unflatten(of_groups, -1, (of_blocks.shape[-1], -1))).flatten(-2)[..., None]

@@ -37,7 +37,7 @@ def _with_gguf(rows: Tensor, target: WeightType) -> Tensor:
 
 def _ternary(rows: Tensor, target: WeightType) -> Tensor:
     """The scale is the block's largest magnitude, which is exact for weights that are ternary already."""
-    blocks = rows.float().unflatten(-1, (-1, target.block))
+    blocks = torch.unflatten(rows.float(), -1, (-1, target.block))
     scales = blocks.abs().amax(-1, keepdim=True)
     trits = blocks.sign() * (2 * blocks.abs() >= scales)
     return target.join(Planes((trits + target.zero).to(torch.uint8).flatten(-2), scales[..., 0].half()))

@@ -35,7 +35,7 @@ class WeightType:
     def split(self, blocks: Tensor) -> Planes:
         """uint8 [rows, row_bytes] as contiguous planes."""
         assert self.layout, f"{self.name} has no planes"
-        planes = self.layout.split(blocks.unflatten(-1, (-1, self.block_bytes)))
+        planes = self.layout.split(torch.unflatten(blocks, -1, (-1, self.block_bytes)))
         return planes.map(lambda plane: plane.flatten(-2).contiguous())
 
     def join(self, planes: Planes) -> Tensor:

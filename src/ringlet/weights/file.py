@@ -87,5 +87,5 @@ def _unreadable_type(file: GGUFFile, record: TensorRecord) -> ModelError:
     name = type_name(record.type_id)
     what = f"{name}, which Ringlet cannot read yet" if name else f"the unknown type {record.type_id}"
     return ModelError(
-        f"{file.path} stores {record.name!r} as {what}; choose a file whose types are among {', '.join(TYPES)}."
+        f"{file.path} stores {record.name!r} as {what}; choose a file made of {', '.join(TYPES)}."
     )

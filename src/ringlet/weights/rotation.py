@@ -4,6 +4,7 @@ A folded matrix is stored as W' = W·diag(s)·H, so W·x = W'·H(s ⊙ x). A fil
 gives nonsense and no error, so whatever is not understood here is refused.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -34,9 +35,9 @@ def hadamard(x: Tensor, block: int) -> Tensor:
     """The orthonormal Walsh-Hadamard transform of each run of `block` elements. It is its own inverse."""
     y = x.to(torch.promote_types(x.dtype, torch.float32))
     for level in range(block.bit_length() - 1):
-        a, b = y.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
+        a, b = torch.unflatten(y, -1, (-1, 2, 1 << level)).unbind(-2)
         y = torch.stack([a + b, a - b], -2).flatten(-3)
-    return (y * block**-0.5).to(x.dtype)
+    return (y / math.sqrt(block)).to(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,11 @@ class Rotation:
         """H(s ⊙ P(x)) on the last axis."""
         if self.regroup:
             key_heads, value_heads = self.regroup
-            x = x.unflatten(-1, (value_heads // key_heads, key_heads, -1)).transpose(-3, -2).flatten(-3)
+            x = (
+                torch.unflatten(x, -1, (value_heads // key_heads, key_heads, -1))
+                .transpose(-3, -2)
+                .flatten(-3)
+            )
         return hadamard(self._signed(x), self.block)
 
     def inverse(self, z: Tensor) -> Tensor:
