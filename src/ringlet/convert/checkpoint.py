@@ -1,0 +1,85 @@
+"""A folder as `transformers` saves it: JSON settings, and weights in one safetensors file or several."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ringlet.errors import ModelError
+from ringlet.gguf import Metadata
+
+FLOAT_DTYPES = ("F32", "F16", "BF16")
+
+
+class Checkpoint:
+    """A multimodal checkpoint appears as its language model, whose config and tensors move up a level."""
+
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise ModelError(f"{folder} is not a folder; name one with config.json and safetensors weights.")
+        self.folder = folder
+        config = self.json("config.json")
+        if config.get("quantization_config"):
+            raise ModelError(f"{folder} is quantized already; convert the model's 16-bit checkpoint.")
+        self.config = self._settings("config.json", config | (config.get("text_config") or {}))
+        self.generation = self._settings(
+            "generation_config.json", self.json("generation_config.json", required=False)
+        )
+
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
+        for shard in self._shards():
+            with _open(shard) as file:
+                for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
+                    name = stored_name.replace("model.language_model.", "model.", 1)
+                    self.shapes[name] = tuple(file.get_slice(stored_name).get_shape())
+                    self._places[name] = shard, stored_name
+
+    def tensor(self, name: str) -> Tensor:
+        """In the dtype that it is stored in."""
+        shard, stored_name = self._places[name]
+        with _open(shard) as file:
+            if (dtype := file.get_slice(stored_name).get_dtype()) not in FLOAT_DTYPES:
+                raise ModelError(f"{shard} stores {name} as {dtype}; convert the model's 16-bit checkpoint.")
+            tensor: Tensor = file.get_tensor(stored_name)
+            return tensor
+
+    def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        path = self.folder / name
+        if not path.exists():
+            if required:
+                raise ModelError(f"{self.folder} has no {name}; download the whole checkpoint.")
+            return {}
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, TypeError, ValueError) as error:
+            raise ModelError(f"Cannot read {path} ({error}); download it again.") from None
+
+    def _settings(self, name: str, values: dict[str, Any]) -> Metadata:
+        return Metadata(dict(_flattened(values)), source=str(self.folder / name))
+
+    def _shards(self) -> list[Path]:
+        index = self.json("model.safetensors.index.json", required=False)
+        names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
+        return [self.folder / name for name in sorted(names)]
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested keys joined by dots. A null counts as absent."""
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value
+
+
+def _open(shard: Path) -> safe_open:
+    if not shard.exists():
+        raise ModelError(f"{shard.parent} has no {shard.name}; download all of its safetensors weights.")
+    try:
+        return safe_open(shard, "pt")
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"Cannot read {shard} ({error}); download it again.") from None

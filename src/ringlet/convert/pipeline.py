@@ -1,0 +1,150 @@
+"""The conversion itself: check everything, then read, edit, rotate, quantize and write a tensor at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ringlet.convert import llama, qwen35
+from ringlet.convert.checkpoint import Checkpoint
+from ringlet.convert.folding import rotation_keys
+from ringlet.convert.recipe import Recipe, Source
+from ringlet.convert.tokenizer import sampling_keys, tokenizer_keys
+from ringlet.errors import InputError, ModelError
+from ringlet.gguf import Metadata, PendingTensor, write_gguf
+from ringlet.progress import note, progress
+from ringlet.quant import TYPES, WeightType, quantize
+from ringlet.weights import Rotation
+from ringlet.weights.rotation import EMBEDDING, OUTPUT, read_rotations
+
+# By `model_type` in config.json.
+RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
+    "llama": llama.recipe,
+    "qwen3_5": qwen35.recipe,
+    "qwen3_5_text": qwen35.recipe,
+}
+
+# The types that both we and llama.cpp can use, with their values of `general.file_type`.
+FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q2_0": 41}
+
+CHUNK_WEIGHTS = 1 << 20  # widened to fp32 at a time
+
+
+def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) -> None:
+    """Writes the checkpoint in the folder `source` to `out`. `rotate` is the Hadamard block size."""
+    if type not in FILE_TYPES:
+        raise InputError(f"Ringlet cannot convert to {type}; choose one of {', '.join(FILE_TYPES)}.")
+    checkpoint = Checkpoint(source)
+    recipe = _recipe(checkpoint)
+    sources = _checked_sources(checkpoint, recipe)
+    shapes = {name: origin.shape for name, origin in sources.items()}
+    metadata = _metadata(checkpoint, recipe, type)
+    if rotate is not None:
+        metadata |= rotation_keys(shapes, rotate)
+    rotations = read_rotations(Metadata(metadata), shapes)
+    types = _choose_types(sources, TYPES[type])
+
+    with progress(f"Converting to {type}", sum(map(math.prod, shapes.values()))) as advance:
+        tensors = [
+            _pending(name, tuple(tensor.shape), TYPES["F32"], iter([tensor.float().numpy()]))
+            for name, tensor in recipe.computed.items()
+        ]
+        for name, origin in sources.items():
+            chunks = _chunks(checkpoint, origin, rotations.get(name), types[name], advance)
+            tensors.append(_pending(name, origin.shape, types[name], chunks))
+        write_gguf(out, metadata, tensors)
+
+
+def _recipe(checkpoint: Checkpoint) -> Recipe:
+    model_type = checkpoint.config.text("model_type")
+    if model_type not in RECIPES:
+        raise ModelError(
+            f"Ringlet cannot convert the architecture {model_type!r}; use one of {', '.join(RECIPES)}."
+        )
+    return RECIPES[model_type](checkpoint.config)
+
+
+def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
+    """The recipe's tensors, less a tied output. None may be missing, misshapen or left over."""
+    sources = dict(recipe.sources)
+    expected = {origin.name for origin in sources.values()}
+    for name in checkpoint.shapes:
+        if name not in expected and not any(fnmatchcase(name, pattern) for pattern in recipe.skipped):
+            raise ModelError(
+                f"{checkpoint.folder} has the tensor {name}, for which Ringlet's {recipe.architecture} "
+                "has no place; use a model without it."
+            )
+    if _is_tied(checkpoint, sources[EMBEDDING].name, sources[OUTPUT].name):
+        del sources[OUTPUT]
+    for origin in sources.values():
+        shape = checkpoint.shapes.get(origin.name)
+        if shape is None or _squeezed(shape) != _squeezed(origin.shape):
+            raise ModelError(
+                f"{checkpoint.folder} should have {origin.name} of shape {origin.shape}, by its config.json, "
+                f"but has {shape or 'none'}; download the checkpoint again."
+            )
+    return sources
+
+
+def _is_tied(checkpoint: Checkpoint, embedding: str, output: str) -> bool:
+    if not checkpoint.config.flag("tie_word_embeddings", output not in checkpoint.shapes):
+        return False
+    has_both = embedding in checkpoint.shapes and output in checkpoint.shapes
+    return not has_both or torch.equal(checkpoint.tensor(embedding), checkpoint.tensor(output))
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [extent for extent in shape if extent != 1]
+
+
+def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, Any]:
+    return {
+        "general.architecture": recipe.architecture,
+        "general.type": "model",
+        "general.file_type": FILE_TYPES[type],
+        "general.quantization_version": 2,
+        **sampling_keys(checkpoint),
+        **{f"{recipe.architecture}.{key}": value for key, value in recipe.hyperparameters.items()},
+        **tokenizer_keys(checkpoint),
+    }
+
+
+def _choose_types(sources: dict[str, Source], wanted: WeightType) -> dict[str, WeightType]:
+    matrices = [name for name, origin in sources.items() if len(origin.shape) > 1 and not origin.exact]
+    misfits = [name for name in matrices if sources[name].shape[-1] % wanted.block]
+    if misfits:
+        note(f"{len(misfits)} matrices stay F16: {wanted.name} needs widths that {wanted.block} divides.")
+    if wanted.bits == 2:
+        note(f"{wanted.name} keeps three values in a block. Only a model trained for that survives it.")
+    return (
+        dict.fromkeys(sources, TYPES["F32"])
+        | dict.fromkeys(matrices, wanted)
+        | dict.fromkeys(misfits, TYPES["F16"])
+    )
+
+
+def _pending(
+    name: str, shape: tuple[int, ...], weight_type: WeightType, chunks: Iterator[NDArray[Any]]
+) -> PendingTensor:
+    return PendingTensor(name, shape, weight_type.id, weight_type.nbytes(math.prod(shape)), chunks)
+
+
+def _chunks(
+    checkpoint: Checkpoint,
+    origin: Source,
+    rotation: Rotation | None,
+    weight_type: WeightType,
+    advance: Callable[[float], None],
+) -> Iterator[NDArray[np.uint8]]:
+    width = origin.shape[-1]
+    matrix = origin.edit(checkpoint.tensor(origin.name).view(origin.shape)).reshape(-1, width)
+    for rows in torch.split(matrix, math.ceil(CHUNK_WEIGHTS / width)):
+        # The rotation R is orthogonal, so w·x = R(w)·R(x): folding is the input's own transform, on each row.
+        values = rotation.forward(rows.float()) if rotation else rows
+        yield quantize(values, weight_type.name).blocks.numpy()
+        advance(rows.numel())

@@ -1,0 +1,114 @@
+"""Qwen3.5: Gated DeltaNet layers, with gated attention in every few."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringlet.convert.recipe import Decoder, Recipe, Source
+from ringlet.errors import ModelError
+from ringlet.gguf import Metadata
+
+
+def recipe(config: Metadata) -> Recipe:
+    model, delta = Decoder(config), _DeltaNet.of(config)
+    model.rope_type("default")
+    interval = _attention_interval(config, model.layers)
+    # M-RoPE's sections only matter for images, but llama.cpp wants four.
+    sections = [*model.rope.array("mrope_section", [11, 11, 10]), 0][:4]
+    hyperparameters = model.hyperparameters() | {
+        "rope.dimension_count": int(model.head_size * model.rope.number("partial_rotary_factor", 0.25)),
+        "rope.dimension_sections": np.array(sections, np.int32),
+        "full_attention_interval": interval,
+        "ssm.conv_kernel": delta.taps,
+        "ssm.state_size": delta.head_size,
+        "ssm.group_count": delta.key_heads,
+        "ssm.time_step_rank": delta.value_heads,
+        "ssm.inner_size": delta.value_heads * delta.head_size,
+    }
+    norms = {
+        "attn_norm.weight": Source("input_layernorm.weight", (model.width,), _plus_one),
+        "post_attention_norm.weight": Source("post_attention_layernorm.weight", (model.width,), _plus_one),
+    }
+    layers = [
+        norms | (delta.sources(model.width) if (index + 1) % interval else _attention(model))
+        for index in range(model.layers)
+    ]
+    sources = model.sources(layers, norm=_plus_one)
+    return Recipe("qwen35", hyperparameters, sources, skipped=("model.visual.*", "mtp.*", "model.mtp.*"))
+
+
+def _plus_one(weight: Tensor) -> Tensor:
+    """The checkpoint's norms multiply by 1 + w, all but the delta rule's gated one."""
+    return weight.float() + 1
+
+
+def _attention_interval(config: Metadata, layers: int) -> int:
+    if "layer_types" not in config:
+        return config.integer("full_attention_interval", 4)
+    attends = [kind == "full_attention" for kind in config.array("layer_types")]
+    interval = [*attends, True].index(True) + 1
+    if attends != [(index + 1) % interval == 0 for index in range(layers)]:
+        raise ModelError(
+            "Ringlet cannot convert these layer_types; use a model with evenly spaced attention."
+        )
+    return interval
+
+
+def _attention(model: Decoder) -> dict[str, Source]:
+    width, queries, keys = model.width, model.heads * model.head_size, model.kv_heads * model.head_size
+    return {
+        "attn_q.weight": Source("self_attn.q_proj.weight", (2 * queries, width)),  # with a gate for each
+        "attn_k.weight": Source("self_attn.k_proj.weight", (keys, width)),
+        "attn_v.weight": Source("self_attn.v_proj.weight", (keys, width)),
+        "attn_q_norm.weight": Source("self_attn.q_norm.weight", (model.head_size,), _plus_one),
+        "attn_k_norm.weight": Source("self_attn.k_norm.weight", (model.head_size,), _plus_one),
+        "attn_output.weight": Source("self_attn.o_proj.weight", (width, queries)),
+    }
+
+
+@dataclass(frozen=True)
+class _DeltaNet:
+    key_heads: int
+    value_heads: int
+    head_size: int
+    taps: int
+
+    @classmethod
+    def of(cls, config: Metadata) -> "_DeltaNet":
+        keys = config.under("linear_")
+        if keys.integer("key_head_dim") != keys.integer("value_head_dim"):
+            raise ModelError(
+                "GGUF has one size for linear key and value heads; use a model where they agree."
+            )
+        return cls(
+            *map(keys.integer, ("num_key_heads", "num_value_heads", "key_head_dim", "conv_kernel_dim"))
+        )
+
+    def sources(self, width: int) -> dict[str, Source]:
+        heads, values = self.value_heads, self.value_heads * self.head_size
+        channels = 2 * self.key_heads * self.head_size + values
+        tile, tile_v = self._tile, self._tile_v
+        return {
+            "attn_qkv.weight": Source("linear_attn.in_proj_qkv.weight", (channels, width), tile_v),
+            "attn_gate.weight": Source("linear_attn.in_proj_z.weight", (values, width), tile),
+            "ssm_beta.weight": Source("linear_attn.in_proj_b.weight", (heads, width), tile, exact=True),
+            "ssm_alpha.weight": Source("linear_attn.in_proj_a.weight", (heads, width), tile, exact=True),
+            "ssm_conv1d.weight": Source(
+                "linear_attn.conv1d.weight", (channels, self.taps), tile_v, exact=True
+            ),
+            "ssm_a": Source("linear_attn.A_log", (heads,), lambda log: -tile(log).float().exp()),
+            "ssm_dt.bias": Source("linear_attn.dt_bias", (heads,), tile),
+            "ssm_norm.weight": Source("linear_attn.norm.weight", (self.head_size,)),
+            "ssm_out.weight": Source("linear_attn.out_proj.weight", (width, values), lambda w: tile(w.T).T),
+        }
+
+    def _tile(self, rows: Tensor) -> Tensor:
+        """Value heads from the checkpoint's order, [key head, repeat], into GGUF's, [repeat, key head]."""
+        repeats = self.value_heads // self.key_heads
+        return rows.reshape(self.key_heads, repeats, -1).transpose(0, 1).reshape(rows.shape)
+
+    def _tile_v(self, qkv: Tensor) -> Tensor:
+        v_start = 2 * self.key_heads * self.head_size
+        return torch.cat([qkv[:v_start], self._tile(qkv[v_start:])])

@@ -1,0 +1,132 @@
+"""A checkpoint's tokenizer, chat template and sampling defaults as GGUF keys."""
+
+from typing import Any
+
+import numpy as np
+
+from ringlet.convert.checkpoint import Checkpoint
+from ringlet.errors import ModelError
+from ringlet.text.splitting import RULES
+from ringlet.text.vocabulary import Kind
+
+SPLITTING_RULES = ("smollm", "qwen2", "qwen35", "llama-bpe")
+
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name -> GGUF's
+_SAMPLING: dict[str, tuple[str, type[np.number[Any]]]] = {
+    "temperature": ("temp", np.float32),
+    "top_k": ("top_k", np.int32),
+    "top_p": ("top_p", np.float32),
+    "min_p": ("min_p", np.float32),
+    "repetition_penalty": ("penalty_repeat", np.float32),
+}
+
+
+def tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    tokenizer = checkpoint.json("tokenizer.json")
+    settings = checkpoint.json("tokenizer_config.json", required=False)
+    rule = _splitting_rule(tokenizer)
+    tokens, kinds = _vocabulary(tokenizer, checkpoint.config.integer("vocab_size"))
+    ids = _special_ids(checkpoint, settings, tokens)
+    merges = tokenizer["model"]["merges"]
+    own = {
+        "model": "gpt2",
+        "pre": rule,
+        "tokens": tokens,
+        "token_type": np.array(kinds, np.int32),
+        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+        "add_bos_token": "bos" in ids and (bool(settings.get("add_bos_token")) or _prepends_bos(tokenizer)),
+    } | {f"{role}_token_id": token for role, token in ids.items()}
+
+    keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    if template := _chat_template(checkpoint, settings):
+        keys["tokenizer.chat_template"] = template
+    return keys
+
+
+def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {
+        f"general.sampling.{key}": dtype(checkpoint.generation.number(name))
+        for name, (key, dtype) in _SAMPLING.items()
+        if name in checkpoint.generation
+    }
+
+
+def _splitting_rule(tokenizer: dict[str, Any]) -> str:
+    """GGUF stores a name in place of the rule, so the rule must be one that has a name."""
+    steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+    kinds = [step["type"] for step in steps]
+    model = tokenizer.get("model", {}).get("type")
+    if model == "BPE" and "ByteLevel" in kinds:
+        patterns = tuple(pattern for step in steps for pattern in _patterns(step))
+        for name in SPLITTING_RULES:
+            if RULES[name].patterns == patterns:
+                return name
+    raise ModelError(
+        f"Ringlet cannot convert this tokenizer ({model}, split by {' + '.join(kinds) or 'nothing'}); "
+        f"use a model with byte-level BPE under one of these rules: {', '.join(SPLITTING_RULES)}."
+    )
+
+
+def _patterns(step: dict[str, Any]) -> list[str | None]:
+    """The regular expressions that one step cuts by. None stands for any other effect."""
+    digits, gpt2_words = RULES["smollm"].patterns
+    match step:
+        case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
+            return [pattern]
+        case {"type": "Digits", "individual_digits": True}:
+            return [digits]
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return [gpt2_words] if step.get("use_regex", True) else []
+    return [None]
+
+
+def _steps(stage: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:
+    """A stage of tokenizer.json is absent, one step, or a sequence of them under the key `members`."""
+    return stage.get(members, [stage]) if stage else []
+
+
+def _prepends_bos(tokenizer: dict[str, Any]) -> bool:
+    steps = _steps(tokenizer.get("post_processor"), "processors")
+    return any("SpecialToken" in step["single"][0] for step in steps if step["type"] == "TemplateProcessing")
+
+
+def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[Kind]]:
+    """One token for each row of the embedding, which often has spare ones."""
+    entries = {token: (text, Kind.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
+    for added in tokenizer.get("added_tokens", []):
+        text = added["content"]
+        is_control = added["special"] or (text.startswith("<|") and text.endswith("|>"))
+        entries[added["id"]] = text, Kind.CONTROL if is_control else Kind.USER_DEFINED
+    if max(entries) >= size:
+        raise ModelError(
+            f"The tokenizer has the id {max(entries)}, but vocab_size is {size}; use the model's own."
+        )
+    rows = [entries.get(token, (f"[PAD{token}]", Kind.UNUSED)) for token in range(size)]
+    return [text for text, _ in rows], [kind for _, kind in rows]
+
+
+def _special_ids(checkpoint: Checkpoint, settings: dict[str, Any], tokens: list[str]) -> dict[str, int]:
+    """The tokenizer's settings name each role's token; failing that, the configs give its id."""
+
+    def configured(role: str) -> list[int]:
+        values = [config.get(f"{role}_token_id", []) for config in (checkpoint.generation, checkpoint.config)]
+        return [int(token) for token in np.hstack(values) if 0 <= token < len(tokens)]
+
+    ids = {}
+    for role, gguf_role in _ROLES.items():
+        named = settings.get(f"{role}_token")
+        text = named["content"] if isinstance(named, dict) else named
+        if candidates := [tokens.index(text)] if text in tokens else configured(role):
+            ids[gguf_role] = candidates[0]
+    # A config may list several ids that end a reply. GGUF has room for two beside EOS.
+    other_ends = dict.fromkeys(token for token in configured("eos") if token != ids["eos"])
+    return ids | dict(zip(("eot", "eom"), other_ends, strict=False))
+
+
+def _chat_template(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
+    if (path := checkpoint.folder / "chat_template.jinja").exists():
+        return path.read_text(encoding="utf-8")
+    template = (checkpoint.json("chat_template.json", required=False) | settings).get("chat_template")
+    if isinstance(template, list):
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
