@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringlet.convert.recipe import Decoder, Recipe, Source
+from ringlet.convert.recipe import Decoder, Recipe, Source, size
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
@@ -46,7 +46,7 @@ def _plus_one(weight: Tensor) -> Tensor:
 
 def _attention_interval(config: Metadata, layers: int) -> int:
     if "layer_types" not in config:
-        return config.integer("full_attention_interval", 4)
+        return size(config, "full_attention_interval", 4)
     attends = [kind == "full_attention" for kind in config.array("layer_types")]
     interval = [*attends, True].index(True) + 1
     if attends != [(index + 1) % interval == 0 for index in range(layers)]:
@@ -77,14 +77,17 @@ class _DeltaNet:
 
     @classmethod
     def of(cls, config: Metadata) -> "_DeltaNet":
-        keys = config.under("linear_")
-        if keys.integer("key_head_dim") != keys.integer("value_head_dim"):
+        key_heads, value_heads = size(config, "linear_num_key_heads"), size(config, "linear_num_value_heads")
+        if value_heads % key_heads:
+            raise ModelError(
+                f"{value_heads} value heads cannot share {key_heads} key heads; check config.json."
+            )
+        head_size = size(config, "linear_key_head_dim")
+        if head_size != size(config, "linear_value_head_dim"):
             raise ModelError(
                 "GGUF has one size for linear key and value heads; use a model where they agree."
             )
-        return cls(
-            *map(keys.integer, ("num_key_heads", "num_value_heads", "key_head_dim", "conv_kernel_dim"))
-        )
+        return cls(key_heads, value_heads, head_size, taps=size(config, "linear_conv_kernel_dim"))
 
     def sources(self, width: int) -> dict[str, Source]:
         heads, values = self.value_heads, self.value_heads * self.head_size

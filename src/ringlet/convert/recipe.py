@@ -35,6 +35,13 @@ class Recipe:
     skipped: tuple[str, ...] = ()  # glob patterns of checkpoint tensors that text generation does not use
 
 
+def size(config: Metadata, key: str, default: int | None = None) -> int:
+    value = config.integer(key) if default is None else config.integer(key, default)
+    if value <= 0:
+        raise ModelError(f"In config.json, {key} is {value}; restore the model's own config.")
+    return value
+
+
 class Decoder:
     """The sizes in a `transformers` config, and the keys and tensors that follow from them alone."""
 
@@ -42,13 +49,13 @@ class Decoder:
         if (activation := config.text("hidden_act", "silu")) != "silu":
             raise ModelError(f"Ringlet cannot convert the activation {activation!r}; use a SiLU model.")
         self.config = config
-        self.layers = config.integer("num_hidden_layers")
-        self.vocabulary = config.integer("vocab_size")
-        self.width = config.integer("hidden_size")
-        self.ffn = config.integer("intermediate_size")
-        self.heads = config.integer("num_attention_heads")
-        self.kv_heads = config.integer("num_key_value_heads", self.heads)
-        self.head_size = config.integer("head_dim", self.width // self.heads)
+        self.layers = size(config, "num_hidden_layers")
+        self.vocabulary = size(config, "vocab_size")
+        self.width = size(config, "hidden_size")
+        self.ffn = size(config, "intermediate_size")
+        self.heads = size(config, "num_attention_heads")
+        self.kv_heads = size(config, "num_key_value_heads", self.heads)
+        self.head_size = size(config, "head_dim", self.width // self.heads)
 
         # transformers 5 gathers in `rope_parameters` what was at the top level and in `rope_scaling`.
         rope = {**config, **config.under("rope_scaling."), **config.under("rope_parameters.")}
@@ -66,7 +73,7 @@ class Decoder:
     def hyperparameters(self) -> dict[str, Any]:
         return {
             "block_count": self.layers,
-            "context_length": self.config.integer("max_position_embeddings"),
+            "context_length": size(self.config, "max_position_embeddings"),
             "vocab_size": self.vocabulary,
             "embedding_length": self.width,
             "feed_forward_length": self.ffn,

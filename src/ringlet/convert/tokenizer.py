@@ -1,18 +1,29 @@
 """A checkpoint's tokenizer, chat template and sampling defaults as GGUF keys."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.errors import ModelError
-from ringlet.text.splitting import RULES
 from ringlet.text.vocabulary import Kind
 
-SPLITTING_RULES = ("smollm", "qwen2", "qwen35", "llama-bpe")
+_DIGIT = r"\p{N}"
+_GPT2_WORDS = "the pattern built into ByteLevel"
+_WORD_START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
+_SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+# The values of `tokenizer.ggml.pre`, by the patterns exactly as tokenizer.json spells them.
+SPLITTING_RULES: dict[tuple[str | None, ...], str] = {
+    (_DIGIT, _GPT2_WORDS): "smollm",
+    (_WORD_START + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "qwen2",
+    (_WORD_START + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES,): "qwen35",
+    (_WORD_START + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "llama-bpe",
+}
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name -> GGUF's
-_SAMPLING: dict[str, tuple[str, type[np.number[Any]]]] = {
+_SAMPLING: dict[str, tuple[str, Callable[[float], np.generic]]] = {
     "temperature": ("temp", np.float32),
     "top_k": ("top_k", np.int32),
     "top_p": ("top_p", np.float32),
@@ -56,27 +67,24 @@ def _splitting_rule(tokenizer: dict[str, Any]) -> str:
     steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
     kinds = [step["type"] for step in steps]
     model = tokenizer.get("model", {}).get("type")
-    if model == "BPE" and "ByteLevel" in kinds:
-        patterns = tuple(pattern for step in steps for pattern in _patterns(step))
-        for name in SPLITTING_RULES:
-            if RULES[name].patterns == patterns:
-                return name
+    patterns = tuple(pattern for step in steps for pattern in _patterns(step))
+    if model == "BPE" and "ByteLevel" in kinds and patterns in SPLITTING_RULES:
+        return SPLITTING_RULES[patterns]
     raise ModelError(
         f"Ringlet cannot convert this tokenizer ({model}, split by {' + '.join(kinds) or 'nothing'}); "
-        f"use a model with byte-level BPE under one of these rules: {', '.join(SPLITTING_RULES)}."
+        f"use a model with byte-level BPE under one of these rules: {', '.join(SPLITTING_RULES.values())}."
     )
 
 
 def _patterns(step: dict[str, Any]) -> list[str | None]:
     """The regular expressions that one step cuts by. None stands for any other effect."""
-    digits, gpt2_words = RULES["smollm"].patterns
     match step:
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
             return [pattern]
         case {"type": "Digits", "individual_digits": True}:
-            return [digits]
+            return [_DIGIT]
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [gpt2_words] if step.get("use_regex", True) else []
+            return [_GPT2_WORDS] if step.get("use_regex", True) else []
     return [None]
 
 
