@@ -1,0 +1,101 @@
+"""Tiny `transformers` checkpoints. Their weights come from numpy, so no version of torch changes them."""
+
+import json
+import zlib
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
+
+VOCABULARY = 320  # wider than the tokenizer, as in published models
+IM_START, IM_END, THINK, END_OF_TEXT = range(257, 261)
+TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+_DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 320,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": IM_END,
+}
+_LLAMA = _DECODER | {"model_type": "llama", "num_hidden_layers": 2}
+_QWEN35 = _DECODER | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,  # three to a key head: with two, tiling would be its own inverse
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [3, 3, 2]},
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,  # short, so that pairs are kept, blended and slowed
+}
+CONFIGS = {
+    "llama": _LLAMA,
+    "llama-tied": _LLAMA | {"tie_word_embeddings": True},
+    "llama3": _LLAMA | {"rope_parameters": _LLAMA3_ROPE},
+    "qwen35": _QWEN35,
+    "qwen35-tied": _QWEN35 | {"tie_word_embeddings": True},
+}
+
+
+def tiny_model(name: str, **changes) -> transformers.PreTrainedModel:
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**deepcopy(CONFIGS[name] | changes))
+    )
+    for parameter_name, parameter in model.named_parameters():
+        parameter.data = torch.from_numpy(_random_values(parameter_name, parameter.shape)).float()
+    return model.eval()
+
+
+def _random_values(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    rng = np.random.RandomState(zlib.crc32(name.encode()))
+    if "norm" in name:
+        return rng.uniform(0.4, 1.2, shape)
+    if name.endswith("A_log"):
+        return rng.uniform(-4, 0, shape)  # slow decay, so that early tokens still count at the end
+    return rng.standard_normal(shape) * shape[-1] ** -0.5
+
+
+def save_checkpoint(model: transformers.PreTrainedModel, folder: Path, **options) -> Path:
+    model.save_pretrained(folder, **options)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<|im_end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def update_json(path: Path, **changes) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def byte_tokenizer(words: str = QWEN2_WORDS) -> Tokenizer:
+    """The 256 bytes, one merge, and four added tokens."""
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]
+    tokenizer = Tokenizer(models.BPE({text: token for token, text in enumerate(tokens)}, [("t", "h")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(words), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens([AddedToken("<think>"), AddedToken("<|endoftext|>")])
+    return tokenizer
