@@ -1,0 +1,8 @@
+"""Text into ids and back: the tokenizer, the chat template, and a reply as it grows. Private."""
+
+from ringlet.text.chat import ChatFormat, Message
+from ringlet.text.reply import ReplyText
+from ringlet.text.tokenizer import Tokenizer
+from ringlet.text.vocabulary import Vocabulary
+
+__all__ = ["ChatFormat", "Message", "ReplyText", "Tokenizer", "Vocabulary"]

@@ -1,0 +1,90 @@
+"""Messages into a prompt, by the file's own template.
+
+Only the template may frame a turn: a marker inside a message is encoded as the plain text that it is.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from ringlet.errors import InputError, ModelError
+from ringlet.gguf import Metadata
+from ringlet.text.markers import Markers
+from ringlet.text.template import Template
+from ringlet.text.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+# These roles speak for the application and the model, whose <think> and <tool_call> tags are meant.
+_ROLES_THAT_WRITE_TAGS = ("system", "assistant")
+_TOKEN_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+
+
+class ChatFormat:
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
+        self._source = metadata.text("tokenizer.chat_template", default="")
+        self._tokenizer = tokenizer
+        vocabulary = tokenizer.vocabulary
+        markers = vocabulary.markers
+        self._controls = Markers(text for text, token in markers.items() if vocabulary.is_control(token))
+        self._controls_and_tags = Markers(text for text in markers if not text.isspace())
+        self._token_variables = {
+            variable: vocabulary.tokens[vocabulary.named[role]]
+            for role, variable in _TOKEN_VARIABLES.items()
+            if role in vocabulary.named
+        }
+
+    @cached_property
+    def _template(self) -> Template:
+        """Compiled on first use, so that a file with a bad template still takes raw prompts."""
+        if not self._source:
+            raise ModelError("This model has no chat template. Give a raw prompt (--raw, or generate()).")
+        return Template(self._source)
+
+    def encode(self, messages: Sequence[Message], **variables: object) -> list[int]:
+        """The ids that ask for the assistant's next turn. `variables` reach the template, as `tools` does."""
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise InputError(f"A chat needs a list of messages. Give one such as [{_EXAMPLE}].")
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._token_variables}
+        text = self._template.render(
+            messages=[self._prepared(message) for message in messages],
+            **defaults | _quoted(variables, self._controls),
+        )
+        return self._tokenizer.encode_quoted(text)
+
+    def _prepared(self, message: Message) -> Any:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f"A message has no role. Write each like {_EXAMPLE}.")
+        fields = {key: value for key, value in message.items() if value is not None}
+        if "content" not in fields and "tool_calls" not in fields:
+            raise InputError(f"A message has no content. Write each like {_EXAMPLE}.")
+        fields["content"] = _text_of(fields.get("content", ""))
+        if "reasoning" in fields:
+            fields.setdefault("reasoning_content", fields["reasoning"])
+        writes_tags = fields["role"] in _ROLES_THAT_WRITE_TAGS
+        return _quoted(fields, self._controls if writes_tags else self._controls_and_tags)
+
+
+def _text_of(content: Any) -> str:
+    """Parts are joined before quoting, or a marker could be assembled from two of them."""
+    match content:
+        case str():
+            return content
+        case [*parts] if all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in parts):
+            return "".join(part["text"] for part in parts)
+    raise InputError("A message's content is not text. Give a string, or a list of text parts.")
+
+
+def _quoted(value: object, markers: Markers) -> Any:
+    """A copy made of JSON's types alone, so the template is handed no object whose methods it could call."""
+    match value:
+        case str():
+            return markers.quote(value)
+        case None | int() | float():
+            return value
+        case Mapping():
+            return {_quoted(key, markers): _quoted(item, markers) for key, item in value.items()}
+        case list() | tuple():
+            return [_quoted(item, markers) for item in value]
+    raise InputError(f"A message holds a {type(value).__name__}. Use only strings, numbers, lists and dicts.")

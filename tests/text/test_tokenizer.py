@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ringlet.errors import InputError, ModelError
+from ringlet.gguf import Metadata
+from ringlet.text import Tokenizer
+from tests.support.vocabularies import END, END_THINK, FIRST_WORD, START, THINK, UNUSED, spelled, vocabulary
+
+
+def tokenizer(**parts):
+    return Tokenizer(Metadata(vocabulary(**parts)))
+
+
+def words(rule, text):
+    """With every run of bytes merged to the full, the tokens are the words that the rule cuts."""
+    letters = spelled(text)
+    runs = {letters[start:end] for end in range(len(letters) + 1) for start in range(end - 1)}
+    runs = sorted(runs, key=lambda run: (len(run), run))
+    tokens = [*vocabulary()["tokenizer.ggml.tokens"], *runs]
+    metadata = vocabulary(pre=rule, tokens=tokens, token_type=np.ones(len(tokens), int), add_bos_token=False)
+    metadata["tokenizer.ggml.merges"] = [
+        f"{run[:cut]} {run[cut:]}" for run in runs for cut in range(1, len(run))
+    ]
+    built = Tokenizer(Metadata(metadata))
+    return [built.decode([token]) for token in built.encode(text)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("llama-bpe", ["I", "'M", " ", "123", "45", " ", " ok", "!\n\n", "(x"]),
+        ("qwen2", ["I", "'M", " ", "1", "2", "3", "4", "5", " ", " ok", "!\n\n", "(x"]),
+        ("smollm", ["I", "'", "M", " ", "1", "2", "3", "4", "5", " ", " ok", "!", "\n", "\n", "(", "x"]),
+        ("qwen2", ["नमस", "्त", "े"]),
+        ("qwen35", ["नमस्ते"]),
+        ("qwen35", ["สวัสดี", " ", "4", "2"]),
+    ],
+)
+def test_each_rule_cuts_its_own_words(rule, expected):
+    assert words(rule, "".join(expected)) == expected
+
+
+def test_merges_apply_by_rank():
+    built = tokenizer(words=["bc", "ab"], merges=[("b", "c"), ("a", "b")])
+    assert built.encode("abc ab") == [ord("a"), FIRST_WORD, ord(" "), FIRST_WORD + 1]
+
+
+@pytest.mark.parametrize(("rule", "expected"), [("llama3", [FIRST_WORD]), ("deepseek-r1-qwen", list(b"cat"))])
+def test_only_llama_takes_a_known_word_without_merging(rule, expected):
+    assert tokenizer(pre=rule, words=["cat"], add_bos_token=False).encode("cat") == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "opening"),
+    [
+        ({"pre": "qwen2"}, []),
+        ({"pre": "qwen2", "add_bos_token": True}, [START]),
+        ({"pre": "llama-bpe"}, [START]),
+        ({"pre": "llama-bpe", "add_bos_token": False}, []),
+    ],
+)
+def test_bos_follows_the_file_and_then_the_rule(keys, opening):
+    built = tokenizer(**keys)
+    assert built.encode("hi") == [*opening, *b"hi"]
+    assert built.decode(built.encode("hi")) == "hi"
+    assert built.encode("<|im_start|>hi") == [START, *b"hi"]
+
+
+def test_markers_in_a_raw_prompt_are_tokens():
+    assert tokenizer().encode("<think>a</think><|im_end|>") == [THINK, ord("a"), END_THINK, END]
+
+
+def test_generation_ends_at_named_ids_and_at_known_markers():
+    built = tokenizer(words=["</s>"], eos_token_id=7, eot_token_id=8, padding_token_id=9)
+    assert built.vocabulary.end_tokens == {7, 8, END}  # and not at "</s>", which is a plain word here
+
+
+def test_only_unused_ids_cannot_be_drawn():
+    drawable = tokenizer(words=["cat"]).vocabulary.drawable()
+    assert [token for token, allowed in enumerate(drawable) if not allowed] == [UNUSED]
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.text() | st.sampled_from(["<think>", "<|im_end|>", "<|im_", "\r\n"])).map("".join))
+def test_decoding_undoes_encoding(text):
+    built = tokenizer(pre="qwen35")
+    assert built.decode(built.encode(text)) == text
+
+
+@pytest.mark.parametrize("character", "a \n1")
+def test_a_very_long_run_is_encoded(character):
+    built = tokenizer(words=["aa"], merges=[("a", "a")])
+    assert built.encode(character * 100_000) == (
+        [FIRST_WORD] * 50_000 if character == "a" else [ord(character)] * 100_000
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"pre": "tekken"}, "'tekken' is not supported.*qwen35"),
+        ({"model": "llama"}, "'llama' is not supported"),
+        ({"merges": [("no", "such")]}, "merges do not fit"),
+        ({"token_type": np.ones(3, int)}, "261 tokens but 3 token types"),
+    ],
+)
+def test_a_tokenizer_that_cannot_be_built_is_refused(keys, cause):
+    with pytest.raises(ModelError, match=cause):
+        tokenizer(**keys)
+
+
+def test_bad_text_and_bad_ids_are_refused():
+    with pytest.raises(InputError, match="not valid Unicode at character 3"):
+        tokenizer().encode("caf\udce9")
+    for token in (-1, 261):
+        with pytest.raises(InputError, match=f"no token {token}"):
+            tokenizer().decode([token])
