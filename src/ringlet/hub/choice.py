@@ -1,0 +1,58 @@
+"""Which of a repository's GGUF files a QUANT means."""
+
+import re
+from collections.abc import Iterable
+
+from ringlet.errors import ModelError
+from ringlet.hub.repository import Repository
+
+DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
+
+# Projectors and drafters, which cannot run alone. A leading "mtp-" is a drafter; "-mtp" is a whole model.
+_COMPANION = re.compile(
+    r"(^|[-._/])(mmproj|projector|draft|drafter|dspark|dflash|eagle3?)[-._/]|(^|/)mtp[-/]", re.IGNORECASE
+)
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
+
+
+def runnable_files(files: Iterable[str]) -> list[str]:
+    return sorted(file for file in files if file.lower().endswith(".gguf") and not _COMPANION.search(file))
+
+
+def choose_gguf(repository: Repository, quant: str | None) -> str:
+    files = runnable_files(repository.files)
+    if not files:
+        raise repository.lacks(f"{quant} file", f"Leave out :{quant} to convert a checkpoint to Q8_0.")
+    wanted = (quant,) if quant else DEFAULT_QUANTS
+    for name in wanted:
+        if matches := [file for file in files if _has_part(file, name)]:
+            return _whole_file(repository, _plainest(repository, matches, name))
+    raise repository.lacks(
+        f"{' or '.join(wanted)} file", f"Add :QUANT or /FILE to choose one of: {', '.join(files)}."
+    )
+
+
+def _has_part(file: str, quant: str) -> bool:
+    """Q2_0 is no part of PQ2_0 or Q2_0_g64. An underscore separates only before a type, as in model_Q8_0."""
+    start = r"(^|[-./]|_(?=[a-z]+\d))"
+    return re.search(rf"{start}{re.escape(quant)}[-./]", file, re.IGNORECASE) is not None
+
+
+def _plainest(repository: Repository, matches: list[str], quant: str) -> str:
+    """The file to whose name all the others only add parts: X-Q2_0.gguf beside X-Q2_0-mtp.gguf."""
+    parts = {file: set(re.split(r"[-./]", _SHARD.sub("-shard.gguf", file))) for file in matches}
+    for file in matches:
+        if all(parts[file] <= others for others in parts.values()):
+            return file
+    raise ModelError(
+        f"{repository.name} has several {quant} files. Add /FILE to choose one of: {', '.join(matches)}."
+    )
+
+
+def _whole_file(repository: Repository, file: str) -> str:
+    if _SHARD.search(file):
+        raise ModelError(
+            f"{repository.name} splits {file} across files, which Ringlet cannot read. "
+            "Choose another QUANT, or download them and join them with llama-gguf-split --merge."
+        )
+    return file

@@ -1,0 +1,37 @@
+"""Checkpoints converted once, and kept until their files change."""
+
+import hashlib
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from ringlet.convert import convert
+from ringlet.hub.repository import CHECKPOINT_FILE
+
+_TYPE = "Q8_0"
+
+
+def converted(checkpoint: Path, *, origin: str) -> Path:
+    """`origin` is a hub name or an absolute path. Each origin keeps only its latest conversion."""
+    label = re.sub(r"[^\w.-]", "-", Path(origin).name)
+    folder = Path(constants.HF_ASSETS_CACHE, "ringlet", "converted", _digest(origin))
+    target = folder / f"{label}-{_fingerprint(checkpoint)}-{_TYPE}.gguf"
+    if not target.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        convert(checkpoint, target, type=_TYPE)
+        for outdated in set(folder.glob(f"*-{_TYPE}.gguf")) - {target}:
+            outdated.unlink(missing_ok=True)
+    return target
+
+
+def _fingerprint(checkpoint: Path) -> str:
+    """Sizes and times stand for the contents, which would take as long to hash as to load."""
+    files = sorted(file for file in checkpoint.iterdir() if CHECKPOINT_FILE.fullmatch(file.name))
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return _digest([version("ringlet"), stamps])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]

@@ -1,0 +1,66 @@
+"""What a name means. Whatever exists on this disk comes before the hub."""
+
+import os
+import re
+from pathlib import Path
+
+from ringlet.errors import ModelError
+from ringlet.hub.choice import choose_gguf, runnable_files
+from ringlet.hub.conversions import converted
+from ringlet.hub.repository import Repository
+
+_HUB_NAME = re.compile(
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?",
+    re.ASCII | re.IGNORECASE,
+)
+
+
+def locate_model(name: str | os.PathLike[str]) -> Path:
+    """The GGUF file for a path or a hub name, downloaded or converted if need be."""
+    path = _local_path(name)
+    if path.is_dir():
+        return converted(_checked_checkpoint(path), origin=str(path.resolve()))
+    if path.exists():
+        return path
+    parts = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+    if parts is None or _is_mistyped_file(path, parts):
+        raise ModelError(f"{path} does not exist. Check the path, or name a hub model as owner/repo[:QUANT].")
+    repository = Repository(parts["repository"], typed_as=parts[0])
+    if parts["file"]:
+        return repository.fetch(parts["file"])
+    if parts["quant"] or runnable_files(repository.files):
+        return repository.fetch(choose_gguf(repository, parts["quant"]))
+    return converted(repository.fetch_checkpoint(), origin=repository.name)
+
+
+def locate_checkpoint(name: str) -> Path:
+    """The safetensors checkpoint in a folder or under a hub name, downloaded if need be."""
+    path = _local_path(name)
+    if path.exists():
+        return _checked_checkpoint(path)
+    parts = _HUB_NAME.fullmatch(name)
+    if parts is None or parts["repository"] != name or name.lower().endswith(".gguf"):
+        raise ModelError(f"{path} does not exist. Check the path, or name a hub checkpoint as owner/repo.")
+    return Repository(name, typed_as=name).fetch_checkpoint()
+
+
+def _local_path(name: str | os.PathLike[str]) -> Path:
+    if name == "":
+        raise ModelError("The model's name is empty. Give a path, or a hub name as owner/repo.")
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (`Path.expanduser` raises for an unknown user)
+
+
+def _is_mistyped_file(path: Path, parts: re.Match[str]) -> bool:
+    """`models/x.gguf` and `models/old/x.gguf` have the form of hub names too."""
+    if parts["file"]:
+        return path.parent.is_dir()
+    return not parts["quant"] and path.suffix.lower() == ".gguf"
+
+
+def _checked_checkpoint(folder: Path) -> Path:
+    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+        raise ModelError(
+            f"{folder} is not a checkpoint. Name a folder that holds config.json and *.safetensors, "
+            "or run a GGUF file by its own path."
+        )
+    return folder

@@ -1,0 +1,99 @@
+"""A repository on the Hugging Face hub or, when the hub is out of reach, what was downloaded from it."""
+
+import re
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+from ringlet.errors import ModelError
+from ringlet.progress import note
+
+# Weights, settings, tokenizer and template; not the copies for other runtimes.
+CHECKPOINT_FILE = re.compile(r"model[^/]*\.safetensors|[^/]+\.(json|jinja)")
+_CONFIG = "config.json"
+
+
+class Repository:
+    def __init__(self, name: str, *, typed_as: str) -> None:
+        self.name = name
+        self._downloads: dict[str, Path] | None = None  # set only when they stand in for the hub
+        try:
+            listing = huggingface_hub.HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:  # the client lets its HTTP library's errors through
+            self._downloads = _earlier_downloads(name)
+            if not self._downloads:
+                raise _explained(error, typed_as) from error
+            self.files = list(self._downloads)
+        else:
+            self.files = [sibling.rfilename for sibling in listing.siblings or []]
+            self._revision = listing.sha
+
+    def fetch(self, file: str) -> Path:
+        if file not in self.files:
+            choices = ", ".join(sorted(name for name in self.files if name.lower().endswith(".gguf")))
+            raise self.lacks(file, f"Choose one of: {choices}." if choices else "Check the name.")
+        if self._downloads:
+            return self._downloads[file]
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        note(f"Downloading {self.name}/{file}...")
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, file))
+        except GatedRepoError as error:
+            raise _explained(error, self.name) from error
+        except Exception as error:
+            raise ModelError(
+                f"Downloading {self.name}/{file} failed ({_summary(error)}). "
+                "Check the connection and the free disk space, then try again."
+            ) from error
+
+    def fetch_checkpoint(self) -> Path:
+        files = [file for file in self.files if CHECKPOINT_FILE.fullmatch(file)]
+        if _CONFIG not in files or not any(file.endswith(".safetensors") for file in files):
+            raise self.lacks(
+                "safetensors checkpoint", "Name a repository that holds a model to run or convert."
+            )
+        for file in files:
+            if file != _CONFIG:
+                self.fetch(file)
+        return self.fetch(_CONFIG).parent  # last, so that a folder that holds it is complete
+
+    def lacks(self, thing: str, remedy: str) -> ModelError:
+        if self._downloads:
+            return ModelError(
+                f"The hub cannot be reached, and the downloads from {self.name} include no {thing}. "
+                f"Connect and try again. {remedy}"
+            )
+        return ModelError(f"{self.name} has no {thing}. {remedy}")
+
+
+def _earlier_downloads(name: str) -> dict[str, Path]:
+    """Each file's newest copy in the client's cache, which keeps a snapshot folder for every revision."""
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    return {
+        file.relative_to(snapshot).as_posix(): file
+        for snapshot in sorted(snapshots.glob("*"), key=lambda folder: folder.stat().st_mtime_ns)
+        for file in snapshot.rglob("*")
+        if file.is_file()
+    }
+
+
+def _explained(error: Exception, name: str) -> ModelError:
+    if isinstance(error, GatedRepoError):
+        return ModelError(f"{name} is gated. Accept its terms on the hub, then log in with `hf auth login`.")
+    if isinstance(error, RepositoryNotFoundError | HFValidationError):
+        return ModelError(
+            f"{name} does not exist, on this disk or on the hub. "
+            "Check the name; for a private repository, log in with `hf auth login`."
+        )
+    return ModelError(
+        f"{name} does not exist on this disk, and the hub cannot be reached ({_summary(error)}). "
+        "Check the name and the connection."
+    )
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
