@@ -1,0 +1,41 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+
+BIN := .venv/bin
+
+# Without a GPU, hold PyTorch to one release, so that pip takes its CPU build wherever one is on offer.
+# `make CONSTRAINTS= install` lifts that.
+GPU := $(shell command -v nvidia-smi || command -v rocm-smi)
+CONSTRAINTS ?= $(if $(GPU),,constraints-cpu.txt)
+INSTALL := $(BIN)/python -m pip install $(addprefix --constraint ,$(CONSTRAINTS))
+
+.PHONY: run install test lint
+
+run: .venv/installed
+	$(BIN)/ringlet run "$(MODEL)" "$(PROMPT)" --temp 0 -n 128 </dev/null
+
+install: .venv/installed
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n 2
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("Ringlet needs Python 3.11 or newer: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+# The CPU build of PyTorch brings no Triton. Tests then use the oldest one that Ringlet supports.
+.venv/installed-dev: .venv/installed
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
+	$(INSTALL) --editable '.[dev]'
+	@touch $@
