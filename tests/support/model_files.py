@@ -1,0 +1,77 @@
+"""Tiny GGUF models that regenerate from seeds, and the design's two measures of "close enough"."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from benchmarks import synth_gguf
+from ringlet.convert import convert
+from tests.support.checkpoints import CONFIGS, save_checkpoint, tiny_model
+
+# Longer than one 64-token chunk of the delta rule.
+PROMPT = np.random.RandomState(0).randint(256, size=80).tolist()
+
+FLOAT_TOLERANCE = 0.005  # of `relative_error`
+PACKED_TOLERANCE = 0.01  # of `mean_kl`
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A tiny `transformers` checkpoint, through our converter."""
+
+    checkpoint: str
+    type: str = "F32"
+    rotate: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.checkpoint}-{self.type}" + ("-rotated" if self.rotate else "")
+
+    def write(self, folder: Path) -> Path:
+        source = save_checkpoint(tiny_model(self.checkpoint), folder / self.checkpoint)
+        convert(source, folder / f"{self}.gguf", type=self.type, rotate=self.rotate)
+        return folder / f"{self}.gguf"
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    """Random blocks, which reach the types that we cannot quantize to."""
+
+    shape: str
+    type: str
+    rotate: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.shape}-{self.type}" + ("-rotated" if self.rotate else "")
+
+    def write(self, folder: Path) -> Path:
+        synth_gguf.write(
+            folder / f"{self}.gguf", synth_gguf.SHAPES[self.shape], self.type, self.rotate, seed=0
+        )
+        return folder / f"{self}.gguf"
+
+
+FLOAT_FILES = [Converted(name, rotate=block) for name in CONFIGS for block in (None, 64)]
+PACKED_FILES = [
+    Converted("llama3", "Q4_0"),
+    Converted("llama-tied", "Q4_0", rotate=32),
+    Converted("qwen35", "Q8_0", rotate=64),
+    Synthetic("llama-tiny", "Q8_0"),
+    Synthetic("llama-tiny", "Q4_0"),
+    Synthetic("llama-tiny", "Q4_K_M"),
+    Synthetic("llama-tiny", "Q2_0", rotate=128),
+    Synthetic("qwen35-tiny", "Q4_K_M"),
+    Synthetic("qwen35-tiny", "Q2_0", rotate=256),
+]
+
+
+def relative_error(reference: Tensor, logits: Tensor) -> float:
+    """Of the worst row, so that one wrong position cannot hide among the others."""
+    return float(((logits - reference).norm(dim=-1) / reference.norm(dim=-1)).max())
+
+
+def mean_kl(reference: Tensor, logits: Tensor) -> float:
+    """KL(reference ‖ logits) in nats, averaged over the rows."""
+    p, q = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
+    return float((p.exp() * (p - q)).sum(-1).mean())
