@@ -1,0 +1,103 @@
+"""One engine shared among any number of readers, in any threads.
+
+No thread belongs to the engine. A reader that has run out of text takes a step, which advances every reply.
+"""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor
+
+from ringlet.engine import Engine
+from ringlet.errors import InputError
+from ringlet.llm.generation import Generation
+from ringlet.llm.options import Settings
+from ringlet.text import ReplyText, Vocabulary
+
+
+class Driver:
+    def __init__(self, engine: Engine, vocabulary: Vocabulary) -> None:
+        self._engine: Engine | None = engine
+        self._vocabulary = vocabulary
+        self._running: list[Generation] = []
+        self._lock = threading.Lock()
+        self._turnstile = threading.Lock()
+
+    @contextmanager
+    def generating(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Iterator[list[Generation]]:
+        """Submits one batch. Whatever is unfinished on leaving is cancelled before the next step."""
+        batch: list[Generation] = []
+        try:
+            with self._turn():
+                for prompt in prompts:
+                    batch.append(self._submit(prompt, settings))
+            yield batch
+        finally:
+            # The garbage collector may run this in the middle of a step, so it must not take the lock.
+            for generation in batch:
+                generation.abandoned = True
+
+    def pieces(self, generation: Generation) -> Iterator[str]:
+        sent = 0
+        while True:
+            finished = generation.finish_reason is not None  # read first: another thread may be adding pieces
+            if sent < len(generation.pieces):
+                yield generation.pieces[sent]
+                sent += 1
+            elif finished:
+                return
+            else:
+                with self._turn():
+                    if not generation.finish_reason and sent == len(generation.pieces):
+                        self._step()
+
+    def logits(self, ids: Sequence[int]) -> Tensor:
+        with self._turn():
+            return self._open_engine().logits(ids)
+
+    def close(self) -> None:
+        with self._turn():
+            if self._engine is not None:
+                self._running.clear()
+                self._engine.close()
+                self._engine = None
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Waiting inside the turnstile keeps a thread that steps in a loop from retaking the lock at once."""
+        with ExitStack() as held:
+            with self._turnstile:
+                held.enter_context(self._lock)
+            yield
+
+    def _open_engine(self) -> Engine:
+        if self._engine is None:
+            raise InputError("The model is closed. Load it again.")
+        return self._engine
+
+    def _submit(self, prompt: Sequence[int], settings: Settings) -> Generation:
+        request = self._open_engine().submit(
+            prompt, settings.sampling, max_tokens=settings.max_tokens, end_tokens=self._vocabulary.end_tokens
+        )
+        generation = Generation(request, ReplyText(self._vocabulary, settings.stops), len(prompt))
+        self._running.append(generation)
+        return generation
+
+    def _step(self) -> None:
+        """An error or Ctrl-C reaches only this reader: the engine resumes the other replies by itself."""
+        engine = self._open_engine()
+        self._retire()
+        started = time.perf_counter() - engine.compile_seconds
+        engine.step()
+        seconds = time.perf_counter() - engine.compile_seconds - started
+        for generation in self._running:
+            generation.catch_up(seconds)
+        self._retire()
+
+    def _retire(self) -> None:
+        for generation in list(self._running):
+            if generation.finish_reason or generation.abandoned:
+                self._open_engine().cancel(generation.request)
+                self._running.remove(generation)

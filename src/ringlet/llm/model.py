@@ -1,0 +1,125 @@
+"""`load` and `Model`: what a Python program calls."""
+
+import operator
+import os
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self, Unpack, overload
+
+from torch import Tensor
+
+from ringlet.errors import InputError
+from ringlet.llm.generation import Reply
+from ringlet.llm.options import Options
+from ringlet.llm.pipeline import Pipeline
+from ringlet.text import Message
+
+Prompt = str | Sequence[int]
+
+
+def load(model: str | os.PathLike[str], *, device: str = "auto", context: int | None = None) -> "Model":
+    """Loads a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
+
+    `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the most tokens that a prompt and its reply
+    may take together; None means as many as fit.
+    """
+    return Model(Pipeline(model, device=device, context=context))
+
+
+class Model:
+    """A loaded model, made by `load`. Threads may share it; calls that overlap run as one batch.
+
+    `generate`, `chat` and `stream` take the options `max_tokens`, `stop`, `temperature`, `top_k`, `top_p`,
+    `min_p`, `repeat_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n` and `seed`.
+    Sampling settings that a call leaves out come from the file, else from llama.cpp's defaults.
+    """
+
+    def __init__(self, pipeline: Pipeline, /) -> None:
+        self._pipeline = pipeline
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[Options]) -> list[Reply]: ...
+    def generate(self, prompt: Any, **options: Unpack[Options]) -> Reply | list[Reply]:
+        """Continues text or token ids, with no template. A list of prompts is one batch, and gives a list."""
+        if isinstance(prompt, list | tuple) and not any(map(_is_id, prompt)):
+            return self._replies([self._encode(each) for each in prompt], options)
+        return self._replies([self._encode(prompt)], options)[0]
+
+    def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Reply:
+        """Answers messages such as `{"role": "user", "content": "Hello"}`, by the file's chat template."""
+        return self._replies([self._pipeline.chat_format.encode(messages)], options)[0]
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]
+    ) -> Generator[str, None, None]:
+        """Yields a reply's text as it is written: that of `chat` for messages, else that of `generate`."""
+        messages: Any = prompt
+        is_chat = isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
+        ids = self._pipeline.chat_format.encode(messages) if is_chat else self._encode(prompt)
+        pieces = self._pieces(ids, options)
+        next(pieces)  # submits now, so that a bad call fails here rather than at the first read
+        return pieces
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate` would read for this text, BOS included if the model wants one."""
+        if not isinstance(text, str):
+            raise InputError(f"Cannot tokenize a {type(text).__name__}. Give a string.")
+        return self._pipeline.tokenizer.encode(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """The inverse of `tokenize`."""
+        return self._pipeline.tokenizer.decode(_as_ids(ids))
+
+    def logits(self, ids: Sequence[int]) -> Tensor:
+        """float32 `[len(ids), vocabulary]` on the CPU. Row i scores the token that follows `ids[i]`."""
+        return self._pipeline.driver.logits(_as_ids(ids))
+
+    def close(self) -> None:
+        """Frees the weights and caches. Closing again does nothing."""
+        self._pipeline.driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        pipeline = self._pipeline
+        return f"<ringlet.Model {pipeline.path.name} on {pipeline.device.name}, context {pipeline.context}>"
+
+    def _encode(self, prompt: object) -> list[int]:
+        return self.tokenize(prompt) if isinstance(prompt, str) else _as_ids(prompt)
+
+    def _replies(self, prompts: list[list[int]], options: Options) -> list[Reply]:
+        driver = self._pipeline.driver
+        with driver.generating(prompts, self._pipeline.settings(options)) as batch:
+            for generation in batch:
+                for _ in driver.pieces(generation):
+                    pass
+        return [generation.reply() for generation in batch]
+
+    def _pieces(self, prompt: list[int], options: Options) -> Generator[str, None, None]:
+        """Yields an empty string once the prompt is submitted, then the reply."""
+        driver = self._pipeline.driver
+        with driver.generating([prompt], self._pipeline.settings(options)) as (generation,):
+            yield ""
+            yield from driver.pieces(generation)
+
+
+def _is_id(value: object) -> bool:
+    """Python's integers, and the scalars of NumPy and PyTorch."""
+    return isinstance(value, int) or getattr(value, "ndim", None) == 0
+
+
+def _as_ids(values: Any) -> list[int]:
+    try:
+        if not isinstance(values, str | bytes):
+            return [operator.index(value) for value in values]
+    except TypeError:
+        pass
+    raise InputError(
+        "These are not token ids. Give a flat list of integers; "
+        "text goes to generate() or tokenize(), and messages to chat()."
+    )

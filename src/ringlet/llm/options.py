@@ -1,0 +1,65 @@
+"""A call's options. Sampling settings come from the call, else the file, else llama.cpp's defaults."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict, cast
+
+from ringlet.engine import Sampling
+from ringlet.errors import InputError
+from ringlet.gguf import Metadata
+
+
+class Options(TypedDict, total=False):
+    """None leaves an option unset."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repeat_last_n: int | None
+    seed: int | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    sampling: Sampling
+    max_tokens: int | None
+    stops: tuple[str, ...]
+
+
+def recommended_options(metadata: Metadata) -> Options:
+    """What the file's makers suggest under `general.sampling.`."""
+    own = metadata.under("general.sampling.")
+    fractions = {
+        "temp": "temperature",
+        "top_p": "top_p",
+        "min_p": "min_p",
+        "penalty_repeat": "repeat_penalty",
+    }
+    counts = {"top_k": "top_k", "penalty_last_n": "repeat_last_n"}
+    options = {option: own.number(key) for key, option in fractions.items() if key in own}
+    options |= {option: own.integer(key) for key, option in counts.items() if key in own}
+    return cast(Options, options)
+
+
+def settle(*layers: Options) -> Settings:
+    """Checks the options. Later layers override earlier ones."""
+    chosen: dict[str, Any] = {}
+    for layer in layers:
+        if unknown := layer.keys() - Options.__optional_keys__:
+            raise TypeError(f"Unknown option {min(unknown)!r}. Use: {', '.join(Options.__annotations__)}.")
+        chosen |= {name: value for name, value in layer.items() if value is not None}
+    max_tokens, stops = chosen.pop("max_tokens", None), _stops(chosen.pop("stop", ()))
+    return Settings(Sampling(**chosen), max_tokens, stops)
+
+
+def _stops(value: object) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise InputError(f"stop is {value!r}. Give a string or a list of strings, none of them empty.")
+    return tuple(stops)

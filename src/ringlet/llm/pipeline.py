@@ -1,0 +1,29 @@
+"""Everything between a model's name and its replies, put together once."""
+
+import os
+
+from ringlet.device import pick_device
+from ringlet.engine import Engine
+from ringlet.hub import locate_model
+from ringlet.llm.driver import Driver
+from ringlet.llm.options import Options, Settings, recommended_options, settle
+from ringlet.text import ChatFormat, Tokenizer
+from ringlet.weights import WeightFile
+
+
+class Pipeline:
+    def __init__(self, model: str | os.PathLike[str], *, device: str, context: int | None) -> None:
+        # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
+        self.device = pick_device(device)
+        file = WeightFile(locate_model(model))
+        self.path = file.path
+        self.tokenizer = Tokenizer(file.metadata)
+        self.chat_format = ChatFormat(file.metadata, self.tokenizer)
+        self._recommended = recommended_options(file.metadata)
+        vocabulary = self.tokenizer.vocabulary
+        engine = Engine(file, self.device, context=context, drawable=vocabulary.drawable())
+        self.context = engine.context
+        self.driver = Driver(engine, vocabulary)
+
+    def settings(self, options: Options) -> Settings:
+        return settle(self._recommended, options)
