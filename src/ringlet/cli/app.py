@@ -1,0 +1,58 @@
+"""The commands put together, and their failures turned into one line each."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+import ringlet
+from ringlet.cli.bench import bench
+from ringlet.cli.convert import convert
+from ringlet.cli.run import run
+from ringlet.cli.terminal import complain
+from ringlet.errors import RingletError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run, convert, bench):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ringlet {ringlet.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Runs quantized language models (GGUF files) on fused GPU kernels."""
+
+
+def run_app() -> None:
+    """Typer itself deals with wrong usage and with a closed pipe."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        app(prog_name="ringlet")
+    except RingletError as error:
+        complain(str(error))
+    except MemoryError:
+        complain("Out of memory. Close other programs, or use a smaller model or context.")
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        complain(
+            f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space."
+        )
+    sys.exit(1)

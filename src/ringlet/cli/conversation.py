@@ -1,0 +1,88 @@
+"""Replies streamed to stdout: one alone, or turn after turn in the terminal."""
+
+import signal
+import sys
+from contextlib import suppress
+
+from ringlet.cli.signals import handling
+from ringlet.cli.terminal import complain, write_as_it_comes
+from ringlet.errors import InputError
+from ringlet.llm.generation import Generation
+from ringlet.llm.options import Settings
+from ringlet.llm.pipeline import Pipeline
+from ringlet.progress import note
+
+
+class Conversation:
+    def __init__(self, pipeline: Pipeline, settings: Settings, system: str | None) -> None:
+        self._pipeline = pipeline
+        self._settings = settings
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, str]] = []
+
+    def complete(self, text: str) -> None:
+        self._write_reply(self._pipeline.tokenizer.encode(text))
+
+    def answer(self, text: str) -> None:
+        question = {"role": "user", "content": text}
+        prompt = self._pipeline.chat_format.encode([*self._opening, *self._turns, question])
+        if reply := self._write_reply(prompt):
+            self._turns += [question, {"role": "assistant", "content": reply}]
+
+    def chat(self) -> None:
+        pipeline = self._pipeline
+        _enable_line_editing()
+        note(f"{pipeline.path.name} on {pipeline.device.name}, with a context of {pipeline.context} tokens.")
+        note("Ctrl-C stops a reply, /clear forgets the chat, and /exit or Ctrl-D leaves.")
+        while (line := _read_line()) != "/exit":
+            if line == "/clear":
+                self._turns.clear()
+            elif line:
+                try:
+                    with suppress(KeyboardInterrupt), handling(signal.SIGINT, signal.default_int_handler):
+                        self.answer(line)
+                except InputError as error:
+                    complain(f"{error} /clear forgets the chat." if self._turns else str(error))
+
+    def _write_reply(self, prompt: list[int]) -> str:
+        """Only `chat` lets Ctrl-C through as KeyboardInterrupt. What was written by then is the reply."""
+        driver = self._pipeline.driver
+        with driver.generating([prompt], self._settings) as (generation,), suppress(KeyboardInterrupt):
+            write_as_it_comes(driver.pieces(generation))
+        if generation.finish_reason == "length" and len(generation.tokens) != self._settings.max_tokens:
+            note(
+                f"The reply filled the context of {self._pipeline.context} tokens. Raise -c for a longer one."
+            )
+        note(_speed(generation))
+        return "".join(generation.pieces)
+
+
+def _speed(generation: Generation) -> str:
+    """The first token comes out of reading the prompt, so the reply's rate counts those after it."""
+    drawn = len(generation.tokens)
+    prompt = _rate(
+        generation.prompt_tokens if drawn or generation.finish_reason else 0, generation.prefill_seconds
+    )
+    reply = _rate(drawn - 1, generation.decode_seconds)
+    return f"prompt: {generation.prompt_tokens} tokens{prompt}; reply: {drawn} tokens{reply}"
+
+
+def _rate(tokens: int, seconds: float) -> str:
+    return f", {tokens / seconds:.1f} tokens/s" if tokens > 0 and seconds > 0 else ""
+
+
+def _enable_line_editing() -> None:
+    if sys.platform != "win32":  # whose console edits lines by itself
+        with suppress(ImportError):
+            import readline
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines stay one message
+
+
+def _read_line() -> str:
+    print(file=sys.stderr)
+    try:
+        return input("> " if sys.stdout.isatty() else "").strip()
+    except EOFError:
+        print(file=sys.stderr)
+        return "/exit"

@@ -1,0 +1,37 @@
+"""`ringlet convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.errors import InputError
+from ringlet.progress import note
+
+
+def convert(
+    source: Annotated[
+        str, Argument(metavar="SOURCE", help="A safetensors checkpoint: a folder or owner/repo.")
+    ],
+    out: Annotated[Path, Argument(metavar="OUT.gguf", help="The file to write.")],
+    type: Annotated[
+        str, Option("--type", metavar="TYPE", help="F32, F16, BF16, Q8_0, Q4_0 or Q2_0.")
+    ] = "Q8_0",
+    rotate: Annotated[
+        int | None, Option(metavar="BLOCK", help="Fold in a Hadamard rotation of this width, a power of two.")
+    ] = None,
+) -> None:
+    """Write a checkpoint as a GGUF file that llama.cpp loads too."""
+    from ringlet.convert import FILE_TYPES
+    from ringlet.convert import convert as write_converted
+    from ringlet.hub import locate_checkpoint
+
+    # Refused here too, so that nobody learns of a typo after a download.
+    if type.upper() not in FILE_TYPES:
+        raise InputError(f"Ringlet cannot convert to {type}. Choose one of {', '.join(FILE_TYPES)}.")
+    if out.suffix.lower() != ".gguf":
+        raise InputError(f"{out} does not end in .gguf. Give SOURCE first, then the GGUF file to write.")
+    with clean_exit_on_signals():
+        write_converted(locate_checkpoint(source), out, type=type.upper(), rotate=rotate)
+    note(f"Wrote {out} ({out.stat().st_size / 1e6:,.0f} MB).")

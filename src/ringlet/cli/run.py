@@ -1,0 +1,72 @@
+"""`ringlet run`: its parameters, and what they ask for."""
+
+from contextlib import closing
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ringlet.cli.parameters import DeviceName, ModelName
+from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.cli.terminal import has_keyboard, piped_text
+from ringlet.errors import InputError
+
+
+def run(
+    model: ModelName,
+    prompt: Annotated[
+        str, Argument(metavar="PROMPT", help="Piped text is added after it.", show_default=False)
+    ] = "",
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
+    ] = False,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    max_tokens: Annotated[
+        int | None,
+        Option("-n", "--max-tokens", min=1, metavar="N", help="Most tokens in a reply.  [default: no limit]"),
+    ] = None,
+    context: Annotated[
+        int | None, Option("-c", "--context", metavar="N", help="Most tokens in all.  [default: what fits]")
+    ] = None,
+    temp: Annotated[
+        float | None, Option(metavar="T", help="Temperature; 0 takes the likeliest token.")
+    ] = None,
+    top_k: Annotated[
+        int | None, Option(metavar="K", help="Draw from the K likeliest tokens; 0 is off.")
+    ] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Draw from this much probability; 1 is off.")
+    ] = None,
+    min_p: Annotated[
+        float | None, Option(metavar="P", help="Drop tokens under P times the best; 0 is off.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Makes the reply repeatable.")] = None,
+    device: DeviceName = "auto",
+) -> None:
+    """Answer a prompt, or chat in the terminal when there is none.
+
+    Sampling settings that are left out come from the file, else from llama.cpp's defaults.
+    """
+    if raw and system is not None:
+        raise InputError("--system needs the chat template, which --raw skips. Leave out one of them.")
+    prompt = "\n\n".join(filter(None, [prompt, piped_text()]))
+    if not prompt and (raw or not has_keyboard()):
+        raise InputError("There is no prompt. Give one after MODEL, or pipe one in.")
+
+    from ringlet.cli.conversation import Conversation
+    from ringlet.llm.options import Options, settle
+    from ringlet.llm.pipeline import Pipeline
+
+    options = Options(
+        max_tokens=max_tokens, temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
+    )
+    settle(options)  # refuses a bad option before any download
+    with clean_exit_on_signals():
+        pipeline = Pipeline(model, device=device, context=context)
+        with closing(pipeline.driver):
+            conversation = Conversation(pipeline, pipeline.settings(options), system)
+            if raw:
+                conversation.complete(prompt)
+            elif prompt:
+                conversation.answer(prompt)
+            else:
+                conversation.chat()

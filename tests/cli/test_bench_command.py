@@ -1,0 +1,82 @@
+import json
+import sys
+
+import pytest
+import torch
+
+# Answers as llama-bench does, at 1,000 tokens/s plus the depth, and keeps its arguments beside itself.
+PEER = """
+import json, pathlib, sys
+given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+pathlib.Path(__file__).with_name("given.json").write_text(json.dumps(given))
+counts = lambda name: [int(count) for count in given[name].split(",")]
+lengths = [(p, 0) for p in counts("--n-prompt") if p] + [(0, n) for n in counts("--n-gen") if n]
+rows = [(p, n, depth, 1000.0 + depth, 5.0) for depth in counts("--n-depth") for p, n in lengths]
+print(json.dumps([dict(zip(["n_prompt", "n_gen", "n_depth", "avg_ts", "stddev_ts"], row)) for row in rows]))
+"""
+
+
+@pytest.fixture
+def bench(ringlet, scripted_file):
+    return lambda *options: ringlet("bench", scripted_file, "--device", "cpu", "-r", 1, *options)
+
+
+def write_peer(folder, source):
+    (folder / "llama-bench").write_text(f"#!{sys.executable}\n{source}")
+    (folder / "llama-bench").chmod(0o755)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (["-p", "8,16", "-n", 2], [("pp8", 0, 1), ("pp16", 0, 1), ("tg2", 0, 1)]),
+        (["-p", 0, "-n", 2, "-d", "0,8", "--batch", 2], [("tg2", 0, 2), ("tg2", 8, 2)]),
+        (["-p", 8, "-n", 0], [("pp8", 0, 1)]),
+    ],
+)
+def test_json_lists_each_test(bench, options, expected):
+    records = json.loads(bench(*options, "--json").out)
+    assert [(record["test"], record["depth"], record["batch"]) for record in records] == expected
+    assert all(record["tokens_per_second"] > 0 for record in records)
+
+
+def test_the_peer_gets_the_same_settings_and_a_ratio(bench, scripted_file, tmp_path):
+    threads = torch.get_num_threads()
+    done = bench("-p", 8, "-n", 2, "-d", "0,4", "-t", threads, "--json", "--peer", write_peer(tmp_path, PEER))
+    records = json.loads(done.out)
+    assert [record["peer_tokens_per_second"] for record in records] == [1000, 1000, 1004, 1004]
+    assert records[3]["ratio"] == pytest.approx(records[3]["tokens_per_second"] / 1004)
+    expected = {"--model": str(scripted_file), "--flash-attn": "on", "--ubatch-size": "2048"}
+    expected |= {"--threads": str(threads), "--repetitions": "1", "--n-gpu-layers": "0"}
+    assert expected.items() <= json.loads((tmp_path / "given.json").read_text()).items()
+
+
+def test_the_table_has_both_speeds(bench, tmp_path):
+    *_, titles, _, row = bench("-p", 0, "-n", 2, "--peer", write_peer(tmp_path, PEER)).out.splitlines()
+    cells = dict(zip(*(map(str.strip, line.split("|")) for line in (titles, row)), strict=True))
+    assert (cells["test"], cells["llama.cpp tokens/s"]) == ("tg2", "1000.0 ± 5.0")
+    assert cells["of copy bandwidth"].endswith("%")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("exit('loading\\ncannot load it')", "failed (cannot load it)"), ("print('[]')", "did not report")],
+)
+def test_a_failing_peer_gives_one_line(bench, tmp_path, source, cause):
+    assert cause in bench("--peer", write_peer(tmp_path, source)).complaint
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["-p", "8,x"], "-p is '8,x'"),
+        (["-d", -1], "-d is '-1'"),
+        (["--batch", 0], "from 1 up"),
+        (["-p", 0, "-n", 0], "nothing to measure"),
+        (["--peer", "nowhere"], "no llama-bench in nowhere"),
+        (["--peer", "nowhere", "--batch", 4], "llama-batched-bench"),
+    ],
+)
+def test_bad_options_give_one_line(bench, options, cause):
+    assert cause in bench(*options).complaint
