@@ -1,0 +1,127 @@
+"""The hardware's facts, read once, and the checks that a GPU can really be used. Private."""
+
+import importlib.util
+import os
+import re
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from ringlet.errors import DeviceError
+from ringlet.progress import note
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    name: str
+    kernels: Literal["reference", "triton"]
+    processors: int = 1  # streaming multiprocessors
+    shared_memory: int = 0  # bytes that one program may use
+    overlaps_launches: bool = False  # programmatic dependent launch
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.place.type == "cuda"
+
+    def free_memory(self) -> int:
+        if not self.is_gpu:
+            return min(psutil.virtual_memory().available, _container_memory())
+        free, total = torch.cuda.mem_get_info(self.place)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
+        ours = min(free + torch.cuda.memory_reserved(self.place), allowed)
+        return ours - torch.cuda.memory_allocated(self.place)
+
+    def upload(self, source: torch.Tensor, out: torch.Tensor) -> None:
+        """Queues a copy from the host without waiting for the work ahead of it."""
+        out.copy_(source.pin_memory() if self.is_gpu else source, non_blocking=True)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Makes this the current GPU, and words its running out of memory."""
+        try:
+            with torch.cuda.device(self.place) if self.is_gpu else nullcontext():
+                yield
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise DeviceError(
+                f"The {self.name} ran out of memory; close other programs, or ask for a smaller context (-c)."
+            ) from error
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            torch.cuda.synchronize(self.place)
+
+
+CPU = Device(torch.device("cpu"), "CPU", "reference")
+
+
+def pick_device(name: str = "auto") -> Device:
+    """`auto` takes the first GPU. Past an unusable one it says how to fix that, and takes the CPU."""
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", name):
+        raise DeviceError(f"There is no device {name!r}; use auto, cpu, cuda or cuda:N.")
+    if name == "cpu":
+        return CPU
+    if not torch.cuda.is_available() and not _has_gpu_driver():
+        if name == "auto":
+            return CPU
+        raise DeviceError("No GPU was found; install its driver, or use --device cpu.")
+    if obstacle := _gpu_obstacle():
+        if name != "auto":
+            raise DeviceError(f"The GPU cannot be used: {obstacle}.")
+        note(f"Running on the CPU, because the GPU cannot be used: {obstacle}.")
+        return CPU
+    return _describe_gpu(int(name.partition(":")[2] or torch.cuda.current_device()))
+
+
+def _describe_gpu(index: int) -> Device:
+    if index >= (count := torch.cuda.device_count()):
+        raise DeviceError(f"There is no cuda:{index}; the last GPU is cuda:{count - 1}.")
+    facts = torch.cuda.get_device_properties(index)
+    nvidia = torch.version.hip is None
+    return Device(
+        torch.device("cuda", index),
+        facts.name,
+        "triton",
+        processors=facts.multi_processor_count,
+        shared_memory=facts.shared_memory_per_block_optin if nvidia else facts.shared_memory_per_block,
+        overlaps_launches=nvidia and facts.major >= 9,
+    )
+
+
+def _has_gpu_driver() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return bool(shutil.which("nvidia-smi") or shutil.which("rocm-smi"))
+
+
+def _gpu_obstacle() -> str | None:
+    if not torch.backends.cuda.is_built():
+        return "this PyTorch is a CPU build; install one for CUDA or ROCm (pytorch.org/get-started)"
+    if not torch.cuda.is_available():
+        return "PyTorch cannot start it; update the GPU's driver, or install a PyTorch that matches it"
+    windows = sys.platform == "win32"
+    if not importlib.util.find_spec("triton"):
+        return f"Triton is missing; run `pip install {'triton-windows' if windows else 'triton'}`"
+    if windows:  # triton-windows brings its own compiler
+        return None
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return "Triton needs a C compiler; install gcc (`apt install gcc`), or point CC at one"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        version = sysconfig.get_python_version()
+        return f"Triton needs Python's headers; install them (`apt install python{version}-dev`)"
+    return None
+
+
+def _container_memory() -> int:
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else "max"
+    return sys.maxsize if text == "max" else int(text) - psutil.Process().memory_info().rss

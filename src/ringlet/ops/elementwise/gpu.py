@@ -1,0 +1,114 @@
+"""Head norm, formula, signs, Hadamard and rounding in one launch: the product never reaches memory."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringlet.ops.elementwise import Elementwise
+from ringlet.ops.intrinsics import await_previous, release_next
+from ringlet.ops.kernel import KernelLaunch
+from ringlet.ops.op import Context, Launch
+from ringlet.ops.sink.gpu import Outlet, bind_outlet, emit, half_scale, tile_rows
+from ringlet.ops.strided import Strided, load_row
+
+
+@triton.jit
+def copy(_: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return x
+
+
+@triton.jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a + b
+
+
+@triton.jit
+def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def sigmoid_gate(gate: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(gate) * x
+
+
+FORMULAS = {formula.__name__: formula for formula in (copy, add, swiglu, sigmoid_gate)}
+
+
+class Source(NamedTuple):
+    first: Strided
+    last: Strided
+    gain: Any  # of the head norm, or None
+    eps: Any
+    WIDTH: tl.constexpr
+    HEAD: tl.constexpr  # columns that the head norm takes together
+    KEY_HEADS: tl.constexpr  # the two head counts of `Rotation.regroup`; equal for no regrouping
+    VALUE_HEADS: tl.constexpr
+
+
+@triton.jit
+def _compute(source: Source, FORMULA: tl.constexpr, row: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    inside = columns < source.WIDTH
+    if source.KEY_HEADS != source.VALUE_HEADS:
+        DIM: tl.constexpr = source.WIDTH // source.VALUE_HEADS
+        REPEAT: tl.constexpr = source.VALUE_HEADS // source.KEY_HEADS
+        head = columns // DIM
+        columns = (head % REPEAT * source.KEY_HEADS + head // REPEAT) * DIM + columns % DIM
+    first, last = load_row(source.first, row, columns, inside), load_row(source.last, row, columns, inside)
+    if source.gain is not None:
+        heads = tl.reshape(last, [columns.shape[0] // source.HEAD, source.HEAD])
+        heads *= tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) / source.HEAD + source.eps)
+        last = tl.reshape(heads, columns.shape) * tl.load(source.gain + columns % source.HEAD)
+    return tl.where(inside, FORMULA(first, last), 0.0)
+
+
+@triton.jit
+def _emit_tiles(
+    source: Source, FORMULA: tl.constexpr, outlet: Outlet, row: tl.tensor, scale: tl.tensor,
+    COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    peaks = tl.zeros([COLUMNS], tl.float32)
+    for start in range(tl.program_id(1) * COLUMNS, source.WIDTH, PROGRAMS * COLUMNS):
+        x = _compute(source, FORMULA, row, start + tl.arange(0, COLUMNS))
+        emit(outlet, x, row, start, scale, source.WIDTH)
+        peaks = tl.maximum(peaks, tl.abs(x))
+    return peaks
+
+
+@triton.jit
+def elementwise(
+    source: Source, FORMULA: tl.constexpr, outlet: Outlet, Live: tl.tensor,
+    COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """An fp16 row is written unscaled, and again in the rare case that it turns out to need a scale."""
+    row = tl.program_id(0).to(tl.int64)
+    release_next()
+    live = tl.load(Live)
+    await_previous()
+    if row < live:
+        peaks = _emit_tiles(source, FORMULA, outlet, row, tl.full([], 1.0, tl.float32), COLUMNS, PROGRAMS)
+        if outlet.data.dtype.element_ty == tl.float16:
+            if PROGRAMS > 1:
+                for start in tl.static_range(0, source.WIDTH, COLUMNS):
+                    x = _compute(source, FORMULA, row, start + tl.arange(0, COLUMNS))
+                    peaks = tl.maximum(peaks, tl.abs(x))
+            scale = half_scale(outlet, tl.max(peaks, 0))
+            if scale != 1.0:
+                _emit_tiles(source, FORMULA, outlet, row, scale, COLUMNS, PROGRAMS)
+
+
+def bind(context: Context, op: Elementwise, inputs: Sequence[Tensor], out: Tensor) -> list[Launch]:
+    rows, width = out.shape
+    norm = op.head_norm
+    gain, eps, head = (context.store.constant(norm.weight), norm.eps, norm.width) if norm else (None, 0.0, 1)
+    shape = map(tl.constexpr, (width, head, *(op.sink.regroup or (1, 1))))
+    source = Source(Strided.of(inputs[0]), Strided.of(inputs[-1]), gain, eps, *shape)
+    tile = tile_rows(rows, width, (op.sink.block, head), context.device)
+    launch = KernelLaunch(
+        elementwise, (rows, tile.programs), context.device, source, FORMULAS[op.formula],
+        bind_outlet(context, op.sink, out), context.batch.live, tile.columns, tile.programs, num_warps=tile.warps,
+    )  # fmt: skip
+    return [launch]

@@ -1,0 +1,42 @@
+"""Unpacks rows of the matmul's own layout, so a tied head shares the table."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringlet.ops.batch_gpu import resolve_tokens
+from ringlet.ops.intrinsics import await_previous, release_next
+from ringlet.ops.kernel import KernelLaunch
+from ringlet.ops.matmul.decode import Weights, bind_weights, codes_of, load_parts, load_sides, scale_of
+from ringlet.ops.matrix import Matrix
+from ringlet.ops.op import Context, Launch
+
+UNITS = 16  # that a program unpacks
+
+
+@triton.jit
+def embed(w: Weights, Tokens: tl.tensor, Latest: tl.tensor, Out: tl.tensor, UNITS: tl.constexpr) -> None:
+    release_next()
+    await_previous()
+    token = resolve_tokens(tl.load(Tokens + tl.program_id(0)), Latest)
+    Out += tl.program_id(0).to(tl.int64) * w.WIDTH
+    if w.BITS == 0:
+        columns = tl.program_id(1) * UNITS * 64 + tl.arange(0, UNITS * 64)
+        values = tl.load(w.codes + token.to(tl.int64) * w.WIDTH + columns, columns < w.WIDTH)
+        tl.store(Out + columns, values.to(tl.float32), columns < w.WIDTH)
+    else:
+        units = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[:, None]
+        unit = tl.minimum(units, w.UNITS - 1)
+        parts, sides = load_parts(w, token, unit), load_sides(w, token, unit, False)
+        byte, lane = tl.arange(0, 4)[None, :, None], tl.arange(0, 4)[None, None, :]
+        for run in tl.static_range(4):
+            scale, bias = scale_of(w, sides, run)
+            codes = (codes_of(w, parts, run) >> 8 * byte & 0xFF) - w.ZERO
+            at = units[:, :, None] * 64 + run * 16 + byte // 2 * 8 + lane * 2 + byte % 2
+            tl.store(Out + at, codes * scale[:, :, None] + bias[:, :, None], at < w.WIDTH)
+
+
+def bind(context: Context, table: Matrix, out: Tensor) -> list[Launch]:
+    w, batch = bind_weights(context, table), context.batch
+    grid = len(out), triton.cdiv(w.UNITS.value, UNITS)
+    return [KernelLaunch(embed, grid, context.device, w, batch.tokens, batch.latest, out, UNITS)]

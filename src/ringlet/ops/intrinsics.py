@@ -1,0 +1,105 @@
+"""Inline PTX, each piece beside the plain twin that serves the interpreter and AMD."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+
+@triton.constexpr_function
+def has_ptx(major: int = 7) -> bool:
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(major)
+
+
+@triton.jit
+def release_next() -> None:
+    """Lets the next launch start, once every program of this one has come here."""
+    if has_ptx(9):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous() -> None:
+    """Until here any earlier kernel of the step may be running: read only what none of them writes,
+    store nothing, and never return."""
+    if has_ptx(9):
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
+    """Starts `size` bytes on their way to the L2 cache. Address and size are multiples of 16."""
+    if has_ptx(9):
+        tl.inline_asm_elementwise(
+            """{.reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
+            @first cp.async.bulk.prefetch.L2.global [$1], $2;}""",
+            "=&r,l,r", [pointer, size], tl.int32, False, 1,
+        )  # fmt: skip
+
+
+@triton.jit
+def dp4a(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Adds the products of two words' four bytes to `total`."""
+    if has_ptx():
+        total = tl.inline_asm_elementwise(
+            "dp4a.u32.s32 $0, $1, $2, $3;", "=r,r,r,r", [unsigned, signed, total], tl.int32, True, 1
+        )
+    else:
+        for byte in tl.static_range(4):
+            total += ((unsigned >> 8 * byte) & 0xFF) * ((signed << 24 - 8 * byte) >> 24)
+    return total
+
+
+# tl.load gives a scale a layout of its own, and converting it puts barriers in the inner loop. A load
+# in assembly takes the layout of its use.
+@triton.jit
+def load_weight(pointer: tl.tensor) -> tl.tensor:
+    """Loads int16 or int32 as int32. It may move above `await_previous`, so it is for weights only."""
+    if has_ptx():
+        bits: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
+        code: tl.constexpr = "ld.global.nc.u16 $0, [$1];" if bits == 16 else "ld.global.nc.b32 $0, [$1];"
+        return tl.inline_asm_elementwise(code, "=r,l", [pointer], tl.int32, True, 1)
+    else:
+        return tl.load(pointer).to(tl.int32)
+
+
+@triton.jit
+def load_pair(pointer: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two neighbouring fp32 values, in program order."""
+    if has_ptx():
+        first, second = tl.inline_asm_elementwise(
+            "ld.global.v2.f32 {$0, $1}, [$2];", "=f,=f,l", [pointer], (tl.float32, tl.float32), False, 1
+        )
+    else:
+        first, second = tl.load(pointer), tl.load(pointer + 1)
+    return first, second
+
+
+@triton.constexpr_function
+def _widening_ptx(zero: int, has_min: bool) -> str:
+    """Under the exponent 0x64 a byte reads as the fp16 number 1024 + byte, with no conversion."""
+    apply = "fma.rn.f16x2 pair, pair, scale, bias;" if has_min else "mul.rn.f16x2 pair, pair, scale;"
+    pairs = [
+        f"prmt.b32 pair, $4, 0x64646464, {select}; sub.rn.f16x2 pair, pair, zero; {apply} mov.b32 {out}, pair;"
+        for select, out in ((0x4140, "{$0, $1}"), (0x4342, "{$2, $3}"))
+    ]
+    setup = f"mov.b32 zero, {(0x6400 + zero) * 0x10001}; mov.b32 scale, {{$5, $5}}; mov.b32 bias, {{$6, $6}};"
+    return "{.reg .b32 pair, zero, scale, bias; " + setup + " ".join(pairs) + "}"
+
+
+@triton.jit
+def widen_bytes(
+    word: tl.tensor, scale: tl.tensor, bias: tl.tensor, ZERO: tl.constexpr, HAS_BIAS: tl.constexpr
+) -> tl.tensor:
+    """`(byte - ZERO) * scale + bias` in fp16, on two new axes: byte `2 * i + j` is at `[..., j, i]`."""
+    if has_ptx():
+        a, b, c, d = tl.inline_asm_elementwise(
+            _widening_ptx(ZERO, HAS_BIAS), "=h,=h,=h,=h,r,h,h", [word, scale, bias],
+            (tl.float16, tl.float16, tl.float16, tl.float16), True, 1,
+        )  # fmt: skip
+    else:
+        a = (((word & 0xFF) - ZERO) * scale.to(tl.float32) + bias).to(tl.float16)
+        b = (((word >> 8 & 0xFF) - ZERO) * scale.to(tl.float32) + bias).to(tl.float16)
+        c = (((word >> 16 & 0xFF) - ZERO) * scale.to(tl.float32) + bias).to(tl.float16)
+        d = (((word >> 24 & 0xFF) - ZERO) * scale.to(tl.float32) + bias).to(tl.float16)
+    return tl.join(tl.join(a, b), tl.join(c, d))

@@ -1,0 +1,28 @@
+"""`x @ matrix.T` over packed weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ringlet.ops.matmul import reference
+from ringlet.ops.matrix import Matrix
+from ringlet.ops.op import Context, Launch, Op
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """The input comes from a sink, already rotated and in the form `Form.for_matrix(matrix)`."""
+
+    matrix: Matrix
+
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.matrix,)
+
+    def reference(self, context: Context, *inputs: Tensor) -> Sequence[Tensor]:
+        return [reference.matmul(inputs[0], self.matrix)]
+
+    def gpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        from ringlet.ops.matmul import gpu
+
+        return gpu.bind(context, self.matrix, inputs[0], outputs[0])

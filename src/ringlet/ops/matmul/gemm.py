@@ -1,0 +1,119 @@
+"""Many tokens times a matrix: the weights are unpacked in registers, into the matrix cores' left operand."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringlet.device import Device
+from ringlet.ops.intrinsics import await_previous, release_next, widen_bytes
+from ringlet.ops.kernel import KernelLaunch
+from ringlet.ops.matmul.decode import Weights, codes_of, load_parts, load_sides, scale_of
+from ringlet.ops.op import Context, Launch
+
+
+@triton.jit
+def _widen_run(w: Weights, parts: tl.tuple, sides: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
+    scale, bias = scale_of(w, sides, RUN)
+    scale, bias = scale.to(tl.float16)[:, :, None], bias.to(tl.float16)[:, :, None]
+    return widen_bytes(codes_of(w, parts, RUN), scale, bias, w.ZERO, w.HAS_MIN)
+
+
+@triton.jit
+def _load_tile(w: Weights, row: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    """fp16 `[rows, DEPTH]`. Columns past the end are finite."""
+    if w.BITS == 0:
+        columns = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+        return tl.load(w.codes + row.to(tl.int64) * w.WIDTH + columns, columns < w.WIDTH, 0.0).to(tl.float16)
+    else:
+        unit = step * (DEPTH // 64) + tl.arange(0, DEPTH // 64)[None, :]
+        if w.UNITS * 64 % DEPTH:
+            unit = tl.minimum(unit, w.UNITS - 1)
+        parts, sides = load_parts(w, row, unit), load_sides(w, row, unit, False)
+        tile = tl.join(
+            tl.join(_widen_run(w, parts, sides, 0), _widen_run(w, parts, sides, 1)),
+            tl.join(_widen_run(w, parts, sides, 2), _widen_run(w, parts, sides, 3)),
+        )  # row, unit, lane, element, pair, run % 2, run // 2
+        # This is where each lane's registers already stand in the operand, so nothing moves.
+        return tl.reshape(tl.permute(tile, [0, 1, 6, 5, 4, 2, 3]), [row.shape[0], DEPTH])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gemm(
+    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, Live: tl.tensor, tokens: tl.tensor,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Y is `[SPLITS, tokens, rows]`. Neighbouring programs share their weights in the L2 cache."""
+    STEPS: tl.constexpr = (w.WIDTH + DEPTH - 1) // DEPTH
+    token_tiles, split = tl.cdiv(tokens, TOKENS), tl.program_id(1)
+    first_token = tl.program_id(0) % token_tiles * TOKENS
+    rows = tl.program_id(0) // token_tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    release_next()
+    live = tl.load(Live)
+    await_previous()
+    if first_token < live:
+        ours = first_token + tl.arange(0, TOKENS)[None, :]
+        token, row = tl.minimum(ours, live - 1), tl.minimum(rows, w.rows - 1)
+        total = tl.zeros([ROWS, TOKENS], tl.float32)
+        for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
+            columns = step * DEPTH + tl.arange(0, DEPTH)[:, None]
+            if w.WIDTH % DEPTH:
+                x = tl.load(X + token * w.WIDTH + columns, columns < w.WIDTH, 0.0)
+            else:
+                x = tl.load(X + token * w.WIDTH + columns)
+            total = tl.dot(_load_tile(w, row, step, DEPTH), x, total)
+        out = Y + (split * tokens + ours).to(tl.int64) * w.rows + rows
+        tl.store(out, total * tl.load(Scales + token), (ours < live) & (rows < w.rows))
+
+
+@triton.jit
+def add_splits(
+    Partial: tl.tensor, Y: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    release_next()
+    await_previous()
+    total = tl.zeros([TILE], tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(Partial + split * size + at, at < size)
+    tl.store(Y + at, total, at < size)
+
+
+class Tile(NamedTuple):
+    rows: int
+    tokens: int
+    depth: int
+    splits: int
+    warps: int
+    stages: int
+
+
+def pick_tile(w: Weights, tokens: int, device: Device) -> Tile:
+    if tokens <= 64:
+        tile = Tile(64, max(triton.next_power_of_2(tokens), 16), 256, 1, 4, 3)
+    else:
+        tile = Tile(128, 128, 128, 1, 4, 3)
+    if w.BITS == 0:
+        tile = tile._replace(depth=64)
+    programs = triton.cdiv(w.rows, tile.rows) * triton.cdiv(tokens, tile.tokens)
+    splits = min(3 * device.processors // programs, w.WIDTH.value // (4 * tile.depth), 16)
+    return tile._replace(splits=max(splits, 1))
+
+
+def bind(context: Context, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
+    device, tokens = context.device, len(y)
+    tile = pick_tile(w, tokens, device)
+    (out,) = [y] if tile.splits == 1 else context.store.scratch(((tile.splits, *y.shape), torch.float32))
+    grid = triton.cdiv(tokens, tile.tokens) * triton.cdiv(w.rows, tile.rows), tile.splits
+    product = KernelLaunch(
+        gemm, grid, device, w, x, scales, out, context.batch.live, tokens,
+        tile.rows, tile.tokens, tile.depth, tile.splits, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    if tile.splits == 1:
+        return [product]
+    return [
+        product,
+        KernelLaunch(add_splits, (triton.cdiv(y.numel(), 512),), device, out, y, y.numel(), tile.splits, 512),
+    ]
