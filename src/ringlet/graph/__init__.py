@@ -1,0 +1,1 @@
+"""Traces a model once, rewrites it by rules, plans its memory, and replays it. Private."""

@@ -1,0 +1,94 @@
+"""Gives every value a fixed place in one arena, and checks that no launch can spoil its own input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
+
+from ringlet.device import Device
+from ringlet.graph.ir import Columns, Graph, Node, Value
+
+ALIGNMENT = 64  # in fp32 elements, as all sizes here are
+
+
+class Place(NamedTuple):
+    start: int
+    rows: int
+    width: int
+    stride: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + (self.rows - 1) * self.stride + self.width
+
+    def overlaps(self, other: "Place") -> bool:
+        return self.start < other.stop and other.start < self.stop
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    places: dict[Value, Place]
+    size: int
+
+
+def plan_memory(graph: Graph, rows: int, device: Device) -> MemoryPlan:
+    """First fit. An output takes the place of a dying input where its op allows that."""
+    nodes = graph.schedule()
+    owners, deaths = _lifetimes(graph, nodes)
+    places: dict[Value, Place] = {}
+    alive: set[Value] = set()
+
+    def first_fit(width: int) -> Place:
+        start = 0
+        for taken in sorted(places[value] for value in alive):
+            if start + rows * width <= taken.start:
+                break
+            start = -(-taken.stop // ALIGNMENT) * ALIGNMENT
+        return Place(start, rows, width, width)
+
+    for value in graph.inputs:
+        places[value] = first_fit(value.width)
+        alive.add(value)
+    for time, node in enumerate(nodes):
+        if isinstance(node.op, Columns):
+            whole, (view,) = places[node.inputs[0]], node.outputs
+            places[view] = whole._replace(start=whole.start + node.op.start, width=view.width)
+            continue
+        read = [owners[value] for value in node.inputs]
+        for i, value in enumerate(node.outputs):
+            offered = (node.inputs[j] for j in node.op.may_overwrite(i, rows, device))
+            dying = (x for x in offered if x in alive and deaths[x] == time and read.count(x) == 1)
+            donor = next((x for x in dying if x.width == value.width), None)
+            places[value] = places[donor] if donor else first_fit(value.width)
+            alive.difference_update([donor])
+            alive.add(value)
+        check_aliases(node, places, rows, device)
+        alive = {value for value in alive if deaths[value] > time}
+    return MemoryPlan(places, max(place.stop for place in places.values()))
+
+
+def check_aliases(node: Node, places: dict[Value, Place], rows: int, device: Device) -> None:
+    """An output overlaps an input only if they are the very same elements and the op declares that safe.
+
+    Weights and caches lie outside the arena, so nothing can overlap them.
+    """
+    assert not isinstance(node.op, Columns)
+    outputs, inputs = [places[v] for v in node.outputs], [places[v] for v in node.inputs]
+    if any(a.overlaps(b) for a, b in combinations(outputs, 2)):
+        raise ValueError(f"Two outputs of {type(node.op).__name__} overlap")
+    for i, out in enumerate(outputs):
+        for j, read in enumerate(inputs):
+            if out.overlaps(read) and not (out == read and j in node.op.may_overwrite(i, rows, device)):
+                raise ValueError(f"Output {i} of {type(node.op).__name__} would overwrite its input {j}")
+
+
+def _lifetimes(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Value, Value], dict[Value, int]]:
+    """The value that owns each value's memory, and the last node that needs each owner."""
+    owners = {value: value for value in graph.inputs}
+    deaths = dict.fromkeys(graph.inputs, 0)
+    for time, node in enumerate(nodes):
+        for value in node.outputs:
+            owners[value] = owners[node.inputs[0]] if isinstance(node.op, Columns) else value
+        deaths.update((owners[value], time) for value in node.inputs + node.outputs)
+    deaths.update((owners[value], len(nodes)) for value in graph.outputs)
+    return owners, deaths

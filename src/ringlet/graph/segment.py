@@ -1,0 +1,62 @@
+"""A graph bound to buffers: a flat list of launches, replayed as a CUDA graph or in a loop."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringlet.device import Device
+from ringlet.graph.ir import Graph
+from ringlet.graph.memory import MemoryPlan
+from ringlet.ops.op import Context, Launch, Op
+
+
+class Bound(NamedTuple):
+    launches: list[Launch]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+def bind(graph: Graph, context: Context, plan: MemoryPlan, arena: Tensor) -> Bound:
+    views = {
+        value: arena[place.start : place.stop].as_strided((place.rows, place.width), (place.stride, 1))
+        for value, place in plan.places.items()
+    }
+    launches = []
+    for node in graph.schedule():
+        if isinstance(node.op, Op):
+            launches += node.op.bind(
+                context, [views[v] for v in node.inputs], [views[v] for v in node.outputs]
+            )
+    return Bound(launches, [views[v] for v in graph.inputs], [views[v] for v in graph.outputs])
+
+
+class Segment:
+    """Making one compiles and records its launches, and runs none of them."""
+
+    def __init__(self, launches: Sequence[Launch], device: Device) -> None:
+        self.launches = launches  # they keep their buffers alive
+        self._recording = _record(launches, device) if device.is_gpu else None
+
+    def run(self) -> None:
+        if self._recording:
+            self._recording.replay()
+        else:
+            for launch in self.launches:
+                launch()
+
+
+def _record(launches: Sequence[Launch], device: Device) -> torch.cuda.CUDAGraph:
+    from ringlet.ops.kernel import compile_all
+
+    compile_all(launches)
+    recording = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream(device.place)):
+        recording.capture_begin(capture_error_mode="thread_local")
+        try:
+            for launch in launches:
+                launch()
+        finally:
+            recording.capture_end()
+    return recording

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from ringlet.device import CPU
+from ringlet.ops.batch import latest_of
+from ringlet.ops.sample import Draw
+from tests.support.graphs import normal
+from tests.support.sampling import draw_on
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
+
+
+@pytest.fixture(params=["reference", "kernel"])
+def device(request):
+    return CPU if request.param == "reference" else request.getfixturevalue("kernel_device")
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1}, [2, 8, 1, 5, 4]),
+        ({"temperature": 0.5}, [4, 64, 1, 25, 16]),
+        ({"temperature": 1, "top_k": 2}, [0, 8, 0, 5, 0]),
+        ({"temperature": 1, "top_p": 0.7}, [0, 8, 0, 5, 4]),
+        ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1, "top_k": 3, "top_p": 0.7}, [0, 8, 0, 5, 0]),
+        ({"temperature": 0.5, "min_p": 0.2}, [4, 64, 0, 25, 16]),
+        ({"temperature": 1, "history": [1, 1], "repeat_penalty": 2}, [10, 16, 5, 25, 20]),
+        ({"temperature": 1, "history": [1, 1, 3], "frequency_penalty": 0.693147}, [4, 4, 2, 5, 8]),
+        ({"temperature": 1, "history": [1, 1, 3], "presence_penalty": 0.693147}, [4, 8, 2, 5, 8]),
+    ],
+)
+def test_each_token_owns_its_share_of_the_uniform(device, settings, weights):
+    shares = torch.tensor(weights) / sum(weights)
+    edges = [
+        (token, float(shares[:token].sum() + place * shares[token]))
+        for token in range(5)
+        for place in (0.01, 0.99)
+        if weights[token]
+    ]
+    draws = [Draw(slot, uniform=uniform, **settings) for slot, (_, uniform) in enumerate(edges)]
+    assert draw_on(device, PROBABILITIES.log().repeat(len(draws), 1), draws) == [token for token, _ in edges]
+
+
+def test_unused_ids_are_never_drawn(device):
+    draws = [Draw(0), Draw(1, uniform=0.0, temperature=1), Draw(2, uniform=1 - 1e-9, temperature=1)]
+    assert draw_on(device, PROBABILITIES.log().repeat(3, 1), draws, drawable=[0, 0, 1, 1, 0]) == [3, 2, 3]
+
+
+def test_greedy_takes_the_first_of_a_tie_and_penalizes_an_unread_token(device):
+    logits = torch.zeros(2, 200).index_fill(1, torch.tensor([0, 3, 150]), 5)
+    assert draw_on(device, logits, [Draw(0), Draw(1, [latest_of(2)], presence_penalty=1)]) == [0, 3]
+
+
+def test_kernel_agrees_with_its_reference_on_a_wide_vocabulary(kernel_device):
+    settings = [
+        (40, 0.95, 0.05),
+        (1, 1, 0),
+        (0, 0.9, 0),
+        (0, 1, 0),
+        (100, 1, 0),
+        (5000, 0.5, 0),
+        (10**6, 1, 0.01),
+    ]
+    draws = [Draw(slot, [5, 8000], 0.07 + 0.13 * slot, 1.5, *cuts, 1.2) for slot, cuts in enumerate(settings)]
+    logits = 3 * normal(8, 9001)  # the last row is padding
+    assert draw_on(kernel_device, logits, draws) == draw_on(CPU, logits, draws)
