@@ -1,0 +1,62 @@
+"""One sequence: its tokens so far, and how much of it the device holds."""
+
+import random
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from ringlet.engine.sampling import Sampling
+from ringlet.ops.batch import Chunk, latest_of
+from ringlet.ops.sample import Draw
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Request:
+    def __init__(
+        self, prompt: Sequence[int], sampling: Sampling, max_tokens: int, end_tokens: Collection[int]
+    ) -> None:
+        self.sampling, self.max_tokens, self.end_tokens = sampling, max_tokens, end_tokens
+        self.tokens: list[int] = []  # generated, without the end token
+        self.finish_reason: FinishReason | None = None if max_tokens else "length"
+        self.known = list(prompt)  # the prompt, then `tokens`
+        self.unread = 0  # tokens that the device has been asked to draw, and the host has not read
+        self.cached = 0  # tokens in the device's caches
+        self.slot = -1
+        self.pages: list[int] = []
+        self._random = random.Random(None if sampling.seed is None else str(sampling.seed))
+
+    @property
+    def length(self) -> int:
+        return len(self.known) + self.unread
+
+    @property
+    def wants_more(self) -> bool:
+        return len(self.tokens) + self.unread < self.max_tokens
+
+    def take_chunk(self, count: int) -> Chunk:
+        past, self.cached = self.cached, self.cached + count
+        return Chunk(self._span(past, self.cached), past, tuple(self.pages), self.slot, self.slot)
+
+    def take_draw(self) -> Draw:
+        """Each request has its own random numbers, so its neighbours in a batch do not change its text."""
+        s = self.sampling
+        first = 0 if s.repeat_last_n < 0 else max(self.length - s.repeat_last_n, 0)
+        history = self._span(first, self.length) if s.penalizes else []
+        self.unread += 1
+        return Draw(
+            self.slot, history, self._random.random(), s.temperature, max(s.top_k, 0), s.top_p, s.min_p,
+            s.repeat_penalty, s.presence_penalty, s.frequency_penalty,
+        )  # fmt: skip
+
+    def accept(self, token: int) -> None:
+        self.unread -= 1
+        if token in self.end_tokens:
+            self.finish_reason = "stop"
+            return
+        self.known.append(token)
+        self.tokens.append(token)
+        if len(self.tokens) == self.max_tokens:
+            self.finish_reason = "length"
+
+    def _span(self, start: int, stop: int) -> list[int]:
+        return self.known[start:stop] + [latest_of(self.slot)] * (stop > len(self.known))

@@ -1,0 +1,125 @@
+"""However a prompt is divided into steps, and whatever shares them, its logits stay close enough."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+
+from benchmarks import synth_gguf
+from ringlet.device import CPU
+from ringlet.engine.budget import Budget
+from ringlet.engine.plan import Plan
+from ringlet.engine.runner import Runner
+from ringlet.graph.rules import RULES
+from ringlet.weights import WeightFile
+from tests.support.graphs import PAGES_EACH, SLOTS, chunk
+from tests.support.model_files import (
+    FLOAT_TOLERANCE,
+    PACKED_TOLERANCE,
+    PROMPT,
+    Converted,
+    Synthetic,
+    mean_kl,
+    relative_error,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+FILES = [
+    Converted("qwen35", "F16", rotate=64),
+    Converted("llama3", "BF16"),
+    Converted("llama-tied", "Q4_0", rotate=32),
+    Synthetic("llama-tiny", "Q4_K_M"),
+    Synthetic("qwen35-tiny", "Q4_K_M"),
+    Synthetic("qwen35-tiny", "Q2_0", rotate=256),
+    Synthetic("qwen35-tiny", "PQ2_0", rotate=256),
+]
+
+
+def make_runner(path, device, rules=RULES):
+    runner = Runner(Plan(WeightFile(path), device, rules), Budget(640, SLOTS * PAGES_EACH, SLOTS, 256))
+    for tensors in runner._caches.values():
+        for tensor in tensors:
+            tensor.fill_(torch.nan)
+    return runner
+
+
+def logits_in_steps(runner, ends, *, crowded=False):
+    """Of PROMPT, cut at `ends`. A crowd is two other sequences: one decoding, one reading a prompt."""
+    out = torch.empty(ends[-1], runner.plan.vocabulary)
+    for step, (start, stop) in enumerate(zip([0, *ends], ends, strict=False)):
+        ours = chunk(2, stop - start, start)._replace(tokens=PROMPT[start:stop])
+        decodes, prefills = ([chunk(0, 1, step)], [chunk(1, 3, 3 * step)]) if crowded else ([], [])
+        (decodes if stop - start == 1 else prefills).append(ours)
+        trunk = runner.forward(decodes, prefills)
+        rows = next(rows for rows, other in trunk.batch.chunks if other is ours)
+        runner.logits(trunk, range(rows.start, rows.stop), out[start:stop])
+    return out
+
+
+@pytest.fixture(scope="module")
+def prepare(tmp_path_factory):
+    @functools.cache
+    def path_and_oracle(file):
+        path = file.write(tmp_path_factory.mktemp("model"))
+        return path, logits_in_steps(make_runner(path, CPU, rules=()), [80])
+
+    return path_and_oracle
+
+
+def assert_close_enough(file, oracle, logits):
+    if file.type in synth_gguf.PLAIN:
+        assert relative_error(oracle[: len(logits)], logits) < FLOAT_TOLERANCE
+    else:
+        assert mean_kl(oracle[: len(logits)], logits) < PACKED_TOLERANCE
+
+
+SPLITS = [
+    [80],
+    [1, 80],
+    [2, 80],
+    [3, 80],
+    [63, 80],
+    [64, 80],
+    [65, 80],
+    [5, 6, 7, 70, 79, 80],
+    list(range(1, 81)),
+]
+
+
+@pytest.mark.parametrize("file", FILES[:2], ids=str)
+@pytest.mark.parametrize("crowded", [False, True])
+def test_the_fused_reference_is_the_oracle_at_any_split(prepare, file, crowded):
+    path, oracle = prepare(file)
+    runner = make_runner(path, CPU)
+    for ends in SPLITS:
+        assert relative_error(oracle, logits_in_steps(runner, ends, crowded=crowded)) < 1e-4, ends
+
+
+@pytest.mark.parametrize("file", [Converted("qwen35", "Q8_0", rotate=64)], ids=str)
+def test_kernels_run_a_whole_model(prepare, file, kernel_device):
+    path, oracle = prepare(file)
+    assert_close_enough(file, oracle, logits_in_steps(make_runner(path, kernel_device), [3, 4]))
+
+
+@needs_gpu
+@pytest.mark.parametrize("file", FILES, ids=str)
+def test_the_gpu_is_close_enough_at_any_split_and_in_a_batch(prepare, file, kernel_device):
+    path, oracle = prepare(file)
+    runner = make_runner(path, kernel_device)
+    for ends in SPLITS:
+        for crowded in (False, True):
+            assert_close_enough(file, oracle, logits_in_steps(runner, ends, crowded=crowded))
+
+
+@needs_gpu
+@pytest.mark.parametrize("file", FILES[3:6], ids=str)
+def test_overlapping_launches_change_no_bit(prepare, file, kernel_device):
+    path, _ = prepare(file)
+    serial = make_runner(path, dataclasses.replace(kernel_device, overlaps_launches=False))
+    overlapped = make_runner(path, kernel_device)
+    for crowded in (False, True):
+        runs = [logits_in_steps(r, [17, *range(18, 81)], crowded=crowded) for r in (serial, overlapped)]
+        assert torch.equal(*runs)
