@@ -91,7 +91,7 @@ def _describe_gpu(index: int) -> Device:
         facts.name,
         "triton",
         processors=facts.multi_processor_count,
-        shared_memory=facts.shared_memory_per_block_optin if nvidia else facts.shared_memory_per_block,
+        shared_memory=getattr(facts, "shared_memory_per_block_optin", facts.shared_memory_per_block),
         overlaps_launches=nvidia and facts.major >= 9,
     )
 

@@ -1,4 +1,4 @@
-"""Compiles every case's launches for sm_90, and prints what each became. It needs no GPU, and no interpreter."""
+"""Compiles every case's launches for sm_90, and prints what each became. It needs no GPU."""
 
 import json
 

@@ -35,7 +35,7 @@ def fit(plan: Plan, device: Device, context: int | None, sequences: int | None) 
             break
     if fitting < (least := context or min(wanted, LEAST_CONTEXT)):
         remedy = (
-            f"ask for a context of {fitting} or less (-c)" if fitting >= PAGE else "choose a smaller file"
+            f"ask for a context of {fitting} tokens or less" if fitting >= PAGE else "choose a smaller file"
         )
         raise DeviceError(
             f"Too little memory: the weights take {_gb(weights)}, a context of {least} takes "

@@ -81,7 +81,7 @@ class Runner:
             out[first : first + step] = self._run_head(trunk, some).sampler.logits[: len(some)]
 
     def draw(self, trunk: Trunk, draws: Sequence[Draw]) -> Callable[[], list[int]]:
-        """Queues a draw after the last token of each slot's chunk. Calling the result waits for the tokens."""
+        """Queues a draw after the last token of each slot's chunk. Calling the result waits for them."""
         last_rows = {chunk.write_slot: rows.stop - 1 for rows, chunk in trunk.batch.chunks}
         head = self._run_head(trunk, [last_rows[draw.slot] for draw in draws])
         head.sampler.load(draws)

@@ -12,7 +12,7 @@ from ringlet.ops.sample import Draw
 class Step:
     decodes: list[Chunk] = field(default_factory=list)
     prefills: list[Chunk] = field(default_factory=list)
-    draws: dict[Request, Draw] = field(default_factory=dict)  # for the chunks that reach their sequence's end
+    draws: dict[Request, Draw] = field(default_factory=dict)  # of chunks that end a sequence
 
 
 class Scheduler:

@@ -47,7 +47,7 @@ class Rows:
 def trace(function: Callable[..., Rows], *widths: int) -> Graph:
     """Calls `function` on inputs of these widths. With none it gets the tape, to look its tokens up on."""
     tape, inputs = Tape(), [Value(width) for width in widths]
-    output = function(*[Rows(tape, value) for value in inputs] or [tape])
+    output = function(*(Rows(tape, value) for value in inputs)) if inputs else function(tape)
     return Graph(inputs, tape.nodes.values(), [output.value])
 
 

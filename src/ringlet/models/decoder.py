@@ -73,7 +73,7 @@ class Decoder(ABC):
             )
 
     def check_nothing_is_left(self) -> None:
-        """After tracing. A tensor that was ignored, such as a bias, would make the output wrong in silence."""
+        """After tracing. An ignored tensor, such as a bias, would make the output wrong in silence."""
         for name in self.file.shapes:
             kind, _, rest = name.partition(".")
             drafts = (

@@ -38,6 +38,17 @@ def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
 
 
 @triton.jit
+def settle(product: tl.tensor) -> tl.tensor:
+    """Makes a loop wait here for a `tl.dot` whose left operand is in registers.
+
+    Triton 3.6 otherwise leaves `wgmma` reading those registers while the next turn overwrites them.
+    """
+    if has_ptx(9):
+        product = tl.inline_asm_elementwise("", "=f,0", [product], tl.float32, True, 1)
+    return product
+
+
+@triton.jit
 def dp4a(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Adds the products of two words' four bytes to `total`."""
     if has_ptx():
@@ -80,7 +91,8 @@ def _widening_ptx(zero: int, has_min: bool) -> str:
     """Under the exponent 0x64 a byte reads as the fp16 number 1024 + byte, with no conversion."""
     apply = "fma.rn.f16x2 pair, pair, scale, bias;" if has_min else "mul.rn.f16x2 pair, pair, scale;"
     pairs = [
-        f"prmt.b32 pair, $4, 0x64646464, {select}; sub.rn.f16x2 pair, pair, zero; {apply} mov.b32 {out}, pair;"
+        f"prmt.b32 pair, $4, 0x64646464, {select}; sub.rn.f16x2 pair, pair, zero; "
+        f"{apply} mov.b32 {out}, pair;"
         for select, out in ((0x4140, "{$0, $1}"), (0x4342, "{$2, $3}"))
     ]
     setup = f"mov.b32 zero, {(0x6400 + zero) * 0x10001}; mov.b32 scale, {{$5, $5}}; mov.b32 bias, {{$6, $6}};"

@@ -45,12 +45,13 @@ def rope_and_append(
     release_next()
     dims = tl.arange(0, pool.PADDED_DIM)[None, :]
     if ADJACENT:
-        pairs, partners = dims // 2, dims ^ 1
+        leads, pairs, partners = dims % 2 == 0, dims // 2, dims ^ 1
     else:
-        pairs, partners = dims % PAIRS, (dims + PAIRS) % (2 * PAIRS)
+        leads = dims < PAIRS
+        pairs, partners = tl.where(leads, dims, dims - PAIRS), tl.where(leads, dims + PAIRS, dims - PAIRS)
     cell = tl.load(Cells + row)
     angles = tl.load(Positions + row) * tl.load(Frequencies + pairs, dims < 2 * PAIRS, 0.0)
-    cos, sin = tl.cos(angles), tl.where(dims < partners, -1.0, 1.0) * tl.sin(angles)
+    cos, sin = tl.cos(angles), tl.where(leads, -1.0, 1.0) * tl.sin(angles)
     await_previous()
 
     inside = (dims < pool.DIM) & (cell >= 0)

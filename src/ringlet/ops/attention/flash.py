@@ -1,4 +1,4 @@
-"""FlashAttention over paged keys and values: tiles of queries for prefill, slices of the context for decode."""
+"""FlashAttention over paged KV: tiles of queries for prefill, slices of the context for decode."""
 
 from typing import Any, NamedTuple
 
@@ -37,8 +37,8 @@ def _start(q: tl.tensor) -> Softmax:
 
 @triton.jit
 def _attend(
-    state: Softmax, q: tl.tensor, pool: Pool, span: Span, kv_head: tl.tensor, start: tl.tensor, stop: tl.tensor,
-    last_visible: tl.tensor, KEYS: tl.constexpr,
+    state: Softmax, q: tl.tensor, pool: Pool, span: Span, kv_head: tl.tensor, start: tl.tensor,
+    stop: tl.tensor, last_visible: tl.tensor, KEYS: tl.constexpr,
 ) -> Softmax:  # fmt: skip
     """Takes in keys `start` to `stop`. With no `last_visible` they are whole tiles that every query sees.
 
@@ -100,7 +100,7 @@ def attend_decode(
     Q: tl.tensor, pool: Pool, Decodes: tl.tensor, Partial: tl.tensor, Weights: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The heads that share a KV head are one tile of queries. Each slice leaves a result and its log weight."""
+    """The heads that share a KV head are one tile. Each slice leaves a result and its log weight."""
     GROUP: tl.constexpr = pool.HEADS // pool.KV_HEADS
     row, kv_head, split = (
         tl.program_id(0) // pool.KV_HEADS,

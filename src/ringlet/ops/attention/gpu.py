@@ -70,7 +70,8 @@ def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor)
 
     launches: list[Launch] = [
         KernelLaunch(
-            rope_and_append, (len(out), op.kv_heads), device, heads(q, op.q_norm), heads(k, op.k_norm), Strided.of(v),
+            rope_and_append, (len(out), op.kv_heads), device,
+            heads(q, op.q_norm), heads(k, op.k_norm), Strided.of(v),
             store.constant(op.rope.frequencies), batch.positions, batch.cells, pool, queries,
             len(op.rope.frequencies), op.rope.adjacent, next_power_of_2(group), num_warps=1,
         )
@@ -79,7 +80,8 @@ def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor)
         tile = decode_tile(group, dim, device)
         launches += [
             KernelLaunch(
-                attend_decode, (decodes * op.kv_heads, splits), device, queries, pool, batch.decodes, partial, weights,
+                attend_decode, (decodes * op.kv_heads, splits), device,
+                queries, pool, batch.decodes, partial, weights,
                 tile.queries, tile.keys, splits, num_warps=tile.warps, num_stages=tile.stages,
             ),
             KernelLaunch(
@@ -91,8 +93,9 @@ def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor)
         tile = prefill_tile(dim, device)
         launches += [
             KernelLaunch(
-                attend_prefill, (most_tiles(prefill, tile.queries) * op.heads,), device, queries, pool, batch.prefills,
-                out, tile.queries, tile.keys, num_warps=tile.warps, num_stages=tile.stages,
+                attend_prefill, (most_tiles(prefill, tile.queries) * op.heads,), device,
+                queries, pool, batch.prefills, out, tile.queries, tile.keys,
+                num_warps=tile.warps, num_stages=tile.stages,
             )
         ]  # fmt: skip
     return launches

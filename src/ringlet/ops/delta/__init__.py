@@ -28,7 +28,7 @@ class GatedDelta(Op):
     eps: float
 
     def cache(self, device: Device) -> Cache:
-        """A ring of the convolution's inputs, position `p` at `p % taps`; and states `[heads, value, key]`."""
+        """The convolution's last inputs, position `p` at `p % taps`; and states `[heads, value, key]`."""
         return Cache(False, (tuple(self.taps.shape), (self.value_heads, self.dim, self.dim)), torch.float32)
 
     def reference(self, context: Context, *inputs: Tensor) -> Sequence[Tensor]:

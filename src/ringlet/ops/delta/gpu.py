@@ -58,7 +58,8 @@ def _bind_prefill(
             conv, gates, shape, spans, qkv, decay, beta, CONVOLVED_TOKENS,
         ),
         KernelLaunch(
-            solve_chunks, (most_tiles(tokens, CHUNK.value), op.value_heads), device, qkv, decay, beta, shape, spans, solved
+            solve_chunks, (most_tiles(tokens, CHUNK.value), op.value_heads), device,
+            qkv, decay, beta, shape, spans, solved,
         ),
         KernelLaunch(
             scan_chunks, (op.dim // values, op.value_heads, MAX_PREFILLS), device,

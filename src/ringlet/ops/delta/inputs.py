@@ -61,7 +61,7 @@ def convolve(conv: Convolution, span: Span, token: tl.tensor, channels: tl.tenso
 @triton.jit
 def remember(conv: Convolution, span: Span, channels: tl.tensor) -> None:
     """Leaves the span's last inputs in its ring. After one token only an entry that nobody reads changes."""
-    inputs = ()
+    inputs: tl.tuple = ()
     for back in tl.static_range(1, conv.TAPS):
         inputs += (_input(conv, span, span.tokens - back, channels),)
     tl.debug_barrier()  # every warp has read the old entries
@@ -90,7 +90,7 @@ def convolve_prefill(
     conv: Convolution, gates: Gates, shape: Shape, Prefills: tl.tensor,
     QKV: tl.tensor, Decay: tl.tensor, Beta: tl.tensor, TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one head of q, k or v. Only a chunk's first tile reads the ring, so it also writes it."""
+    """A program takes one head of q, k or v. Only a chunk's first tile reads the ring, so it writes it."""
     head = tl.program_id(1)
     release_next()
     span, first = locate_tile(Prefills, tl.program_id(0), TOKENS)

@@ -109,6 +109,7 @@ def bind(context: Context, op: Elementwise, inputs: Sequence[Tensor], out: Tenso
     tile = tile_rows(rows, width, (op.sink.block, head), context.device)
     launch = KernelLaunch(
         elementwise, (rows, tile.programs), context.device, source, FORMULAS[op.formula],
-        bind_outlet(context, op.sink, out), context.batch.live, tile.columns, tile.programs, num_warps=tile.warps,
+        bind_outlet(context, op.sink, out), context.batch.live, tile.columns, tile.programs,
+        num_warps=tile.warps,
     )  # fmt: skip
     return [launch]

@@ -43,7 +43,7 @@ def load_parts(w: Weights, row: tl.tensor, unit: tl.tensor) -> tl.tuple:
     """`row` and `unit` broadcast to two axes. Each part adds a third, its four lanes."""
     PARTS: tl.constexpr = w.BITS // 2
     first = (row.to(tl.int64) * (PARTS * w.UNITS) + unit)[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
-    parts = ()
+    parts: tl.tuple = ()
     for part in tl.static_range(PARTS):
         parts += (tl.load(w.codes + first + part * w.UNITS * 4),)
     return parts
@@ -61,7 +61,7 @@ def _load_side(pointer: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tensor:
 def load_sides(w: Weights, row: tl.tensor, unit: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tuple:
     """The words from which `scale_of` takes a unit's scales."""
     SHARING: tl.constexpr = (w.BLOCK + 63) // 64  # units in a block
-    sides = (_load_side(w.blocks + row * (w.UNITS // SHARING) + unit // SHARING, BY_ASSEMBLY),)
+    sides: tl.tuple = (_load_side(w.blocks + row * (w.UNITS // SHARING) + unit // SHARING, BY_ASSEMBLY),)
     if w.groups is not None:
         sides += (_load_side(w.groups + row * w.UNITS + unit, BY_ASSEMBLY),)
     return sides

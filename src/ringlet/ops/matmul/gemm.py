@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.ops.intrinsics import await_previous, release_next, widen_bytes
+from ringlet.ops.intrinsics import await_previous, release_next, settle, widen_bytes
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.matmul.decode import Weights, codes_of, load_parts, load_sides, scale_of
 from ringlet.ops.op import Context, Launch
@@ -63,7 +63,7 @@ def gemm(
                 x = tl.load(X + token * w.WIDTH + columns, columns < w.WIDTH, 0.0)
             else:
                 x = tl.load(X + token * w.WIDTH + columns)
-            total = tl.dot(_load_tile(w, row, step, DEPTH), x, total)
+            total = settle(tl.dot(_load_tile(w, row, step, DEPTH), x, total))
         out = Y + (split * tokens + ours).to(tl.int64) * w.rows + rows
         tl.store(out, total * tl.load(Scales + token), (ours < live) & (rows < w.rows))
 

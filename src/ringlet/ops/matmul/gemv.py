@@ -52,7 +52,7 @@ def packed_gemv(
             w.codes + first_row.to(tl.int64) * ROW_WORDS, tl.minimum(w.rows - first_row, ROWS) * ROW_WORDS * 4
         )
     total = tl.zeros([UNITS, ROWS], tl.float32)
-    loaded = ()
+    loaded: tl.tuple = ()
     for step in tl.static_range(STEPS + AHEAD):
         if step < STEPS:
             unit = tl.minimum(step * UNITS + tl.arange(0, UNITS), w.UNITS - 1)[:, None]

@@ -195,7 +195,7 @@ def bind(context: Context, logits: Tensor, drawable: Tensor, table: Tensor) -> l
             logits, drawable, table, latest, peaks, vocabulary, PENALIZED_TILES,
         ),
         KernelLaunch(
-            choose, (rows,), device, logits, table, peaks, tiles, latest, vocabulary, triton.next_power_of_2(count),
-            num_warps=8,
+            choose, (rows,), device, logits, table, peaks, tiles, latest,
+            vocabulary, triton.next_power_of_2(count), num_warps=8,
         ),
     ]  # fmt: skip
