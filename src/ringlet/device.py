@@ -8,7 +8,8 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -79,6 +80,31 @@ def pick_device(name: str = "auto") -> Device:
         note(f"Running on the CPU, because the GPU cannot be used: {obstacle}.")
         return CPU
     return _describe_gpu(int(name.partition(":")[2] or torch.cuda.current_device()))
+
+
+_stand_ins: list[Device] = []
+
+
+def device_of(place: torch.device) -> Device:
+    """What serves tensors that lie in `place`."""
+    if _stand_ins and _stand_ins[-1].place == place:
+        return _stand_ins[-1]
+    return _checked_gpu(place.index) if place.type == "cuda" else replace(CPU, place=place)
+
+
+@contextmanager
+def standing_in(device: Device) -> Iterator[None]:
+    """Lets other facts serve a place for a while: the interpreter's, or another card's."""
+    _stand_ins.append(device)
+    try:
+        yield
+    finally:
+        _stand_ins.pop()
+
+
+@cache
+def _checked_gpu(index: int) -> Device:
+    return pick_device(f"cuda:{index}")
 
 
 def _describe_gpu(index: int) -> Device:

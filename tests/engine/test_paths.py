@@ -98,10 +98,12 @@ def test_the_fused_reference_is_the_oracle_at_any_split(prepare, file, crowded):
         assert relative_error(oracle, logits_in_steps(runner, ends, crowded=crowded)) < 1e-4, ends
 
 
-@pytest.mark.parametrize("file", [Converted("qwen35", "Q8_0", rotate=64)], ids=str)
-def test_kernels_run_a_whole_model(prepare, file, kernel_device):
-    path, oracle = prepare(file)
-    assert_close_enough(file, oracle, logits_in_steps(make_runner(path, kernel_device), [3, 4]))
+def test_kernels_run_a_whole_model(tmp_path, kernel_device):
+    """The smallest hybrid with both kinds of layer, for the interpreter's sake."""
+    shape, path = synth_gguf.Shape("qwen35", 4, 64, 64, 1, 1, 64, 260, 2, 4, 16), tmp_path / "model.gguf"
+    synth_gguf.write(path, shape, "Q2_0", 64, 0)
+    oracle, logits = (logits_in_steps(make_runner(path, device), [3, 4]) for device in (CPU, kernel_device))
+    assert mean_kl(oracle, logits) < PACKED_TOLERANCE
 
 
 @needs_gpu

@@ -3,10 +3,10 @@
 import torch
 
 from ringlet.graph.trace import attend, embed, gated_delta, linear, norm, sigmoid_gate, swiglu
-from ringlet.ops.attention import Attention, Rope
 from ringlet.ops.batch import latest_of
 from ringlet.ops.delta import GatedDelta
 from ringlet.ops.elementwise import Elementwise
+from ringlet.ops.flash_attention import Attention, Rope
 from ringlet.ops.sink import Sink
 from ringlet.quant import TYPES
 from ringlet.weights import Rotation

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from ringlet.device import CPU
-from ringlet.ops.matmul import layout
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Store
+from ringlet.ops.packed_matmul import layout
 from ringlet.quant import TYPES
 from tests.support.graphs import random_matrix
 

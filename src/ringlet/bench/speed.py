@@ -14,7 +14,7 @@ from ringlet.engine.budget import fit
 from ringlet.engine.plan import Plan
 from ringlet.engine.runner import Runner
 from ringlet.ops.batch import PAGE, Chunk, count_pages, latest_of
-from ringlet.ops.matmul import Matmul
+from ringlet.ops.packed_matmul import Matmul
 from ringlet.ops.sample import Draw
 from ringlet.weights import WeightFile
 

@@ -14,8 +14,8 @@ from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.segment import Bound, Segment, bind
 from ringlet.ops.batch import PAGE, Batch, Bucket, Chunk, count_pages
-from ringlet.ops.matmul.layout import make_resident
 from ringlet.ops.op import Context, Store
+from ringlet.ops.packed_matmul.layout import make_resident
 from ringlet.ops.sample import Draw, Sampler
 from ringlet.progress import progress
 

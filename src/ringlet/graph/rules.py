@@ -7,9 +7,9 @@ from itertools import accumulate
 
 from ringlet.graph.ir import Columns, Graph, Node, Value
 from ringlet.ops.elementwise import Elementwise
-from ringlet.ops.matmul import Matmul
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.norm import Norm
+from ringlet.ops.packed_matmul import Matmul
 from ringlet.ops.sink import Sink
 
 Rewrite = tuple[Sequence[Node], Sequence[Node]] | None  # the old nodes, and the new

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ringlet.graph.ir import Columns, Graph, Node, Value
-from ringlet.ops.attention import Attention
 from ringlet.ops.delta import GatedDelta
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.embed import Embed
-from ringlet.ops.matmul import Matmul
+from ringlet.ops.flash_attention import Attention
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.norm import Gain, Norm
 from ringlet.ops.op import Op
+from ringlet.ops.packed_matmul import Matmul
 from ringlet.ops.sink import Form, Sink
 
 

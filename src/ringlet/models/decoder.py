@@ -7,7 +7,7 @@ import torch
 from ringlet.errors import ModelError
 from ringlet.graph.trace import Rows, Tape, embed, linear, norm, swiglu
 from ringlet.models.tensors import Tensors
-from ringlet.ops.attention import Rope
+from ringlet.ops.flash_attention import Rope
 from ringlet.weights import WeightFile
 
 

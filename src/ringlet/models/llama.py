@@ -3,7 +3,7 @@
 from ringlet.graph.trace import Rows, attend, linear, norm
 from ringlet.models.decoder import Decoder
 from ringlet.models.tensors import Tensors
-from ringlet.ops.attention import Attention
+from ringlet.ops.flash_attention import Attention
 from ringlet.weights import WeightFile
 
 

@@ -3,8 +3,8 @@
 from ringlet.graph.trace import Rows, attend, gated_delta, linear, norm, sigmoid_gate, swiglu
 from ringlet.models.decoder import Decoder
 from ringlet.models.tensors import Tensors
-from ringlet.ops.attention import Attention
 from ringlet.ops.delta import GatedDelta
+from ringlet.ops.flash_attention import Attention
 from ringlet.ops.matrix import Matrix
 from ringlet.weights import WeightFile
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from ringlet.ops.batch_gpu import resolve_tokens
 from ringlet.ops.intrinsics import await_previous, release_next
 from ringlet.ops.kernel import KernelLaunch
-from ringlet.ops.matmul.decode import Weights, bind_weights, codes_of, load_parts, load_sides, scale_of
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Launch
+from ringlet.ops.packed_matmul.decode import Weights, bind_weights, codes_of, load_parts, load_sides, scale_of
 
 UNITS = 16  # that a program unpacks
 

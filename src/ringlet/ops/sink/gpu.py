@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.ops.matmul.layout import UNIT, count_units
 from ringlet.ops.op import Context
+from ringlet.ops.packed_matmul.layout import UNIT, count_units
 from ringlet.ops.sink import Form, Sink
 
 

@@ -9,8 +9,15 @@ from torch import Tensor
 from ringlet.device import Device
 from ringlet.ops.intrinsics import await_previous, dp4a, load_pair, prefetch, release_next
 from ringlet.ops.kernel import KernelLaunch
-from ringlet.ops.matmul.decode import Weights, codes_of, load_parts, load_sides, runs_per_scale, scale_of
 from ringlet.ops.op import Launch
+from ringlet.ops.packed_matmul.decode import (
+    Weights,
+    codes_of,
+    load_parts,
+    load_sides,
+    runs_per_scale,
+    scale_of,
+)
 
 
 @triton.jit

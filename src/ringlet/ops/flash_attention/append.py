@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ringlet.ops.attention.flash import Pool
 from ringlet.ops.batch_gpu import PAGE
+from ringlet.ops.flash_attention.flash import Pool
 from ringlet.ops.intrinsics import await_previous, release_next
 from ringlet.ops.strided import Strided, load_row
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.ops.attention import reference
-from ringlet.ops.attention.reference import Rope
 from ringlet.ops.batch import PAGE
+from ringlet.ops.flash_attention import reference
+from ringlet.ops.flash_attention.reference import Rope
 from ringlet.ops.norm import Gain
 from ringlet.ops.op import Cache, Context, Launch, Op
 
@@ -49,6 +49,6 @@ class Attention(Op):
         return [out]
 
     def gpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
-        from ringlet.ops.attention import gpu
+        from ringlet.ops.flash_attention import gpu
 
         return gpu.bind(context, self, inputs, outputs[0])

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ringlet.ops.matmul import reference
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Launch, Op
+from ringlet.ops.packed_matmul import reference
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,6 @@ class Matmul(Op):
         return [reference.matmul(inputs[0], self.matrix)]
 
     def gpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
-        from ringlet.ops.matmul import gpu
+        from ringlet.ops.packed_matmul import gpu
 
         return gpu.bind(context, self.matrix, inputs[0], outputs[0])

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ringlet.ops.matmul import gemm, gemv
-from ringlet.ops.matmul.decode import bind_weights
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Launch
+from ringlet.ops.packed_matmul import gemm, gemv
+from ringlet.ops.packed_matmul.decode import bind_weights
 from ringlet.ops.sink import Form
 from ringlet.ops.sink.gpu import carve
 

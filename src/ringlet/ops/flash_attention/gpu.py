@@ -9,10 +9,10 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
 from ringlet.device import Device
-from ringlet.ops.attention import Attention
-from ringlet.ops.attention.append import Heads, rope_and_append
-from ringlet.ops.attention.flash import Pool, attend_decode, attend_prefill, merge_slices
 from ringlet.ops.batch_gpu import most_tiles
+from ringlet.ops.flash_attention import Attention
+from ringlet.ops.flash_attention.append import Heads, rope_and_append
+from ringlet.ops.flash_attention.flash import Pool, attend_decode, attend_prefill, merge_slices
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.norm import Gain
 from ringlet.ops.op import Context, Launch

@@ -10,8 +10,8 @@ from torch import Tensor
 from ringlet.device import Device
 from ringlet.ops.intrinsics import await_previous, release_next, settle, widen_bytes
 from ringlet.ops.kernel import KernelLaunch
-from ringlet.ops.matmul.decode import Weights, codes_of, load_parts, load_sides, scale_of
 from ringlet.ops.op import Context, Launch
+from ringlet.ops.packed_matmul.decode import Weights, codes_of, load_parts, load_sides, scale_of
 
 
 @triton.jit

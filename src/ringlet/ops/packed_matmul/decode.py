@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from ringlet.ops.intrinsics import load_weight
-from ringlet.ops.matmul import layout
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context
+from ringlet.ops.packed_matmul import layout
 
 
 class Weights(NamedTuple):
