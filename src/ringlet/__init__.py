@@ -3,9 +3,10 @@
     with ringlet.load("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
         print(model.chat([{"role": "user", "content": "Why is the sky blue?"}]).text)
 
-The names in `__all__` are the public API. Every module inside the package is private.
+The names in `__all__` are the public API. Every other module inside the package is private.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ringlet.errors import DeviceError, InputError, ModelError, RingletError
@@ -15,28 +16,35 @@ __all__ = [
     "InputError",
     "Model",
     "ModelError",
+    "PackedTensor",
     "Reply",
     "RingletError",
     "__version__",
     "load",
+    "ops",
+    "quantize",
 ]
 
 if TYPE_CHECKING:
+    from ringlet import ops
     from ringlet.llm import Model, Reply, load
+    from ringlet.ops.public.packed_tensor import PackedTensor, quantize
 
     __version__: str
 else:
 
     def __getattr__(name: str) -> object:
-        """PyTorch takes seconds to import, so it waits until a model is wanted."""
+        """PyTorch takes seconds to import, so it waits until it is wanted."""
         if name == "__version__":
             from importlib.metadata import version
 
             return version("ringlet")
+        if name in ("nn", "ops"):
+            return import_module(f"ringlet.{name}")
+        if name in ("PackedTensor", "quantize"):
+            return getattr(import_module("ringlet.ops.public.packed_tensor"), name)
         if name in __all__:
-            from ringlet import llm
-
-            return getattr(llm, name)
+            return getattr(import_module("ringlet.llm"), name)
         raise AttributeError(f"module 'ringlet' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -1,1 +1,24 @@
-"""The operations of a step, each with a PyTorch reference and Triton kernels. Private."""
+"""Ringlet's kernels as functions of ordinary tensors. `docs/kernels.md` is their manual.
+
+The names in `__all__` are public, each from its own file in `public/`. The packages beside it are the
+operations of a step, each with a PyTorch reference and Triton kernels, and are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["fwht"]
+
+if TYPE_CHECKING:
+    from ringlet.ops.public.fwht import fwht
+else:
+
+    def __getattr__(name: str) -> object:
+        """A function is registered with `torch.library` when first wanted, so the engine never pays."""
+        if name not in __all__:
+            raise AttributeError(f"module 'ringlet.ops' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"ringlet.ops.public.{name}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -75,7 +75,22 @@ def hadamard(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     for _ in tl.static_range(_log2(BLOCK)):
         a, b = tl.split(tl.reshape(x, [SIZE // BLOCK, BLOCK // 2, 2]))
         x = tl.reshape(tl.permute(tl.join(a + b, a - b), [0, 2, 1]), [SIZE])
-    return x * BLOCK**-0.5
+    return x
+
+
+@triton.jit
+def rotate(
+    x: tl.tensor, Signs: tl.tensor, columns: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIGNS_LAST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Signs and Hadamard, which makes `x` longer by the root of `BLOCK`."""
+    if SIGNS_LAST:
+        x = hadamard(x, BLOCK)
+    if Signs is not None:
+        x *= tl.load(Signs + columns, columns < WIDTH, 1.0).to(tl.float32)
+    if not SIGNS_LAST:
+        x = hadamard(x, BLOCK)
+    return x
 
 
 @triton.jit
@@ -105,12 +120,7 @@ def emit(
 ) -> None:
     """Stores the columns of a row from `start` on. `x` is zero past the row's end; `scale` is for fp16."""
     columns = start + tl.arange(0, x.shape[0])
-    if outlet.INVERSE:
-        x = hadamard(x, outlet.BLOCK)
-    if outlet.signs is not None:
-        x *= tl.load(outlet.signs + columns, columns < WIDTH, 1).to(tl.float32)
-    if not outlet.INVERSE:
-        x = hadamard(x, outlet.BLOCK)
+    x = rotate(x, outlet.signs, columns, WIDTH, outlet.BLOCK, outlet.INVERSE) * outlet.BLOCK**-0.5
     if outlet.data.dtype.element_ty == tl.int8:
         _store_int8(outlet, x, start, WIDTH)
     else:

@@ -1,0 +1,127 @@
+"""`ringlet.quantize`, and the tensor that it returns."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringlet import quant
+from ringlet.device import device_of
+from ringlet.errors import InputError
+from ringlet.ops.matrix import Matrix
+from ringlet.ops.op import Store
+from ringlet.ops.packed_matmul import layout
+from ringlet.ops.public.checks import check_block, check_tensor
+from ringlet.quant import QUANTIZERS, TYPES, Packed, WeightType
+from ringlet.weights import Rotation
+
+SLICE_WEIGHTS = 1 << 24  # unpacked at a time
+
+
+@dataclass(frozen=True, eq=False)
+class PackedTensor:
+    """A tensor whose last axis is quantized in GGUF blocks.
+
+    It holds its values once: a matrix on a GPU in the order that the matmul reads, all else as GGUF bytes.
+    """
+
+    type: WeightType
+    shape: torch.Size
+    rotation: Rotation | None
+    signs: Tensor | None = field(repr=False)  # the rotation's, on the device
+    planes: tuple[Tensor | None, ...] = field(repr=False)  # the bytes alone, or a `layout.Resident`
+
+    @classmethod
+    def from_blocks(
+        cls, kind: WeightType, blocks: Tensor, rotation: Rotation | None, place: torch.device
+    ) -> Self:
+        shape = torch.Size([*blocks.shape[:-1], blocks.shape[-1] // kind.block_bytes * kind.block])
+        signs = None
+        if rotation and rotation.signs:
+            signs = torch.frombuffer(bytearray(rotation.signs), dtype=torch.int8).to(place)
+        if blocks.ndim == 2 and blocks.numel() and (device := device_of(place)).kernels == "triton":
+            resident = layout.make_resident(Store(device), Matrix((Packed(kind, blocks),)))
+            return cls(kind, shape, rotation, signs, tuple(resident))
+        return cls(kind, shape, rotation, signs, (blocks.to(place),))
+
+    @property
+    def device(self) -> torch.device:
+        assert self.planes[0] is not None
+        return self.planes[0].device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(plane.nbytes for plane in self.planes if plane is not None)
+
+    @property
+    def blocks(self) -> Tensor:
+        """The GGUF bytes, uint8 `[..., row_bytes]`, on the tensor's device."""
+        if len(self.planes) == 1:
+            assert self.planes[0] is not None
+            return self.planes[0]
+        step = max(SLICE_WEIGHTS // self.shape[1], 1)
+        return torch.cat([self._restore(slice(row, row + step)) for row in range(0, self.shape[0], step)])
+
+    def _restore(self, rows: slice) -> Tensor:
+        resident = layout.Resident._make(plane if plane is None else plane[rows] for plane in self.planes)
+        return layout.restore(resident, self.type, self.shape[1]).blocks
+
+    def to(self, device: torch.device | str | int) -> Self:
+        """The same values on another device, repacked for it."""
+        if isinstance(device, torch.dtype):
+            raise TypeError("`device` must be a device; for another type, quantize `dequantize()` again.")
+        place = torch.empty(0, device=device).device  # with its index
+        if place == self.device:
+            return self
+        return self.from_blocks(self.type, self.blocks, self.rotation, place)
+
+    def dequantize(self) -> Tensor:
+        """A new fp32 tensor, with any rotation undone."""
+        if 0 in self.shape:
+            return torch.empty(self.shape, dtype=torch.float32, device=self.device)
+        blocks = self.blocks
+        values = Packed(self.type, blocks.reshape(-1, blocks.shape[-1])).dequantize()
+        if self.rotation:
+            values = ungroup(self.rotation.inverse(values), self.rotation.regroup)
+        elif self.type.dtype == torch.float32:  # a view of the blocks
+            values = values.clone()
+        return values.view(self.shape)
+
+
+def ungroup(x: Tensor, heads: tuple[int, int] | None) -> Tensor:
+    """Undoes `Rotation.regroup`."""
+    if heads is None:
+        return x
+    key_heads, value_heads = heads
+    grouped = torch.unflatten(x, -1, (key_heads, value_heads // key_heads, x.shape[-1] // value_heads))
+    return grouped.transpose(-3, -2).flatten(-3)
+
+
+def quantize(t: Tensor, type: str, *, rotate: int | None = None) -> PackedTensor:
+    """Packs the last axis of `t` as the GGUF type of that name, such as "q8_0", on the device of `t`.
+
+    `rotate` first spreads outliers, by fixed signs and a Hadamard transform on blocks of that width.
+    `matmul` and `dequantize` undo it.
+    """
+    check_tensor("t", t, shape=["...", "width"])
+    if not isinstance(type, str) or type.upper() not in QUANTIZERS:
+        raise InputError(f"`type` must be one of {', '.join(QUANTIZERS)}, not {type!r}.")
+    kind, width, rotation = TYPES[type.upper()], t.shape[-1], None
+    if width % kind.block:
+        raise InputError(f"The last axis of `t` must be a multiple of {kind.block} for {type}, not {width}.")
+    if rotate is not None:
+        check_block("rotate", rotate, width)
+        # numpy never changes RandomState's stream, so a width always gets the same signs.
+        signs = np.random.RandomState(0).choice([-1, 1], width).astype(np.int8)
+        rotation = Rotation(rotate, signs.tobytes())
+    rows = t.detach().reshape(math.prod(t.shape[:-1]), width)
+    blocks = rows.new_empty((len(rows), kind.nbytes(width)), dtype=torch.uint8)
+    step = max(SLICE_WEIGHTS // max(width, 1), 1)
+    for first in range(0, len(rows) if width else 0, step):
+        part = rows[first : first + step].float()
+        packed = quant.quantize(rotation.forward(part) if rotation else part, kind.name)
+        blocks[first : first + step] = packed.blocks
+    return PackedTensor.from_blocks(kind, blocks.view(*t.shape[:-1], blocks.shape[1]), rotation, t.device)

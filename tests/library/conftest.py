@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+from ringlet.device import standing_in
+
+
+@pytest.fixture
+def kernel_place(kernel_device):
+    """Where to put tensors so that the Triton kernels serve them."""
+    with standing_in(kernel_device):
+        yield kernel_device.place
+
+
+@pytest.fixture(params=["cpu", "kernels"])
+def place(request):
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("kernel_place")
