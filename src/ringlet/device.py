@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -18,6 +18,8 @@ import torch
 
 from ringlet.errors import DeviceError
 from ringlet.progress import note
+from ringlet.settings import Settings, imitated_target, read_settings
+from ringlet.targets import TARGETS, Target, nearest_target
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,22 @@ class Device:
     processors: int = 1  # streaming multiprocessors
     shared_memory: int = 0  # bytes that one program may use
     overlaps_launches: bool = False  # programmatic dependent launch
+    target: Target = TARGETS["sm_90"]  # whose choices the Triton kernels take
+    settings: Settings = field(default_factory=Settings)
 
     @property
     def is_gpu(self) -> bool:
         return self.place.type == "cuda"
+
+    def imitating(self, target: Target) -> "Device":
+        """This device, held to another card's choices and limits."""
+        return replace(
+            self,
+            name=f"{self.name} as {target.name}",
+            shared_memory=min(self.shared_memory, target.shared_memory),
+            overlaps_launches=self.overlaps_launches and target.capability >= 90,
+            target=target,
+        )
 
     def free_memory(self) -> int:
         if not self.is_gpu:
@@ -64,8 +78,12 @@ class Device:
 CPU = Device(torch.device("cpu"), "CPU", "reference")
 
 
-def pick_device(name: str = "auto") -> Device:
+def pick_device(name: str = "auto", settings: Settings | None = None) -> Device:
     """`auto` takes the first GPU. Past an unusable one it says how to fix that, and takes the CPU."""
+    return replace(_find_device(name), settings=settings or read_settings())
+
+
+def _find_device(name: str) -> Device:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,2})?", name):
         raise DeviceError(f"There is no device {name!r}; use auto, cpu, cuda or cuda:N.")
     if name == "cpu":
@@ -112,14 +130,17 @@ def _describe_gpu(index: int) -> Device:
         raise DeviceError(f"There is no cuda:{index}; the last GPU is cuda:{count - 1}.")
     facts = torch.cuda.get_device_properties(index)
     nvidia = torch.version.hip is None
-    return Device(
+    architecture = f"sm_{facts.major}{facts.minor}" if nvidia else facts.gcnArchName.partition(":")[0]
+    device = Device(
         torch.device("cuda", index),
         facts.name,
         "triton",
         processors=facts.multi_processor_count,
         shared_memory=getattr(facts, "shared_memory_per_block_optin", facts.shared_memory_per_block),
         overlaps_launches=nvidia and facts.major >= 9,
+        target=nearest_target(architecture),
     )
+    return device.imitating(target) if (target := imitated_target()) else device
 
 
 def _has_gpu_driver() -> bool:

@@ -30,6 +30,7 @@ def fit(plan: Plan, device: Device, context: int | None, sequences: int | None) 
     wanted = context or plan.trained_context
     for prefill_tokens in (2048, 512, 128) if device.is_gpu else (512, 128):
         working = RESERVE + 4 * sum(plan.arena_sizes(slots, prefill_tokens)) + slots * slot
+        working += plan.unpacking_bytes(slots, prefill_tokens)
         fitting = (free - weights - working) // page * PAGE
         if fitting >= (context or min(wanted, AMPLE_CONTEXT)):
             break

@@ -8,6 +8,7 @@ from ringlet.graph.rules import RULES, fuse
 from ringlet.graph.trace import trace
 from ringlet.models import open_model
 from ringlet.ops.batch import Bucket
+from ringlet.ops.packed_matmul import Matmul, policy
 from ringlet.weights import WeightFile
 
 LEAST_PREFILL = 16  # the narrowest tile of a matrix core
@@ -32,6 +33,7 @@ class Plan:
 
     def __init__(self, file: WeightFile, device: Device, rules: Iterable[str] = RULES) -> None:
         model = open_model(file)
+        rules = [name for name in rules if name not in device.settings.no_fuse]
         self.device, self.vocabulary, self.trained_context = device, model.vocabulary, model.trained_context
         self.trunk = fuse(trace(lambda tokens: model.layers(model.embed(tokens), range(model.depth))), rules)
         self.head = fuse(trace(model.head, model.width), rules)
@@ -48,3 +50,14 @@ class Plan:
         """Of the trunk and the head, in fp32 elements, for the largest step."""
         trunk = plan_memory(self.trunk, bucket_for(slots, prefill_tokens).rows, self.device)
         return trunk.size, plan_memory(self.head, most_head_rows(slots), self.device).size
+
+    def unpacking_bytes(self, slots: int, prefill_tokens: int) -> int:
+        """The scratch into which weights are unpacked for cuBLAS, if any step does that."""
+        steps = (self.trunk, bucket_for(slots, prefill_tokens).rows), (self.head, most_head_rows(slots))
+        sizes = (
+            policy.scratch_bytes(self.device, op.matrix.type, tokens, op.matrix.rows, op.matrix.width)
+            for graph, tokens in steps
+            for op in graph.ops()
+            if isinstance(op, Matmul)
+        )
+        return max(sizes) if self.device.kernels == "triton" else 0

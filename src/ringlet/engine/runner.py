@@ -44,6 +44,8 @@ class Runner:
                 for matrix in plan.matrices:
                     make_resident(self._store, matrix, advance)
             torch.cuda.empty_cache()
+            # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
+            self._store.scratch(((plan.unpacking_bytes(budget.slots, budget.prefill_tokens),), torch.uint8))
         self._caches = {
             op: [
                 torch.empty(

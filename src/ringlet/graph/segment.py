@@ -1,6 +1,8 @@
 """A graph bound to buffers: a flat list of launches, replayed as a CUDA graph or in a loop."""
 
+import threading
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -47,12 +49,22 @@ class Segment:
                 launch()
 
 
+_recording_lock = threading.Lock()
+
+
+@cache
+def _recording_stream(place: torch.device) -> torch.cuda.Stream:
+    """One for all recordings, because cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(place)
+
+
 def _record(launches: Sequence[Launch], device: Device) -> torch.cuda.CUDAGraph:
-    from ringlet.ops.kernel import compile_all
+    from ringlet.ops.kernel import compile_all, start_blas
 
     compile_all(launches)
     recording = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream(device.place)):
+    with _recording_lock, torch.cuda.stream(_recording_stream(device.place)):
+        start_blas(launches, device.place)
         recording.capture_begin(capture_error_mode="thread_local")
         try:
             for launch in launches:

@@ -11,18 +11,26 @@ from ringlet.errors import InputError
 from ringlet.llm.generation import Reply
 from ringlet.llm.options import Options
 from ringlet.llm.pipeline import Pipeline
+from ringlet.settings import SettingArguments
 from ringlet.text import Message
 
 Prompt = str | Sequence[int]
 
 
-def load(model: str | os.PathLike[str], *, device: str = "auto", context: int | None = None) -> "Model":
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    context: int | None = None,
+    **settings: Unpack[SettingArguments],
+) -> "Model":
     """Loads a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the most tokens that a prompt and its reply
-    may take together; None means as many as fit.
+    may take together; None means as many as fit. The settings `matmul`, `blas_min_batch`,
+    `blas_scratch_mib`, `max_tile`, `trace` and `no_fuse` override their `RINGLET_*` variables.
     """
-    return Model(Pipeline(model, device=device, context=context))
+    return Model(Pipeline(model, device=device, context=context, device_settings=settings))
 
 
 class Model:

@@ -7,14 +7,22 @@ from ringlet.engine import Engine
 from ringlet.hub import locate_model
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import Options, Settings, recommended_options, settle
+from ringlet.settings import SettingArguments, read_settings
 from ringlet.text import ChatFormat, Tokenizer
 from ringlet.weights import WeightFile
 
 
 class Pipeline:
-    def __init__(self, model: str | os.PathLike[str], *, device: str, context: int | None) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str,
+        context: int | None,
+        device_settings: SettingArguments | None = None,
+    ) -> None:
         # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
-        self.device = pick_device(device)
+        self.device = pick_device(device, read_settings(device_settings))
         file = WeightFile(locate_model(model))
         self.path = file.path
         self.tokenizer = Tokenizer(file.metadata)

@@ -5,10 +5,21 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+from ringlet.settings import imitated_target
+
+# A global constexpr is part of a kernel's cache key, so an imitation never meets the card's own code.
+_imitated = imitated_target()
+NEWEST_PTX = tl.constexpr(_imitated.capability // 10 if _imitated else 99)
+
+
+@triton.constexpr_function
+def _compiles_for(major: int) -> bool:
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(major)
+
 
 @triton.constexpr_function
 def has_ptx(major: int = 7) -> bool:
-    return not triton.knobs.runtime.interpret and cuda_capability_geq(major)
+    return bool(major <= NEWEST_PTX.value and _compiles_for(major))
 
 
 @triton.jit
@@ -43,7 +54,7 @@ def settle(product: tl.tensor) -> tl.tensor:
 
     Triton 3.6 otherwise leaves `wgmma` reading those registers while the next turn overwrites them.
     """
-    if has_ptx(9):
+    if _compiles_for(9):
         product = tl.inline_asm_elementwise("", "=f,0", [product], tl.float32, True, 1)
     return product
 

@@ -1,11 +1,13 @@
-"""A Triton kernel bound to its grid and arguments."""
+"""A Triton kernel, or a call of the BLAS library, bound to its arguments."""
 
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from typing import Any
 
+import torch
 import triton
+from torch import Tensor
 
 from ringlet.device import Device
 from ringlet.ops.op import Launch
@@ -21,11 +23,38 @@ class KernelLaunch:
         self.kernel, self.grid, self.args = kernel, grid, args
         self.options = options | ({"launch_pdl": True} if device.overlaps_launches else {})
 
+    @property
+    def name(self) -> str:
+        return str(self.kernel.fn.__name__)
+
     def __call__(self) -> None:
         self.kernel[self.grid](*self.args, **self.options)
 
     def compile(self) -> Any:
         return self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.options)
+
+
+class BlasLaunch:
+    """`out = a @ b` for fp16 operands, summed and stored in fp32. The rows of `out` may be strided."""
+
+    name = "blas"
+
+    def __init__(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        self.args = a, b, out
+
+    def __call__(self) -> None:
+        a, b, out = self.args
+        if out.is_cuda:
+            torch.mm(a, b, out_dtype=torch.float32, out=out)
+        else:  # beside interpreted kernels; PyTorch has no mixed product on a CPU
+            torch.mm(a.float(), b.float(), out=out)
+
+
+def start_blas(launches: Iterable[Launch], place: torch.device) -> None:
+    """Gives this thread and stream the library's handle and workspace, which a recording cannot make."""
+    if any(isinstance(launch, BlasLaunch) for launch in launches):
+        zeros = torch.zeros(64, 64, dtype=torch.float16, device=place)
+        BlasLaunch(zeros, zeros.T, zeros.float())()
 
 
 def compile_all(launches: Iterable[Launch]) -> None:

@@ -22,7 +22,7 @@ def _widen_run(w: Weights, parts: tl.tuple, sides: tl.tuple, RUN: tl.constexpr) 
 
 
 @triton.jit
-def _load_tile(w: Weights, row: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+def load_tile(w: Weights, row: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     """fp16 `[rows, DEPTH]`. Columns past the end are finite."""
     if w.BITS == 0:
         columns = step * DEPTH + tl.arange(0, DEPTH)[None, :]
@@ -63,7 +63,7 @@ def gemm(
                 x = tl.load(X + token * w.WIDTH + columns, columns < w.WIDTH, 0.0)
             else:
                 x = tl.load(X + token * w.WIDTH + columns)
-            total = settle(tl.dot(_load_tile(w, row, step, DEPTH), x, total))
+            total = settle(tl.dot(load_tile(w, row, step, DEPTH), x, total))
         out = Y + (split * tokens + ours).to(tl.int64) * w.rows + rows
         tl.store(out, total * tl.load(Scales + token), (ours < live) & (rows < w.rows))
 
@@ -90,14 +90,29 @@ class Tile(NamedTuple):
     stages: int
 
 
-def pick_tile(w: Weights, tokens: int, device: Device) -> Tile:
-    if tokens <= 64:
+ROOMY = 200 << 10  # shared memory for the tiles that were measured
+
+
+def _small_tile(tokens: int, device: Device) -> Tile:
+    """Within 64 KiB. Without matrix cores every product is an instruction, so those tiles are smaller yet."""
+    tokens = max(triton.next_power_of_2(tokens), 16)
+    if not device.target.matrix_instruction:
+        return Tile(32, min(tokens, 32), 64, 1, 4, 1)
+    return Tile(64, tokens, 128, 1, 4, 2) if tokens <= 64 else Tile(128, 128, 64, 1, 4, 2)
+
+
+def pick_tile(w: Weights, all_tokens: int, device: Device) -> Tile:
+    cap = device.settings.max_tile
+    tokens = min(all_tokens, 1 << cap.bit_length() - 1) if cap else all_tokens
+    if device.shared_memory < ROOMY:
+        tile = _small_tile(tokens, device)
+    elif tokens <= 64:
         tile = Tile(64, max(triton.next_power_of_2(tokens), 16), 256, 1, 4, 3)
     else:
         tile = Tile(128, 128, 128, 1, 4, 3)
     if w.BITS == 0:
         tile = tile._replace(depth=64)
-    programs = triton.cdiv(w.rows, tile.rows) * triton.cdiv(tokens, tile.tokens)
+    programs = triton.cdiv(w.rows, tile.rows) * triton.cdiv(all_tokens, tile.tokens)
     splits = min(3 * device.processors // programs, w.WIDTH.value // (4 * tile.depth), 16)
     return tile._replace(splits=max(splits, 1))
 

@@ -21,7 +21,7 @@ from ringlet.ops.packed_matmul.decode import (
 
 
 @triton.jit
-def _dot_units(
+def dot_units(
     w: Weights, parts: tl.tuple, sides: tl.tuple, X: tl.tensor, Scales: tl.tensor, unit: tl.tensor
 ) -> tl.tensor:
     RUNS: tl.constexpr = runs_per_scale(w.groups is not None, w.HAS_MIN)
@@ -69,7 +69,7 @@ def packed_gemv(
         if step >= AHEAD:
             parts, sides, unit = loaded[step - AHEAD]
             inside = (step - AHEAD) * UNITS + tl.arange(0, UNITS)[:, None] < w.UNITS
-            total += tl.where(inside, _dot_units(w, parts, sides, X, Scales, unit), 0.0)
+            total += tl.where(inside, dot_units(w, parts, sides, X, Scales, unit), 0.0)
     tl.store(Y + rows, tl.sum(total, 0), rows < w.rows)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from ringlet.device import Device
 from ringlet.ops.op import Context
 from ringlet.ops.packed_matmul.layout import UNIT, count_units
+from ringlet.ops.packed_matmul.policy import takes_int8
 from ringlet.ops.sink import Form, Sink
 
 
@@ -24,18 +25,18 @@ class Outlet(NamedTuple):
     INVERSE: tl.constexpr
 
 
-def carve(place: Tensor, form: Form) -> tuple[Tensor, Tensor | None]:
+def carve(place: Tensor, form: Form, device: Device) -> tuple[Tensor, Tensor | None]:
     """An operand's values and scales, inside its fp32 place.
 
-    Many rows are fp16 with a scale each. One row for packed weights is int8 `[4 runs, units, 16]` in
-    the weights' order, with a scale for every 32.
+    Rows are fp16 with a scale each or, where the policy says so, int8 `[4 runs, units, 16]` in the
+    weights' order with a scale for every 32.
     """
     rows, width = place.shape
     if form == Form.PLAIN or (form == Form.FLOAT_OPERAND and rows == 1):
         return place, None
     words = place.view(-1)
-    if rows == 1:
-        units = count_units(width)
+    if form == Form.PACKED_OPERAND and takes_int8(device, rows, width):
+        units = rows * count_units(width)
         return words[: units * UNIT // 4].view(torch.int8), words[units * UNIT // 4 :][: 2 * units]
     return words.view(torch.float16)[: rows * width], words[-(-rows * width // 8) * 4 :][:rows]
 
@@ -46,7 +47,8 @@ def bind_outlet(context: Context, sink: Sink, place: Tensor) -> Outlet:
         signs = context.store.keep(
             raw, lambda: torch.frombuffer(bytearray(raw), dtype=torch.int8).to(place.device)
         )
-    return Outlet(*carve(place, sink.form), signs, tl.constexpr(sink.block), tl.constexpr(sink.inverse))
+    data, scales = carve(place, sink.form, context.device)
+    return Outlet(data, scales, signs, tl.constexpr(sink.block), tl.constexpr(sink.inverse))
 
 
 class RowTiling(NamedTuple):
@@ -102,7 +104,7 @@ def half_scale(outlet: Outlet, peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_int8(outlet: Outlet, x: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _store_int8(outlet: Outlet, x: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> None:
     UNITS: tl.constexpr = (WIDTH + 63) // 64
     GROUPS: tl.constexpr = x.shape[0] // 32
     x = tl.reshape(x, [GROUPS, 32])
@@ -110,8 +112,9 @@ def _store_int8(outlet: Outlet, x: tl.tensor, start: tl.tensor, WIDTH: tl.conste
     codes = tl.floor(x / tl.maximum(scale, 1e-30) + 0.5).to(tl.int8)
     group, i = start // 32 + tl.arange(0, GROUPS)[:, None], tl.arange(0, 32)[None, :]
     unit, run, pair, lane, element = group // 2, group % 2 * 2 + i // 16, i // 8 % 2, i // 2 % 4, i % 2
-    tl.store(outlet.data + (run * UNITS + unit) * 16 + lane * 4 + pair * 2 + element, codes, unit < UNITS)
-    tl.store(outlet.scales + group, scale, unit < UNITS)
+    at = ((row * 4 + run) * UNITS + unit) * 16 + lane * 4 + pair * 2 + element
+    tl.store(outlet.data + at, codes, unit < UNITS)
+    tl.store(outlet.scales + row * 2 * UNITS + group, scale, unit < UNITS)
 
 
 @triton.jit
@@ -122,7 +125,7 @@ def emit(
     columns = start + tl.arange(0, x.shape[0])
     x = rotate(x, outlet.signs, columns, WIDTH, outlet.BLOCK, outlet.INVERSE) * outlet.BLOCK**-0.5
     if outlet.data.dtype.element_ty == tl.int8:
-        _store_int8(outlet, x, start, WIDTH)
+        _store_int8(outlet, x, row, start, WIDTH)
     else:
         if outlet.data.dtype.element_ty == tl.float16:
             x *= 1.0 / scale

@@ -1,0 +1,70 @@
+"""Which method multiplies so many tokens by a matrix: a pure function of device, type and shape."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from ringlet.device import Device
+from ringlet.quant import WeightType
+
+ROW_MULTIPLE = 128  # of a slice, where that many fit: whole tiles for cuBLAS
+
+
+class Method(Enum):
+    GEMV = "one token"
+    DP4A = "dp4a tiles"
+    GEMM = "packed tiles"
+    BLAS = "unpack + BLAS"
+
+
+class Choice(NamedTuple):
+    method: Method
+    tokens: int  # in one call; only BLAS cuts a product into several
+    rows: int
+
+
+def choose(device: Device, kind: WeightType, tokens: int, rows: int, width: int) -> Choice:
+    if tokens == 1:
+        return Choice(Method.GEMV, tokens, rows)
+    if _takes_blas(device, tokens, width):
+        return Choice(Method.BLAS, *_largest_call(device, tokens, rows, width))
+    in_int8 = kind.dtype is None and takes_int8(device, tokens, width)
+    return Choice(Method.DP4A if in_int8 else Method.GEMM, tokens, rows)
+
+
+def takes_int8(device: Device, tokens: int, width: int) -> bool:
+    """Whether packed weights meet int8 activations. Matrices of any type and height may share those."""
+    return tokens == 1 or not (device.target.matrix_instruction or _takes_blas(device, tokens, width))
+
+
+def call_bytes(tokens: int, rows: int, width: int) -> int:
+    """What counts against the scratch bound: a call's fp16 weights and input, and its fp32 output."""
+    return 2 * rows * width + 2 * tokens * width + 4 * tokens * rows
+
+
+def scratch_bytes(device: Device, kind: WeightType, most_tokens: int, rows: int, width: int) -> int:
+    """Enough for the unpacked weights of any call with up to `most_tokens`."""
+    if kind.name == "F16" or choose(device, kind, most_tokens, rows, width).method != Method.BLAS:
+        return 0
+    return min(2 * rows * width, _bound(device))
+
+
+def _bound(device: Device) -> int:
+    return device.settings.blas_scratch_mib << 20
+
+
+def _takes_blas(device: Device, tokens: int, width: int) -> bool:
+    settings = device.settings
+    if settings.matmul == "packed" or call_bytes(1, 1, width) > _bound(device):
+        return False
+    least = 2 if settings.matmul == "blas" else settings.blas_min_batch or device.target.blas_min_batch
+    return least is not None and tokens >= least
+
+
+def _largest_call(device: Device, tokens: int, rows: int, width: int) -> tuple[int, int]:
+    """The input may fill half of the bound, and as many rows of weights as then fit take the rest."""
+    bound = _bound(device)
+    if call_bytes(tokens, rows, width) <= bound:
+        return tokens, rows
+    tokens = min(tokens, max(bound // 2 // (2 * width + 4), 1))
+    fitting = (bound - 2 * tokens * width) // (2 * width + 4 * tokens)
+    return tokens, min(rows, fitting // ROW_MULTIPLE * ROW_MULTIPLE or fitting)

@@ -1,0 +1,45 @@
+"""The GPU architectures that every kernel is compiled for. A new one is an entry here. Private."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    name: str
+    processors: int  # of a typical card
+    shared_memory: int  # bytes that one program may use
+    matrix_instruction: str | None  # what `tl.dot` becomes; None where it uses no matrix core
+    lanes: int = 32
+    blas_min_batch: int | None = None  # tokens from which unpacking for cuBLAS beats the packed kernels
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's number, as in 75. AMD has 0."""
+        return int(self.name[3:]) if self.name.startswith("sm_") else 0
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_75", 40, 64 << 10, None, blas_min_batch=64),
+        Target("sm_80", 108, 163 << 10, "mma.sync"),
+        Target("sm_86", 82, 99 << 10, "mma.sync"),
+        Target("sm_89", 128, 99 << 10, "mma.sync"),
+        Target("sm_90", 132, 227 << 10, "mma"),  # wgmma, or mma.sync for fewer than 64 rows
+        Target("sm_120", 170, 99 << 10, "mma.sync"),
+        Target("gfx90a", 104, 64 << 10, "v_mfma", lanes=64),
+        Target("gfx942", 304, 64 << 10, "v_mfma", lanes=64),
+        Target("gfx1100", 48, 64 << 10, "v_wmma"),
+        Target("gfx1201", 32, 64 << 10, "v_wmma"),
+    )
+}
+
+
+def nearest_target(architecture: str) -> Target:
+    """Whose choices suit an architecture, listed or not. One without matrix cores is treated as Turing."""
+    if architecture in TARGETS:
+        return TARGETS[architecture]
+    if architecture.startswith("sm_"):
+        return TARGETS["sm_80" if int(architecture[3:]) >= 80 else "sm_75"]
+    if architecture.startswith(("gfx908", "gfx94", "gfx95")):
+        return TARGETS["gfx942"]
+    return TARGETS["gfx1100" if architecture.startswith(("gfx11", "gfx12")) else "sm_75"]
