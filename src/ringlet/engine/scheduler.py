@@ -16,7 +16,7 @@ class Step:
 
 
 class Scheduler:
-    """First come, first served. When pages run out the youngest sequence gives up its own, and starts over."""
+    """First come, first served. When pages run out the youngest sequence frees its own and starts over."""
 
     def __init__(self, *, pages: int, slots: int, prefill_tokens: int) -> None:
         self.free_pages, self.free_slots = list(range(pages))[::-1], list(range(slots))[::-1]

@@ -7,9 +7,10 @@ operations of a step, each with a PyTorch reference and Triton kernels, and are 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["fwht"]
+__all__ = ["attention", "fwht"]
 
 if TYPE_CHECKING:
+    from ringlet.ops.public.attention import attention
     from ringlet.ops.public.fwht import fwht
 else:
 

@@ -9,11 +9,16 @@ from torch import Tensor
 from ringlet.device import Device
 from ringlet.ops.batch import PAGE
 from ringlet.ops.flash_attention import reference
-from ringlet.ops.flash_attention.reference import Rope
+from ringlet.ops.flash_attention.cache_types import CACHE_TYPES, CacheType
+from ringlet.ops.flash_attention.reference import Pool, Rope
+from ringlet.ops.flash_attention.scoring import Scoring
 from ringlet.ops.norm import Gain
 from ringlet.ops.op import Cache, Context, Launch, Op
+from ringlet.weights.rotation import hadamard
 
 __all__ = ["Attention", "Rope"]
+
+VALUE_ROTATION = 64  # as in llama.cpp, which rotates only heads that this divides
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,29 +31,50 @@ class Attention(Op):
     rope: Rope
     q_norm: Gain | None = None
     k_norm: Gain | None = None
+    key_type: CacheType | None = None  # None: f16 for kernels, f32 for the reference
+    value_type: CacheType | None = None
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.dim**-0.5)
 
     def cache(self, device: Device) -> Cache:
-        page = self.kv_heads, PAGE, self.dim
-        return Cache(True, (page, page), torch.float32 if device.kernels == "reference" else torch.float16)
+        """The planes of the keys, then of the values, each measured in fp16."""
+        planes = [plane for kind in self._types(device) for plane in kind.planes(self.dim)]
+        shapes = tuple((self.kv_heads, PAGE, width * dtype.itemsize // 2) for width, dtype in planes)
+        return Cache(True, shapes, torch.float16)
+
+    def pools(self, context: Context) -> tuple[Pool, Pool]:
+        memory = iter(context.caches[self])
+
+        def pool(kind: CacheType, block: int) -> Pool:
+            planes = [next(memory).view(dtype) for _, dtype in kind.planes(self.dim)]
+            return Pool(kind, planes, block if kind.bits and self.dim % VALUE_ROTATION == 0 else 1)
+
+        keys, values = self._types(context.device)
+        return pool(keys, self.dim & -self.dim), pool(values, VALUE_ROTATION)
 
     def reference(self, context: Context, *inputs: Tensor) -> Sequence[Tensor]:
-        (q, k, v), (keys, values) = inputs, context.caches[self]
+        (q, k, v), (keys, values) = inputs, self.pools(context)
 
         def turn(x: Tensor, norm: Gain | None, past: int) -> Tensor:
             x = norm.reference(x) if norm else x
             return self.rope.apply(x.reshape(len(x), -1, self.dim), past)
 
-        out = torch.zeros_like(q)
+        out = q.new_zeros(len(q), self.heads, self.dim)
         for rows, chunk in context.batch.chunks:
-            attended = reference.attend(
-                turn(q[rows], self.q_norm, chunk.past),
-                reference.append(keys, chunk, turn(k[rows], self.k_norm, chunk.past)),
-                reference.append(values, chunk, v[rows].reshape(-1, self.kv_heads, self.dim)),
-            )
-            out[rows] = attended.flatten(1)
-        return [out]
+            queries = hadamard(turn(q[rows], self.q_norm, chunk.past), keys.block)
+            all_keys = keys.append(chunk, turn(k[rows], self.k_norm, chunk.past))
+            all_values = values.append(chunk, v[rows].reshape(-1, self.kv_heads, self.dim))
+            heads_first = (x.transpose(0, 1)[None] for x in (queries, all_keys, all_values))
+            out[rows] = reference.attend(*heads_first, scoring=self.scoring)[0].transpose(0, 1)
+        return [hadamard(out, values.block).flatten(1)]
 
     def gpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
         from ringlet.ops.flash_attention import gpu
 
         return gpu.bind(context, self, inputs, outputs[0])
+
+    def _types(self, device: Device) -> tuple[CacheType, CacheType]:
+        default = CACHE_TYPES["f32" if device.kernels == "reference" else "f16"]
+        return self.key_type or default, self.value_type or default

@@ -1,141 +1,117 @@
-"""FlashAttention over paged KV: tiles of queries for prefill, slices of the context for decode."""
+"""FlashAttention: tiles of queries for prefill, slices of the context for decode.
 
-from typing import Any, NamedTuple
+Sequences come from a step's table of spans, with paged keys. With no table they are a dense batch.
+"""
 
 import triton
 import triton.language as tl
 
-from ringlet.ops.batch_gpu import PAGE, Span, load_span, locate_tile
+from ringlet.ops.batch_gpu import Span, load_span, locate_tile
+from ringlet.ops.flash_attention.softmax import Queries, Rule, result_of, start_softmax, take_in
+from ringlet.ops.flash_attention.vectors import Vectors, index_of, load_vectors, store_floats
 from ringlet.ops.intrinsics import await_previous, release_next
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 
-
-class Pool(NamedTuple):
-    k: Any  # [pages, KV_HEADS, PAGE, DIM]
-    v: Any
-    pages: Any  # of the step's sequences, end to end
-    HEADS: tl.constexpr
-    KV_HEADS: tl.constexpr
-    DIM: tl.constexpr
-    PADDED_DIM: tl.constexpr
-
-
-class Softmax(NamedTuple):
-    """A running softmax, in base 2: `weighted / total` is the result so far."""
-
-    weighted: tl.tensor
-    top: tl.tensor
-    total: tl.tensor
+@triton.jit
+def _dense_span(index: tl.tensor, tokens: tl.tensor, keys: tl.tensor) -> Span:
+    return Span(index, tokens, keys - tokens, index, index, index)
 
 
 @triton.jit
-def _start(q: tl.tensor) -> Softmax:
-    zeros = tl.zeros([q.shape[0]], tl.float32)
-    return Softmax(tl.zeros(q.shape, tl.float32), zeros - float("inf"), zeros)
+def _first_seen(rule: Rule, position: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """The first tile of keys that a query at `position`, or after it, can see."""
+    if rule.window is None:
+        return 0
+    else:
+        return tl.maximum(position + 1 - rule.window, 0) // KEYS * KEYS
 
 
-@triton.jit
-def _attend(
-    state: Softmax, q: tl.tensor, pool: Pool, span: Span, kv_head: tl.tensor, start: tl.tensor,
-    stop: tl.tensor, last_visible: tl.tensor, KEYS: tl.constexpr,
-) -> Softmax:  # fmt: skip
-    """Takes in keys `start` to `stop`. With no `last_visible` they are whole tiles that every query sees.
-
-    Each query must see the first key that it is ever offered, or its maximum stays at minus infinity.
-    """
-    weighted, top, total = state.weighted, state.top, state.total
-    SCALE: tl.constexpr = LOG2_E * pool.DIM**-0.5
-    offsets, dims = tl.arange(0, KEYS), tl.arange(0, pool.PADDED_DIM)[None, :]
-    page = tl.load(pool.pages + span.first_page + start // PAGE, start < stop, 0)
-    for first in range(start, stop, KEYS):
-        tile = (
-            (page.to(tl.int64) * pool.KV_HEADS + kv_head) * PAGE + tl.cast(first, tl.int32) % PAGE
-        ) * pool.DIM
-        at, inside = offsets[:, None] * pool.DIM + dims, dims < pool.DIM
-        page = tl.load(pool.pages + span.first_page + (first + KEYS) // PAGE, first + KEYS < stop, 0)
-        if last_visible is not None:
-            inside &= first + offsets[:, None] < stop  # the rest of a page may hold NaN
-        scores = tl.dot(q, tl.trans(tl.load(pool.k + tile + at, inside, 0.0)))
-        if last_visible is not None:
-            scores = tl.where(first + offsets[None, :] <= last_visible, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        weights, shrink = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
-        values = tl.load(pool.v + tile + at, inside, 0.0)
-        weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink[:, None])
-        top, total = new_top, total * shrink + tl.sum(weights, 1)
-    return Softmax(weighted, top, total)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "keys"])
 def attend_prefill(
-    Q: tl.tensor, pool: Pool, Prefills: tl.tensor, Out: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr
-) -> None:
+    q: Vectors, k: Vectors, v: Vectors, out: Vectors, rule: Rule, Spans: tl.tensor, Pages: tl.tensor,
+    tokens: tl.tensor, keys: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest tiles go first
-    head = program % pool.HEADS
+    tile, head = program // rule.HEADS, program % rule.HEADS
     release_next()
-    span, first = locate_tile(Prefills, program // pool.HEADS, QUERIES)
+    if Spans is None:
+        tiles = tl.cdiv(tokens, QUERIES)
+        span, first = _dense_span(tile // tiles, tokens, keys), tile % tiles * QUERIES
+    else:
+        span, first = locate_tile(Spans, tile, QUERIES)
     await_previous()
     if first < span.tokens:
-        tokens, dims = first + tl.arange(0, QUERIES)[:, None], tl.arange(0, pool.PADDED_DIM)[None, :]
-        at = ((span.row + tokens).to(tl.int64) * pool.HEADS + head) * pool.DIM + dims
-        inside = (tokens < span.tokens) & (dims < pool.DIM)
-        q, kv_head = tl.load(Q + at, inside, 0.0), head // (pool.HEADS // pool.KV_HEADS)
-        diagonal = (span.past + first) // KEYS * KEYS
-        stop = span.past + tl.minimum(first + QUERIES, span.tokens)
-        state = _attend(_start(q), q, pool, span, kv_head, 0, diagonal, None, KEYS)
-        state = _attend(state, q, pool, span, kv_head, diagonal, stop, span.past + tokens, KEYS)
-        tl.store(Out + at, state.weighted / state.total[:, None], inside)
+        ours = first + tl.arange(0, QUERIES)[:, None]
+        inside = ours < span.tokens
+        loaded = load_vectors(q, 0, index_of(q, span.row, head, ours), inside)
+        queries = Queries(loaded, tl.minimum(ours, span.tokens - 1), head, head // rule.GROUP)
+        start, stop = _first_seen(rule, span.past + first, KEYS), span.past + span.tokens
+        edge = stop
+        if rule.CAUSAL:
+            edge, stop = span.past + first, tl.minimum(span.past + first + QUERIES, stop)
+        edge = tl.maximum(edge // KEYS * KEYS, start)
+        state = start_softmax(queries, rule, True)
+        state = take_in(state, queries, k, v, Pages, rule, span, start, edge, KEYS, False)
+        state = take_in(state, queries, k, v, Pages, rule, span, edge, stop, KEYS, True)
+        store_floats(out, index_of(out, span.row, head, ours), result_of(state), inside)
 
 
 @triton.jit
-def _slices(span: Span, SPLITS: tl.constexpr, KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The length of the context, and of each slice of it. A short context leaves splits idle."""
-    length = span.past + span.tokens
-    return length, tl.maximum(tl.cdiv(length, SPLITS * KEYS), 1) * KEYS
+def _locate_slices(
+    rule: Rule, Spans: tl.tensor, index: tl.tensor, keys: tl.tensor, SPLITS: tl.constexpr, KEYS: tl.constexpr
+) -> tuple[Span, tl.tensor, tl.tensor, tl.tensor]:
+    """A sequence, the keys that its query sees, and the length of a slice. A short context leaves splits idle."""
+    span = _dense_span(index, tl.full([], 1, tl.int32), keys) if Spans is None else load_span(Spans, index)
+    start, stop = _first_seen(rule, span.past, KEYS), span.past + span.tokens
+    return span, start, stop, tl.maximum(tl.cdiv(stop - start, SPLITS * KEYS), 1) * KEYS
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["keys"])
 def attend_decode(
-    Q: tl.tensor, pool: Pool, Decodes: tl.tensor, Partial: tl.tensor, Weights: tl.tensor,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
+    q: Vectors, k: Vectors, v: Vectors, Partial: tl.tensor, Weights: tl.tensor, rule: Rule, Spans: tl.tensor,
+    Pages: tl.tensor, keys: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The heads that share a KV head are one tile. Each slice leaves a result and its log weight."""
-    GROUP: tl.constexpr = pool.HEADS // pool.KV_HEADS
-    row, kv_head, split = (
-        tl.program_id(0) // pool.KV_HEADS,
-        tl.program_id(0) % pool.KV_HEADS,
-        tl.program_id(1),
-    )
+    KV_HEADS: tl.constexpr = rule.HEADS // rule.GROUP
+    program, split = tl.program_id(0), tl.program_id(1)
     release_next()
-    span = load_span(Decodes, row)
-    length, step = _slices(span, SPLITS, KEYS)
+    span, start, stop, step = _locate_slices(rule, Spans, program // KV_HEADS, keys, SPLITS, KEYS)
+    start += split * step
     await_previous()
-    if split * step < length:
-        members, dims = tl.arange(0, QUERIES), tl.arange(0, pool.PADDED_DIM)[None, :]
-        heads, inside = tl.program_id(0) * GROUP + members, (members[:, None] < GROUP) & (dims < pool.DIM)
-        q = tl.load(Q + heads[:, None] * pool.DIM + dims, inside, 0.0)
-        start, stop = split * step, tl.minimum(split * step + step, length)
-        state = _attend(_start(q), q, pool, span, kv_head, start, stop, span.past, KEYS)
-        at = heads * SPLITS + split
-        tl.store(Partial + at[:, None] * pool.DIM + dims, state.weighted / state.total[:, None], inside)
-        tl.store(Weights + at, state.top + tl.log2(state.total), members < GROUP)
+    if start < stop:
+        members, dims = tl.arange(0, QUERIES)[:, None], tl.arange(0, q.PADDED_DIM)[None, :]
+        inside, kv_head = members < rule.GROUP, program % KV_HEADS
+        heads = kv_head * rule.GROUP + tl.minimum(members, rule.GROUP - 1)
+        loaded = load_vectors(q, 0, index_of(q, span.row, heads, 0), inside)
+        queries = Queries(loaded, tl.full([], 0, tl.int32), heads, kv_head)
+        state = start_softmax(queries, rule, split == 0)
+        state = take_in(
+            state, queries, k, v, Pages, rule, span, start, tl.minimum(start + step, stop), KEYS, True
+        )
+        at = (program.to(tl.int64) * rule.GROUP + members) * SPLITS + split
+        tl.store(Partial + at * q.DIM + dims, result_of(state), inside & (dims < q.DIM))
+        tl.store(Weights + at, (state.top + tl.log2(state.total))[:, None], inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["keys"])
 def merge_slices(
-    Partial: tl.tensor, Weights: tl.tensor, pool: Pool, Decodes: tl.tensor, Out: tl.tensor,
+    Partial: tl.tensor, Weights: tl.tensor, out: Vectors, rule: Rule, Spans: tl.tensor, keys: tl.tensor,
     KEYS: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, dims = tl.program_id(0), tl.program_id(1) * DIMS + tl.arange(0, DIMS)[None, :]
+    program, dims = tl.program_id(0), tl.program_id(1) * DIMS + tl.arange(0, DIMS)[None, :]
     release_next()
-    length, step = _slices(load_span(Decodes, head // pool.HEADS), SPLITS, KEYS)
+    span, start, stop, step = _locate_slices(rule, Spans, program // rule.HEADS, keys, SPLITS, KEYS)
     await_previous()
-    if length > 0:
+    if start < stop:
         splits = tl.arange(0, SPLITS)[:, None]
-        at, used = head * SPLITS + splits, splits * step < length
-        partial = tl.load(Partial + at * pool.DIM + dims, used & (dims < pool.DIM), 0.0)
+        at, used = program.to(tl.int64) * SPLITS + splits, start + splits * step < stop
+        partial = tl.load(Partial + at * out.DIM + dims, used & (dims < out.DIM), 0.0)
         weights = tl.load(Weights + at, used, -float("inf"))
-        weights = tl.exp2(weights - tl.max(weights))
+        top = tl.max(weights)
+        weights = tl.where(top == -float("inf"), 1.0, tl.exp2(weights - top))  # of zeros, if nothing was seen
         merged = tl.sum(partial * weights, 0, keep_dims=True) / tl.sum(weights)
-        tl.store(Out + head * pool.DIM + dims, merged, dims < pool.DIM)
+        tl.store(
+            out.data + index_of(out, span.row, program % rule.HEADS, 0) * out.DIM + dims,
+            merged,
+            dims < out.DIM,
+        )

@@ -1,4 +1,4 @@
-"""Tiles and launches of attention."""
+"""Attention's launches: over a step's pages for the engine, over a dense batch for everyone else."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,92 +10,119 @@ from triton.language import constexpr
 
 from ringlet.device import Device
 from ringlet.ops.batch_gpu import most_tiles
-from ringlet.ops.flash_attention import Attention
+from ringlet.ops.elementwise import Elementwise
+from ringlet.ops.flash_attention import Attention, tiles
 from ringlet.ops.flash_attention.append import Heads, rope_and_append
-from ringlet.ops.flash_attention.flash import Pool, attend_decode, attend_prefill, merge_slices
+from ringlet.ops.flash_attention.flash import attend_decode, attend_prefill, merge_slices
+from ringlet.ops.flash_attention.reference import Pool
+from ringlet.ops.flash_attention.scoring import Scoring
+from ringlet.ops.flash_attention.softmax import Rule, bind_rule
+from ringlet.ops.flash_attention.vectors import Vectors, bind_vectors
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.norm import Gain
 from ringlet.ops.op import Context, Launch
+from ringlet.ops.sink import Sink
 from ringlet.ops.strided import Strided
-
-MERGED_DIMS = 128
-
-
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
+from ringlet.weights import Rotation
 
 
-def _first_that_fits(tiles: Sequence[Tile], dim: int, device: Device) -> Tile:
-    def fits(tile: Tile) -> bool:
-        return (tile.queries + 2 * tile.keys * tile.stages) * dim * 2 <= device.shared_memory
-
-    return next(filter(fits, tiles), tiles[-1])
-
-
-def prefill_tile(dim: int, device: Device) -> Tile:
-    return _first_that_fits(
-        [Tile(128, 64, 8, 3), Tile(128, 64, 8, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 1)], dim, device
-    )
-
-
-def decode_tile(group: int, dim: int, device: Device) -> Tile:
-    queries = max(next_power_of_2(group), 16)
-    return _first_that_fits(
-        [Tile(queries, 64, 4, 2), Tile(queries, 32, 4, 2), Tile(queries, 32, 4, 1)], dim, device
-    )
-
-
-def decode_splits(programs: int, device: Device) -> int:
-    return min(next_power_of_2(cdiv(device.processors, programs)), 64)
+class Problem(NamedTuple):
+    device: Device
+    q: Vectors
+    k: Vectors
+    v: Vectors
+    out: Vectors
+    rule: Rule
+    pages: Tensor | None = None
+    tokens: int = 0  # of a dense batch
+    keys: int = 0
 
 
 def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor) -> list[Launch]:
     device, batch, store = context.device, context.batch, context.store
-    (q, k, v), (decodes, prefill) = inputs, batch.bucket
-    group, dim = op.heads // op.kv_heads, max(next_power_of_2(op.dim), 16)
-    keys, values = context.caches[op]
-    pool = Pool(keys, values, batch.pages, *map(constexpr, (op.heads, op.kv_heads, op.dim, dim)))
-    splits = decode_splits(max(decodes, 1) * op.kv_heads, device)
-    queries, partial, weights = store.scratch(
-        (out.shape, keys.dtype),
-        ((decodes, op.heads, splits, op.dim), torch.float32),
-        ((decodes, op.heads, splits), torch.float32),
+    (decodes, prefill), group = batch.bucket, op.heads // op.kv_heads
+    keys, values = op.pools(context)
+    queries, rotated, partial, weights = store.scratch(
+        (out.shape, keys.kind.dtype or torch.float16),
+        (out.shape if values.block > 1 else (0,), torch.float32),
+        *_slice_buffers(device, decodes, op.heads, op.kv_heads, op.dim),
     )
 
-    def heads(x: Tensor, norm: Gain | None) -> Heads:
-        return Heads(Strided.of(x), norm and store.constant(norm.weight), norm and norm.eps, pool.DIM)
+    def of_rows(x: Tensor) -> Vectors:
+        """A span's first row stands for its page."""
+        return bind_vectors([x.view(len(x), op.heads, 1, op.dim)])._replace(token_stride=op.heads)
 
+    def heads(x: Tensor, norm: Gain | None, block: int) -> Heads:
+        gain = (store.constant(norm.weight), norm.eps) if norm else (None, None)
+        return Heads(Strided.of(x), *gain, constexpr(block), constexpr(op.dim))
+
+    k, v = (bind_vectors(pool.planes, pool.kind) for pool in (keys, values))
+    rule = bind_rule(op.scoring, op.heads, op.kv_heads)
+    p = Problem(
+        device, of_rows(queries), k, v, of_rows(rotated if values.block > 1 else out), rule, batch.pages
+    )
+    sources = map(heads, inputs, (op.q_norm, op.k_norm, None), (keys.block, keys.block, values.block))
     launches: list[Launch] = [
         KernelLaunch(
             rope_and_append, (len(out), op.kv_heads), device,
-            heads(q, op.q_norm), heads(k, op.k_norm), Strided.of(v),
-            store.constant(op.rope.frequencies), batch.positions, batch.cells, pool, queries,
-            len(op.rope.frequencies), op.rope.adjacent, next_power_of_2(group), num_warps=1,
+            *sources, store.constant(op.rope.frequencies), batch.positions, batch.cells, p.q, k, v,
+            len(op.rope.frequencies), op.rope.adjacent, group, next_power_of_2(group), num_warps=1,
         )
     ]  # fmt: skip
     if decodes:
-        tile = decode_tile(group, dim, device)
-        launches += [
-            KernelLaunch(
-                attend_decode, (decodes * op.kv_heads, splits), device,
-                queries, pool, batch.decodes, partial, weights,
-                tile.queries, tile.keys, splits, num_warps=tile.warps, num_stages=tile.stages,
-            ),
-            KernelLaunch(
-                merge_slices, (decodes * op.heads, cdiv(op.dim, MERGED_DIMS)), device, partial, weights, pool,
-                batch.decodes, out, tile.keys, splits, MERGED_DIMS,
-            ),
-        ]  # fmt: skip
+        launches += _bind_decode(p, batch.decodes, partial, weights)
     if prefill:
-        tile = prefill_tile(dim, device)
-        launches += [
-            KernelLaunch(
-                attend_prefill, (most_tiles(prefill, tile.queries) * op.heads,), device,
-                queries, pool, batch.prefills, out, tile.queries, tile.keys,
-                num_warps=tile.warps, num_stages=tile.stages,
-            )
-        ]  # fmt: skip
+        tile = tiles.prefill_tile(p.q, k, v, device)
+        launches += _bind_prefill(p, batch.prefills, tile, most_tiles(prefill, tile.queries))
+    if values.block > 1:
+        launches += Elementwise(sink=Sink(Rotation(values.block))).bind(context, [rotated], [out])
     return launches
+
+
+def bind_dense(device: Device, q: Tensor, k: Pool, v: Pool, out: Tensor, scoring: Scoring) -> list[Launch]:
+    """Tensors are `[batch, heads, tokens, dim]`, with strides of whole vectors."""
+    (batch, heads, tokens, dim), (_, kv_heads, keys, _) = q.shape, k.planes[0].shape
+    operands = (
+        bind_vectors([q]),
+        bind_vectors(k.planes, k.kind),
+        bind_vectors(v.planes, v.kind),
+        bind_vectors([out]),
+    )
+    p = Problem(device, *operands, bind_rule(scoring, heads, kv_heads), None, tokens, keys)
+    if tokens == 1:
+        buffers = _slice_buffers(device, batch, heads, kv_heads, dim)
+        return _bind_decode(p, None, *(q.new_empty(shape, dtype=dtype) for shape, dtype in buffers))
+    tile = tiles.prefill_tile(p.q, p.k, p.v, device)
+    return _bind_prefill(p, None, tile, batch * cdiv(tokens, tile.queries))
+
+
+def _slice_buffers(
+    device: Device, sequences: int, heads: int, kv_heads: int, dim: int
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    slices = sequences, heads, tiles.decode_splits(max(sequences, 1) * kv_heads, device)
+    return [((*slices, dim), torch.float32), (slices, torch.float32)]
+
+
+def _bind_decode(p: Problem, spans: Tensor | None, partial: Tensor, weights: Tensor) -> list[Launch]:
+    (sequences, heads, splits, dim), group = partial.shape, p.rule.GROUP.value
+    tile = tiles.decode_tile(group, p.q, p.k, p.v, p.device)
+    return [
+        KernelLaunch(
+            attend_decode, (sequences * heads // group, splits), p.device,
+            p.q, p.k, p.v, partial, weights, p.rule, spans, p.pages, p.keys, tile.queries, tile.keys, splits,
+            num_warps=tile.warps, num_stages=tile.stages,
+        ),
+        KernelLaunch(
+            merge_slices, (sequences * heads, cdiv(dim, tiles.MERGED_DIMS)), p.device,
+            partial, weights, p.out, p.rule, spans, p.keys, tile.keys, splits, tiles.MERGED_DIMS,
+        ),
+    ]  # fmt: skip
+
+
+def _bind_prefill(p: Problem, spans: Tensor | None, tile: tiles.Tile, count: int) -> list[Launch]:
+    launch = KernelLaunch(
+        attend_prefill, (count * p.rule.HEADS.value,), p.device,
+        p.q, p.k, p.v, p.out, p.rule, spans, p.pages, p.tokens, p.keys, tile.queries, tile.keys,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return [launch]

@@ -1,12 +1,18 @@
-"""Tensors are `[tokens, heads, dim]`, and a pool is `[pages, heads, PAGE, dim]`."""
+"""Vectors are `[tokens, heads, dim]` unless said otherwise."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from ringlet.ops.batch import PAGE, Chunk
+from ringlet.ops.flash_attention.cache_types import CacheType
+from ringlet.ops.flash_attention.scoring import Scoring
+from ringlet.weights.rotation import hadamard
+
+SLICE_SCORES = 1 << 22  # held at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +31,29 @@ class Rope:
         return out
 
 
-def append(pool: Tensor, chunk: Chunk, new: Tensor) -> Tensor:
-    """Stores a chunk's keys or values, and returns those of its whole sequence."""
-    at = torch.arange(chunk.past + len(new))
-    pages, offsets = torch.tensor(chunk.pages)[at // PAGE], at % PAGE
-    pool[pages[chunk.past :], :, offsets[chunk.past :]] = new.to(pool.dtype)
-    return pool[pages, :, offsets].to(new.dtype)
+class Pool(NamedTuple):
+    """A layer's keys, or its values."""
+
+    kind: CacheType
+    planes: Sequence[Tensor]  # [pages, heads, PAGE, width]
+    block: int = 1  # of the Hadamard transform that spreads outliers before rounding
+
+    def append(self, chunk: Chunk, new: Tensor) -> Tensor:
+        """Stores a chunk's vectors, and returns those of its whole sequence, still rotated."""
+        at = torch.arange(chunk.past + len(new))
+        pages, offsets = torch.tensor(chunk.pages)[at // PAGE], at % PAGE
+        for plane, encoded in zip(self.planes, self.kind.encode(hadamard(new, self.block)), strict=True):
+            plane[pages[chunk.past :], :, offsets[chunk.past :]] = encoded
+        return self.kind.decode([plane[pages, :, offsets] for plane in self.planes]).to(new.dtype)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """The last query sees the last key."""
-    visible = q.new_ones((len(q), len(k)), dtype=torch.bool).tril(len(k) - len(q))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[0].transpose(0, 1)
+def attend(q: Tensor, k: Tensor, v: Tensor, *, scoring: Scoring) -> Tensor:
+    """Over `[batch, heads, tokens, dim]`, a slice of the queries at a time."""
+    (batch, heads, queries, dim), (kv_heads, keys) = q.shape, k.shape[1:3]
+    out, step = q.new_empty(q.shape), max(SLICE_SCORES // (batch * heads * keys), 1)
+    for first in range(0, queries, step):
+        some = slice(first, first + step)
+        products = (q[:, :, some].reshape(batch, kv_heads, -1, dim) @ k.mT).view(batch, heads, -1, keys)
+        weights = scoring.weigh(products, some, keys - queries)
+        out[:, :, some] = (weights.reshape(batch, kv_heads, -1, keys) @ v).view(batch, heads, -1, dim)
+    return out

@@ -11,6 +11,7 @@ from torch import Tensor
 from ringlet import quant
 from ringlet.device import device_of
 from ringlet.errors import InputError
+from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Store
 from ringlet.ops.packed_matmul import layout
@@ -19,20 +20,22 @@ from ringlet.quant import QUANTIZERS, TYPES, Packed, WeightType
 from ringlet.weights import Rotation
 
 SLICE_WEIGHTS = 1 << 24  # unpacked at a time
+ATTENDED_TYPES = {name: CACHE_TYPES[name.lower()] for name in ("Q8_0", "Q4_0")}
 
 
 @dataclass(frozen=True, eq=False)
 class PackedTensor:
     """A tensor whose last axis is quantized in GGUF blocks.
 
-    It holds its values once: a matrix on a GPU in the order that the matmul reads, all else as GGUF bytes.
+    It holds its values once: a matrix on a GPU in the order that the matmul reads, keys or values (four
+    axes) in the order that attention reads, all else as GGUF bytes.
     """
 
     type: WeightType
     shape: torch.Size
     rotation: Rotation | None
     signs: Tensor | None = field(repr=False)  # the rotation's, on the device
-    planes: tuple[Tensor | None, ...] = field(repr=False)  # the bytes alone, or a `layout.Resident`
+    planes: tuple[Tensor | None, ...] = field(repr=False)  # the bytes, a `Resident`, or a cache's planes
 
     @classmethod
     def from_blocks(
@@ -45,6 +48,10 @@ class PackedTensor:
         if blocks.ndim == 2 and blocks.numel() and (device := device_of(place)).kernels == "triton":
             resident = layout.make_resident(Store(device), Matrix((Packed(kind, blocks),)))
             return cls(kind, shape, rotation, signs, tuple(resident))
+        if blocks.ndim == 4 and blocks.numel() and kind.name in ATTENDED_TYPES:
+            split = kind.split(blocks.to(place).flatten(0, 2))
+            codes, scales = (plane.view(*shape[:3], -1) for plane in (split.codes, split.scales))
+            return cls(kind, shape, rotation, signs, tuple(ATTENDED_TYPES[kind.name].pack(codes, scales)))
         return cls(kind, shape, rotation, signs, (blocks.to(place),))
 
     @property
@@ -62,6 +69,10 @@ class PackedTensor:
         if len(self.planes) == 1:
             assert self.planes[0] is not None
             return self.planes[0]
+        if len(self.shape) == 4:
+            planes = [plane.flatten(0, 2) for plane in self.planes if plane is not None]
+            blocks = self.type.join(quant.Planes(ATTENDED_TYPES[self.type.name].unpack(planes), planes[1]))
+            return blocks.view(*self.shape[:3], -1)
         step = max(SLICE_WEIGHTS // self.shape[1], 1)
         return torch.cat([self._restore(slice(row, row + step)) for row in range(0, self.shape[0], step)])
 

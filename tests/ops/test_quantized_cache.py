@@ -1,0 +1,48 @@
+"""The engine's attention over every type of key and value."""
+
+import itertools
+
+import pytest
+import torch
+
+from ringlet.device import CPU
+from ringlet.graph.trace import attend
+from ringlet.ops.flash_attention import Attention, Rope
+from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
+from tests.support.graphs import Case, chunk, relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+NAMES = list(CACHE_TYPES)
+# The interpreter is slow, so it meets each type once as keys and once as values.
+PAIRS = list(
+    itertools.product(NAMES, NAMES) if torch.cuda.is_available() else itertools.pairwise(NAMES + NAMES[:1])
+)
+
+
+def attention(key_type, value_type, dim, make_input=lambda index, x: x):
+    rope = Rope(1e4 ** -(torch.arange(16) / 16), adjacent=False)
+    op = Attention(2, 1, dim, rope, None, None, CACHE_TYPES[key_type], CACHE_TYPES[value_type])
+    steps = [([], [chunk(0, 9)]), ([chunk(0, 1, 9)], [])]
+    return Case(lambda *qkv: attend(op, *qkv), [2 * dim, dim, dim], steps, 0, make_input)
+
+
+@pytest.mark.parametrize(
+    ("key_type", "value_type", "dim"), [*((*pair, 128) for pair in PAIRS), ("q5_1", "q5_0", 96)]
+)
+def test_kernels_agree_with_the_reference(key_type, value_type, dim, kernel_device):
+    tolerance = 2e-2 if "bf16" in (key_type, value_type) else 3e-3
+    assert attention(key_type, value_type, dim).error_on(kernel_device) < tolerance
+
+
+def test_the_rotation_is_undone_and_tames_outliers():
+    def with_outliers(index, x):
+        x[:, 40::32] *= (0, 30, 1)[index]
+        return x
+
+    def loss(name, dim):
+        exact, rounded = (attention(t, t, dim, with_outliers).run(CPU) for t in ("f32", name))
+        return relative_error(rounded, exact)
+
+    assert loss("q8_0", 128) < 0.05
+    assert loss("q4_0", 128) < loss("q4_0", 96)  # which is not rotated
