@@ -38,17 +38,6 @@ def await_previous() -> None:
 
 
 @triton.jit
-def prefetch(pointer: tl.tensor, size: tl.tensor) -> None:
-    """Starts `size` bytes on their way to the L2 cache. Address and size are multiples of 16."""
-    if has_ptx(9):
-        tl.inline_asm_elementwise(
-            """{.reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
-            @first cp.async.bulk.prefetch.L2.global [$1], $2;}""",
-            "=&r,l,r", [pointer, size], tl.int32, False, 1,
-        )  # fmt: skip
-
-
-@triton.jit
 def settle(product: tl.tensor) -> tl.tensor:
     """Makes a loop wait here for a `tl.dot` whose left operand is in registers.
 

@@ -67,22 +67,27 @@ def load_sides(w: Weights, row: tl.tensor, unit: tl.tensor, BY_ASSEMBLY: tl.cons
     return sides
 
 
+@triton.constexpr_function
+def place_of(bits: int, run: int) -> int:
+    """The lowest bit of a run's codes in the bytes that `codes_in_place` gives."""
+    return 0 if bits == 6 else run * bits % 8
+
+
 @triton.jit
-def _field(part: tl.tensor, INDEX: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    return (part >> INDEX * BITS) & (2**BITS - 1) * 0x01010101
+def codes_in_place(w: Weights, parts: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
+    """A run's codes in unsigned bytes, four to a lane's word."""
+    if w.BITS == 6:
+        return parts[RUN // 2] >> RUN % 2 * 4 & 0x0F0F0F0F | (parts[2] >> RUN * 2 & 0x03030303) << 4
+    else:
+        MASK: tl.constexpr = (2**w.BITS - 1) * 2 ** place_of(w.BITS, RUN) * 0x01010101
+        return parts[RUN * w.BITS // 8] & MASK - MASK // 2**31 * 2**32  # as a signed word
 
 
 @triton.jit
 def codes_of(w: Weights, parts: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
-    """A run's codes as unsigned bytes, four to a lane's word."""
-    if w.BITS == 2:
-        return _field(parts[0], RUN, 2)
-    elif w.BITS == 4:
-        return _field(parts[RUN // 2], RUN % 2, 4)
-    elif w.BITS == 6:
-        return _field(parts[RUN // 2], RUN % 2, 4) | _field(parts[2], RUN, 2) << 4
-    else:
-        return parts[RUN]
+    """Likewise, from bit 0 of each byte."""
+    unsigned = codes_in_place(w, parts, RUN).to(tl.uint32, bitcast=True)
+    return (unsigned >> place_of(w.BITS, RUN)).to(tl.int32, bitcast=True)
 
 
 @triton.jit

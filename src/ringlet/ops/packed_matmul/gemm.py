@@ -1,5 +1,6 @@
 """Many tokens times a matrix: the weights are unpacked in registers, into the matrix cores' left operand."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -90,6 +91,7 @@ class Tile(NamedTuple):
     stages: int
 
 
+SPLIT_COLUMNS = 1000  # writing and adding a partial sum takes as long as multiplying so many
 ROOMY = 200 << 10  # shared memory for the tiles that were measured
 
 
@@ -107,14 +109,28 @@ def pick_tile(w: Weights, all_tokens: int, device: Device) -> Tile:
     if device.shared_memory < ROOMY:
         tile = _small_tile(tokens, device)
     elif tokens <= 64:
-        tile = Tile(64, max(triton.next_power_of_2(tokens), 16), 256, 1, 4, 3)
-    else:
+        tile = Tile(64, max(triton.next_power_of_2(tokens), 16), 128, 1, 4, 4)
+    elif w.BITS == 2:  # two programs must fit a processor, so that one unpacks while the other multiplies
         tile = Tile(128, 128, 128, 1, 4, 3)
+    else:
+        tile = Tile(128, 128, 64, 1, 4, 4)
     if w.BITS == 0:
-        tile = tile._replace(depth=64)
+        tile = tile._replace(depth=64, stages=min(tile.stages, 3))
     programs = triton.cdiv(w.rows, tile.rows) * triton.cdiv(all_tokens, tile.tokens)
-    splits = min(3 * device.processors // programs, w.WIDTH.value // (4 * tile.depth), 16)
-    return tile._replace(splits=max(splits, 1))
+    return tile._replace(splits=_count_splits(tile, programs, w.WIDTH.value, device))
+
+
+def _count_splits(tile: Tile, programs: int, width: int, device: Device) -> int:
+    """Small tiles are bound by latency, and want many programs. Large ones want their last wave full."""
+    most = min(max(width // (4 * tile.depth), 1), 16)
+    if tile.tokens <= 64:
+        return min(max(9 * device.processors // programs, 1), most)
+
+    def cost(splits: int) -> float:
+        waves = math.ceil(programs * splits / (2 * device.processors))
+        return waves / splits * (1 + (splits > 1) * splits * SPLIT_COLUMNS / width)
+
+    return min(range(1, most + 1), key=cost)
 
 
 def bind(context: Context, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:

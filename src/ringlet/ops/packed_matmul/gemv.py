@@ -7,69 +7,76 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.ops.intrinsics import await_previous, dp4a, load_pair, prefetch, release_next
+from ringlet.ops.intrinsics import await_previous, dp4a, load_pair, release_next
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.op import Launch
 from ringlet.ops.packed_matmul.decode import (
     Weights,
-    codes_of,
+    codes_in_place,
     load_parts,
     load_sides,
+    place_of,
     runs_per_scale,
     scale_of,
 )
 
 
 @triton.jit
+def _lanes(words: tl.tensor) -> tl.tuple:
+    even, odd = tl.split(tl.reshape(words, [words.shape[0], words.shape[1], 2, 2]))
+    return tl.split(even) + tl.split(odd)
+
+
+@triton.jit
+def _dot_lanes(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """One chain of dp4a through the four words on the last axis."""
+    a, b = _lanes(unsigned), _lanes(signed)
+    for lane in tl.static_range(4):
+        total = dp4a(a[lane], b[lane], total)
+    return total
+
+
+@triton.jit
 def dot_units(
     w: Weights, parts: tl.tuple, sides: tl.tuple, X: tl.tensor, Scales: tl.tensor, unit: tl.tensor
 ) -> tl.tensor:
+    """At 2 bits arithmetic is the limit, so codes are masked where they stand, and their sums shifted."""
     RUNS: tl.constexpr = runs_per_scale(w.groups is not None, w.HAS_MIN)
     x_scales = load_pair(Scales + 2 * unit)
     total = tl.zeros(sides[0].shape, tl.float32)
     for first in tl.static_range(0, 4, RUNS):
-        dots = tl.zeros(parts[0].shape, tl.int32)
-        sums = tl.zeros([unit.shape[0], 1, 4], tl.int32)
+        xs: tl.tuple = ()
+        x_sum = tl.zeros(unit.shape, tl.int32)
         for run in tl.static_range(first, first + RUNS):
-            x = tl.load(X + (run * w.UNITS + unit[:, :, None]) * 4 + tl.arange(0, 4)[None, None, :])
-            dots = dp4a(codes_of(w, parts, run), x, dots)
-            sums = dp4a(tl.full(x.shape, 0x01010101, tl.int32), x, sums)
+            xs += (tl.load(X + (run * w.UNITS + unit[:, :, None]) * 4 + tl.arange(0, 4)[None, None, :]),)
+            x_sum = _dot_lanes(tl.full(xs[0].shape, 0x01010101, tl.int32), xs[run - first], x_sum)
+        dots = x_sum * (-w.ZERO * 2 ** place_of(w.BITS, first))
+        if RUNS == 2:
+            later = _dot_lanes(codes_in_place(w, parts, first + 1), xs[1], 0)
+            dots += later >> place_of(w.BITS, first + 1) - place_of(w.BITS, first)
+        dots = _dot_lanes(codes_in_place(w, parts, first), xs[0], dots)
         scale, bias = scale_of(w, sides, first)
-        x_sum = tl.sum(sums, 2)
-        product = scale * (tl.sum(dots, 2) - w.ZERO * x_sum)
+        total += scale * (dots * (x_scales[first // 2] * 0.5 ** place_of(w.BITS, first)))
         if w.HAS_MIN:
-            product += bias * x_sum
-        total += product * x_scales[first // 2]
+            total += bias * (x_sum * x_scales[first // 2])
     return total
 
 
 @triton.jit
 def packed_gemv(
-    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor,
-    ROWS: tl.constexpr, UNITS: tl.constexpr, AHEAD: tl.constexpr, PREFETCH: tl.constexpr,
-) -> None:  # fmt: skip
-    ROW_WORDS: tl.constexpr = w.UNITS * w.BITS * 2
-    STEPS: tl.constexpr = (w.UNITS + UNITS - 1) // UNITS
-    first_row = tl.program_id(0) * ROWS
-    rows = first_row + tl.arange(0, ROWS)
+    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, UNITS: tl.constexpr
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(rows, w.rows - 1)[None, :]
     release_next()
-    if PREFETCH:
-        prefetch(
-            w.codes + first_row.to(tl.int64) * ROW_WORDS, tl.minimum(w.rows - first_row, ROWS) * ROW_WORDS * 4
-        )
     total = tl.zeros([UNITS, ROWS], tl.float32)
-    loaded: tl.tuple = ()
-    for step in tl.static_range(STEPS + AHEAD):
-        if step < STEPS:
-            unit = tl.minimum(step * UNITS + tl.arange(0, UNITS), w.UNITS - 1)[:, None]
-            loaded += ((load_parts(w, row, unit), load_sides(w, row, unit, True), unit),)
-        if step == AHEAD:
+    for first in tl.static_range(0, w.UNITS, UNITS):
+        units = first + tl.arange(0, UNITS)[:, None]
+        unit = tl.minimum(units, w.UNITS - 1)
+        parts, sides = load_parts(w, row, unit), load_sides(w, row, unit, True)
+        if first == 0:  # the first weights are already on their way
             await_previous()
-        if step >= AHEAD:
-            parts, sides, unit = loaded[step - AHEAD]
-            inside = (step - AHEAD) * UNITS + tl.arange(0, UNITS)[:, None] < w.UNITS
-            total += tl.where(inside, dot_units(w, parts, sides, X, Scales, unit), 0.0)
+        total += tl.where(units < w.UNITS, dot_units(w, parts, sides, X, Scales, unit), 0.0)
     tl.store(Y + rows, tl.sum(total, 0), rows < w.rows)
 
 
@@ -92,33 +99,18 @@ class Tile(NamedTuple):
     rows: int
     units: int
     warps: int
-    ahead: int = 0
-    prefetch: bool = True
 
 
 def packed_tile(w: Weights, device: Device) -> Tile:
-    return Tile(4, 32, 1) if w.rows > 8192 else Tile(4, 64, 2)
+    """A thread to a unit. A second warp shares the long rows of a short matrix, to fill the device."""
+    warps = 2 if w.rows <= 64 * device.processors and w.UNITS.value > 128 else 1
+    return Tile(4, warps * device.target.lanes, warps)
 
 
 def bind_packed(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
-    tile = packed_tile(w, device)
-    grid = (triton.cdiv(w.rows, tile.rows),)
-    return [
-        KernelLaunch(
-            packed_gemv,
-            grid,
-            device,
-            w,
-            x,
-            scales,
-            y,
-            tile.rows,
-            tile.units,
-            tile.ahead,
-            tile.prefetch,
-            num_warps=tile.warps,
-        )
-    ]
+    rows, units, warps = packed_tile(w, device)
+    grid = (triton.cdiv(w.rows, rows),)
+    return [KernelLaunch(packed_gemv, grid, device, w, x, scales, y, rows, units, num_warps=warps)]
 
 
 def bind_float(device: Device, w: Weights, x: Tensor, y: Tensor) -> list[Launch]:
