@@ -17,6 +17,7 @@ RULE_NAMES = (
     "sink_into_formula",
     "sink_into_norm",
 )
+CACHE_TYPE_NAMES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Settings:
     max_tile: int = 0
     trace: bool = False
     no_fuse: frozenset[str] = frozenset()
+    cache_type_k: str | None = None  # None: the device's own
+    cache_type_v: str | None = None
 
 
 class SettingArguments(TypedDict, total=False):
@@ -36,6 +39,8 @@ class SettingArguments(TypedDict, total=False):
     max_tile: int | None
     trace: bool | None
     no_fuse: str | Iterable[str] | None
+    cache_type_k: str | None
+    cache_type_v: str | None
 
 
 class Parser(NamedTuple):
@@ -68,6 +73,8 @@ PARSERS = {
     "max_tile": _one_of({str(tokens): tokens for tokens in (0, 32, 64, 96, 128)}),
     "trace": _one_of({"0": False, "1": True, "false": False, "true": True}),
     "no_fuse": Parser(_rules, f"all, or some of {', '.join(RULE_NAMES)}"),
+    "cache_type_k": _one_of({name: name for name in CACHE_TYPE_NAMES}),
+    "cache_type_v": _one_of({name: name for name in CACHE_TYPE_NAMES}),
 }
 
 

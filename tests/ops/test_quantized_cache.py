@@ -22,7 +22,7 @@ PAIRS = list(
 
 def attention(key_type, value_type, dim, make_input=lambda index, x: x):
     rope = Rope(1e4 ** -(torch.arange(16) / 16), adjacent=False)
-    op = Attention(2, 1, dim, rope, None, None, CACHE_TYPES[key_type], CACHE_TYPES[value_type])
+    op = Attention(2, 1, dim, rope, None, None, key_type, value_type)
     steps = [([], [chunk(0, 9)]), ([chunk(0, 1, 9)], [])]
     return Case(lambda *qkv: attend(op, *qkv), [2 * dim, dim, dim], steps, 0, make_input)
 

@@ -32,6 +32,8 @@ class Peer:
         note("Running llama-bench...")
         rows = self._run(
             *("--model", str(path), *_SETTINGS, *_placement(device)),
+            *("--cache-type-k", device.settings.cache_type_k or "f16"),
+            *("--cache-type-v", device.settings.cache_type_v or "f16"),
             *("--n-prompt", _listed([case.prompt for case in cases if case.prompt])),
             *("--n-gen", _listed([case.generate for case in cases if case.generate])),
             *("--n-depth", _listed([case.depth for case in cases])),

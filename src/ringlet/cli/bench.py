@@ -5,10 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.parameters import DeviceName, ModelName
+from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.errors import InputError
 from ringlet.progress import note
+from ringlet.settings import read_settings
 
 
 def bench(
@@ -28,6 +29,8 @@ def bench(
         int, Option("-r", "--repetitions", min=1, metavar="N", help="Runs of each test.")
     ] = 5,
     device: DeviceName = "auto",
+    cache_type_k: KeyType = None,
+    cache_type_v: ValueType = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, not a table.")] = False,
     peer: Annotated[
         Path | None, Option(metavar="DIR", help="Also run the llama-bench in DIR, and give the ratio.")
@@ -52,7 +55,9 @@ def bench(
 
     cases = [Case(p, n, depth, batch) for batch in batches for depth in depths for p, n in lengths]
     with clean_exit_on_signals():
-        chosen = pick_device(device)
+        chosen = pick_device(
+            device, read_settings({"cache_type_k": cache_type_k, "cache_type_v": cache_type_v})
+        )
         llama_bench = Peer(peer) if peer else None
         path = locate_model(model)
         # The peer goes first, while this process holds no weights on the device.

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from ringlet.settings import CACHE_TYPE_NAMES
+
 ModelName = Annotated[
     str,
     typer.Argument(
@@ -13,3 +15,10 @@ ModelName = Annotated[
     ),
 ]
 DeviceName = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+_CACHE_HELP = f"{', '.join(CACHE_TYPE_NAMES)}.  [default: f16; f32 on a CPU]"
+KeyType = Annotated[
+    str | None, typer.Option("-ctk", "--cache-type-k", metavar="TYPE", help=f"Of cached keys: {_CACHE_HELP}")
+]
+ValueType = Annotated[
+    str | None, typer.Option("-ctv", "--cache-type-v", metavar="TYPE", help="Likewise of cached values.")
+]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ringlet.cli.parameters import DeviceName, ModelName
+from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.terminal import has_keyboard, piped_text
 from ringlet.errors import InputError
@@ -41,6 +41,8 @@ def run(
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes the reply repeatable.")] = None,
     device: DeviceName = "auto",
+    cache_type_k: KeyType = None,
+    cache_type_v: ValueType = None,
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none.
 
@@ -61,7 +63,12 @@ def run(
     )
     settle(options)  # refuses a bad option before any download
     with clean_exit_on_signals():
-        pipeline = Pipeline(model, device=device, context=context)
+        pipeline = Pipeline(
+            model,
+            device=device,
+            context=context,
+            device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v},
+        )
         with closing(pipeline.driver):
             conversation = Conversation(pipeline, pipeline.settings(options), system)
             if raw:

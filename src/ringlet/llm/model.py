@@ -27,8 +27,9 @@ def load(
     """Loads a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the most tokens that a prompt and its reply
-    may take together; None means as many as fit. The settings `matmul`, `blas_min_batch`,
-    `blas_scratch_mib`, `max_tile`, `trace` and `no_fuse` override their `RINGLET_*` variables.
+    may take together; None means as many as fit. The settings `cache_type_k`, `cache_type_v`, `matmul`,
+    `blas_min_batch`, `blas_scratch_mib`, `max_tile`, `trace` and `no_fuse` override their `RINGLET_*`
+    variables.
     """
     return Model(Pipeline(model, device=device, context=context, device_settings=settings))
 

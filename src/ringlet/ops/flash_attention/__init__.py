@@ -31,8 +31,8 @@ class Attention(Op):
     rope: Rope
     q_norm: Gain | None = None
     k_norm: Gain | None = None
-    key_type: CacheType | None = None  # None: f16 for kernels, f32 for the reference
-    value_type: CacheType | None = None
+    key_type: str | None = None  # None: the device's setting, else f16 for kernels and f32 for the reference
+    value_type: str | None = None
 
     @property
     def scoring(self) -> Scoring:
@@ -76,5 +76,6 @@ class Attention(Op):
         return gpu.bind(context, self, inputs, outputs[0])
 
     def _types(self, device: Device) -> tuple[CacheType, CacheType]:
-        default = CACHE_TYPES["f32" if device.kernels == "reference" else "f16"]
-        return self.key_type or default, self.value_type or default
+        default, settings = "f32" if device.kernels == "reference" else "f16", device.settings
+        keys, values = self.key_type or settings.cache_type_k, self.value_type or settings.cache_type_v
+        return CACHE_TYPES[keys or default], CACHE_TYPES[values or default]

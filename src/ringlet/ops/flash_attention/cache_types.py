@@ -98,9 +98,3 @@ CACHE_TYPES = {
         CacheType("q4_0", bits=4),
     )
 }
-
-
-def cache_type(name: str) -> CacheType:
-    if not isinstance(name, str) or name.lower() not in CACHE_TYPES:
-        raise InputError(f"There is no cache type {name!r}; choose one of {', '.join(CACHE_TYPES)}.")
-    return CACHE_TYPES[name.lower()]

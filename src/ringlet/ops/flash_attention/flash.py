@@ -60,7 +60,7 @@ def attend_prefill(
 def _locate_slices(
     rule: Rule, Spans: tl.tensor, index: tl.tensor, keys: tl.tensor, SPLITS: tl.constexpr, KEYS: tl.constexpr
 ) -> tuple[Span, tl.tensor, tl.tensor, tl.tensor]:
-    """A sequence, the keys that its query sees, and the length of a slice. A short context leaves splits idle."""
+    """A sequence, the keys that its query sees, and a slice's length. Few keys leave splits idle."""
     span = _dense_span(index, tl.full([], 1, tl.int32), keys) if Spans is None else load_span(Spans, index)
     start, stop = _first_seen(rule, span.past, KEYS), span.past + span.tokens
     return span, start, stop, tl.maximum(tl.cdiv(stop - start, SPLITS * KEYS), 1) * KEYS

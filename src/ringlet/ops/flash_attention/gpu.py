@@ -53,8 +53,8 @@ def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor)
         return bind_vectors([x.view(len(x), op.heads, 1, op.dim)])._replace(token_stride=op.heads)
 
     def heads(x: Tensor, norm: Gain | None, block: int) -> Heads:
-        gain = (store.constant(norm.weight), norm.eps) if norm else (None, None)
-        return Heads(Strided.of(x), *gain, constexpr(block), constexpr(op.dim))
+        gain, eps = (store.constant(norm.weight), norm.eps) if norm else (None, None)
+        return Heads(Strided.of(x), gain, eps, constexpr(block), constexpr(op.dim))
 
     k, v = (bind_vectors(pool.planes, pool.kind) for pool in (keys, values))
     rule = bind_rule(op.scoring, op.heads, op.kv_heads)

@@ -37,9 +37,9 @@ class Rule(NamedTuple):
 def bind_rule(s: Scoring, heads: int, kv_heads: int) -> Rule:
     adds = s.alibi_slopes is not None or (s.mask is not None and s.mask.dtype != torch.bool)
     constants = s.causal, s.scale > 0 and s.softcap is None and not adds, heads, heads // kv_heads
-    strides = (None,) * 4 if s.mask is None else s.mask.stride()
-    return Rule(
-        s.scale, s.mask, *strides, s.alibi_slopes, s.softcap, s.window, s.sinks, *map(tl.constexpr, constants)
+    mask = [None] * 5 if s.mask is None else [s.mask, *s.mask.stride()]
+    return Rule._make(
+        [s.scale, *mask, s.alibi_slopes, s.softcap, s.window, s.sinks, *map(tl.constexpr, constants)]
     )
 
 
@@ -144,7 +144,7 @@ def take_in(
     state: Softmax, queries: Queries, k: Vectors, v: Vectors, Pages: tl.tensor, rule: Rule, span: Span,
     start: tl.tensor, stop: tl.tensor, KEYS: tl.constexpr, EDGE: tl.constexpr,
 ) -> Softmax:  # fmt: skip
-    """Keys `start` to `stop`. Unless at an `EDGE` they are whole tiles, which causality hides from no query."""
+    """Keys `start` to `stop`. Unless at an `EDGE` they are whole tiles, and before every query."""
     weighted, top, total = state.weighted, state.top, state.total
     factor = rule.scale * LOG2_E if rule.ONLY_SCALES else 1.0
     page = _page_of(Pages, span, start, stop)  # always a turn ahead, so that no load waits for another
