@@ -8,6 +8,7 @@ import typer
 
 import ringlet
 from ringlet.cli.bench import bench
+from ringlet.cli.check import check
 from ringlet.cli.convert import convert
 from ringlet.cli.run import run
 from ringlet.cli.terminal import complain
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, convert, bench):
+for command in (run, convert, bench, check):
     app.command()(command)
 
 

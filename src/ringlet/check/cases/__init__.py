@@ -1,0 +1,23 @@
+"""Awkward cases for every kernel, by name, in a file for each kind of op. Private."""
+
+from collections.abc import Sequence
+
+from ringlet.check.case import Case
+from ringlet.check.cases import attention, delta, matmul, rowwise, sample
+from ringlet.errors import InputError
+
+CASES: dict[str, Case] = {
+    name: case for module in (matmul, rowwise, attention, delta, sample) for name, case in module.cases()
+}
+
+
+def select(patterns: Sequence[str]) -> dict[str, Case]:
+    """The cases whose names contain any of the patterns, in any letter case. With none, all."""
+
+    def named(pattern: str) -> set[str]:
+        if names := {name for name in CASES if pattern.lower() in name.lower()}:
+            return names
+        raise InputError(f"No case has {pattern!r} in its name; `ringlet check --list` names them all.")
+
+    wanted = set().union(*map(named, patterns or [""]))
+    return {name: case for name, case in CASES.items() if name in wanted}

@@ -1,0 +1,40 @@
+"""Attention over the paged cache."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringlet.check.case import FP16, Case
+from ringlet.check.cases.steps import CROWD, RAGGED, SHORT
+from ringlet.check.inputs import Step, random_gain
+from ringlet.check.step_case import StepCase
+from ringlet.graph.trace import attend
+from ringlet.ops.flash_attention import Attention, Rope
+
+
+def attention(
+    heads: int, kv_heads: int, dim: int, pairs: int, steps: Sequence[Step], *, llama: bool, **options: Any
+) -> StepCase:
+    norms = () if llama else (random_gain(dim, 1), random_gain(dim, 2))
+    op = Attention(heads, kv_heads, dim, Rope(1e4 ** -(torch.arange(pairs) / pairs), llama), *norms)
+    widths = heads * dim, kv_heads * dim, kv_heads * dim
+    return StepCase(lambda *qkv: attend(op, *qkv), widths, steps, tolerance=FP16, **options)
+
+
+def far_below_zero(index: int, x: Tensor) -> Tensor:
+    """Every score is exactly -80,000."""
+    if index < 2:
+        x.zero_()[:, 2] = (800, -800)[index]
+    return x
+
+
+def cases() -> Iterator[tuple[str, Case]]:
+    yield "attention, llama", attention(6, 2, 64, 32, RAGGED, llama=True)
+    yield "attention, qwen35", attention(2, 1, 256, 32, RAGGED, llama=False, demanding=True)
+    yield "attention, heads of 80", attention(2, 2, 80, 20, SHORT, llama=False)
+    yield "attention, 16 chunks", attention(1, 1, 64, 32, CROWD, llama=True)
+    yield "attention, low scores", attention(1, 1, 64, 1, SHORT, llama=True, make_input=far_below_zero)
+    far = attention(6, 2, 64, 32, RAGGED, llama=True, far=True, gpu_only=True, memory=10 << 30)
+    yield "attention, past 32-bit offsets", far

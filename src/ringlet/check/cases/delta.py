@@ -1,0 +1,46 @@
+"""The gated delta rule, with its convolution."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ringlet.check.case import FP16, Case
+from ringlet.check.cases.steps import MOVED, RAGGED
+from ringlet.check.inputs import Step, chunk, normal, rows
+from ringlet.check.step_case import StepCase
+from ringlet.graph.trace import gated_delta
+from ringlet.ops.delta import GatedDelta
+
+
+def delta(
+    key_heads: int, value_heads: int, dim: int, steps: Sequence[Step], *, rate: float = 0.2, **options: Any
+) -> StepCase:
+    channels, rates = (2 * key_heads + value_heads) * dim, -rate * normal(value_heads).exp()
+    taps, bias = normal(4, channels) / 2, normal(value_heads, seed=3)
+    op = GatedDelta(key_heads, value_heads, dim, taps, rates, bias, 1e-6)
+    options.setdefault("tolerance", FP16)
+    return StepCase(lambda *xs: gated_delta(op, *xs), [channels, value_heads, value_heads], steps, **options)
+
+
+def one_key_written_hard(index: int, x: Tensor) -> Tensor:
+    """The worst case for the triangular solve: every entry under the diagonal is near 1."""
+    x[:, :64] = x[0, :64].clone() + (6 if index == 2 else 0)
+    return x
+
+
+def decoding(count: int) -> list[Step]:
+    return [([chunk(0, 1, past)], []) for past in range(count)]
+
+
+def cases() -> Iterator[tuple[str, Case]]:
+    yield "delta", delta(2, 4, 32, RAGGED)
+    yield "delta, heads of 128", delta(1, 1, 128, RAGGED, demanding=True)
+    yield "delta, between slots", delta(1, 2, 32, MOVED)
+    yield "delta, steep decay", delta(1, 2, 32, rows(66), rate=30)
+    # Here 64 terms cancel, so even the exact inverse, rounded to fp16, is 1% off.
+    hard = delta(1, 1, 32, rows(130), rate=1e-4, tolerance=2e-2, make_input=one_key_written_hard)
+    yield "delta, one key", hard
+    # A state kept in 16 bits would be off by 1e-3 after its first step.
+    yield "delta, state in fp32", delta(1, 1, 16, decoding(8), rate=1e-4, tolerance=1e-5)
+    yield "delta, past 32-bit offsets", delta(1, 1, 128, RAGGED, far=True, gpu_only=True, memory=11 << 30)

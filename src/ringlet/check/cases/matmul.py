@@ -1,0 +1,100 @@
+"""Packed weights: every type through every method, and the embedding."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ringlet.check.case import FP16, FP32, INT8, Case
+from ringlet.check.inputs import chunk, random_gain, random_matrix, random_rotation, rows
+from ringlet.check.step_case import StepCase
+from ringlet.graph.trace import Rows, embed, linear, norm
+from ringlet.ops.batch import latest_of
+from ringlet.quant import TYPES
+from ringlet.weights import Rotation
+
+BLAS: dict[str, Any] = {"settings": {"matmul": "blas"}}
+SLICED: dict[str, Any] = {"settings": {"matmul": "blas", "blas_scratch_mib": 1}}
+DP4A: dict[str, Any] = {"settings": {"matmul": "packed"}, "target": "sm_75"}
+
+
+def exact_in_int8(index: int, x: Tensor) -> Tensor:
+    x = (40 * x).round().clamp(-127, 127)
+    x[:, ::32] = 127
+    return x
+
+
+def huge(index: int, x: Tensor) -> Tensor:
+    return x * 1e5 + 3000
+
+
+def tiny(index: int, x: Tensor) -> Tensor:
+    return x * 1e-9
+
+
+def product(type_name: str, height: int, width: int, tokens: int, **options: Any) -> StepCase:
+    options.setdefault("tolerance", INT8 if tokens == 1 else FP16)
+    return StepCase(
+        lambda x: linear(x, random_matrix(type_name, height, width)), [width], rows(tokens), **options
+    )
+
+
+def lookup(type_name: str, width: int, rotation: Rotation | None = None) -> StepCase:
+    unread = chunk(0)._replace(tokens=[latest_of(9)])
+    return StepCase(
+        lambda tokens: embed(tokens, random_matrix(type_name, 11, width, rotation)),
+        [],
+        [([unread, chunk(1)], [])],
+    )
+
+
+def wide_logits(**options: Any) -> StepCase:
+    """Merged projections of over 2³¹ elements, whose last columns the next kernel reads in place."""
+
+    def narrow(x: Rows) -> Rows:
+        return norm(linear(x, random_matrix("Q8_0", 64, 64)), random_gain(64))
+
+    def both(x: Rows) -> Rows:
+        linear(x, random_matrix("Q8_0", 263040, 64))
+        return narrow(x)
+
+    return StepCase(
+        both, [64], rows(8192), simplified=narrow, tolerance=FP16, gpu_only=True, memory=10 << 30, **options
+    )
+
+
+def cases() -> Iterator[tuple[str, Case]]:
+    exact: dict[str, Any] = {"make_input": exact_in_int8, "tolerance": FP32, "int8_tolerance": FP32}
+    for name, kind in TYPES.items():
+        width = max(kind.block, 32) * 9  # ends inside a tile and, for blocks of 32, inside a unit
+        yield f"gemv {name}", product(name, 13, width, 1, **exact)
+        yield f"gemm {name}", product(name, 70, width, 3)
+        yield f"blas {name}", product(name, 19, width, 3, **BLAS)
+        yield f"embed {name}", lookup(name, width)
+        if kind.dtype is None:
+            yield f"dp4a {name}", product(name, 5, width, 3, **exact, **DP4A)
+    yield "embed, rotated", lookup("Q2_0", 384, random_rotation(384, 128))
+    yield "gemv, long rows", product("Q2_0", 9, 64 * 150, 1)
+    yield "gemv, many float rows", product("F16", 67, 1100, 1, tolerance=FP32)
+    yield "gemm, ragged tiles", product("Q4_K", 131, 512, 130, demanding=True)
+    yield "gemm, split", product("Q2_0", 20, 64 * 50, 20, settings={"matmul": "packed"})
+    yield "gemm, tiles capped at 96", product("Q4_0", 20, 128, 70, settings={"max_tile": 96})
+    yield "dp4a, ragged tiles", product("Q4_K", 3, 2304, 11, **exact, **DP4A)
+    yield "blas, in slices", product("F16", 150, 2112, 65, **SLICED)
+    yield "blas, unpacked in slices", product("F32", 130, 4096, 2, **SLICED)
+    for method, tokens, options in ("gemv", 1, {}), ("gemm", 17, {}), ("dp4a", 2, DP4A), ("blas", 2, BLAS):
+        for size in huge, tiny:
+            case = product("Q4_0", 9, 1088, tokens, make_input=size, **options)
+            yield f"{method}, {size.__name__} activations", case
+
+    # A race between wgmma and the unpacking showed only on a warm GPU.
+    warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
+    for tokens in 1, 16, 32, 64, 128, 300:
+        for name in TYPES:
+            yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm)
+        yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
+    yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)
+    yield "warm dp4a", product("Q4_K", 2100, 4096, 30, **warm, **DP4A)
+    for method, options in ("gemm", {}), ("dp4a", DP4A), ("blas", BLAS):
+        yield f"{method}, past 32-bit offsets", wide_logits(**options)
+        yield f"{method}, 70,000 tokens", product("Q8_0", 40, 128, 70_000, gpu_only=True, **options)

@@ -1,0 +1,63 @@
+"""Norms and formulas, with the sinks that end them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ringlet.check.case import FP16, INT8, Case
+from ringlet.check.inputs import random_gain, random_matrix, random_rotation, rows
+from ringlet.check.step_case import StepCase
+from ringlet.graph.trace import Rows, linear, norm, sigmoid_gate, swiglu
+from ringlet.ops.elementwise import Elementwise
+from ringlet.ops.sink import Sink
+from ringlet.weights import Rotation
+
+
+def rotated(x: Rows, rotation: Rotation) -> Rows:
+    return x.through(Elementwise(sink=Sink(rotation)))
+
+
+def add_norm(count: int, width: int) -> StepCase:
+    return StepCase(lambda a, b: norm(a + b, random_gain(width)) + (a + b), [width] * 2, rows(count))
+
+
+def add_norm_into_matmuls(count: int, width: int, gain_scale: float = 1) -> StepCase:
+    """The sum is kept, and the norm feeds a rotated matrix and an unrotated one."""
+
+    def function(a: Rows, b: Rows) -> Rows:
+        gain = random_gain(width)
+        gain.weight.mul_(gain_scale)
+        folded = random_matrix("Q2_0", 32, width, random_rotation(width, 64))
+        plain, normed = random_matrix("BF16", 32, width), norm(total := a + b, gain)
+        return linear(normed, folded) + linear(normed, plain) + linear(total, plain)
+
+    return StepCase(function, [width, width], rows(count), tolerance=INT8 if count == 1 else FP16)
+
+
+def gated_heads(count: int) -> StepCase:
+    gain, rotation = random_gain(64), random_rotation(384, 128, regroup=(2, 6))
+    return StepCase(lambda z, o: rotated(swiglu(z, norm(o, gain)), rotation), [384, 384], rows(count))
+
+
+def swiglu_hadamard(width: int, rotation: Rotation) -> StepCase:
+    return StepCase(
+        lambda gate, up: rotated(swiglu(gate, up), rotation),
+        [width] * 2,
+        rows(1),
+        demanding=rotation.block > 1024,
+    )
+
+
+def cases() -> Iterator[tuple[str, Case]]:
+    for count in 1, 18:
+        yield f"norm, {count}", StepCase(lambda x: norm(x, random_gain(1100)), [1100], rows(count))
+        yield f"add + norm, {count}", add_norm(count, 1100)
+        yield f"add + norm into matmuls, {count}", add_norm_into_matmuls(count, 1088)
+        yield f"head norm + swiglu + regroup, {count}", gated_heads(count)
+    yield "add + norm into matmuls, unfused", replace(add_norm_into_matmuls(1, 1088), rules=())
+    yield "head norm + swiglu + regroup, unfused", replace(gated_heads(1), rules=())
+    yield "norm past fp16", add_norm_into_matmuls(2, 128, gain_scale=1e5)
+    yield "sigmoid gate", StepCase(sigmoid_gate, [77, 77], rows(2))
+    yield "swiglu + hadamard 64", swiglu_hadamard(576, Rotation(64))
+    yield "swiglu + hadamard 1024", swiglu_hadamard(3072, random_rotation(3072, 1024))
+    yield "swiglu + hadamard 4096", swiglu_hadamard(4096, random_rotation(4096, 4096))
+    yield "add + norm, 70,000 tokens", replace(add_norm(70_000, 64), gpu_only=True)

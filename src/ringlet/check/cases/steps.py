@@ -1,0 +1,18 @@
+"""Runs of steps for the ops that keep state."""
+
+from ringlet.check.inputs import Step, chunk
+
+# Three sequences in a step for four; chunks that end anywhere; decodes beside prefills.
+RAGGED: list[Step] = [
+    ([], [chunk(0, 70), chunk(3, 1), chunk(1, 2), chunk(2, 64)]),
+    ([chunk(2, 1, 64), chunk(3, 1, 1), chunk(4)], [chunk(0, 131, 70), chunk(1, 1, 2)]),
+    ([chunk(0, 1, 201), chunk(1, 1, 3), chunk(4, 1, 1)], []),
+]
+SHORT: list[Step] = [([], [chunk(0, 5)]), ([chunk(0, 1, 5)], [])]
+CROWD: list[Step] = [([], [chunk(slot, 1 + slot % 2) for slot in range(16)])]
+MOVED: list[Step] = [
+    ([], [chunk(0, 5)]),
+    ([], [chunk(0, 2, 5, write_slot=1)]),
+    ([chunk(1, 1, 7, write_slot=2)], []),
+    ([chunk(2, 1, 8), chunk(0, 1, 5)], []),
+]

@@ -1,0 +1,168 @@
+"""Compiles the cases' kernels for any target, with no GPU, and inspects what comes out.
+
+The work goes to fresh processes: they use every core, and Triton there is free of a driver and of the
+interpreter. They fill Triton's cache on disk, which also readies the kernels for a real GPU.
+"""
+
+import multiprocessing
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ringlet.check.cases import CASES
+from ringlet.device import CPU, Device
+from ringlet.progress import progress
+from ringlet.targets import Target
+
+MOST_WORKERS = 16
+MOST_PROGRAMS = 65535  # on a grid's second and third axes
+
+
+class Compiled(NamedTuple):
+    target: str
+    kernel: str
+    case: str
+    faults: list[str]
+    shared_memory: int = 0
+    barriers: int = 0  # in PTX
+    on_matrix_cores: bool = False
+
+
+@dataclass(frozen=True)
+class OfflineDriver:
+    """As much of a Triton driver as compiling needs."""
+
+    backend: str
+    arch: int | str
+    lanes: int
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget(self.backend, self.arch, self.lanes)
+
+    def get_current_device(self) -> int | str:
+        return self.arch  # a kernel keeps its binaries by device
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+
+class Job(NamedTuple):
+    driver: OfflineDriver
+    device: Device
+    cases: Sequence[str]
+    each_kernel_once: bool = False
+
+
+def pretend(target: Target) -> tuple[OfflineDriver, Device]:
+    driver = OfflineDriver(
+        "cuda" if target.capability else "hip", target.capability or target.name, target.lanes
+    )
+    return driver, Device(
+        CPU.place,
+        target.name,
+        "triton",
+        target.processors,
+        target.shared_memory,
+        target.capability >= 90,
+        target,
+    )
+
+
+def compile_for(targets: Sequence[Target], cases: Sequence[str], *, quick: bool = False) -> list[Compiled]:
+    """`quick` compiles each kernel once for each target, as its most demanding case has it."""
+    names = [name for name in cases if not CASES[name].memory]
+    if quick:
+        names = sorted((n for n in names if not CASES[n].gpu_only), key=lambda n: not CASES[n].demanding)
+        return _work([Job(*pretend(target), names, each_kernel_once=True) for target in targets])
+    return _work([Job(*pretend(target), [name]) for name in names for target in targets])
+
+
+def compile_ahead(device: Device, cases: Sequence[str]) -> None:
+    """For the GPU at hand. What fails to compile is left for its case to report."""
+    import triton
+
+    real = triton.runtime.driver.active.get_current_target()
+    driver, stand_in = (
+        OfflineDriver(real.backend, real.arch, real.warp_size),
+        replace(device, place=CPU.place),
+    )
+    _work([Job(driver, stand_in, [name]) for name in cases if not CASES[name].memory])
+
+
+def _work(jobs: Sequence[Job]) -> list[Compiled]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers, compiled = max(min(cores, len(jobs), MOST_WORKERS), 1), []
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        with progress("Compiling kernels", len(jobs)) as advance:
+            for results in pool.map(_do, jobs):
+                compiled += results
+                advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return compiled
+
+
+def _start_worker() -> None:
+    os.environ["TRITON_INTERPRET"] = "0"
+    torch.set_num_threads(1)
+
+
+def _do(job: Job) -> list[Compiled]:
+    import triton
+
+    from ringlet.ops.kernel import KernelLaunch
+
+    triton.runtime.driver.set_active(job.driver)
+    compiled: dict[object, Compiled] = {}
+    for case in job.cases:
+        for launch in CASES[case].launches(job.device):
+            key = launch.name if job.each_kernel_once else launch
+            if isinstance(launch, KernelLaunch) and key not in compiled:
+                compiled[key] = _compile(launch, job.device.target, case)
+    return list(compiled.values())
+
+
+def _compile(launch: Any, target: Target, case: str) -> Compiled:
+    try:
+        kernel = launch.compile()
+    except Exception as error:  # Triton raises many kinds, and one kernel's failure must not hide the rest
+        cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
+        return Compiled(target.name, launch.name, case, [f"does not compile: {cause}"])
+    code, instruction = kernel.asm.get("ptx") or kernel.asm["amdgcn"], target.matrix_instruction
+    faults = list(find_faults(launch, kernel, target))
+    on_matrix_cores = bool(instruction and instruction in code)
+    return Compiled(
+        target.name,
+        launch.name,
+        case,
+        faults,
+        kernel.metadata.shared,
+        code.count("bar.sync"),
+        on_matrix_cores,
+    )
+
+
+def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:
+    code, instruction = kernel.asm.get("ptx") or kernel.asm["amdgcn"], target.matrix_instruction
+    if kernel.metadata.shared > target.shared_memory:
+        yield f"needs {kernel.metadata.shared} bytes of shared memory, of {target.shared_memory}"
+    if max(launch.grid[1:], default=0) > MOST_PROGRAMS:
+        yield f"has the grid {launch.grid}"
+    if instruction and instruction not in code and re.search(r"tt\.dot .*xb?f16>", kernel.asm["ttir"]):
+        yield f"multiplies 16-bit tiles without {instruction}"
+    if launch.options.get("launch_pdl") and "griddepcontrol.wait" not in code:
+        yield "overlaps the launch before it, and never awaits it"
+    if 0 < target.capability < 80 and re.search(r"\.bf16", code):
+        yield "uses bf16 instructions"
+    if target.capability and launch.name in ("packed_gemv", "dp4a_gemm") and "dp4a.u32" not in code:
+        yield "multiplies int8 without dp4a"
+    if launch.name == "gemm" and re.search(r"wgmma\.wait_group\S* +[1-9]", code):
+        yield "leaves wgmma reading registers that the next turn overwrites"

@@ -1,0 +1,65 @@
+"""Seeded inputs for the cases."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ringlet.ops.batch import Chunk, count_pages
+from ringlet.ops.matrix import Matrix
+from ringlet.ops.norm import Gain
+from ringlet.quant import TYPES, Packed, Planes, quantize
+from ringlet.weights import Rotation
+
+SLOTS, PAGES_EACH = 20, 10
+
+Step = tuple[Sequence[Chunk], Sequence[Chunk]]  # its decodes, and its prefills
+
+
+def normal(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+@cache
+def random_packed(type_name: str, rows: int, width: int, seed: int = 0) -> Packed:
+    """Every code and integer scale occurs, and a row has about unit length."""
+    kind, generator = TYPES[type_name], torch.Generator().manual_seed(seed)
+    if kind.dtype is not None:
+        return quantize(normal(rows, width, seed=seed) * width**-0.5, type_name)
+    size = rows, kind.nbytes(width)
+    planes = kind.split(torch.randint(256, size, dtype=torch.uint8, generator=generator))
+
+    def with_scales(size: float) -> Planes:
+        scales, mins = size * (0.75 + torch.rand(2, *planes.scales.shape, generator=generator) / 2)
+        mins *= 2 ** (kind.bits - 1)  # which centres the weights on zero
+        return planes._replace(scales=scales.half(), mins=mins.half() if kind.has_min else None)
+
+    length = float(Packed(kind, kind.join(with_scales(1.0)))[:8].dequantize().norm(dim=-1).mean())
+    return Packed(kind, kind.join(with_scales(1 / length)))
+
+
+def random_matrix(
+    type_name: str, rows: int, width: int, rotation: Rotation | None = None, seed: int = 0
+) -> Matrix:
+    return Matrix((random_packed(type_name, rows, width, seed),), rotation)
+
+
+def random_rotation(width: int, block: int, regroup: tuple[int, int] | None = None) -> Rotation:
+    return Rotation(block, normal(width, seed=7).sign().to(torch.int8).numpy().tobytes(), regroup)
+
+
+def random_gain(width: int, seed: int = 0) -> Gain:
+    return Gain(1 + 0.3 * normal(width, seed=seed), 1e-6)
+
+
+def chunk(slot: int, count: int = 1, past: int = 0, *, write_slot: int | None = None) -> Chunk:
+    """A slot's pages are neither in order nor side by side."""
+    pages = [page * SLOTS + slot for page in reversed(range(max(count_pages(past + count), PAGES_EACH)))]
+    tokens = [(7 * position + slot) % 11 for position in range(past, past + count)]
+    return Chunk(tokens, past, pages, slot, slot if write_slot is None else write_slot)
+
+
+def rows(count: int) -> list[Step]:
+    """One step of this many rows. One row is a decode."""
+    return [([chunk(0)], [])] if count == 1 else [([], [chunk(0, count)])]

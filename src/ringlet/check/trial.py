@@ -1,0 +1,52 @@
+"""Runs a case and judges it: as it is, and with one kernel's output doubled."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ringlet.check.case import Case, relative_error
+from ringlet.check.watch import run_doubled, watching
+from ringlet.device import Device
+
+
+class Outcome(NamedTuple):
+    error: float
+    tolerance: float
+    kernels: list[str]  # that served it, in the order of their first launches
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def obstacle(case: Case, device: Device) -> str | None:
+    if case.gpu_only and not device.is_gpu:
+        return "needs a GPU"
+    if case.memory and case.memory > device.free_memory():
+        return f"needs {case.memory >> 30} GiB free"
+    return None
+
+
+def attempt(case: Case, device: Device, doubles: Callable[[str], bool] | None = None) -> Outcome:
+    """`doubles` picks, by name, the kernels whose output to double."""
+    served: list[str] = []
+
+    def serve(launch: Any, run: Callable[[], None]) -> None:
+        served.append(launch.name)
+        if doubles and doubles(launch.name):
+            run_doubled(launch, run)
+        else:
+            run()
+
+    with watching(serve):
+        actual = case.run(device, eagerly=doubles is not None)
+    tolerance = max(case.tolerance, case.int8_tolerance) if "dp4a_gemm" in served else case.tolerance
+    return Outcome(relative_error(actual, case.expected), tolerance, list(dict.fromkeys(served)))
+
+
+def mutate(case: Case, device: Device) -> Iterator[tuple[str | None, Outcome]]:
+    """The case with each kernel that serves it doubled in turn, which must fail. First, under None, with
+    every other kernel doubled, which must pass."""
+    serving = list(dict.fromkeys(launch.name for launch in case.launches(device)))
+    yield None, attempt(case, device, lambda name: name not in serving)
+    for kernel in serving:
+        yield kernel, attempt(case, device, kernel.__eq__)

@@ -1,0 +1,48 @@
+"""Sees, withholds or spoils launches from outside, so that no kernel needs a switch for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+# Gets each launch in place of running it, and the function that would have run it.
+Watcher = Callable[[Any, Callable[[], None]], None]
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    def diverted(run: Callable[[Any], None]) -> Callable[[Any], None]:
+        return lambda launch: watcher(launch, lambda: run(launch))
+
+    with ExitStack() as patches:
+        if find_spec("triton"):
+            from ringlet.ops.kernel import BlasLaunch, KernelLaunch
+
+            for kind in KernelLaunch, BlasLaunch:
+                patches.enter_context(patch.object(kind, "__call__", diverted(kind.__call__)))
+        yield
+
+
+def run_doubled(launch: Any, run: Callable[[], None]) -> None:
+    """A launch's output is whatever it changes: its floats or, if it writes none, its integers."""
+    arguments = list(_tensors(launch.args))
+    before = [x.clone() for x in arguments]
+    run()
+    changes = [(x, (x != old) & ~x.isnan()) for x, old in zip(arguments, before, strict=True)]
+    outputs = [(x, changed) for x, changed in changes if changed.any()]
+    floats = [(x, changed) for x, changed in outputs if x.is_floating_point()]
+    # All are read before any is written, since two arguments may be the same memory.
+    for x, doubled in [(x, torch.where(changed, 2 * x, x)) for x, changed in floats or outputs]:
+        x.copy_(doubled)
+
+
+def _tensors(argument: object) -> Iterator[Tensor]:
+    if isinstance(argument, Tensor):
+        yield argument
+    elif isinstance(argument, tuple):
+        for member in argument:
+            yield from _tensors(member)

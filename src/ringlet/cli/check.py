@@ -1,0 +1,70 @@
+"""`ringlet check`."""
+
+import os
+from contextlib import nullcontext
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.errors import DeviceError, InputError
+from ringlet.targets import TARGETS
+
+
+def check(
+    names: Annotated[
+        list[str] | None,
+        Argument(metavar="[NAME]...", help="Only the cases with one of these in their name."),
+    ] = None,
+    device: Annotated[
+        str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N or interpreter.")
+    ] = "auto",
+    imitate: Annotated[
+        str | None, Option("--as", metavar="TARGET", help=f"Take the choices of {', '.join(TARGETS)}.")
+    ] = None,
+    mutate: Annotated[
+        bool, Option("--mutate", help="Double each kernel's output in turn; just its cases must fail.")
+    ] = False,
+    targets: Annotated[
+        bool, Option("--targets", help="Compile for every target, or for that of --as. Needs no GPU.")
+    ] = False,
+    quick: Annotated[
+        bool, Option("--quick", help="With --targets: each kernel once for each target.")
+    ] = False,
+    list_names: Annotated[bool, Option("--list", help="Print the names of the cases.")] = False,
+) -> None:
+    """Run every kernel on this machine against a float64 reference."""
+    if imitate and imitate not in TARGETS:
+        raise InputError(f"There is no target {imitate!r}. Choose one of {', '.join(TARGETS)}.")
+    if targets and mutate:
+        raise InputError("--targets runs nothing, so there is nothing to mutate. Give one of the two.")
+    if quick and not targets:
+        raise InputError("--quick shortens --targets. Add that, or name some cases.")
+    if (targets or mutate or device == "interpreter") and not find_spec("triton"):
+        raise DeviceError("This needs Triton; run `pip install triton`.")
+    if targets:
+        os.environ.pop("RINGLET_IMITATE", None)
+    elif imitate:
+        os.environ["RINGLET_IMITATE"] = imitate
+
+    from ringlet.check.cases import select
+    from ringlet.check.interpreter import interpreting
+    from ringlet.check.report import check_mutations, check_targets, check_values
+    from ringlet.device import pick_device
+
+    cases = select(names or [])
+    if list_names:
+        print(*cases, sep="\n")
+        return
+    with clean_exit_on_signals():
+        if targets:
+            passed = check_targets(cases, [TARGETS[imitate]] if imitate else [*TARGETS.values()], quick=quick)
+        else:
+            found = pick_device("cpu" if device == "interpreter" else device)
+            interprets = not found.is_gpu and device != "cpu" and find_spec("triton")
+            if (mutate or imitate) and not (found.is_gpu or interprets):
+                raise InputError("The CPU runs no GPU kernels. Use a GPU, or --device interpreter.")
+            with interpreting() if interprets else nullcontext(found) as chosen:
+                passed = (check_mutations if mutate else check_values)(cases, chosen)
+    raise Exit(0 if passed else 1)
