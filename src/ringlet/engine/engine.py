@@ -93,9 +93,7 @@ class Engine:
         except BaseException:
             # A step cut short leaves the caches unknown. Every sequence starts over from its tokens.
             self._queued = None
-            self._scheduler.preempt_all()
-            for request in self._scheduler.waiting:
-                request.unread = 0
+            self._scheduler.start_over()
             raise
 
     def cancel(self, request: Request) -> None:

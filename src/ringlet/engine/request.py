@@ -1,6 +1,7 @@
 """One sequence: its tokens so far, and how much of it the device holds."""
 
 import random
+import secrets
 from collections.abc import Collection, Sequence
 from typing import Literal
 
@@ -23,7 +24,7 @@ class Request:
         self.cached = 0  # tokens in the device's caches
         self.slot = -1
         self.pages: list[int] = []
-        self._random = random.Random(None if sampling.seed is None else str(sampling.seed))
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
 
     @property
     def length(self) -> int:
@@ -38,13 +39,14 @@ class Request:
         return Chunk(self._span(past, self.cached), past, tuple(self.pages), self.slot, self.slot)
 
     def take_draw(self) -> Draw:
-        """Each request has its own random numbers, so its neighbours in a batch do not change its text."""
+        """Its random number depends on the seed and its place alone, not on neighbours or restarts."""
         s = self.sampling
         first = 0 if s.repeat_last_n < 0 else max(self.length - s.repeat_last_n, 0)
         history = self._span(first, self.length) if s.penalizes else []
+        uniform = random.Random(f"{self._seed} {self.length}").random()
         self.unread += 1
         return Draw(
-            self.slot, history, self._random.random(), s.temperature, max(s.top_k, 0), s.top_p, s.min_p,
+            self.slot, history, uniform, s.temperature, max(s.top_k, 0), s.top_p, s.min_p,
             s.repeat_penalty, s.presence_penalty, s.frequency_penalty,
         )  # fmt: skip
 

@@ -19,10 +19,18 @@ class Scheduler:
     """First come, first served. When pages run out the youngest sequence frees its own and starts over."""
 
     def __init__(self, *, pages: int, slots: int, prefill_tokens: int) -> None:
-        self.free_pages, self.free_slots = list(range(pages))[::-1], list(range(slots))[::-1]
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
-        self._prefill_tokens = prefill_tokens
+        self._pages, self._slots, self._prefill_tokens = pages, slots, prefill_tokens
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Forgets all that the device holds or was asked to draw. It trusts no list of what is free."""
+        self.free_pages, self.free_slots = list(range(self._pages))[::-1], list(range(self._slots))[::-1]
+        self.waiting = deque(r for r in dict.fromkeys([*self.running, *self.waiting]) if not r.finish_reason)
+        self.running = []
+        for request in self.waiting:
+            request.slot, request.pages, request.cached, request.unread = -1, [], 0, 0
 
     def schedule(self) -> Step | None:
         for request in list(self.running):

@@ -31,7 +31,8 @@ def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
 
 def decode_tile(group: int, q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
     queries = max(next_power_of_2(group), 16)
-    tiles = [Tile(queries, 64, 4, 2), Tile(queries, 32, 4, 2), Tile(queries, 16, 4, 1)]
+    stages = 3 if k.BITS and v.BITS else 2  # as many as leave room for two programs on a processor
+    tiles = [Tile(queries, 64, 4, stages), Tile(queries, 32, 4, 2), Tile(queries, 16, 4, 1)]
     return _first_that_fits(tiles, q, k, v, device)
 
 

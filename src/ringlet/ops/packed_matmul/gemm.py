@@ -55,18 +55,15 @@ def gemm(
     live = tl.load(Live)
     await_previous()
     if first_token < live:
-        ours = first_token + tl.arange(0, TOKENS)[None, :]
-        token, row = tl.minimum(ours, live - 1), tl.minimum(rows, w.rows - 1)
+        token, row = first_token + tl.arange(0, TOKENS)[None, :], tl.minimum(rows, w.rows - 1)
         total = tl.zeros([ROWS, TOKENS], tl.float32)
         for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
             columns = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-            if w.WIDTH % DEPTH:
-                x = tl.load(X + token * w.WIDTH + columns, columns < w.WIDTH, 0.0)
-            else:
-                x = tl.load(X + token * w.WIDTH + columns)
+            inside = (token < live) & (columns < w.WIDTH) if w.WIDTH % DEPTH else token < live
+            x = tl.load(X + token * w.WIDTH + columns, inside, 0.0)
             total = settle(tl.dot(load_tile(w, row, step, DEPTH), x, total))
-        out = Y + (split * tokens + ours).to(tl.int64) * w.rows + rows
-        tl.store(out, total * tl.load(Scales + token), (ours < live) & (rows < w.rows))
+        out = Y + (split * tokens + token).to(tl.int64) * w.rows + rows
+        tl.store(out, total * tl.load(Scales + token, token < live), (token < live) & (rows < w.rows))
 
 
 @triton.jit

@@ -1,0 +1,124 @@
+import dataclasses
+
+import pytest
+import torch
+
+from benchmarks import synth_gguf
+from ringlet import DeviceError, InputError, ModelError
+from ringlet.device import CPU, Device, pick_device
+from ringlet.engine import Engine, Sampling
+from ringlet.engine.budget import RESERVE, fit
+from ringlet.engine.plan import Plan
+from ringlet.engine.runner import Runner
+from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
+from ringlet.settings import CACHE_TYPE_NAMES, Settings
+from ringlet.weights import WeightFile
+from tests.support.model_files import PROMPT, Converted, mean_kl
+
+SEEDED = Sampling(seed=1, repeat_penalty=1.2)
+PROMPTS = [PROMPT[:60], PROMPT[5:66], PROMPT[9:71]]  # their replies cross into a second page
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return WeightFile(Converted("qwen35").write(tmp_path_factory.mktemp("engine")))
+
+
+def replies(engine, prompts, between_steps=lambda: None):
+    requests = [engine.submit(prompt, SEEDED, max_tokens=8) for prompt in prompts]
+    while engine.busy:
+        engine.step()
+        between_steps()
+    return [request.tokens for request in requests]
+
+
+@pytest.fixture(scope="module")
+def cold(file):
+    return [replies(Engine(file, CPU, context=128), [prompt])[0] for prompt in PROMPTS]
+
+
+def test_no_state_leaks_between_requests_in_turn_or_together(file, cold):
+    engine = Engine(file, CPU, context=128)
+    assert [replies(engine, [prompt])[0] for prompt in PROMPTS] == cold
+    assert replies(engine, PROMPTS * 6) == cold * 6  # more than the pages hold
+
+
+def test_logits_between_steps_disturb_no_reply(file, cold):
+    engine = Engine(file, CPU, context=128)
+    assert replies(engine, PROMPTS[:1], lambda: engine.logits([1, 2, 3])) == cold[:1]
+
+
+def test_a_step_that_is_cut_short_loses_nothing(file, cold, monkeypatch):
+    engine = Engine(file, CPU, context=128)
+    request = engine.submit(PROMPTS[0], SEEDED, max_tokens=8)
+    engine.step()
+    with monkeypatch.context() as patch, pytest.raises(DeviceError, match="ran out of memory"):
+        patch.setattr(Runner, "draw", lambda *_: (_ for _ in ()).throw(torch.OutOfMemoryError()))
+        engine.step()
+    while engine.busy:
+        engine.step()
+    assert request.tokens == cold[0]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_that_runs_ahead_draws_what_its_logits_say(file):
+    engine = Engine(file, pick_device("cuda"), context=128)
+    requests = [engine.submit(prompt, Sampling(temperature=0), max_tokens=20) for prompt in PROMPTS * 6]
+    while engine.busy:
+        engine.step()
+    for prompt, request in zip(PROMPTS * 6, requests, strict=True):
+        logits = engine.logits(prompt + request.tokens)[len(prompt) - 1 : -1]
+        assert len(request.tokens) == 20
+        assert (logits.amax(1) - logits[range(20), request.tokens]).max() < 0.01 * logits.std()
+
+
+def test_the_context_bounds_prompt_and_reply(file):
+    engine = Engine(file, CPU, context=64)
+    assert [len(reply) for reply in replies(engine, [PROMPT[:60], PROMPT[:63]])] == [4, 1]
+    with pytest.raises(InputError, match="64 tokens, and the context of 64 has room for 63"):
+        engine.submit(PROMPT[:64], SEEDED)
+
+
+def test_cache_types_shrink_the_cache_at_a_small_cost(file):
+    packed = dataclasses.replace(CPU, settings=Settings(cache_type_k="q8_0", cache_type_v="q5_1"))
+    assert Plan(file, packed).page_bytes / Plan(file, CPU).page_bytes == (8.5 + 6) / 64
+    assert 0 < mean_kl(*(Engine(file, device, context=128).logits(PROMPT) for device in (CPU, packed))) < 0.01
+    assert tuple(CACHE_TYPES) == CACHE_TYPE_NAMES
+
+
+@pytest.fixture(scope="module")
+def synthetic(tmp_path_factory):
+    path = tmp_path_factory.mktemp("budget") / "model.gguf"
+    synth_gguf.write(path, synth_gguf.SHAPES["qwen35-tiny"], "Q2_0", 0, 0)
+    return WeightFile(path)
+
+
+def test_the_default_context_is_what_fits(synthetic, monkeypatch):
+    plan, free = Plan(synthetic, CPU), RESERVE + (100 << 20)
+    monkeypatch.setattr(Device, "free_memory", lambda self: free)
+    budget = fit(plan, CPU, None, None)
+    arenas = 4 * sum(plan.arena_sizes(budget.slots, budget.prefill_tokens))
+    used = (
+        RESERVE + plan.weight_bytes + arenas + budget.pages * plan.page_bytes + budget.slots * plan.slot_bytes
+    )
+    assert free - (1 << 20) < used <= free
+    with pytest.raises(DeviceError, match=r"Too little memory.* ask for a context of \d+ tokens or less"):
+        fit(plan, CPU, 2 * budget.context, None)
+    free = 1 << 40
+    assert fit(plan, CPU, None, None).context == plan.trained_context
+    free = plan.weight_bytes
+    with pytest.raises(DeviceError, match=r"Too little memory.* choose a smaller file"):
+        fit(plan, CPU, None, None)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"blk.3.attn_q.bias": (1024,)}, "the tensor 'blk.3.attn_q.bias'"),
+        ({"blk.0.ssm_a": (1, 6)}, r"blk.0.ssm_a in the shape \(1, 6\)"),
+    ],
+)
+def test_a_tensor_that_does_not_belong_is_named(synthetic, shapes, message, monkeypatch):
+    monkeypatch.setattr(synthetic, "shapes", synthetic.shapes | shapes)
+    with pytest.raises(ModelError, match=message):
+        Plan(synthetic, CPU)

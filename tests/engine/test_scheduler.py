@@ -1,0 +1,85 @@
+"""The scheduler against a pretend device, whose next token is a hash of all that its caches hold."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ringlet.engine import Request, Sampling
+from ringlet.engine.scheduler import Scheduler
+from ringlet.ops.batch import MAX_PREFILLS, PAGE
+
+END = 0
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 50
+
+
+def alone(prompt, max_tokens):
+    reply = []
+    while len(reply) < max_tokens and (token := next_token(prompt + reply)) != END:
+        reply.append(token)
+    return reply
+
+
+class PretendDevice:
+    def __init__(self):
+        self.cells, self.states, self.latest = {}, {}, {}
+
+    def run(self, step):
+        seen = {}
+        for chunk in step.decodes + step.prefills:
+            tokens = [self.latest[-1 - token] if token < 0 else token for token in chunk.tokens]
+            cells = [(chunk.pages[at // PAGE], at % PAGE) for at in range(chunk.past + len(tokens))]
+            self.cells.update(zip(cells[chunk.past :], tokens, strict=True))
+            self.states[chunk.write_slot] = (self.states[chunk.read_slot] if chunk.past else []) + tokens
+            seen[chunk.write_slot] = [self.cells[cell] for cell in cells]
+            assert seen[chunk.write_slot] == self.states[chunk.write_slot]
+        self.latest |= {draw.slot: next_token(seen[draw.slot]) for draw in step.draws.values()}
+        return {request: self.latest[draw.slot] for request, draw in step.draws.items()}
+
+
+@given(
+    jobs=st.lists(
+        st.tuples(st.integers(1, 130), st.integers(1, 60), st.integers(0, 20)), min_size=1, max_size=20
+    ),
+    pages=st.integers(3, 30),
+    slots=st.integers(1, 20),
+    prefill_tokens=st.sampled_from([16, 100, 2048]),
+)
+def test_each_request_gets_its_own_text_and_returns_all_memory(jobs, pages, slots, prefill_tokens):
+    scheduler, device = Scheduler(pages=pages, slots=slots, prefill_tokens=prefill_tokens), PretendDevice()
+    prompts = [[i + 1] * length for i, (length, _, _) in enumerate(jobs)]
+    requests = [Request(prompt, Sampling(), job[1], {END}) for prompt, job in zip(prompts, jobs, strict=True)]
+    unread = {}
+    for time in range(10_000):
+        scheduler.waiting += [request for request, job in zip(requests, jobs, strict=True) if job[2] == time]
+        if step := scheduler.schedule():
+            assert len(step.prefills) <= MAX_PREFILLS
+            assert sum(len(chunk.tokens) for chunk in step.prefills) <= prefill_tokens
+        drawn, unread = unread, device.run(step) if step else {}  # read one step late, as on a GPU
+        for request, token in drawn.items():
+            if not request.finish_reason:
+                request.accept(token)
+            if request.finish_reason:
+                scheduler.remove(request)
+        if all(request.finish_reason for request in requests):
+            break
+    assert [r.tokens for r in requests] == [alone(p, job[1]) for p, job in zip(prompts, jobs, strict=True)]
+    assert (sorted(scheduler.free_pages), sorted(scheduler.free_slots)) == ([*range(pages)], [*range(slots)])
+
+
+def test_a_long_prompt_does_not_hold_up_a_decode():
+    scheduler = Scheduler(pages=9, slots=2, prefill_tokens=100)
+    short, long = Request([1, 2], Sampling(), 5, ()), Request([3] * 300, Sampling(), 5, ())
+    scheduler.waiting += [short, long]
+    scheduler.schedule()
+    step = scheduler.schedule()
+    assert [(chunk.past, len(chunk.tokens)) for chunk in step.decodes + step.prefills] == [(2, 1), (98, 100)]
+    assert list(step.draws) == [short]
+
+
+def test_penalties_look_back_over_prompt_reply_and_the_unread_token():
+    request = Request([5, 6, 7], Sampling(repeat_penalty=1.1, repeat_last_n=3), 9, ())
+    request.slot = 2
+    assert request.take_draw().history == [5, 6, 7]
+    assert request.take_draw().history == [6, 7, -3]
