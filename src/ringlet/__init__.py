@@ -21,12 +21,13 @@ __all__ = [
     "RingletError",
     "__version__",
     "load",
+    "nn",
     "ops",
     "quantize",
 ]
 
 if TYPE_CHECKING:
-    from ringlet import ops
+    from ringlet import nn, ops
     from ringlet.llm import Model, Reply, load
     from ringlet.ops.public.packed_tensor import PackedTensor, quantize
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.nn.functional import silu
 
 from ringlet import ops
 from ringlet.ops.public import launching
@@ -59,3 +60,22 @@ def test_the_fallback_is_announced_once(kernel_place, capsys):
     for _ in range(2):
         ops.fwht(torch.ones(16384, device=kernel_place))
     assert capsys.readouterr().err.count("falling back") == 1
+
+
+@every_dtype
+@pytest.mark.parametrize("width, block", [(576, 64), (8192, None), (16384, None)])
+def test_swiglu_of_two_halves_and_its_gradients(width, block, dtype, place):
+    fused, signs, size = normal(3, 2 * width).to(dtype), random_signs(width), block or width
+    ours, theirs, grad = fused.to(place).requires_grad_(), exact(fused).requires_grad_(), normal(3, width, seed=1)
+    y = ops.swiglu_fwht(*ours.chunk(2, -1), block=block, signs=signs.to(place))
+    gate, up = theirs.chunk(2, -1)
+    expected = sylvester(silu(gate) * up * signs, size) * size**-0.5
+    y.backward(grad.to(y)), expected.backward(exact(grad))
+    assert error(y, expected) < TOLERANCES[dtype]
+    assert error(ours.grad, theirs.grad) < TOLERANCES[dtype]
+
+
+def test_a_product_past_fp16_is_not_rounded(place):
+    gate = torch.zeros(64, dtype=torch.float16, device=place)
+    gate[0] = 400
+    assert ops.swiglu_fwht(gate, gate).tolist() == [400 * 400 / 8] * 64

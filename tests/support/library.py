@@ -12,7 +12,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def exact(x):
-    return x.detach().to("cpu", torch.float64)
+    return x.detach().to("cpu", torch.float64, copy=True)
 
 
 def error(actual, expected):
@@ -36,3 +36,37 @@ def sylvester(x, block):
 
 def random_signs(width):
     return normal(width, seed=7).sign()
+
+
+def lower_triangular(count, n):
+    diagonal = (1 + normal(count, n, seed=2).abs()) * normal(count, n, seed=3).sign()
+    return normal(count, n, n).tril(-1) * n**-0.5 + diagonal.diag_embed()
+
+
+def delta_inputs(batch, tokens, key_heads, value_heads, key_dim, value_dim, dtype=torch.float32):
+    """q, k, v, g and beta. The decay is slow, so that the first state still counts at the end."""
+    q, k = (normal(batch, tokens, key_heads, key_dim, seed=seed).to(dtype) for seed in (1, 2))
+    v = normal(batch, tokens, value_heads, value_dim, seed=3).to(dtype)
+    g, beta = (normal(batch, tokens, value_heads, seed=seed).sigmoid() for seed in (4, 5))
+    return q, k, v, -0.03 * g, beta.to(dtype)
+
+
+def recurrence(
+    q, k, v, g, beta, *, scale=None, initial_state=None, use_qk_l2norm_in_kernel=False, cu_seqlens=None
+):
+    """The gated delta rule as its paper states it, in float64."""
+    batch, tokens, heads, value_dim = v.shape
+    edges = [i * tokens for i in range(batch + 1)] if cu_seqlens is None else cu_seqlens.tolist()
+    q, k, v, g, beta = (exact(x).flatten(0, 1) for x in (q, k, v, g, beta))
+    if use_qk_l2norm_in_kernel:
+        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    q, k = (x[:, torch.arange(heads) // (heads // x.shape[1])] for x in (q * (scale or q.shape[-1] ** -0.5), k))
+    out, states = torch.zeros_like(v), v.new_zeros(len(edges) - 1, heads, q.shape[-1], value_dim)
+    if initial_state is not None:
+        states += exact(initial_state)
+    for state, start, stop in zip(states, edges, edges[1:], strict=False):
+        for t in range(start, stop):
+            state *= g[t, :, None, None].exp()
+            state += torch.einsum("h,hk,hv->hkv", beta[t], k[t], v[t] - torch.einsum("hkv,hk->hv", state, k[t]))
+            out[t] = torch.einsum("hkv,hk->hv", state, q[t])
+    return out.view(batch, tokens, heads, value_dim), states

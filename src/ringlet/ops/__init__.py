@@ -7,11 +7,16 @@ operations of a step, each with a PyTorch reference and Triton kernels, and are 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["attention", "fwht"]
+__all__ = ["add_rms_norm", "attention", "fwht", "gated_delta_rule", "matmul", "solve_tri", "swiglu_fwht"]
 
 if TYPE_CHECKING:
+    from ringlet.ops.public.add_rms_norm import add_rms_norm
     from ringlet.ops.public.attention import attention
     from ringlet.ops.public.fwht import fwht
+    from ringlet.ops.public.gated_delta_rule import gated_delta_rule
+    from ringlet.ops.public.matmul import matmul
+    from ringlet.ops.public.solve_tri import solve_tri
+    from ringlet.ops.public.swiglu_fwht import swiglu_fwht
 else:
 
     def __getattr__(name: str) -> object:

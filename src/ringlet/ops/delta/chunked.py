@@ -8,15 +8,36 @@ S = exp(G[-1]) S + (exp(G[-1] - G) K)ᵀ N                                      
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ringlet.ops.batch_gpu import load_span, locate_tile
-from ringlet.ops.delta.inputs import Shape
+from ringlet.device import Device
 from ringlet.ops.intrinsics import await_previous, release_next
+from ringlet.ops.kernel import KernelLaunch
+from ringlet.ops.op import Launch
+from ringlet.ops.solve.inverse import invert_unit_lower
+from ringlet.ops.strided import Strided
 
-CHUNK_BITS = tl.constexpr(6)
 CHUNK = tl.constexpr(64)
+
+Buffer = tuple[tuple[int, ...], torch.dtype]
+
+
+class Heads(NamedTuple):
+    """q, k (both fp16) and v are `[rows, heads * dim]`, the gates `[rows, value heads]`."""
+
+    q: Strided
+    k: Strided
+    v: Strided
+    decay: Any
+    beta: Any
+    KEY_HEADS: tl.constexpr
+    VALUE_HEADS: tl.constexpr
+    KEY_DIM: tl.constexpr
+    VALUE_DIM: tl.constexpr
+    GROUPED: tl.constexpr  # value heads that share a key head are neighbours; otherwise they are tiled
 
 
 class Solved(NamedTuple):
@@ -28,86 +49,149 @@ class Solved(NamedTuple):
     g: Any
 
 
-@triton.jit
-def invert_unit_lower(a: tl.tensor) -> tl.tensor:
-    """(I + a)⁻¹ in fp16 for a strictly lower `a`, by forward substitution on blocks that double in size:
+class States(NamedTuple):
+    """fp32 `[slots, value heads, ...]`, or None. The steps say whether keys or values come last."""
 
-    [[X, 0], [C, Y]]⁻¹ has the corner -Y⁻¹ C X⁻¹, and one product makes every such corner of a size.
-    """
-    distance = tl.arange(0, CHUNK)[:, None] ^ tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(distance == 0, 1.0, tl.where(distance == 1, -a, 0.0)).to(tl.float16)
-    for level in tl.static_range(1, CHUNK_BITS):
-        corners = tl.where(distance >> level == 1, a, 0.0).to(tl.float16)
-        inverse -= tl.dot(tl.dot(inverse, corners).to(tl.float16), inverse).to(tl.float16)
-    return inverse
+    before: Any
+    after: Any
+    KEY_STEP: tl.constexpr
+    VALUE_STEP: tl.constexpr
 
 
 @triton.jit
 def _load_head(
-    QKV: tl.tensor, shape: Shape, rows: tl.tensor, head: tl.tensor, inside: tl.tensor
+    x: Strided, rows: tl.tensor, head: tl.tensor, inside: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
-    at = rows[:, None] * shape.CHANNELS + head * shape.DIM + tl.arange(0, shape.DIM)[None, :]
-    return tl.load(QKV + at, inside[:, None], 0.0)
+    at = rows[:, None] * x.STRIDE + head * DIM + tl.arange(0, DIM)[None, :]
+    values = tl.load(x.start + at, inside[:, None], 0.0)
+    return values if values.dtype == tl.float16 else values.to(tl.float32).to(tl.float16)
 
 
 @triton.jit
-def solve_chunks(
-    QKV: tl.tensor, Decay: tl.tensor, Beta: tl.tensor, shape: Shape, Prefills: tl.tensor, solved: Solved
-) -> None:
+def _load_keys(
+    heads: Heads, rows: tl.tensor, head: tl.tensor, inside: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The q and k that a value head reads."""
+    ours = head // (heads.VALUE_HEADS // heads.KEY_HEADS) if heads.GROUPED else head % heads.KEY_HEADS
+    q = _load_head(heads.q, rows, ours, inside, heads.KEY_DIM)
+    return q, _load_head(heads.k, rows, ours, inside, heads.KEY_DIM)
+
+
+@triton.jit
+def solve_chunks(heads: Heads, sequences: Any, LOCATE_TILE: tl.constexpr, solved: Solved) -> None:
+    """`LOCATE_TILE` reads `sequences`, which are a step's prefill chunks or a caller's."""
     head = tl.program_id(1)
     release_next()
-    span, first = locate_tile(Prefills, tl.program_id(0), CHUNK)
+    span, first = LOCATE_TILE(sequences, tl.program_id(0), CHUNK)
     await_previous()
     if first < span.tokens:
         i = tl.arange(0, CHUNK)
         rows, inside = (span.row + first + i).to(tl.int64), first + i < span.tokens
-        at = rows * shape.VALUE_HEADS + head
-        q = _load_head(QKV, shape, rows, head % shape.KEY_HEADS, inside)
-        k = _load_head(QKV, shape, rows, shape.KEY_HEADS + head % shape.KEY_HEADS, inside)
-        v = _load_head(QKV, shape, rows, 2 * shape.KEY_HEADS + head, inside)
-        g, beta = tl.cumsum(tl.load(Decay + at, inside, 0.0), 0), tl.load(Beta + at, inside, 0.0)
+        at = rows * heads.VALUE_HEADS + head
+        q, k = _load_keys(heads, rows, head, inside)
+        v = _load_head(heads.v, rows, head, inside, heads.VALUE_DIM)
+        g = tl.cumsum(tl.load(heads.decay + at, inside, 0.0).to(tl.float32), 0)
+        beta = tl.load(heads.beta + at, inside, 0.0).to(tl.float32)
         gamma = tl.exp(tl.where(i[:, None] >= i[None, :], g[:, None] - g[None, :], -float("inf")))
         tl.store(solved.g + at, g, inside)
-        tl.store(solved.p + at[:, None] * CHUNK + i[None, :], gamma * tl.dot(q, tl.trans(k)), inside[:, None])
-        t = invert_unit_lower(
-            tl.where(i[:, None] > i[None, :], beta[:, None] * gamma * tl.dot(k, tl.trans(k)), 0.0)
-        )
-        at = at[:, None] * shape.DIM + tl.arange(0, shape.DIM)[None, :]
-        tl.store(solved.u + at, tl.dot((t * beta[None, :]).to(tl.float16), v), inside[:, None])
-        tl.store(solved.w + at, tl.dot((t * (beta * tl.exp(g))[None, :]).to(tl.float16), k), inside[:, None])
+        at, inside = at[:, None], inside[:, None]
+        tl.store(solved.p + at * CHUNK + i[None, :], gamma * tl.dot(q, tl.trans(k)), inside)
+        a = tl.where(i[:, None] > i[None, :], beta[:, None] * gamma * tl.dot(k, tl.trans(k)), 0.0)
+        t = invert_unit_lower(a, tl.float16)
+        u = tl.dot((t * beta[None, :]).to(tl.float16), v)
+        tl.store(solved.u + at * heads.VALUE_DIM + tl.arange(0, heads.VALUE_DIM)[None, :], u, inside)
+        w = tl.dot((t * (beta * tl.exp(g))[None, :]).to(tl.float16), k)
+        tl.store(solved.w + at * heads.KEY_DIM + tl.arange(0, heads.KEY_DIM)[None, :], w, inside)
 
 
 @triton.jit
 def scan_chunks(
-    QKV: tl.tensor, solved: Solved, shape: Shape, Prefills: tl.tensor, States: tl.tensor, Out: tl.tensor,
-    VALUES: tl.constexpr,
+    heads: Heads, sequences: Any, LOAD_SPAN: tl.constexpr, solved: Solved, states: States,
+    Out: tl.tensor, scale: tl.tensor, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Works on transposes, so that the state and N are left operands and never leave the registers."""
-    head = tl.program_id(1)
+    PARTS: tl.constexpr = heads.VALUE_DIM // VALUES
+    AREA: tl.constexpr = heads.KEY_DIM * heads.VALUE_DIM
+    part, head = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS % heads.VALUE_HEADS
     release_next()
-    span = load_span(Prefills, tl.program_id(2))
+    span = LOAD_SPAN(sequences, tl.program_id(0) // (PARTS * heads.VALUE_HEADS))
     await_previous()
-    if span.tokens > 0:
-        i, keys = tl.arange(0, CHUNK), tl.arange(0, shape.DIM)[None, :]
-        values = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
-        SLOT: tl.constexpr = shape.VALUE_HEADS * shape.DIM * shape.DIM
-        ours = States + (head * shape.DIM + values) * shape.DIM + keys
-        state = tl.load(ours + span.read_slot * SLOT, span.past > 0, 0.0)
+    if span.tokens + span.past > 0:
+        i, keys = tl.arange(0, CHUNK), tl.arange(0, heads.KEY_DIM)[None, :]
+        values = part * VALUES + tl.arange(0, VALUES)[:, None]
+        ours = head * AREA + values * states.VALUE_STEP + keys * states.KEY_STEP
+        state = tl.zeros(ours.shape, tl.float32)
+        if states.before is not None:
+            state = tl.load(
+                states.before + span.read_slot * heads.VALUE_HEADS * AREA + ours, span.past > 0, 0.0
+            )
         for first in range(0, span.tokens, CHUNK):
             rows, inside = (span.row + first + i).to(tl.int64), first + i < span.tokens
-            at = rows * shape.VALUE_HEADS + head
-            q = _load_head(QKV, shape, rows, head % shape.KEY_HEADS, inside)
-            k = _load_head(QKV, shape, rows, shape.KEY_HEADS + head % shape.KEY_HEADS, inside)
-            w = tl.load(solved.w + at[:, None] * shape.DIM + keys, inside[:, None], 0.0)
+            at = rows * heads.VALUE_HEADS + head
+            q, k = _load_keys(heads, rows, head, inside)
+            w = tl.load(solved.w + at[:, None] * heads.KEY_DIM + keys, inside[:, None], 0.0)
             p = tl.load(solved.p + at[:, None] * CHUNK + i[None, :], inside[:, None], 0.0)
-            u = tl.load(solved.u + at[None, :] * shape.DIM + values, inside[None, :], 0.0)
+            u = tl.load(solved.u + at[None, :] * heads.VALUE_DIM + values, inside[None, :], 0.0)
             g = tl.load(solved.g + at, inside, 0.0)[None, :]
-            last_row = span.row + tl.minimum(first + CHUNK, span.tokens) - 1
-            last_g = tl.load(solved.g + last_row * shape.VALUE_HEADS + head)
+            last_row = (span.row + tl.minimum(first + CHUNK, span.tokens) - 1).to(tl.int64)
+            last_g = tl.load(solved.g + last_row * heads.VALUE_HEADS + head)
 
             s = state.to(tl.float16)
             n = u - tl.dot(s, tl.trans(w))
             out = tl.dot(n.to(tl.float16), tl.trans(p), tl.dot(s, tl.trans(q)) * tl.exp(g))
             state = tl.dot((n * tl.exp(last_g - g)).to(tl.float16), k, state * tl.exp(last_g))
-            tl.store(Out + at[None, :] * shape.DIM + values, out * shape.DIM**-0.5, inside[None, :])
-        tl.store(ours + span.write_slot * SLOT, state)
+            tl.store(Out + at[None, :] * heads.VALUE_DIM + values, out * scale, inside[None, :])
+        if states.after is not None:
+            tl.store(states.after + span.write_slot * heads.VALUE_HEADS * AREA + ours, state)
+
+
+class ScanTile(NamedTuple):
+    values: int
+    warps: int
+    stages: int
+
+
+def scan_tile(key_dim: int, value_dim: int, device: Device) -> ScanTile:
+    """Three stages hold three chunks of q, k, w and p in shared memory."""
+    roomy = device.shared_memory > 200 << 10 and key_dim <= 128
+    return ScanTile(min(value_dim, 64), 4, 3 if roomy else 1)
+
+
+def solve_warps(key_dim: int, value_dim: int) -> int:
+    return 4
+
+
+def solved_buffers(rows: int, heads: int, key_dim: int, value_dim: int) -> list[Buffer]:
+    """The shape and type of each field of `Solved`."""
+    halves: list[Buffer] = [
+        ((rows, heads, width), torch.float16) for width in (value_dim, key_dim, CHUNK.value)
+    ]
+    return [*halves, ((rows, heads), torch.float32)]
+
+
+class Spans(NamedTuple):
+    """Where the sequences lie: a kernel's argument, the two functions that read it, and its bounds."""
+
+    table: Any
+    load_span: Any
+    locate_tile: Any
+    most_sequences: int
+    most_tiles: int
+
+
+def bind(
+    device: Device, heads: Heads, spans: Spans, solved: Solved, states: States, out: Tensor, scale: float
+) -> list[Launch]:
+    count, key_dim, value_dim = heads.VALUE_HEADS.value, heads.KEY_DIM.value, heads.VALUE_DIM.value
+    tile = scan_tile(key_dim, value_dim, device)
+    return [
+        KernelLaunch(
+            solve_chunks, (spans.most_tiles, count), device, heads, spans.table, spans.locate_tile, solved,
+            num_warps=solve_warps(key_dim, value_dim),
+        ),
+        KernelLaunch(
+            scan_chunks, (spans.most_sequences * count * value_dim // tile.values,), device,
+            heads, spans.table, spans.load_span, solved, states, out, scale, tile.values,
+            num_warps=tile.warps, num_stages=tile.stages,
+        ),
+    ]  # fmt: skip

@@ -8,9 +8,9 @@ from triton.language import constexpr
 
 from ringlet.errors import DeviceError
 from ringlet.ops.batch import MAX_PREFILLS
-from ringlet.ops.batch_gpu import most_tiles
-from ringlet.ops.delta import GatedDelta
-from ringlet.ops.delta.chunked import CHUNK, Solved, scan_chunks, solve_chunks
+from ringlet.ops.batch_gpu import load_span, locate_tile, most_tiles
+from ringlet.ops.delta import GatedDelta, chunked
+from ringlet.ops.delta.chunked import CHUNK, Heads, Solved, Spans, States
 from ringlet.ops.delta.inputs import Convolution, Gates, Shape, convolve_prefill
 from ringlet.ops.delta.recurrent import delta_step
 from ringlet.ops.kernel import KernelLaunch
@@ -20,7 +20,6 @@ from ringlet.ops.strided import Strided
 HEAD_SIZES = (16, 32, 64, 128)
 CONVOLVED_TOKENS = 16
 STEP_VALUES, STEP_WARPS = 8, 1
-SCAN_VALUES, SCAN_WARPS = 64, 4
 
 
 def bind(context: Context, op: GatedDelta, inputs: Sequence[Tensor], out: Tensor) -> list[Launch]:
@@ -43,27 +42,21 @@ def bind(context: Context, op: GatedDelta, inputs: Sequence[Tensor], out: Tensor
 def _bind_prefill(
     context: Context, op: GatedDelta, conv: Convolution, gates: Gates, shape: Shape, out: Tensor
 ) -> list[Launch]:
-    device, spans, tokens = context.device, context.batch.prefills, context.batch.bucket.prefill
-    heads, channels, values = (len(out), op.value_heads), op.taps.shape[1], min(op.dim, SCAN_VALUES)
-    qkv, decay, beta, *parts = context.store.scratch(
+    device, table, tokens = context.device, context.batch.prefills, context.batch.bucket.prefill
+    channels, keys, pool = op.taps.shape[1], op.key_heads * op.dim, context.caches[op][1]
+    qkv, decay, beta, *solved = context.store.scratch(
         ((len(out), channels), torch.float16),
-        *[(heads, torch.float32)] * 2,
-        *[((*heads, width), torch.float16) for width in (op.dim, op.dim, CHUNK.value)],
-        (heads, torch.float32),
+        *[((len(out), op.value_heads), torch.float32)] * 2,
+        *chunked.solved_buffers(len(out), op.value_heads, op.dim, op.dim),
     )
-    solved = Solved(*parts)
-    return [
-        KernelLaunch(
-            convolve_prefill, (most_tiles(tokens, CONVOLVED_TOKENS), channels // op.dim), device,
-            conv, gates, shape, spans, qkv, decay, beta, CONVOLVED_TOKENS,
-        ),
-        KernelLaunch(
-            solve_chunks, (most_tiles(tokens, CHUNK.value), op.value_heads), device,
-            qkv, decay, beta, shape, spans, solved,
-        ),
-        KernelLaunch(
-            scan_chunks, (op.dim // values, op.value_heads, MAX_PREFILLS), device,
-            qkv, solved, shape, spans, context.caches[op][1], out, values,
-            num_warps=SCAN_WARPS, num_stages=3 if device.shared_memory > 200 << 10 else 1,
-        ),
-    ]  # fmt: skip
+    convolution = KernelLaunch(
+        convolve_prefill, (most_tiles(tokens, CONVOLVED_TOKENS), channels // op.dim), device,
+        conv, gates, shape, table, qkv, decay, beta, CONVOLVED_TOKENS,
+    )  # fmt: skip
+    q, k, v = map(Strided.of, qkv.tensor_split([keys, 2 * keys], 1))
+    heads = Heads(
+        q, k, v, decay, beta, shape.KEY_HEADS, shape.VALUE_HEADS, shape.DIM, shape.DIM, constexpr(False)
+    )
+    spans = Spans(table, load_span, locate_tile, MAX_PREFILLS, most_tiles(tokens, CHUNK.value))
+    states = States(pool, pool, constexpr(1), shape.DIM)
+    return [convolution, *chunked.bind(device, heads, spans, Solved(*solved), states, out, op.dim**-0.5)]

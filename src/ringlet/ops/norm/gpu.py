@@ -11,8 +11,8 @@ from ringlet.ops.intrinsics import await_previous, release_next
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.norm import Norm
 from ringlet.ops.op import Context, Launch
-from ringlet.ops.sink.gpu import RowTiling, bind_outlet, emit, half_scale, tile_rows
-from ringlet.ops.strided import Strided, load_row
+from ringlet.ops.sink.gpu import Outlet, RowTiling, bind_outlet, emit, half_scale, tile_rows
+from ringlet.ops.strided import Strided, load_row, store_row
 
 
 @triton.jit
@@ -24,14 +24,19 @@ def _load_sum(inputs: tl.tuple, row: tl.tensor, columns: tl.tensor, WIDTH: tl.co
 
 
 @triton.jit
+def _load_weight(Weight: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(Weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
 def add_rms_norm(
-    inputs: tl.tuple, Weight: tl.tensor, outlets: tl.tuple, Sum: tl.tensor, Live: tl.tensor, eps: tl.tensor,
+    inputs: tl.tuple, Weight: tl.tensor, outlets: tl.tuple, total: Strided, Live: tl.tensor, eps: tl.tensor,
     OUTLETS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Every program measures the whole row, then writes its own tiles."""
+    """Every program measures the whole row, then writes its own tiles. A lone tile is read only once."""
     row = tl.program_id(0).to(tl.int64)
     release_next()
-    live = tl.load(Live)
+    live = tl.num_programs(0) if Live is None else tl.load(Live)
     await_previous()
     if row < live:
         squares, peaks = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
@@ -39,19 +44,19 @@ def add_rms_norm(
             every = first + tl.arange(0, COLUMNS)
             values = _load_sum(inputs, row, every, WIDTH)
             squares += values * values
-            peaks = tl.maximum(peaks, tl.abs(values * tl.load(Weight + every, every < WIDTH, 0.0)))
+            peaks = tl.maximum(peaks, tl.abs(values * _load_weight(Weight, every, WIDTH)))
         shrink = tl.rsqrt(tl.sum(squares, 0) / WIDTH + eps)
         peak = tl.max(peaks, 0) * shrink
-        for start in range(tl.program_id(1) * COLUMNS, WIDTH, PROGRAMS * COLUMNS):
+        for start in range(tl.program_id(1) * COLUMNS if PROGRAMS > 1 else 0, WIDTH, PROGRAMS * COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
-            x = _load_sum(inputs, row, columns, WIDTH)
-            normed = x * shrink * tl.load(Weight + columns, columns < WIDTH, 0.0)
+            x = values if COLUMNS >= WIDTH else _load_sum(inputs, row, columns, WIDTH)
+            normed = x * shrink * _load_weight(Weight, columns, WIDTH)
+            if total is not None and PROGRAMS == 1:
+                tl.debug_barrier()  # an output may take an input's place, which other warps may still read
             for i in tl.static_range(OUTLETS):
                 emit(outlets[i], normed, row, start, half_scale(outlets[i], peak), WIDTH)
-            if Sum is not None:
-                if PROGRAMS == 1:  # the sum may take an input's place, which other warps may still read
-                    tl.debug_barrier()
-                tl.store(Sum + row * WIDTH + columns, x, columns < WIDTH)
+            if total is not None:
+                store_row(total, row, columns, x, columns < WIDTH)
 
 
 def tiling(op: Norm, rows: int, device: Device) -> RowTiling:
@@ -65,7 +70,27 @@ def bind(context: Context, op: Norm, inputs: Sequence[Tensor], outputs: Sequence
     launch = KernelLaunch(
         add_rms_norm, (rows, tile.programs), context.device,
         tuple(map(Strided.of, inputs)), context.store.constant(op.gain.weight), outlets,
-        outputs[-1] if len(inputs) == 2 else None, context.batch.live, op.gain.eps,
+        Strided.of(outputs[-1]) if len(inputs) == 2 else None, context.batch.live, op.gain.eps,
         len(outlets), width, tile.columns, tile.programs, num_warps=tile.warps,
+    )  # fmt: skip
+    return [launch]
+
+
+def tile_whole_rows(width: int, itemsize: int) -> RowTiling:
+    """Many rows are bound by memory, so a program holds its row in registers wherever it fits."""
+    columns = triton.next_power_of_2(width) if width <= 16384 else 8192
+    return RowTiling(columns, 1, min(max(columns // 512, 1), 16))
+
+
+def bind_tensors(
+    device: Device, inputs: Sequence[Tensor], weight: Tensor, eps: float, normed: Tensor, summed: Tensor
+) -> list[Launch]:
+    """The same kernel over a caller's tensors. Either output may be an input."""
+    rows, width = normed.shape
+    tile = tile_whole_rows(width, normed.itemsize)
+    launch = KernelLaunch(
+        add_rms_norm, (rows, 1), device,
+        tuple(map(Strided.of_any, inputs)), weight, (Outlet.plain(normed),), Strided.of_any(summed),
+        None, eps, 1, width, tile.columns, 1, num_warps=tile.warps,
     )  # fmt: skip
     return [launch]

@@ -60,6 +60,11 @@ class PackedTensor:
         return self.planes[0].device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of `blocks`. Libraries such as PEFT ask, to learn whether a weight holds floats."""
+        return torch.uint8
+
+    @property
     def nbytes(self) -> int:
         return sum(plane.nbytes for plane in self.planes if plane is not None)
 

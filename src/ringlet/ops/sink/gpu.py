@@ -1,7 +1,7 @@
 """Signs, Hadamard and rounding, as the end of another kernel."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
@@ -13,16 +13,22 @@ from ringlet.ops.op import Context
 from ringlet.ops.packed_matmul.layout import UNIT, count_units
 from ringlet.ops.packed_matmul.policy import takes_int8
 from ringlet.ops.sink import Form, Sink
+from ringlet.ops.solve.inverse import log2
 
 
 class Outlet(NamedTuple):
-    """A sink as a kernel's argument. The type of `data` says how to round."""
+    """A sink as a kernel's argument. With `scales` it is an operand, and the type of `data` says which."""
 
     data: Any
+    stride: Any  # from row to row
     scales: Any
     signs: Any
     BLOCK: tl.constexpr  # of the Hadamard transform
     INVERSE: tl.constexpr
+
+    @classmethod
+    def plain(cls, out: Tensor) -> Self:
+        return cls(out, out.stride(0), None, None, tl.constexpr(1), tl.constexpr(False))
 
 
 def carve(place: Tensor, form: Form, device: Device) -> tuple[Tensor, Tensor | None]:
@@ -48,7 +54,8 @@ def bind_outlet(context: Context, sink: Sink, place: Tensor) -> Outlet:
             raw, lambda: torch.frombuffer(bytearray(raw), dtype=torch.int8).to(place.device)
         )
     data, scales = carve(place, sink.form, context.device)
-    return Outlet(data, scales, signs, tl.constexpr(sink.block), tl.constexpr(sink.inverse))
+    stride, block, inverse = map(tl.constexpr, (place.shape[1], sink.block, sink.inverse))
+    return Outlet(data, stride, scales, signs, block, inverse)
 
 
 class RowTiling(NamedTuple):
@@ -65,16 +72,11 @@ def tile_rows(rows: int, width: int, blocks: Iterable[int], device: Device) -> R
     return RowTiling(columns, programs, min(columns // 128, 8 if programs > 1 or columns > 1024 else 4))
 
 
-@triton.constexpr_function
-def _log2(n: int) -> int:
-    return n.bit_length() - 1
-
-
 @triton.jit
 def hadamard(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """Each stage adds and subtracts neighbours, then moves that index bit to the top of its block."""
     SIZE: tl.constexpr = x.shape[0]
-    for _ in tl.static_range(_log2(BLOCK)):
+    for _ in tl.static_range(log2(BLOCK)):
         a, b = tl.split(tl.reshape(x, [SIZE // BLOCK, BLOCK // 2, 2]))
         x = tl.reshape(tl.permute(tl.join(a + b, a - b), [0, 2, 1]), [SIZE])
     return x
@@ -127,7 +129,7 @@ def emit(
     if outlet.data.dtype.element_ty == tl.int8:
         _store_int8(outlet, x, row, start, WIDTH)
     else:
-        if outlet.data.dtype.element_ty == tl.float16:
+        if outlet.scales is not None:
             x *= 1.0 / scale
             tl.store(outlet.scales + row, scale, start == 0)
-        tl.store(outlet.data + row * WIDTH + columns, x, columns < WIDTH)
+        tl.store(outlet.data + row * outlet.stride + columns, x, columns < WIDTH)

@@ -1,0 +1,131 @@
+"""Linear layers whose weights stay packed."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ringlet.errors import InputError
+from ringlet.ops.public.checks import check_block, check_shape, check_tensor
+from ringlet.ops.public.matmul import matmul
+from ringlet.ops.public.packed_tensor import PackedTensor, quantize
+from ringlet.quant import TYPES
+from ringlet.weights import Rotation, WeightFile
+
+__all__ = ["QuantLinear", "load_linears"]
+
+
+class QuantLinear(torch.nn.Linear):
+    """`x @ weight.T + bias` for a packed weight, which is frozen. Gradients reach `x` and the bias.
+
+    It is a `torch.nn.Linear` so that PEFT and its like find it. Moving it repacks the weight for the new
+    device; casting it changes only the bias.
+    """
+
+    weight: PackedTensor  # type: ignore[assignment]
+
+    def __init__(self, weight: PackedTensor, bias: Tensor | None = None) -> None:
+        torch.nn.Module.__init__(self)  # Linear's own would allocate a float matrix
+        if not isinstance(weight, PackedTensor):
+            raise TypeError(f"`weight` must come from ringlet.quantize, not be a {type(weight).__name__}.")
+        check_shape("weight", weight.shape, ["rows", "width"])
+        self.weight, (self.out_features, self.in_features) = weight, weight.shape
+        if bias is not None:
+            check_tensor("bias", bias, shape=[self.out_features], device=weight.device)
+            bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        self.register_parameter("bias", bias)
+
+    @classmethod
+    def from_linear(cls, linear: torch.nn.Linear, type: str, *, rotate: int | None = None) -> Self:
+        """Quantizes a layer as `ringlet.quantize` does, and keeps its bias."""
+        if not isinstance(linear, torch.nn.Linear) or isinstance(linear, QuantLinear):
+            raise TypeError(f"`linear` must be a torch.nn.Linear of floats, not {linear.__class__.__name__}.")
+        return cls(quantize(linear.weight, type, rotate=rotate), linear.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        y = matmul(input, self.weight)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
+    def reset_parameters(self) -> None:
+        """A packed weight has no initial value to go back to."""
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, type={self.weight.type.name}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to`, `cuda` and `cpu` all come here. An empty tensor shows where `fn` leads."""
+        self.weight = self.weight.to(fn(torch.empty(0, device=self.weight.device)).device)
+        torch.nn.Module._apply(self, fn, recurse)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: value for key, value in _entries(self.weight).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], strict: bool,
+        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
+    ) -> None:  # fmt: skip
+        entries = {key: state_dict.pop(prefix + key) for key in ENTRIES if prefix + key in state_dict}
+        if missing := [prefix + key for key in ENTRIES[:2] if key not in entries]:
+            missing_keys += missing
+        if "weight" in entries:
+            assigns = local_metadata.get("assign_to_params_buffers", False)
+            try:
+                self.weight = _from_entries(entries, self.weight, assigns)
+            except InputError as error:
+                error_msgs.append(f"{prefix}weight: {error}")
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+ENTRIES = ("weight", "weight_type", "rotation", "rotation_signs")
+
+
+def _entries(weight: PackedTensor) -> dict[str, Tensor]:
+    """The GGUF blocks and what they need to be read, all as tensors so that safetensors can hold them."""
+    entries = {"weight": weight.blocks, "weight_type": torch.tensor(weight.type.id)}
+    if rotation := weight.rotation:
+        entries["rotation"] = torch.tensor([rotation.block, *(rotation.regroup or ())])
+    if weight.signs is not None:
+        entries["rotation_signs"] = weight.signs
+    return entries
+
+
+def _from_entries(entries: Mapping[str, Tensor], old: PackedTensor, assigns: bool) -> PackedTensor:
+    """The shape must stay. Type and rotation belong to the blocks, and come with them."""
+    type_id, (rows, width) = int(entries.get("weight_type", old.type.id)), old.shape
+    kind = next((kind for kind in TYPES.values() if kind.id == type_id), None)
+    if kind is None or width % kind.block:
+        raise InputError(f"`weight_type` {type_id} is not a GGUF type that Ringlet can hold in this layer.")
+    blocks, rotation = entries["weight"], None
+    check_tensor("weight", blocks, dtypes=[torch.uint8], shape=[rows, kind.nbytes(width)])
+    if "rotation" in entries:
+        block, *heads = entries["rotation"].tolist()
+        check_block("rotation", block, width)
+        if (signs := entries.get("rotation_signs")) is not None:
+            check_tensor("rotation_signs", signs, dtypes=[torch.int8], shape=[width])
+        raw = None if signs is None else signs.cpu().numpy().tobytes()
+        rotation = Rotation(block, raw, (heads[0], heads[1]) if heads else None)
+    if assigns:
+        return PackedTensor.from_blocks(kind, blocks.contiguous(), rotation, blocks.device)
+    return PackedTensor.from_blocks(
+        kind, blocks.clone(memory_format=torch.contiguous_format), rotation, old.device
+    )
+
+
+def load_linears(path: str | os.PathLike[str]) -> dict[str, QuantLinear]:
+    """A GGUF file's matrices by tensor name, on the CPU, each with its rotation and bias if it has them."""
+    file, layers = WeightFile(path), {}
+    for name, shape in file.shapes.items():
+        if len(shape) != 2:
+            continue
+        packed, bias_name = file.packed(name), name.removesuffix(".weight") + ".bias"
+        blocks = packed.blocks.clone()  # the file's map is read-only, and `state_dict` hands these out
+        weight = PackedTensor.from_blocks(packed.type, blocks, file.rotation(name), blocks.device)
+        has_bias = file.shapes.get(bias_name) == shape[:1]
+        layers[name] = QuantLinear(weight, file.packed(bias_name).dequantize()[0] if has_bias else None)
+    return layers

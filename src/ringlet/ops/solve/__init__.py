@@ -1,0 +1,3 @@
+"""Lower-triangular systems, small enough for one program each."""
+
+LARGEST = 64

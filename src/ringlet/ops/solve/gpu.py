@@ -1,0 +1,110 @@
+"""Forward substitution in bands of 16 rows: X[i] = A[i, i]⁻¹ (B[i] - Σ A[i, j] X[j]), over j < i.
+
+Products are plain fp32. Matrix cores would need each operand split into parts to keep its bits, and that
+takes more instructions than it saves.
+"""
+
+from typing import Any, NamedTuple, Self
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringlet.device import Device
+from ringlet.ops.intrinsics import await_previous, release_next
+from ringlet.ops.kernel import KernelLaunch
+from ringlet.ops.op import Launch
+from ringlet.ops.solve import LARGEST
+from ringlet.ops.solve.inverse import invert_unit_lower
+
+BAND = tl.constexpr(16)  # the smallest side of a `tl.dot`
+MOST_BANDS = tl.constexpr(LARGEST // BAND.value)
+
+
+class Matrices(NamedTuple):
+    start: Any
+    system_stride: Any
+    row_stride: Any
+    column_stride: Any
+
+    @classmethod
+    def of(cls, x: Tensor) -> Self:
+        return cls(x, *x.stride())
+
+
+@triton.jit
+def _at(x: Matrices, system: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    within = rows.to(tl.int64) * x.row_stride + columns.to(tl.int64) * x.column_stride
+    return x.start + system * x.system_stride + within
+
+
+@triton.jit
+def _load(x: Matrices, system: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(_at(x, system, rows, columns), mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _invert_diagonal(a: Matrices, system: tl.tensor, n: tl.tensor, UNIT: tl.constexpr) -> tl.tuple:
+    """The inverses of the four blocks on the diagonal, made together. Past row `n` they are the identity."""
+    first = tl.arange(0, MOST_BANDS)[:, None, None] * BAND
+    rows, columns = first + tl.arange(0, BAND)[None, :, None], first + tl.arange(0, BAND)[None, None, :]
+    blocks = _load(a, system, rows, columns, (rows < n) & (columns < n))
+    if not UNIT:
+        shrink = 1.0 / tl.sum(tl.where(rows == columns, tl.where(rows < n, blocks, 1.0), 0.0), 2)
+        blocks *= shrink[:, :, None]
+    inverses = invert_unit_lower(tl.where(rows > columns, blocks, 0.0), tl.float32)
+    if not UNIT:
+        inverses *= shrink[:, None, :]
+    even, odd = tl.split(tl.reshape(tl.permute(inverses, [1, 2, 0]), [BAND, BAND, 2, 2]))
+    evens, odds = tl.split(even), tl.split(odd)
+    return evens[0], odds[0], evens[1], odds[1]
+
+
+@triton.jit
+def solve_bands(
+    a: Matrices, b: Matrices, x: Matrices, n: tl.tensor, k: tl.tensor,
+    UNIT: tl.constexpr, BANDS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program solves `COLUMNS` columns of one system."""
+    tiles = tl.cdiv(k, COLUMNS)
+    system = (tl.program_id(0) // tiles).to(tl.int64)
+    columns = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    down, across = tl.arange(0, BAND)[:, None], tl.arange(0, BAND)[None, :]
+    release_next()
+    await_previous()
+    sides: tl.tuple = ()
+    below: tl.tuple = ()  # A[i, j], row by row
+    for i in tl.static_range(BANDS):  # all loads come first, as none can move above a product's barrier
+        rows = i * BAND + down
+        sides += (_load(b, system, rows, columns, (rows < n) & (columns < k)),)
+        for j in tl.static_range(i):
+            below += (_load(a, system, rows, j * BAND + across, rows < n),)
+    inverses = _invert_diagonal(a, system, n, UNIT)
+    solved: tl.tuple = ()
+    for i in tl.static_range(BANDS):
+        rows, rest = i * BAND + down, sides[i]
+        for j in tl.static_range(i):
+            rest = tl.dot(-below[i * (i - 1) // 2 + j], solved[j], rest, input_precision="ieee")
+        solved += (tl.dot(inverses[i], rest, input_precision="ieee"),)
+        tl.store(_at(x, system, rows, columns), solved[i], (rows < n) & (columns < k))
+
+
+class Tile(NamedTuple):
+    columns: int
+    warps: int
+
+
+def pick_tile(k: int, device: Device) -> Tile:
+    """Wide tiles share the inverses. With 16 results a thread, products are not bound by shared memory."""
+    columns = min(max(triton.next_power_of_2(k), 16), 128)
+    return Tile(columns, max(columns // 32, 2))
+
+
+def bind(device: Device, a: Tensor, b: Tensor, x: Tensor, unit_diagonal: bool) -> list[Launch]:
+    systems, n, k = x.shape
+    tile = pick_tile(k, device)
+    launch = KernelLaunch(
+        solve_bands, (systems * triton.cdiv(k, tile.columns),), device, *map(Matrices.of, (a, b, x)), n, k,
+        unit_diagonal, triton.cdiv(n, BAND.value), tile.columns, num_warps=tile.warps,
+    )  # fmt: skip
+    return [launch]

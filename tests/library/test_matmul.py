@@ -1,0 +1,81 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import ringlet
+from ringlet import ops
+from ringlet.device import standing_in
+from ringlet.ops.public import products
+from ringlet.quant import TYPES
+from ringlet.settings import Settings
+from ringlet.targets import TARGETS
+from tests.support.graphs import normal, random_matrix, random_rotation
+from tests.support.library import TOLERANCES, error, every_dtype, exact
+
+FP16, INT8 = 3e-3, 2e-2
+
+
+def random_weight(name, rows, width, place, rotation=None):
+    """And its values, still rotated."""
+    (packed,) = random_matrix(name, rows, width).pieces
+    weight = ringlet.PackedTensor.from_blocks(packed.type, packed.blocks, rotation, place)
+    return weight, exact(packed.dequantize())
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_every_type_and_its_gradient(name, place):
+    weight, values = random_weight(name, 21, 256, place)
+    x, grad = normal(2, 3, 256).to(place).requires_grad_(), normal(2, 3, 21, seed=1)
+    y = ops.matmul(x, weight)
+    y.backward(grad.to(place))
+    assert error(y, exact(x) @ values.T) < FP16
+    assert error(x.grad, exact(grad) @ values) < FP16
+    assert error(ops.matmul(x[0, 0], weight), exact(x[0, 0]) @ values.T) < INT8
+
+
+@every_dtype
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_rotated_weight_takes_ordinary_strided_inputs(rows, dtype, place):
+    rotation = random_rotation(384, 128, regroup=(2, 6))
+    weight, values = random_weight("Q4_0", 9, 384, place, rotation)
+    unrotated = rotation.forward(torch.eye(384, dtype=torch.float64)) @ values.T
+    x, grad = normal(rows, 500).to(place, dtype)[:, 3:387].requires_grad_(), normal(rows, 9, seed=1)
+    y = ops.matmul(x, weight)
+    y.backward(grad.to(y))
+    tolerance = max(TOLERANCES[dtype], FP16)
+    assert y.dtype == dtype and error(y, exact(x) @ unrotated) < (INT8 if rows == 1 else tolerance)
+    assert error(x.grad, exact(grad) @ unrotated.T) < tolerance
+    assert error(weight.dequantize(), unrotated.T) < 1e-5
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_activations_past_fp16(rows, place):
+    (weight, values), x = random_weight("Q8_0", 9, 96, place), 3000 + normal(rows, 96)
+    x[:, 5] = 1e5
+    assert error(ops.matmul(x.to(place), weight), exact(x) @ values.T) < (INT8 if rows == 1 else FP16)
+
+
+@pytest.mark.parametrize("width", [1, 7, 8, 9])
+def test_narrow_float_weights(width, place):
+    (weight, values), x = random_weight("F16", 5, width, place), normal(3, width)
+    assert error(ops.matmul(x.to(place), weight), exact(x) @ values.T) < FP16
+
+
+def test_tokens_and_weights_in_slices(place, monkeypatch):
+    monkeypatch.setattr(products, "MOST_TOKENS", 4)
+    monkeypatch.setattr(products, "SLICE_WEIGHTS", 4 * 64)
+    (weight, values), x = random_weight("Q4_0", 9, 64, place), normal(9, 64).to(place).requires_grad_()
+    y = ops.matmul(x, weight)
+    y.sum().backward()
+    assert error(y, exact(x) @ values.T) < FP16
+    assert error(x.grad, values.sum(0).expand(9, 64)) < FP16
+
+
+@pytest.mark.parametrize("target, setting, method", [("sm_90", "blas", "BLAS"), ("sm_75", "auto", "dp4a")])
+def test_the_engines_policy_chooses(target, setting, method, kernel_device, capsys):
+    device = replace(kernel_device.imitating(TARGETS[target]), settings=Settings(matmul=setting, trace=True))
+    with standing_in(device):
+        (weight, values), x = random_weight("Q4_K", 9, 256, device.place), normal(3, 256)
+        assert error(ops.matmul(x.to(device.place), weight), exact(x) @ values.T) < INT8
+    assert method in capsys.readouterr().err
