@@ -10,7 +10,7 @@ GPU := $(shell command -v nvidia-smi || command -v rocm-smi)
 CONSTRAINTS ?= $(if $(GPU),,constraints-cpu.txt)
 INSTALL := $(BIN)/python -m pip install $(addprefix --constraint ,$(CONSTRAINTS))
 
-.PHONY: run install test lint
+.PHONY: run install test targets lint
 
 run: .venv/installed
 	$(BIN)/ringlet run "$(MODEL)" "$(PROMPT)" --temp 0 -n 128 </dev/null
@@ -19,6 +19,12 @@ install: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2
+
+# Each kernel for each GPU architecture, with the installed Triton and then with the newest.
+targets: .venv/installed-dev
+	$(BIN)/ringlet check --targets --quick
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/newest-triton triton
+	PYTHONPATH=.venv/newest-triton $(BIN)/ringlet check --targets --quick
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

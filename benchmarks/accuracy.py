@@ -1,7 +1,7 @@
 """The mean KL divergence of a file's logits from those of the same file run in fp32.
 
-    python -m benchmarks.accuracy MODEL.gguf          on the GPU: in one pass, token by token, by cache type
-    python -m benchmarks.accuracy MODEL.gguf --peer   in llama.cpp on the CPU (llama-cpp-python==0.3.38)
+python -m benchmarks.accuracy MODEL.gguf          on the GPU: in one pass, token by token, by cache type
+python -m benchmarks.accuracy MODEL.gguf --peer   in llama.cpp on the CPU (llama-cpp-python==0.3.38)
 """
 
 import argparse

@@ -78,6 +78,12 @@ class Device:
 CPU = Device(torch.device("cpu"), "CPU", "reference")
 
 
+def absent_gpu(target: Target) -> Device:
+    """A target's facts over the CPU's memory: its launches can be bound and compiled, but not run."""
+    facts = target.processors, target.shared_memory, target.capability >= 90
+    return Device(CPU.place, target.name, "triton", *facts, target)
+
+
 def pick_device(name: str = "auto", settings: Settings | None = None) -> Device:
     """`auto` takes the first GPU. Past an unusable one it says how to fix that, and takes the CPU."""
     return replace(_find_device(name), settings=settings or read_settings())
@@ -140,7 +146,10 @@ def _describe_gpu(index: int) -> Device:
         overlaps_launches=nvidia and facts.major >= 9,
         target=nearest_target(architecture),
     )
-    return device.imitating(target) if (target := imitated_target()) else device
+    device = device.imitating(target) if (target := imitated_target()) else device
+    if not device.target.matrix_instruction:
+        note(f"Triton reaches no matrix cores on the {device.name}, so attention over long prompts is slow.")
+    return device
 
 
 def _has_gpu_driver() -> bool:

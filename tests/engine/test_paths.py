@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from benchmarks import synth_gguf
+from ringlet.check.inputs import PAGES_EACH, SLOTS, chunk
 from ringlet.device import CPU
 from ringlet.engine.budget import Budget
 from ringlet.engine.plan import Plan
 from ringlet.engine.runner import Runner
 from ringlet.graph.rules import RULES
 from ringlet.weights import WeightFile
-from tests.support.graphs import PAGES_EACH, SLOTS, chunk
 from tests.support.model_files import (
     FLOAT_TOLERANCE,
     PACKED_TOLERANCE,

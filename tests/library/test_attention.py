@@ -3,7 +3,7 @@ import torch
 
 import ringlet
 from ringlet import InputError, ops
-from tests.support.graphs import normal
+from ringlet.check.inputs import normal
 from tests.support.library import error, exact, needs_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -3,8 +3,8 @@ import torch
 from torch.nn.functional import silu
 
 from ringlet import ops
+from ringlet.check.inputs import normal
 from ringlet.ops.public import launching
-from tests.support.graphs import normal
 from tests.support.library import TOLERANCES, error, every_dtype, exact, random_signs, sylvester
 
 

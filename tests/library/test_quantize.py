@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import ringlet
+from ringlet.check.inputs import normal
 from ringlet.quant import QUANTIZERS
-from tests.support.graphs import normal
 from tests.support.library import error
 
 

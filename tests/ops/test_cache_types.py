@@ -2,8 +2,8 @@ import gguf
 import pytest
 import torch
 
+from ringlet.check.inputs import normal
 from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
-from tests.support.graphs import normal
 
 QUANTIZED = [name for name, kind in CACHE_TYPES.items() if kind.bits]
 

@@ -1,39 +1,42 @@
-import json
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""sm_90 and Turing's own kernels. `make targets` compiles for the rest."""
+
+from types import SimpleNamespace
 
 import pytest
 
-import ringlet.ops
+from ringlet.check.cases import CASES
+from ringlet.check.compiling import compile_for, find_faults
+from ringlet.targets import TARGETS
+from tests.support.kernels import KERNELS
+
+pytest.importorskip("triton")
+
+ON_MATRIX_CORES = {"gemm", "attend_prefill", "attend_decode", "solve_chunks", "scan_chunks"}
 
 
 def test_every_kernel_compiles_for_sm_90():
-    pytest.importorskip("triton")
-    from tests.support.target import H100
+    """No fault means, among other things, that gemm waits for every wgmma."""
+    names = [name for name, case in CASES.items() if not case.gpu_only and not name.endswith("bf16")]
+    builds = compile_for([TARGETS["sm_90"]], names)
+    assert {build.kernel for build in builds} == KERNELS
+    assert [build for build in builds if build.faults] == []
+    assert {build.kernel for build in builds if build.on_matrix_cores} == ON_MATRIX_CORES
+    assert max(build.barriers for build in builds if build.kernel == "packed_gemv") <= 3  # the final sum's
 
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.ops.compile_for_h100"],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    kernels = json.loads(done.stdout)
 
-    source = "".join(
-        path.read_text(encoding="utf-8") for path in Path(ringlet.ops.__file__).parent.rglob("*.py")
-    )
-    assert {kernel["name"] for kernel in kernels} == set(
-        re.findall(r"(?<!class )KernelLaunch\(\s*(\w+)", source)
-    )
-    for kernel in kernels:
-        assert kernel["shared_memory"] <= H100.shared_memory, kernel
-        assert "griddepcontrol.wait" in kernel["instructions"], kernel
-        if kernel["name"] == "packed_gemv":
-            assert "dp4a" in kernel["instructions"] and kernel["barriers"] <= 3, kernel  # the final sum's
-        if kernel["name"] in ("gemm", "attend_prefill", "attend_decode", "solve_chunks", "scan_chunks"):
-            assert "mma" in kernel["instructions"], kernel
+def faults(name="gemm", target="sm_90", ptx="wgmma.mma_async", shared=0, grid=(1,), **options):
+    launch = SimpleNamespace(name=name, grid=grid, options=options)
+    ttir = "%1 = tt.dot %a, %b, %c : tensor<64x64xf16> * tensor<64x16xf16> -> tensor<64x16xf32>"
+    kernel = SimpleNamespace(asm={"ptx": ptx, "ttir": ttir}, metadata=SimpleNamespace(shared=shared))
+    return " ".join(find_faults(launch, kernel, TARGETS[target]))
+
+
+def test_each_kind_of_fault_is_found():
+    assert faults(ptx="wgmma.mma_async wgmma.wait_group.sync.aligned 0;", grid=(1 << 20, 65535)) == ""
+    assert "wgmma reading" in faults(ptx="wgmma.mma_async wgmma.wait_group.sync.aligned 1;")
+    assert "shared memory" in faults(target="sm_86", ptx="mma.sync", shared=100 << 10)
+    assert "without mma" in faults(ptx="fma.rn.f32")
+    assert "bf16" in faults(target="sm_75", ptx="cvt.rn.bf16.f32")
+    assert "dp4a" in faults("dp4a_gemm", "sm_75", ".entry dp4a_gemm")
+    assert "grid" in faults(grid=(1, 65536))
+    assert "never awaits" in faults(launch_pdl=True)

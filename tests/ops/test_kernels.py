@@ -1,15 +1,62 @@
+"""The cases of `ringlet check`, on a GPU or in the interpreter."""
+
+from dataclasses import replace
+
 import pytest
+import torch
 
-from tests.ops.cases import CASES
+from ringlet.check.cases import CASES
+from ringlet.check.trial import attempt, mutate, obstacle
+from ringlet.targets import TARGETS
+from tests.support.kernels import KERNELS
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter meets the poison
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_kernel_agrees_with_its_reference(name, kernel_device):
-    assert CASES[name].error_on(kernel_device) < CASES[name].tolerance
+NAMES = [name for name, case in CASES.items() if torch.cuda.is_available() or not case.gpu_only]
 
 
-@pytest.mark.parametrize("name", ["add + norm into matmuls, 1", "head norm + swiglu + regroup, 1"])
-def test_kernels_also_serve_the_unfused_graph(name, kernel_device):
-    assert CASES[name].error_on(kernel_device, rules=()) < CASES[name].tolerance
+@pytest.mark.parametrize("name", NAMES)
+def test_kernels_agree_with_float64(name, kernel_device):
+    if reason := obstacle(CASES[name], kernel_device):
+        pytest.skip(reason)
+    outcome = attempt(CASES[name], kernel_device)
+    assert outcome.passed, outcome
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        ("sm_75", "add + norm into matmuls, 18"),
+        ("sm_75", "attention, heads of 80"),
+        ("gfx942", "gemv, long rows"),
+        ("gfx942", "gemm, ragged tiles"),
+    ],
+)
+def test_the_choices_of_other_cards_agree_too(target, name, kernel_device):
+    outcome = attempt(CASES[name], kernel_device.imitating(TARGETS[target]))
+    assert outcome.passed, outcome
+
+
+@pytest.mark.parametrize("kernel", [*sorted(KERNELS), "blas"])
+def test_a_doubled_kernel_fails_the_smallest_case_that_it_serves(kernel, smallest_cases, kernel_device):
+    assert not attempt(smallest_cases[kernel], kernel_device, kernel.__eq__).passed
+
+
+@pytest.fixture(scope="module")
+def smallest_cases(kernel_device):
+    def programs(launches):
+        return sum(torch.Size(getattr(launch, "grid", ())).numel() for launch in launches)
+
+    bound = [(case.launches(kernel_device), case) for case in CASES.values() if not case.gpu_only]
+    largest_first = sorted(bound, key=lambda pair: -programs(pair[0]))
+    return {launch.name: case for launches, case in largest_first for launch in launches}
+
+
+def test_doubling_the_other_kernels_changes_nothing(kernel_device):
+    verdicts = {kernel: outcome.passed for kernel, outcome in mutate(CASES["gemv Q4_0"], kernel_device)}
+    assert verdicts == {None: True, "elementwise": False, "packed_gemv": False}
+
+
+def test_an_unwritten_output_fails(kernel_device, monkeypatch):
+    from ringlet.ops.kernel import KernelLaunch
+
+    monkeypatch.setattr(KernelLaunch, "__call__", lambda launch: None)
+    assert not attempt(replace(CASES["norm, 1"], tolerance=1e9), kernel_device).passed

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
+from ringlet.check.inputs import random_matrix
 from ringlet.device import CPU
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Store
 from ringlet.ops.packed_matmul import layout
 from ringlet.quant import TYPES
-from tests.support.graphs import random_matrix
 
 
 @pytest.mark.parametrize("name", TYPES)

@@ -5,26 +5,27 @@ import itertools
 import pytest
 import torch
 
+from ringlet.check.case import relative_error
+from ringlet.check.inputs import chunk
+from ringlet.check.step_case import StepCase
+from ringlet.check.trial import attempt
 from ringlet.device import CPU
 from ringlet.graph.trace import attend
 from ringlet.ops.flash_attention import Attention, Rope
 from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
-from tests.support.graphs import Case, chunk, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 NAMES = list(CACHE_TYPES)
-# The interpreter is slow, so it meets each type once as keys and once as values.
-PAIRS = list(
-    itertools.product(NAMES, NAMES) if torch.cuda.is_available() else itertools.pairwise(NAMES + NAMES[:1])
-)
+# The interpreter is slow, and the cases of `ringlet check` meet each type once as keys and once as values.
+PAIRS = list(itertools.product(NAMES, NAMES)) if torch.cuda.is_available() else [("f32", "f32")]
 
 
 def attention(key_type, value_type, dim, make_input=lambda index, x: x):
     rope = Rope(1e4 ** -(torch.arange(16) / 16), adjacent=False)
     op = Attention(2, 1, dim, rope, None, None, key_type, value_type)
     steps = [([], [chunk(0, 9)]), ([chunk(0, 1, 9)], [])]
-    return Case(lambda *qkv: attend(op, *qkv), [2 * dim, dim, dim], steps, 0, make_input)
+    return StepCase(lambda *qkv: attend(op, *qkv), [2 * dim, dim, dim], steps, make_input)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ def attention(key_type, value_type, dim, make_input=lambda index, x: x):
 )
 def test_kernels_agree_with_the_reference(key_type, value_type, dim, kernel_device):
     tolerance = 2e-2 if "bf16" in (key_type, value_type) else 3e-3
-    assert attention(key_type, value_type, dim).error_on(kernel_device) < tolerance
+    assert attempt(attention(key_type, value_type, dim), kernel_device).error < tolerance
 
 
 def test_the_rotation_is_undone_and_tames_outliers():

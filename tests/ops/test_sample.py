@@ -1,11 +1,10 @@
 import pytest
 import torch
 
+from ringlet.check.cases.sample import draw_on
 from ringlet.device import CPU
 from ringlet.ops.batch import latest_of
 from ringlet.ops.sample import Draw
-from tests.support.graphs import normal
-from tests.support.sampling import draw_on
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -53,18 +52,3 @@ def test_unused_ids_are_never_drawn(device):
 def test_greedy_takes_the_first_of_a_tie_and_penalizes_an_unread_token(device):
     logits = torch.zeros(2, 200).index_fill(1, torch.tensor([0, 3, 150]), 5)
     assert draw_on(device, logits, [Draw(0), Draw(1, [latest_of(2)], presence_penalty=1)]) == [0, 3]
-
-
-def test_kernel_agrees_with_its_reference_on_a_wide_vocabulary(kernel_device):
-    settings = [
-        (40, 0.95, 0.05),
-        (1, 1, 0),
-        (0, 0.9, 0),
-        (0, 1, 0),
-        (100, 1, 0),
-        (5000, 0.5, 0),
-        (10**6, 1, 0.01),
-    ]
-    draws = [Draw(slot, [5, 8000], 0.07 + 0.13 * slot, 1.5, *cuts, 1.2) for slot, cuts in enumerate(settings)]
-    logits = 3 * normal(8, 9001)  # the last row is padding
-    assert draw_on(kernel_device, logits, draws) == draw_on(CPU, logits, draws)

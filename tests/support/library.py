@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.graphs import normal
+from ringlet.check.inputs import normal
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 

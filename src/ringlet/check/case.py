@@ -13,6 +13,7 @@ from ringlet.device import Device, standing_in
 from ringlet.targets import TARGETS
 
 FP32, FP16, BF16, INT8 = 1e-5, 3e-3, 2e-2, 2e-2  # the relative error allowed with such operands
+OWN_CACHE_TYPES: dict[str, Any] = {"cache_type_k": None, "cache_type_v": None}  # despite the variables
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -43,7 +44,7 @@ class Case(ABC):
 
     def adjusted(self, device: Device) -> Device:
         device = device.imitating(TARGETS[self.target]) if self.target else device
-        return replace(device, settings=replace(device.settings, **self.settings))
+        return replace(device, settings=replace(device.settings, **OWN_CACHE_TYPES | self.settings))
 
     def launches(self, device: Device) -> list[Any]:
         """Bound, and never run."""

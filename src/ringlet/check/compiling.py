@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ringlet.check.cases import CASES
-from ringlet.device import CPU, Device
+from ringlet.device import CPU, Device, absent_gpu
 from ringlet.progress import progress
 from ringlet.targets import Target
 
@@ -64,15 +64,7 @@ def pretend(target: Target) -> tuple[OfflineDriver, Device]:
     driver = OfflineDriver(
         "cuda" if target.capability else "hip", target.capability or target.name, target.lanes
     )
-    return driver, Device(
-        CPU.place,
-        target.name,
-        "triton",
-        target.processors,
-        target.shared_memory,
-        target.capability >= 90,
-        target,
-    )
+    return driver, absent_gpu(target)
 
 
 def compile_for(targets: Sequence[Target], cases: Sequence[str], *, quick: bool = False) -> list[Compiled]:

@@ -43,7 +43,7 @@ class StepCase(Case):
         plain = replace(self, function=self.simplified or self.function, rules=(), replays=1, far=False)
         return plain._run(CPU, torch.float64, eagerly=True)
 
-    def bind(self, device: Device, dtype: torch.dtype = torch.float32) -> Iterator[tuple[Batch, Bound]]:
+    def bind(self, device: Device, dtype: torch.dtype = torch.float32) -> Iterator[tuple[Context, Bound]]:
         graph, store = fuse(trace(self.function, *self.widths), self.rules), Store(device)
         wanted = {op: cache for op in graph.ops() if (cache := op.cache(device))}
         sizes = [math.prod(shape) for cache in wanted.values() for shape in cache.shapes]
@@ -58,13 +58,14 @@ class StepCase(Case):
             batch.load(decodes, prefills)
             plan = plan_memory(graph, bucket.rows, device)
             arena = torch.full((plan.size,), torch.nan, dtype=dtype, device=device.place)
-            yield batch, bind(graph, Context(device, store, batch, caches), plan, arena)
+            context = Context(device, store, batch, caches)
+            yield context, bind(graph, context, plan, arena)
 
     def _run(self, device: Device, dtype: torch.dtype, eagerly: bool) -> Tensor:
         """`[replays, rows, width]`, of every row that is not padding."""
         outputs = []
-        for step, (batch, bound) in enumerate(self.bind(device, dtype)):
-            live = [row for span, _ in batch.chunks for row in range(span.start, span.stop)]
+        for step, (context, bound) in enumerate(self.bind(device, dtype)):
+            live = [row for span, _ in context.batch.chunks for row in range(span.start, span.stop)]
             inputs = [
                 self.make_input(i, normal(len(live), x.shape[1], seed=10 * step + i + 1)).to(x)
                 for i, x in enumerate(bound.inputs)

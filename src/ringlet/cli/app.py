@@ -10,6 +10,7 @@ import ringlet
 from ringlet.cli.bench import bench
 from ringlet.cli.check import check
 from ringlet.cli.convert import convert
+from ringlet.cli.explain import explain
 from ringlet.cli.run import run
 from ringlet.cli.terminal import complain
 from ringlet.errors import RingletError
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, convert, bench, check):
+for command in (run, convert, bench, check, explain):
     app.command()(command)
 
 

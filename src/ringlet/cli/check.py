@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from ringlet.cli.parameters import TargetName, find_target
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.errors import DeviceError, InputError
 from ringlet.targets import TARGETS
@@ -20,9 +21,7 @@ def check(
     device: Annotated[
         str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N or interpreter.")
     ] = "auto",
-    imitate: Annotated[
-        str | None, Option("--as", metavar="TARGET", help=f"Take the choices of {', '.join(TARGETS)}.")
-    ] = None,
+    imitate: TargetName = None,
     mutate: Annotated[
         bool, Option("--mutate", help="Double each kernel's output in turn; just its cases must fail.")
     ] = False,
@@ -35,8 +34,7 @@ def check(
     list_names: Annotated[bool, Option("--list", help="Print the names of the cases.")] = False,
 ) -> None:
     """Run every kernel on this machine against a float64 reference."""
-    if imitate and imitate not in TARGETS:
-        raise InputError(f"There is no target {imitate!r}. Choose one of {', '.join(TARGETS)}.")
+    target = find_target(imitate)
     if targets and mutate:
         raise InputError("--targets runs nothing, so there is nothing to mutate. Give one of the two.")
     if quick and not targets:
@@ -59,7 +57,7 @@ def check(
         return
     with clean_exit_on_signals():
         if targets:
-            passed = check_targets(cases, [TARGETS[imitate]] if imitate else [*TARGETS.values()], quick=quick)
+            passed = check_targets(cases, [target] if target else [*TARGETS.values()], quick=quick)
         else:
             found = pick_device("cpu" if device == "interpreter" else device)
             interprets = not found.is_gpu and device != "cpu" and find_spec("triton")

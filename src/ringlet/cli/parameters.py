@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
+from ringlet.errors import InputError
 from ringlet.settings import CACHE_TYPE_NAMES
+from ringlet.targets import TARGETS, Target
 
 ModelName = Annotated[
     str,
@@ -22,3 +24,12 @@ KeyType = Annotated[
 ValueType = Annotated[
     str | None, typer.Option("-ctv", "--cache-type-v", metavar="TYPE", help="Likewise of cached values.")
 ]
+TargetName = Annotated[
+    str | None, typer.Option("--as", metavar="TARGET", help=f"Take the choices of {', '.join(TARGETS)}.")
+]
+
+
+def find_target(name: str | None) -> Target | None:
+    if name is not None and name not in TARGETS:
+        raise InputError(f"There is no target {name!r}. Choose one of {', '.join(TARGETS)}.")
+    return TARGETS[name] if name else None

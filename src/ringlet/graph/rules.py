@@ -12,7 +12,11 @@ from ringlet.ops.norm import Norm
 from ringlet.ops.packed_matmul import Matmul
 from ringlet.ops.sink import Sink
 
-Rewrite = tuple[Sequence[Node], Sequence[Node]] | None  # the old nodes, and the new
+# The old nodes and the new; or why a node of the right kind stays as it is; or None for any other node.
+Rewrite = tuple[Sequence[Node], Sequence[Node]] | str | None
+
+READ_ELSEWHERE = "its input is read elsewhere too"
+HEADS_DIFFER = "the rotation regroups other heads than the norm takes"
 
 
 def merge_projections(graph: Graph, node: Node) -> Rewrite:
@@ -25,7 +29,8 @@ def merge_projections(graph: Graph, node: Node) -> Rewrite:
         if isinstance(other.op, Matmul) and other.op.matrix.type == node.op.matrix.type
     }
     if len(siblings) < 2:
-        return None
+        shares = any(isinstance(other.op, Matmul) for other in graph.readers[node.inputs[0]] if other != node)
+        return "the other matrices on its input have other types" if shares else None
     matrix = Matrix.stack(*siblings.values())
     merged, starts = (Value(matrix.rows),), accumulate((m.rows for m in siblings.values()), initial=0)
     views = [Node(Columns(start), merged, old.outputs) for old, start in zip(siblings, starts, strict=False)]
@@ -34,6 +39,10 @@ def merge_projections(graph: Graph, node: Node) -> Rewrite:
 
 def add_into_norm(graph: Graph, node: Node) -> Rewrite:
     """norm(a + b) is one launch, which also keeps the sum."""
+    if node.op == Elementwise("add") and not any(
+        isinstance(reader.op, Norm) for reader in graph.readers[node.outputs[0]]
+    ):
+        return "no norm follows it in this segment"
     if not isinstance(node.op, Norm) or len(node.inputs) != 1:
         return None
     add = graph.producer.get(node.inputs[0])
@@ -47,10 +56,16 @@ def head_norm_into_formula(graph: Graph, node: Node) -> Rewrite:
     if not isinstance(node.op, Elementwise) or node.op.head_norm or len(node.inputs) != 2:
         return None
     norm = graph.producer.get(node.inputs[1])
-    if norm is None or not isinstance(norm.op, Elementwise) or not graph.read_only_by(node.inputs[1], node):
+    if (
+        not norm
+        or not isinstance(norm.op, Elementwise)
+        or norm.op != Elementwise(head_norm=norm.op.head_norm)
+    ):
         return None
-    if norm.op != Elementwise(head_norm=norm.op.head_norm) or not _keeps_heads(norm, node.op.sink):
-        return None
+    if not graph.read_only_by(node.inputs[1], node):
+        return READ_ELSEWHERE
+    if not _keeps_heads(norm, node.op.sink):
+        return HEADS_DIFFER
     fused = replace(node.op, head_norm=norm.op.head_norm)
     return [norm, node], [Node(fused, (node.inputs[0], *norm.inputs), node.outputs)]
 
@@ -58,23 +73,32 @@ def head_norm_into_formula(graph: Graph, node: Node) -> Rewrite:
 def sink_into_formula(graph: Graph, node: Node) -> Rewrite:
     """Signs, Hadamard and rounding join the formula before them, if nothing else reads its result."""
     later, source = _lone_sink(graph, node)
-    if not later or not source or not isinstance(source.op, Elementwise):
+    if not later or not source or isinstance(source.op, Norm):
         return None
-    sink = source.op.sink.then(later)
-    if sink is None or not graph.read_only_by(node.inputs[0], node) or not _keeps_heads(source, sink):
-        return None
+    if not isinstance(source.op, Elementwise):
+        return f"it follows {type(source.op).__name__}, which cannot rotate or round its result"
+    if (sink := source.op.sink.then(later)) is None:
+        return "the formula before it already rotates or rounds"
+    if not graph.read_only_by(node.inputs[0], node):
+        return READ_ELSEWHERE
+    if not _keeps_heads(source, sink):
+        return HEADS_DIFFER
     return [source, node], [Node(replace(source.op, sink=sink), source.inputs, node.outputs)]
 
 
 def sink_into_norm(graph: Graph, node: Node) -> Rewrite:
     """A norm writes its result in each form that is wanted."""
     later, source = _lone_sink(graph, node)
-    if not later or later.regroup or not source or not isinstance(source.op, Norm):
+    if not later or not source or not isinstance(source.op, Norm):
         return None
+    if later.regroup:
+        return "a norm cannot regroup heads"
     sinks = dict(zip(source.outputs, source.op.sinks, strict=False))
     sums, (value,) = source.outputs[len(sinks) :], node.inputs
-    if value not in sinks or (sink := sinks[value].then(later)) is None:
-        return None
+    if value not in sinks:
+        return "it reads the sum, which a norm keeps only in fp32"
+    if (sink := sinks[value].then(later)) is None:
+        return "the norm before it already rotates or rounds"
     sinks[node.outputs[0]] = sink
     if graph.read_only_by(value, node):
         del sinks[value]
@@ -109,7 +133,7 @@ def fuse(graph: Graph, rules: Iterable[str] = RULES) -> Graph:
         pending = deque(graph.schedule())
         while pending:
             node = pending.popleft()
-            if node in graph and (rewrite := RULES[name](graph, node)):
+            if node in graph and isinstance(rewrite := RULES[name](graph, node), tuple):
                 graph.replace(*rewrite)
                 pending.extend(rewrite[1])
     return graph

@@ -19,6 +19,8 @@ class Tile(NamedTuple):
 
 
 def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
+    if not device.target.matrix_instruction:  # every product is an instruction, with operands in registers
+        return Tile(32, 16, 8, 1)
     tiles = [
         Tile(128, 64, 8, 3),
         Tile(128, 64, 8, 2),
@@ -31,6 +33,8 @@ def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
 
 def decode_tile(group: int, q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
     queries = max(next_power_of_2(group), 16)
+    if not device.target.matrix_instruction:
+        return Tile(queries, 16, 4, 1)
     stages = 3 if k.BITS and v.BITS else 2  # as many as leave room for two programs on a processor
     tiles = [Tile(queries, 64, 4, stages), Tile(queries, 32, 4, 2), Tile(queries, 16, 4, 1)]
     return _first_that_fits(tiles, q, k, v, device)

@@ -1,0 +1,97 @@
+"""From how many tokens unpacking for cuBLAS beats the packed kernels on this GPU.
+
+    python -m benchmarks.crossover [--types Q4_K,Q2_0] [--tokens 64,128,...]
+
+The answer belongs in the GPU's entry in `ringlet/targets.py`, or in RINGLET_BLAS_MIN_BATCH. Each timing
+replays a CUDA graph that cycles through copies of the weights, so that the L2 cache cannot hold them.
+"""
+
+import argparse
+import statistics
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+
+from ringlet.check.inputs import random_matrix
+from ringlet.device import Device, pick_device
+from ringlet.graph.segment import Segment
+from ringlet.ops.batch import Batch, Bucket
+from ringlet.ops.elementwise import Elementwise
+from ringlet.ops.kernel import compile_all
+from ringlet.ops.matrix import Matrix
+from ringlet.ops.op import Context, Launch, Store
+from ringlet.ops.packed_matmul import Matmul, layout
+from ringlet.ops.sink import Form, Sink
+
+SHAPES = [(12288, 4096), (17408, 5120)]
+METHODS = ["packed", "blas"]
+CYCLED_BYTES = 256 << 20
+DISTINCT_ROWS = 1024
+REPLAYS = 5
+
+
+def resident_copies(store: Store, type_name: str, rows: int, width: int) -> list[Matrix]:
+    first = Matrix.stack(*[random_matrix(type_name, DISTINCT_ROWS, width)] * (rows // DISTINCT_ROWS))
+    planes = layout.make_resident(store, first)
+    copies = [replace(first) for _ in range(CYCLED_BYTES // first.nbytes)]
+    for copy in copies:
+        store.keep(copy, lambda: layout.Resident._make(p if p is None else p.clone() for p in planes))
+    return [first, *copies]
+
+
+def bind(
+    device: Device, store: Store, matrices: list[Matrix], tokens: int
+) -> tuple[list[Launch], list[Launch]]:
+    """The launches that make the operand, and those of the products."""
+    batch = Batch(Bucket(0, tokens), device, max_pages=0, latest=torch.zeros(1, device=device.place))
+    context = Context(device, store, batch, {})
+    x, operand = torch.randn(2, tokens, matrices[0].width, device=device.place)
+    y = x.new_empty(tokens, matrices[0].rows)
+    rounding = Elementwise(sink=Sink(form=Form.for_matrix(matrices[0]))).bind(context, [x], [operand])
+    return rounding, [launch for m in matrices for launch in Matmul(m).bind(context, [operand], [y])]
+
+
+def seconds(device: Device, rounding: list[Launch], products: list[Launch]) -> float:
+    for launch in rounding:
+        launch()
+    segment, marks = (
+        Segment(products, device),
+        [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)],
+    )
+    for mark in marks:
+        segment.run()
+        mark.record()
+    device.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) / 1e3
+
+
+def report(device: Device, type_name: str, rows: int, width: int, counts: list[int]) -> None:
+    store = Store(device)
+    matrices = resident_copies(store, type_name, rows, width)
+    devices = {name: replace(device, settings=replace(device.settings, matmul=name)) for name in METHODS}
+    bound = {(name, n): bind(devices[name], store, matrices, n) for name in METHODS for n in counts}
+    compile_all(launch for rounding, products in bound.values() for launch in rounding + products)
+    speed = {
+        (name, n): 2 * n * rows * width * len(matrices) / seconds(device, *launches) / 1e12
+        for (name, n), launches in bound.items()
+    }
+    wins = [n for n in counts if all(speed["blas", m] > speed["packed", m] for m in counts if m >= n)]
+    cells = [f"{speed['packed', n]:.0f} / {speed['blas', n]:.0f}" for n in counts]
+    print(
+        f"| {type_name} {rows} × {width} | {' | '.join(cells)} | {min(wins, default='never')} |", flush=True
+    )
+
+
+if __name__ == "__main__":
+    cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    cli.add_argument("--types", default="Q4_K,Q2_0")
+    cli.add_argument("--tokens", default="64,128,256,512,1024,2048,4096")
+    args = cli.parse_args()
+    gpu, token_counts = pick_device("cuda"), sorted(map(int, args.tokens.split(",")))
+    print(f"TFLOP/s on {gpu.name}, packed / unpack + cuBLAS, by tokens\n")
+    print(f"| weights | {' | '.join(map(str, token_counts))} | cuBLAS wins from |")
+    print("|---" * (len(token_counts) + 2) + "|")
+    for kind in args.types.split(","):
+        for shape in SHAPES:
+            report(gpu, kind, *shape, token_counts)

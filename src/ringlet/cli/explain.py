@@ -1,0 +1,47 @@
+"""`ringlet explain`."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+from typer import Option
+
+from ringlet.cli.parameters import DeviceName, KeyType, ModelName, TargetName, ValueType, find_target
+from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.errors import DeviceError
+
+
+def explain(
+    model: ModelName,
+    tokens: Annotated[
+        int, Option("--tokens", min=1, max=1 << 16, metavar="N", help="1 for decode; more for prefill.")
+    ] = 1,
+    context: Annotated[
+        int | None, Option("-c", "--context", min=1, metavar="N", help="Budget for this context.")
+    ] = None,
+    cache_type_k: KeyType = None,
+    cache_type_v: ValueType = None,
+    device: DeviceName = "auto",
+    imitate: TargetName = None,
+) -> None:
+    """Print a step's launches, what was fused, what was not and why, and the memory budget."""
+    target = find_target(imitate)
+    if target and not find_spec("triton"):
+        raise DeviceError("--as needs Triton; run `pip install triton`.")
+
+    from dataclasses import replace
+
+    from ringlet.device import absent_gpu, pick_device
+    from ringlet.explain import explain as explain_step
+    from ringlet.hub import locate_model
+    from ringlet.settings import read_settings
+    from ringlet.weights import WeightFile
+
+    with clean_exit_on_signals():
+        settings = read_settings({"cache_type_k": cache_type_k, "cache_type_v": cache_type_v})
+        chosen = pick_device(device, settings)
+        if target:
+            name = f"{chosen.name} as {target.name}"
+            chosen = replace(absent_gpu(target), place=chosen.place, name=name, settings=settings)
+        print(
+            *explain_step(WeightFile(locate_model(model)), chosen, tokens=tokens, context=context), sep="\n"
+        )

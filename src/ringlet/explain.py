@@ -1,0 +1,136 @@
+"""A model's step in words: its launches, its fusions and its memory. It loads no weights. Private."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+from ringlet.device import Device
+from ringlet.engine.budget import REPACKING, RESERVE, fit
+from ringlet.engine.plan import Plan, bucket_for
+from ringlet.errors import DeviceError
+from ringlet.graph.ir import Graph, Node
+from ringlet.graph.rules import RULES, fuse
+from ringlet.ops.batch import PAGE, Batch, Bucket
+from ringlet.ops.elementwise import Elementwise
+from ringlet.ops.embed import Embed
+from ringlet.ops.norm import Norm
+from ringlet.ops.op import Context, Op, Store
+from ringlet.ops.packed_matmul import Matmul, layout
+from ringlet.ops.sink import Form, Sink
+from ringlet.quant import Packed, WeightType
+from ringlet.weights import WeightFile
+
+META = torch.device("meta")
+
+
+def explain(file: WeightFile, device: Device, *, tokens: int, context: int | None) -> Iterator[str]:
+    """One token is a decode step, and more are a prefill."""
+    plan = Plan(file, device)
+    bucket = bucket_for(1, 0) if tokens == 1 else bucket_for(0, tokens)
+    steps = [*list_launches(plan.trunk, bucket, device), *list_launches(plan.head, Bucket(1, 0), device)]
+    step = "a decode step" if tokens == 1 else f"a prefill step of {bucket.prefill} tokens"
+    yield f"{file.path.name} on {device.name}"
+    yield f"\nLaunches of {step}: {sum(len(kernels) for _, kernels in steps)}, then sampling"
+    yield from _table((f"{n} x", work, _runs(kernels)) for (work, kernels), n in Counter(steps).items())
+    yield "\nFused"
+    yield from _table(_fusions(Plan(file, device, rules=()), device))
+    yield "\nNot fused"
+    misses = Counter(miss for graph in (plan.trunk, plan.head) for miss in _misses(graph))
+    yield from _table((f"{count} x", *miss) for miss, count in misses.items())
+    yield "\nMemory"
+    try:
+        yield from _table(_memory(plan, context))
+    except DeviceError as refusal:
+        yield f"  {refusal}"
+
+
+def list_launches(graph: Graph, bucket: Bucket, device: Device) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Each op's work and kernels. It is bound as the engine would bind it, to tensors without memory."""
+    device = replace(device, place=META)
+    store, empty = Store(device), partial(torch.empty, device=META)
+    batch = Batch(bucket, device, max_pages=1, latest=empty(1, dtype=torch.int32))
+    for node in graph.schedule():
+        if isinstance(op := node.op, Op):
+            for matrix in op.matrices():
+                store.keep(matrix, partial(_hollow_weights, matrix.type, matrix.rows, matrix.width))
+            kept = op.cache(device)
+            caches = {op: [empty((1, *shape), dtype=kept.dtype) for shape in kept.shapes]} if kept else {}
+            inputs, outputs = (
+                [empty(bucket.rows, v.width) for v in vs] for vs in (node.inputs, node.outputs)
+            )
+            launches = op.bind(Context(device, store, batch, caches), inputs, outputs)
+            yield describe(node), tuple(getattr(launch, "name", "PyTorch") for launch in launches)
+
+
+def describe(node: Node) -> str:
+    match node.op:
+        case Matmul(matrix):
+            return f"matmul {matrix.type.name} [{matrix.rows}, {matrix.width}]"
+        case Embed(table):
+            return f"embed {table.type.name} [{table.rows}, {table.width}]"
+        case Norm(_, sinks):
+            ends = " | ".join(" + ".join(_stages(sink)) or "fp32" for sink in sinks)
+            return f"{'add + ' * (len(node.inputs) - 1)}norm -> {ends}"
+        case Elementwise(formula, head_norm, sink):
+            stages = ["head norm"] * bool(head_norm) + [formula] * (formula != "copy")
+            return " -> ".join(filter(None, (" + ".join(stages), " + ".join(_stages(sink)))))
+    return type(node.op).__name__
+
+
+def _stages(sink: Sink) -> list[str]:
+    stages = ["regroup"] * bool(sink.regroup) + [f"hadamard {sink.block}"] * bool(sink.rotation)
+    return stages + [sink.form.value] * (sink.form != Form.PLAIN)
+
+
+@cache
+def _hollow_weights(kind: WeightType, rows: int, width: int) -> layout.Resident:
+    return layout.repack(Packed(kind, torch.empty(rows, kind.nbytes(width), dtype=torch.uint8, device=META)))
+
+
+def _fusions(unfused: Plan, device: Device) -> Iterator[tuple[str, str]]:
+    def count_ops(rules: Sequence[str]) -> int:
+        return sum(len(fuse(graph, rules).ops()) for graph in (unfused.trunk, unfused.head))
+
+    for name in RULES:
+        off = name in device.settings.no_fuse
+        yield name, "switched off" if off else f"{count_ops([]) - count_ops([name])} ops fewer"
+
+
+def _misses(graph: Graph) -> Iterator[tuple[str, str]]:
+    for node in graph.schedule():
+        for name, rule in RULES.items():
+            if verdict := rule(graph, node):
+                yield describe(node), verdict if isinstance(verdict, str) else f"{name} is switched off"
+
+
+def _memory(plan: Plan, context: int | None) -> Iterator[tuple[str, str, str]]:
+    budget = fit(plan, plan.device, context, None)
+    step = budget.slots, budget.prefill_tokens
+    parts = [
+        (int(plan.weight_bytes * REPACKING), "weights", "at most, once repacked"),
+        (budget.pages * plan.page_bytes, "keys and values", f"{budget.pages * PAGE} tokens"),
+        (budget.slots * plan.slot_bytes, "recurrent states", f"{budget.slots} sequences"),
+        (4 * sum(plan.arena_sizes(*step)), "activations", f"{budget.prefill_tokens} prompt tokens in a step"),
+        (plan.unpacking_bytes(*step), "BLAS scratch", "unpacked weights"),
+        (RESERVE, "reserve", "other scratch, kernels and their recordings"),
+    ]
+    free = f"of {plan.device.free_memory() / 1e6:,.0f} MB free, with a context of {budget.context}"
+    for size, name, remark in [*parts, (sum(size for size, _, _ in parts), "total", free)]:
+        if size:
+            yield f"{size / 1e6:,.1f} MB", name, remark
+
+
+def _runs(kernels: Sequence[str]) -> str:
+    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in Counter(kernels).items())
+
+
+def _table(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    """Cells that start with a number, in the first column, are set flush right."""
+    rows = list(rows) or [["nothing"]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *rest in rows:
+        cells = [first.rjust(widths[0]) if first[0].isdigit() else first, *rest]
+        yield "  " + "  ".join(map(str.ljust, cells, widths)).rstrip()
