@@ -7,12 +7,11 @@ replays a CUDA graph that cycles through copies of the weights, so that the L2 c
 """
 
 import argparse
-import statistics
 from dataclasses import replace
-from itertools import pairwise
 
 import torch
 
+from benchmarks.timing import CYCLED_BYTES, median_seconds
 from ringlet.check.inputs import random_matrix
 from ringlet.device import Device, pick_device
 from ringlet.graph.segment import Segment
@@ -26,9 +25,7 @@ from ringlet.ops.sink import Form, Sink
 
 SHAPES = [(12288, 4096), (17408, 5120)]
 METHODS = ["packed", "blas"]
-CYCLED_BYTES = 256 << 20
 DISTINCT_ROWS = 1024
-REPLAYS = 5
 
 
 def resident_copies(store: Store, type_name: str, rows: int, width: int) -> list[Matrix]:
@@ -55,15 +52,7 @@ def bind(
 def seconds(device: Device, rounding: list[Launch], products: list[Launch]) -> float:
     for launch in rounding:
         launch()
-    segment, marks = (
-        Segment(products, device),
-        [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)],
-    )
-    for mark in marks:
-        segment.run()
-        mark.record()
-    device.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)) / 1e3
+    return median_seconds(device, Segment(products, device).run)
 
 
 def report(device: Device, type_name: str, rows: int, width: int, counts: list[int]) -> None:

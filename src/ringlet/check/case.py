@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ringlet.check.watch import watching
+from ringlet.check.watch import withheld_launches
 from ringlet.device import Device, standing_in
 from ringlet.targets import TARGETS
 
@@ -48,8 +48,7 @@ class Case(ABC):
 
     def launches(self, device: Device) -> list[Any]:
         """Bound, and never run."""
-        withheld: list[Any] = []
-        with watching(lambda launch, run: withheld.append(launch)):
+        with withheld_launches() as withheld:
             self.run(device, eagerly=True)
         return withheld
 

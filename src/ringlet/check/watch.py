@@ -27,6 +27,14 @@ def watching(watcher: Watcher) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def withheld_launches() -> Iterator[list[Any]]:
+    """Gathers the launches that would have run."""
+    withheld: list[Any] = []
+    with watching(lambda launch, run: withheld.append(launch)):
+        yield withheld
+
+
 def run_doubled(launch: Any, run: Callable[[], None]) -> None:
     """A launch's output is whatever it changes: its floats or, if it writes none, its integers."""
     arguments = list(_tensors(launch.args))

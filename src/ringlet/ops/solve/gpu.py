@@ -75,14 +75,14 @@ def solve_bands(
     sides: tl.tuple = ()
     below: tl.tuple = ()  # A[i, j], row by row
     for i in tl.static_range(BANDS):  # all loads come first, as none can move above a product's barrier
-        rows = i * BAND + down
+        rows = down + i * BAND
         sides += (_load(b, system, rows, columns, (rows < n) & (columns < k)),)
         for j in tl.static_range(i):
-            below += (_load(a, system, rows, j * BAND + across, rows < n),)
+            below += (_load(a, system, rows, across + j * BAND, rows < n),)
     inverses = _invert_diagonal(a, system, n, UNIT)
     solved: tl.tuple = ()
     for i in tl.static_range(BANDS):
-        rows, rest = i * BAND + down, sides[i]
+        rows, rest = down + i * BAND, sides[i]
         for j in tl.static_range(i):
             rest = tl.dot(-below[i * (i - 1) // 2 + j], solved[j], rest, input_precision="ieee")
         solved += (tl.dot(inverses[i], rest, input_precision="ieee"),)
