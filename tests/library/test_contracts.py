@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringlet
 from ringlet import ops
+from ringlet.check.inputs import normal
 from ringlet.nn import QuantLinear
-from tests.support.graphs import normal
 from tests.support.library import delta_inputs, error, lower_triangular, needs_gpu, random_signs
 
 
@@ -71,7 +71,9 @@ def test_opcheck(name, best_place):
 def test_one_compiled_graph_serves_every_length_and_its_backward(name, best_place):
     torch.compiler.reset()
     function, _, has_gradient = make_call(name, best_place)
-    backend = "inductor" if best_place.type == "cuda" else "aot_eager"  # a CPU's inductor needs a C++ compiler
+    backend = (
+        "inductor" if best_place.type == "cuda" else "aot_eager"
+    )  # a CPU's inductor needs a C++ compiler
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
     for rows, stance in (3, "default"), (5, "fail_on_recompile"):
         inputs = [x.requires_grad_() for x in make_call(name, best_place, rows).inputs]

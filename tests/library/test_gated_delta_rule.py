@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import normalize
 
 from ringlet import ops
-from tests.support.graphs import normal
+from ringlet.check.inputs import normal
 from tests.support.library import TOLERANCES, delta_inputs, error, every_dtype, exact, recurrence
 
 
@@ -78,7 +78,10 @@ def test_inside_qwen35(place, monkeypatch):
 
     from tests.support.checkpoints import tiny_model
 
-    model, calls = tiny_model("qwen35", layer_types=["linear_attention", "full_attention"], num_hidden_layers=2), []
+    model, calls = (
+        tiny_model("qwen35", layer_types=["linear_attention", "full_attention"], num_hidden_layers=2),
+        [],
+    )
     tokens = torch.randint(256, (1, 76), generator=torch.Generator().manual_seed(0))
 
     @torch.no_grad()

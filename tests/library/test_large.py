@@ -5,7 +5,7 @@ import torch
 
 import ringlet
 from ringlet import ops
-from tests.support.graphs import normal
+from ringlet.check.inputs import normal
 from tests.support.library import delta_inputs, error, lower_triangular, needs_gpu
 
 pytestmark = needs_gpu

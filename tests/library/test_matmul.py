@@ -5,12 +5,12 @@ import torch
 
 import ringlet
 from ringlet import ops
+from ringlet.check.inputs import normal, random_matrix, random_rotation
 from ringlet.device import standing_in
 from ringlet.ops.public import products
 from ringlet.quant import TYPES
 from ringlet.settings import Settings
 from ringlet.targets import TARGETS
-from tests.support.graphs import normal, random_matrix, random_rotation
 from tests.support.library import TOLERANCES, error, every_dtype, exact
 
 FP16, INT8 = 3e-3, 2e-2

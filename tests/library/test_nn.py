@@ -4,9 +4,9 @@ import pytest
 import safetensors.torch
 import torch
 
+from ringlet.check.inputs import normal
 from ringlet.nn import QuantLinear, load_linears
 from tests.support.checkpoints import tiny_model
-from tests.support.graphs import normal
 from tests.support.library import error, exact, needs_gpu
 from tests.support.model_files import Converted
 
@@ -58,7 +58,10 @@ def test_a_rotated_file_gives_the_checkpoints_own_layers(tmp_path):
     layers, model = load_linears(Converted("qwen35", "Q8_0", rotate=64).write(tmp_path)), tiny_model("qwen35")
     assert "blk.0.attn_norm.weight" not in layers
     x = normal(3, 128)
-    for name, linear in ("blk.1.ffn_up.weight", model.model.layers[1].mlp.up_proj), ("output.weight", model.lm_head):
+    for name, linear in (
+        ("blk.1.ffn_up.weight", model.model.layers[1].mlp.up_proj),
+        ("output.weight", model.lm_head),
+    ):
         assert layers[name].weight.rotation and error(layers[name](x), linear(x)) < 0.01
     assert error(layers["token_embd.weight"].weight.dequantize(), model.model.embed_tokens.weight) < 0.01
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ringlet import ops
-from tests.support.graphs import normal
+from ringlet.check.inputs import normal
 from tests.support.library import TOLERANCES, error, every_dtype, exact, lower_triangular
 
 

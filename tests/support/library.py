@@ -60,13 +60,17 @@ def recurrence(
     q, k, v, g, beta = (exact(x).flatten(0, 1) for x in (q, k, v, g, beta))
     if use_qk_l2norm_in_kernel:
         q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
-    q, k = (x[:, torch.arange(heads) // (heads // x.shape[1])] for x in (q * (scale or q.shape[-1] ** -0.5), k))
+    q, k = (
+        x[:, torch.arange(heads) // (heads // x.shape[1])] for x in (q * (scale or q.shape[-1] ** -0.5), k)
+    )
     out, states = torch.zeros_like(v), v.new_zeros(len(edges) - 1, heads, q.shape[-1], value_dim)
     if initial_state is not None:
         states += exact(initial_state)
     for state, start, stop in zip(states, edges, edges[1:], strict=False):
         for t in range(start, stop):
             state *= g[t, :, None, None].exp()
-            state += torch.einsum("h,hk,hv->hkv", beta[t], k[t], v[t] - torch.einsum("hkv,hk->hv", state, k[t]))
+            state += torch.einsum(
+                "h,hk,hv->hkv", beta[t], k[t], v[t] - torch.einsum("hkv,hk->hv", state, k[t])
+            )
             out[t] = torch.einsum("hkv,hk->hv", state, q[t])
     return out.view(batch, tokens, heads, value_dim), states

@@ -78,7 +78,7 @@ def _load_keys(
 
 
 @triton.jit
-def solve_chunks(heads: Heads, sequences: Any, LOCATE_TILE: tl.constexpr, solved: Solved) -> None:
+def solve_chunks(heads: Heads, sequences: tl.tensor, LOCATE_TILE: tl.constexpr, solved: Solved) -> None:
     """`LOCATE_TILE` reads `sequences`, which are a step's prefill chunks or a caller's."""
     head = tl.program_id(1)
     release_next()
@@ -106,7 +106,7 @@ def solve_chunks(heads: Heads, sequences: Any, LOCATE_TILE: tl.constexpr, solved
 
 @triton.jit
 def scan_chunks(
-    heads: Heads, sequences: Any, LOAD_SPAN: tl.constexpr, solved: Solved, states: States,
+    heads: Heads, sequences: tl.tensor, LOAD_SPAN: tl.constexpr, solved: Solved, states: States,
     Out: tl.tensor, scale: tl.tensor, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Works on transposes, so that the state and N are left operands and never leave the registers."""
