@@ -4,6 +4,9 @@ G = cumsum(g)      Γ[i, j] = exp(G[i] - G[j]) for i >= j      A = β Γ (K Kᵀ
 T = (I + A)⁻¹      U = T β V      W = T β exp(G) K      P = Γ (Q Kᵀ)           all chunks at once
 N = U - W S        O = exp(G) Q S + P N
 S = exp(G[-1]) S + (exp(G[-1] - G) K)ᵀ N                                       chunk after chunk
+
+All of it is linear in V and S together. Where those may leave the range of fp16 they are taken in units of
+a power of two, from `Units`: each chunk's own for U, and the largest of a sequence in the scan.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.device import Device
+from ringlet.ops.batch_gpu import Span
 from ringlet.ops.intrinsics import await_previous, release_next
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.op import Launch
@@ -21,6 +25,7 @@ from ringlet.ops.solve.inverse import invert_unit_lower
 from ringlet.ops.strided import Strided
 
 CHUNK = tl.constexpr(64)
+SOLVE_WARPS = 4
 
 Buffer = tuple[tuple[int, ...], torch.dtype]
 
@@ -59,12 +64,18 @@ class States(NamedTuple):
 
 
 @triton.jit
+def _unit_of(x: tl.tensor) -> tl.tensor:
+    """The power of two that brings the peak of `x` to between 64 and 128, which leaves sums room to grow."""
+    exponent = tl.max(tl.abs(x)).to(tl.int32, bitcast=True) & 0x7F800000
+    return tl.maximum(exponent.to(tl.float32, bitcast=True) / 64, 2.0**-100)
+
+
+@triton.jit
 def _load_head(
     x: Strided, rows: tl.tensor, head: tl.tensor, inside: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
     at = rows[:, None] * x.STRIDE + head * DIM + tl.arange(0, DIM)[None, :]
-    values = tl.load(x.start + at, inside[:, None], 0.0)
-    return values if values.dtype == tl.float16 else values.to(tl.float32).to(tl.float16)
+    return tl.load(x.start + at, inside[:, None], 0.0)
 
 
 @triton.jit
@@ -78,7 +89,9 @@ def _load_keys(
 
 
 @triton.jit
-def solve_chunks(heads: Heads, sequences: tl.tensor, LOCATE_TILE: tl.constexpr, solved: Solved) -> None:
+def solve_chunks(
+    heads: Heads, sequences: tl.tensor, LOCATE_TILE: tl.constexpr, solved: Solved, Units: tl.tensor
+) -> None:
     """`LOCATE_TILE` reads `sequences`, which are a step's prefill chunks or a caller's."""
     head = tl.program_id(1)
     release_next()
@@ -90,6 +103,10 @@ def solve_chunks(heads: Heads, sequences: tl.tensor, LOCATE_TILE: tl.constexpr, 
         at = rows * heads.VALUE_HEADS + head
         q, k = _load_keys(heads, rows, head, inside)
         v = _load_head(heads.v, rows, head, inside, heads.VALUE_DIM)
+        if Units is not None:
+            unit = _unit_of(v.to(tl.float32))
+            tl.store(Units + (span.row + first).to(tl.int64) * heads.VALUE_HEADS + head, unit)
+            v = (v.to(tl.float32) * (1 / unit)).to(tl.float16)
         g = tl.cumsum(tl.load(heads.decay + at, inside, 0.0).to(tl.float32), 0)
         beta = tl.load(heads.beta + at, inside, 0.0).to(tl.float32)
         gamma = tl.exp(tl.where(i[:, None] >= i[None, :], g[:, None] - g[None, :], -float("inf")))
@@ -105,9 +122,19 @@ def solve_chunks(heads: Heads, sequences: tl.tensor, LOCATE_TILE: tl.constexpr, 
 
 
 @triton.jit
+def _largest_unit(Units: tl.tensor, span: Span, head: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    units = tl.zeros([CHUNK], tl.float32)
+    for first in range(0, span.tokens, CHUNK * CHUNK):
+        starts = first + tl.arange(0, CHUNK) * CHUNK
+        at = (span.row + starts).to(tl.int64) * HEADS + head
+        units = tl.maximum(units, tl.load(Units + at, starts < span.tokens, 0.0))
+    return tl.max(units)
+
+
+@triton.jit
 def scan_chunks(
-    heads: Heads, sequences: tl.tensor, LOAD_SPAN: tl.constexpr, solved: Solved, states: States,
-    Out: tl.tensor, scale: tl.tensor, VALUES: tl.constexpr,
+    heads: Heads, sequences: tl.tensor, LOAD_SPAN: tl.constexpr, solved: Solved, Units: tl.tensor,
+    states: States, Out: tl.tensor, scale: tl.tensor, VALUES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Works on transposes, so that the state and N are left operands and never leave the registers."""
     PARTS: tl.constexpr = heads.VALUE_DIM // VALUES
@@ -125,6 +152,9 @@ def scan_chunks(
             state = tl.load(
                 states.before + span.read_slot * heads.VALUE_HEADS * AREA + ours, span.past > 0, 0.0
             )
+        if Units is not None:
+            unit = tl.maximum(_largest_unit(Units, span, head, heads.VALUE_HEADS), _unit_of(state))
+            state, scale = state / unit, scale * unit
         for first in range(0, span.tokens, CHUNK):
             rows, inside = (span.row + first + i).to(tl.int64), first + i < span.tokens
             at = rows * heads.VALUE_HEADS + head
@@ -135,12 +165,16 @@ def scan_chunks(
             g = tl.load(solved.g + at, inside, 0.0)[None, :]
             last_row = (span.row + tl.minimum(first + CHUNK, span.tokens) - 1).to(tl.int64)
             last_g = tl.load(solved.g + last_row * heads.VALUE_HEADS + head)
+            if Units is not None:
+                u *= tl.load(Units + (span.row + first).to(tl.int64) * heads.VALUE_HEADS + head) / unit
 
             s = state.to(tl.float16)
             n = u - tl.dot(s, tl.trans(w))
             out = tl.dot(n.to(tl.float16), tl.trans(p), tl.dot(s, tl.trans(q)) * tl.exp(g))
             state = tl.dot((n * tl.exp(last_g - g)).to(tl.float16), k, state * tl.exp(last_g))
             tl.store(Out + at[None, :] * heads.VALUE_DIM + values, out * scale, inside[None, :])
+        if Units is not None:
+            state *= unit
         if states.after is not None:
             tl.store(states.after + span.write_slot * heads.VALUE_HEADS * AREA + ours, state)
 
@@ -155,10 +189,6 @@ def scan_tile(key_dim: int, value_dim: int, device: Device) -> ScanTile:
     """Three stages hold three chunks of q, k, w and p in shared memory."""
     roomy = device.shared_memory > 200 << 10 and key_dim <= 128
     return ScanTile(min(value_dim, 64), 4, 3 if roomy else 1)
-
-
-def solve_warps(key_dim: int, value_dim: int) -> int:
-    return 4
 
 
 def solved_buffers(rows: int, heads: int, key_dim: int, value_dim: int) -> list[Buffer]:
@@ -180,18 +210,20 @@ class Spans(NamedTuple):
 
 
 def bind(
-    device: Device, heads: Heads, spans: Spans, solved: Solved, states: States, out: Tensor, scale: float
-) -> list[Launch]:
+    device: Device, heads: Heads, spans: Spans, solved: Solved, states: States, out: Tensor, scale: float,
+    units: Tensor | None = None,
+) -> list[Launch]:  # fmt: skip
+    """`units` is scratch like `solved.g`. Without it, v must be fp16."""
     count, key_dim, value_dim = heads.VALUE_HEADS.value, heads.KEY_DIM.value, heads.VALUE_DIM.value
     tile = scan_tile(key_dim, value_dim, device)
     return [
         KernelLaunch(
-            solve_chunks, (spans.most_tiles, count), device, heads, spans.table, spans.locate_tile, solved,
-            num_warps=solve_warps(key_dim, value_dim),
+            solve_chunks, (spans.most_tiles, count), device,
+            heads, spans.table, spans.locate_tile, solved, units, num_warps=SOLVE_WARPS,
         ),
         KernelLaunch(
             scan_chunks, (spans.most_sequences * count * value_dim // tile.values,), device,
-            heads, spans.table, spans.load_span, solved, states, out, scale, tile.values,
+            heads, spans.table, spans.load_span, solved, units, states, out, scale, tile.values,
             num_warps=tile.warps, num_stages=tile.stages,
         ),
     ]  # fmt: skip
