@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringlet
 from ringlet import ops
-from ringlet.check.inputs import normal
+from ringlet.check.inputs import delta_inputs, lower_triangular, normal, random_signs
 from ringlet.nn import QuantLinear
-from tests.support.library import delta_inputs, error, lower_triangular, needs_gpu, random_signs
+from tests.support.library import error, needs_gpu
 
 
 class Call(NamedTuple):

@@ -3,9 +3,9 @@ import torch
 from torch.nn.functional import silu
 
 from ringlet import ops
-from ringlet.check.inputs import normal
+from ringlet.check.inputs import normal, random_signs
 from ringlet.ops.public import launching
-from tests.support.library import TOLERANCES, error, every_dtype, exact, random_signs, sylvester
+from tests.support.library import TOLERANCES, error, every_dtype, exact, sylvester
 
 
 @pytest.mark.parametrize("block", [2**power for power in range(16)])

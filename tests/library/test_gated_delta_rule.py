@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import normalize
 
 from ringlet import ops
-from ringlet.check.inputs import normal
-from tests.support.library import TOLERANCES, delta_inputs, error, every_dtype, exact, recurrence
+from ringlet.check.inputs import delta_inputs, normal
+from tests.support.library import TOLERANCES, error, every_dtype, exact, recurrence
 
 
 def check(place, inputs, tolerance=3e-3, **options):

@@ -5,8 +5,8 @@ import torch
 
 import ringlet
 from ringlet import ops
-from ringlet.check.inputs import normal
-from tests.support.library import delta_inputs, error, lower_triangular, needs_gpu
+from ringlet.check.inputs import delta_inputs, lower_triangular, normal
+from tests.support.library import error, needs_gpu
 
 pytestmark = needs_gpu
 MANY = 70_000

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from ringlet import ops
-from ringlet.check.inputs import normal
-from tests.support.library import TOLERANCES, error, every_dtype, exact, lower_triangular
+from ringlet.check.inputs import lower_triangular, normal
+from tests.support.library import TOLERANCES, error, every_dtype, exact
 
 
 def expected(a, b, unit=False):

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from ringlet.check.inputs import normal
-
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -32,23 +30,6 @@ def sylvester(x, block):
 
     inner = min(block, 128)
     return (matrix(block // inner) @ x.reshape(-1, block // inner, inner) @ matrix(inner)).view(x.shape)
-
-
-def random_signs(width):
-    return normal(width, seed=7).sign()
-
-
-def lower_triangular(count, n):
-    diagonal = (1 + normal(count, n, seed=2).abs()) * normal(count, n, seed=3).sign()
-    return normal(count, n, n).tril(-1) * n**-0.5 + diagonal.diag_embed()
-
-
-def delta_inputs(batch, tokens, key_heads, value_heads, key_dim, value_dim, dtype=torch.float32):
-    """q, k, v, g and beta. The decay is slow, so that the first state still counts at the end."""
-    q, k = (normal(batch, tokens, key_heads, key_dim, seed=seed).to(dtype) for seed in (1, 2))
-    v = normal(batch, tokens, value_heads, value_dim, seed=3).to(dtype)
-    g, beta = (normal(batch, tokens, value_heads, seed=seed).sigmoid() for seed in (4, 5))
-    return q, k, v, -0.03 * g, beta.to(dtype)
 
 
 def recurrence(

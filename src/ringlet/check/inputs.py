@@ -46,11 +46,31 @@ def random_matrix(
 
 
 def random_rotation(width: int, block: int, regroup: tuple[int, int] | None = None) -> Rotation:
-    return Rotation(block, normal(width, seed=7).sign().to(torch.int8).numpy().tobytes(), regroup)
+    return Rotation(block, random_signs(width).to(torch.int8).numpy().tobytes(), regroup)
 
 
 def random_gain(width: int, seed: int = 0) -> Gain:
     return Gain(1 + 0.3 * normal(width, seed=seed), 1e-6)
+
+
+def random_signs(width: int) -> Tensor:
+    return normal(width, seed=7).sign()
+
+
+def lower_triangular(count: int, n: int) -> Tensor:
+    diagonal = (1 + normal(count, n, seed=2).abs()) * normal(count, n, seed=3).sign()
+    return normal(count, n, n).tril(-1) * n**-0.5 + diagonal.diag_embed()
+
+
+def delta_inputs(
+    batch: int, tokens: int, key_heads: int, value_heads: int, key_dim: int, value_dim: int,
+    dtype: torch.dtype = torch.float32,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """q, k, v, g and beta. The decay is slow, so that the first state still counts at the end."""
+    q, k = (normal(batch, tokens, key_heads, key_dim, seed=seed).to(dtype) for seed in (1, 2))
+    v = normal(batch, tokens, value_heads, value_dim, seed=3).to(dtype)
+    g, beta = (normal(batch, tokens, value_heads, seed=seed).sigmoid() for seed in (4, 5))
+    return q, k, v, -0.03 * g, beta.to(dtype)
 
 
 def chunk(slot: int, count: int = 1, past: int = 0, *, write_slot: int | None = None) -> Chunk:
