@@ -1,4 +1,5 @@
 import contextlib
+import os
 import struct
 
 import gguf
@@ -89,11 +90,6 @@ def test_big_endian(tmp_path):
     assert "big-endian" in refusal(write_sample(tmp_path / "big.gguf", endianess=gguf.GGUFEndian.BIG))
 
 
-def test_split(tmp_path):
-    write_sample(tmp_path / "model.gguf", split_max_tensors=1)
-    assert "one of 2 parts" in refusal(tmp_path / "model-00001-of-00002.gguf")
-
-
 def test_a_cut_anywhere_before_the_last_tensor(sample, tmp_path):
     content = sample.read_bytes()
     for length in range(1, GGUFFile(sample).tensors["other"].start):
@@ -129,6 +125,21 @@ def test_a_damaged_field(tmp_path, after, skip, data, cause):
     path = write_sample(tmp_path / "sample.gguf", alignment=32)
     overwrite(path, after, data, skip)
     assert cause in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("after", "skip", "count", "cause"),
+    [
+        (b"GGUF", 4, 1 << 20, "65,536 tensors and keys"),
+        (b"words", 8, 1 << 23, "2,097,152 strings"),
+        (b"words", 16, 200 << 20, "128 MiB"),
+        (b"numbers", 8, 50 << 20, "128 MiB"),
+    ],
+)
+def test_a_count_that_only_a_large_file_has_room_for(sample, after, skip, count, cause):
+    overwrite(sample, after, struct.pack("<Q", count), skip)
+    os.truncate(sample, 256 << 20)
+    assert f"claims more than {cause}" in refusal(sample)
 
 
 def test_no_flipped_byte_raises_anything_else(sample, tmp_path):

@@ -28,6 +28,7 @@ TERNARY = [
         (TERNARY, ":Q2_0-mtp", "M-Q2_0-mtp.gguf"),
         (TERNARY, ":F16", "old/m.f16.gguf"),
         (TERNARY, "/old/m.f16.gguf", "old/m.f16.gguf"),
+        (["M-Q8_0-00001-of-00002.gguf", "M-Q8_0-00002-of-00002.gguf", "M-Q8_0.gguf"], "", "M-Q8_0.gguf"),
         (["M-BF16.gguf", "M_F16.gguf"], ":F16", "M_F16.gguf"),
         (["M-Q8_0.gguf", "M-UD-Q4_K_M.gguf", "M-Q4_K_M.gguf"], "", "M-Q4_K_M.gguf"),
         (["M-Q4_K_S.gguf", "m-q8_0.gguf", "config.json", "model.safetensors"], "", "m-q8_0.gguf"),
@@ -50,7 +51,7 @@ def test_a_name_downloads_only_the_file_that_it_means(hub, files, suffix, expect
         (["M-Q4_K_M.gguf"], ":Q4_K", "no Q4_K file.*M-Q4_K_M.gguf"),
         (["M-Q4_K_M.gguf"], ":K_M", "no K_M file"),
         (["M-2B-Q8_0.gguf", "M-4B-Q8_0.gguf"], "", "several Q8_0 files.*M-2B-Q8_0.gguf, M-4B-Q8_0.gguf"),
-        (["M-Q8_0-00001-of-00002.gguf", "M-Q8_0-00002-of-00002.gguf"], "", "llama-gguf-split --merge"),
+        (["M-Q8_0-00001-of-00002.gguf"], "", "no M-Q8_0-00002-of-00002.gguf"),
         (["M-Q8_0.gguf"], "/N.gguf", "no N.gguf.*M-Q8_0.gguf"),
         (["config.json", "model.safetensors"], ":Q4_0", "Leave out :Q4_0"),
         (["config.json", "pytorch_model.bin"], "", "no safetensors checkpoint"),
@@ -61,6 +62,17 @@ def test_an_unclear_name_downloads_nothing(hub, files, suffix, message):
     with pytest.raises(ModelError, match=message):
         locate_model(f"owner/repo{suffix}")
     assert hub.downloads == []
+
+
+@pytest.mark.parametrize("suffix", ["", ":q8_0", "/Q8_0/M-Q8_0-00002-of-00002.gguf"])
+def test_a_split_model_comes_whole_and_then_works_offline(hub, suffix):
+    parts = [f"Q8_0/M-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    hub.publish("owner/repo", [*parts, "M-F16.gguf"])
+    first = locate_model(f"owner/repo{suffix}")
+    assert hub.downloads == parts
+    assert [first.read_text(), first.with_name("M-Q8_0-00002-of-00002.gguf").read_text()] == parts
+    hub.go_down()
+    assert locate_model(f"owner/repo{suffix}") == first
 
 
 def test_a_file_is_downloaded_once_and_again_when_it_changes(hub):

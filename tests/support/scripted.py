@@ -15,10 +15,10 @@ import numpy as np
 from ringlet.gguf import PendingTensor, write_gguf
 from tests.support.vocabularies import END, FIRST_WORD, UNUSED, vocabulary
 
-_WORDS = ["[bold]The", " quick", " brown", " :fox: "]
+WORDS = ["[bold]The", " quick", " brown", " :fox: "]
 SENTENCE = "[bold]The quick brown :fox: 🦊."
-SENTENCE_IDS = [*range(FIRST_WORD, FIRST_WORD + len(_WORDS)), *"🦊.".encode()]
-VOCABULARY = FIRST_WORD + len(_WORDS)
+SENTENCE_IDS = [*range(FIRST_WORD, FIRST_WORD + len(WORDS)), *"🦊.".encode()]
+VOCABULARY = FIRST_WORD + len(WORDS)
 CONTEXT = 2048
 
 _WIDTH, _HEAD, _CERTAIN = 320, 64, 40.0
@@ -55,5 +55,5 @@ def write_scripted(path, metadata=None):
         PendingTensor(f"{name}.weight", values.shape, 0, 4 * values.size, [values.astype(np.float32)])
         for name, values in weights.items()
     ]
-    write_gguf(path, settings | vocabulary(words=_WORDS) | (metadata or {}), tensors)
+    write_gguf(path, settings | vocabulary(words=WORDS) | (metadata or {}), tensors)
     return path

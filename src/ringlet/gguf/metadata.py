@@ -13,6 +13,7 @@ Default = TypeVar("Default")
 
 _REQUIRED: Any = object()
 _REMEDY = "download or convert the model again"
+_ARRAYS = {"S": "an array of strings", "N": "an array of numbers"}
 
 
 class Metadata(Mapping[str, Any]):
@@ -52,7 +53,13 @@ class Metadata(Mapping[str, Any]):
 
     def array(self, key: str, default: Default = _REQUIRED) -> list[Any] | NDArray[Any] | Default:
         """Strings come as a list, numbers as a numpy array."""
-        return self[key] if self._holds(key, default, "an array", "[") else default
+        return self[key] if self._holds(key, default, "an array", "SN") else default
+
+    def texts(self, key: str, default: Default = _REQUIRED) -> list[str] | Default:
+        return list(self[key]) if self._holds(key, default, "an array of strings", "S") else default
+
+    def numbers(self, key: str, default: Default = _REQUIRED) -> NDArray[Any] | Default:
+        return np.asarray(self[key]) if self._holds(key, default, "an array of numbers", "N") else default
 
     def _holds(self, key: str, default: object, expected: str, kinds: str) -> bool:
         name = self._prefix + key
@@ -61,11 +68,12 @@ class Metadata(Mapping[str, Any]):
                 raise ModelError(f"{self._source} lacks {name}; {_REMEDY}.")
             return False
         if _kind(value := self[key]) not in kinds:
-            found = "an array" if _kind(value) == "[" else reprlib.repr(value)
+            found = _ARRAYS.get(_kind(value)) or reprlib.repr(value)
             raise ModelError(f"{self._source} has {found} for {name}, which must be {expected}; {_REMEDY}.")
         return True
 
 
 def _kind(value: object) -> str:
-    """numpy's letter for a scalar's kind, which tells a bool from an int; "[" for an array."""
-    return "[" if isinstance(value, list | np.ndarray) else np.asarray(value).dtype.kind
+    """numpy's letter for a number's kind, which tells a bool from an int; "U"; or a key of `_ARRAYS`."""
+    kinds = {str: "U", list: "S", np.ndarray: "N"}
+    return kinds.get(type(value)) or np.asarray(value).dtype.kind

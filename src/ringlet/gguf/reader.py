@@ -19,6 +19,8 @@ VERSIONS = (2, 3)
 
 # The fewest bytes that each can take. They bound a count by the file's length before anything is allocated.
 _LEAST_STRING, _LEAST_PAIR, _LEAST_RECORD = 8, 13, 24
+# In a file of gigabytes a damaged count can pass that test. Each of these is a few times any real model's.
+MOST_HEADER_BYTES, MOST_STRINGS, MOST_ENTRIES = 128 << 20, 2 << 20, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class TensorRecord:
 
 
 class GGUFFile:
-    """The map lives as long as this object, or any array that `data` returned."""
+    """One file, perhaps a part of a model. Its map lives as long as it, or any array that `data` returned."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -41,11 +43,6 @@ class GGUFFile:
         header = _Header(self._map, self.path)
         tensor_count, pair_count = header.preamble()
         self.metadata = Metadata(header.pairs(pair_count))
-        if (parts := self.metadata.integer("split.count", 1)) > 1:
-            raise ModelError(
-                f"{self.path} is one of {parts} parts of a split model, which Ringlet cannot read yet; "
-                "join them with `llama-gguf-split --merge`."
-            )
         self.alignment = self.metadata.integer("general.alignment", DEFAULT_ALIGNMENT)
         self.tensors = header.records(tensor_count, self.alignment)
 
@@ -76,6 +73,8 @@ class _Header:
         self.buffer = buffer
         self.path = path
         self.position = 0
+        self.limit = min(len(buffer), MOST_HEADER_BYTES)
+        self.strings_read = 0
 
     def preamble(self) -> tuple[int, int]:
         """Checks the magic and the version; returns the counts of tensors and of pairs."""
@@ -90,6 +89,8 @@ class _Header:
                 "convert the model again."
             )
         self.require(tensor_count * _LEAST_RECORD + pair_count * _LEAST_PAIR)
+        if tensor_count + pair_count > MOST_ENTRIES:
+            raise self.damaged(f"its header claims more than {MOST_ENTRIES:,} tensors and keys")
         return tensor_count, pair_count
 
     def pairs(self, count: int) -> dict[str, Any]:
@@ -145,13 +146,16 @@ class _Header:
     def strings(self, count: int) -> list[str]:
         # A vocabulary and its merges are half a million strings, so this loop calls no method of ours.
         self.require(count * _LEAST_STRING)
-        buffer, size, end = self.buffer, len(self.buffer), self.position
+        self.strings_read += count
+        if self.strings_read > MOST_STRINGS:
+            raise self.damaged(f"its header claims more than {MOST_STRINGS:,} strings")
+        buffer, size, end = self.buffer, self.limit, self.position
         length_at = struct.Struct("<Q").unpack_from
         texts = []
         for _ in range(count):
             start = end + 8
             if start > size or (end := start + length_at(buffer, end)[0]) > size:
-                raise self.truncated(max(start, end))
+                raise self.overrun(max(start, end))
             texts.append(buffer[start:end].decode(errors="replace"))
         self.position = end
         return texts
@@ -166,8 +170,13 @@ class _Header:
         return self.position - size
 
     def require(self, size: int) -> None:
-        if self.position + size > len(self.buffer):
-            raise self.truncated(self.position + size)
+        if self.position + size > self.limit:
+            raise self.overrun(self.position + size)
+
+    def overrun(self, needed: int) -> ModelError:
+        if needed > len(self.buffer):
+            return self.truncated(needed)
+        return self.damaged(f"its header claims more than {MOST_HEADER_BYTES >> 20} MiB")
 
     def truncated(self, needed: int) -> ModelError:
         return ModelError(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ringlet.errors import ModelError
+from ringlet.gguf.parts import PART_NAME, part_names
 from ringlet.hub.repository import Repository
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
@@ -12,11 +13,12 @@ DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 _COMPANION = re.compile(
     r"(^|[-._/])(mmproj|projector|draft|drafter|dspark|dflash|eagle3?)[-._/]|(^|/)mtp[-/]", re.IGNORECASE
 )
-_SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$", re.IGNORECASE)
 
 
 def runnable_files(files: Iterable[str]) -> list[str]:
-    return sorted(file for file in files if file.lower().endswith(".gguf") and not _COMPANION.search(file))
+    """A split model goes by its first part."""
+    models = (file for file in files if file.lower().endswith(".gguf") and not _COMPANION.search(file))
+    return sorted({part_names(file)[0] for file in models})
 
 
 def choose_gguf(repository: Repository, quant: str | None) -> str:
@@ -26,7 +28,7 @@ def choose_gguf(repository: Repository, quant: str | None) -> str:
     wanted = (quant,) if quant else DEFAULT_QUANTS
     for name in wanted:
         if matches := [file for file in files if _has_part(file, name)]:
-            return _whole_file(repository, _plainest(repository, matches, name))
+            return _plainest(repository, matches, name)
     raise repository.lacks(
         f"{' or '.join(wanted)} file", f"Add :QUANT or /FILE to choose one of: {', '.join(files)}."
     )
@@ -40,19 +42,10 @@ def _has_part(file: str, quant: str) -> bool:
 
 def _plainest(repository: Repository, matches: list[str], quant: str) -> str:
     """The file to whose name all the others only add parts: X-Q2_0.gguf beside X-Q2_0-mtp.gguf."""
-    parts = {file: set(re.split(r"[-./]", _SHARD.sub("-shard.gguf", file))) for file in matches}
+    parts = {file: set(re.split(r"[-./]", PART_NAME.sub(r"\g<prefix>-split.gguf", file))) for file in matches}
     for file in matches:
         if all(parts[file] <= others for others in parts.values()):
             return file
     raise ModelError(
         f"{repository.name} has several {quant} files. Add /FILE to choose one of: {', '.join(matches)}."
     )
-
-
-def _whole_file(repository: Repository, file: str) -> str:
-    if _SHARD.search(file):
-        raise ModelError(
-            f"{repository.name} splits {file} across files, which Ringlet cannot read. "
-            "Choose another QUANT, or download them and join them with llama-gguf-split --merge."
-        )
-    return file

@@ -27,9 +27,9 @@ def locate_model(name: str | os.PathLike[str]) -> Path:
         raise ModelError(f"{path} does not exist. Check the path, or name a hub model as owner/repo[:QUANT].")
     repository = Repository(parts["repository"], typed_as=parts[0])
     if parts["file"]:
-        return repository.fetch(parts["file"])
+        return repository.fetch_model(parts["file"])
     if parts["quant"] or runnable_files(repository.files):
-        return repository.fetch(choose_gguf(repository, parts["quant"]))
+        return repository.fetch_model(choose_gguf(repository, parts["quant"]))
     return converted(repository.fetch_checkpoint(), origin=repository.name)
 
 

@@ -8,6 +8,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from ringlet.errors import ModelError
+from ringlet.gguf import part_names
 from ringlet.progress import note
 
 # Weights, settings, tokenizer and template; not the copies for other runtimes.
@@ -30,10 +31,16 @@ class Repository:
             self.files = [sibling.rfilename for sibling in listing.siblings or []]
             self._revision = listing.sha
 
-    def fetch(self, file: str) -> Path:
-        if file not in self.files:
+    def fetch_model(self, file: str) -> Path:
+        """A GGUF file or, if it is a part, all the parts. Nothing is downloaded unless all exist."""
+        parts = part_names(file)
+        if missing := [part for part in parts if part not in self.files]:
             choices = ", ".join(sorted(name for name in self.files if name.lower().endswith(".gguf")))
-            raise self.lacks(file, f"Choose one of: {choices}." if choices else "Check the name.")
+            raise self.lacks(missing[0], f"Choose one of: {choices}." if choices else "Check the name.")
+        paths = [self._fetch(part) for part in parts]
+        return paths[0]
+
+    def _fetch(self, file: str) -> Path:
         if self._downloads:
             return self._downloads[file]
         cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._revision)
@@ -58,8 +65,8 @@ class Repository:
             )
         for file in files:
             if file != _CONFIG:
-                self.fetch(file)
-        return self.fetch(_CONFIG).parent  # last, so that a folder that holds it is complete
+                self._fetch(file)
+        return self._fetch(_CONFIG).parent  # last, so that a folder that holds it is complete
 
     def lacks(self, thing: str, remedy: str) -> ModelError:
         if self._downloads:

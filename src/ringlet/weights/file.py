@@ -3,11 +3,12 @@
 import math
 import os
 import warnings
+from collections.abc import Sequence
 
 import torch
 
 from ringlet.errors import ModelError
-from ringlet.gguf import GGUFFile, TensorRecord
+from ringlet.gguf import GGUFFile, TensorRecord, open_parts
 from ringlet.gguf.layout import padded
 from ringlet.quant import TYPES, Packed, WeightType, type_name
 from ringlet.weights.rotation import Rotation, read_rotations
@@ -17,20 +18,21 @@ class WeightFile:
     """Opening checks every tensor's type and extent, and the rotation's keys. It reads no weights."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._file = GGUFFile(path)
-        self.path = self._file.path
-        self.metadata = self._file.metadata
+        self.parts = open_parts(path)
+        self.path = self.parts[0].path
+        self.metadata = self.parts[0].metadata
         self.architecture: str = self.metadata.text("general.architecture")
-        self.shapes = {name: record.shape for name, record in self._file.tensors.items()}
-        self._types = _checked_types(self._file)
+        self._part_with = {name: part for part in self.parts for name in part.tensors}
+        self.shapes = {name: part.tensors[name].shape for name, part in self._part_with.items()}
+        self.types = _checked_types([(part, part.tensors[name]) for name, part in self._part_with.items()])
         self._rotations = read_rotations(self.metadata, self.shapes)
 
     def packed(self, name: str) -> Packed:
         """A view of the map, which is read-only. Leading axes become rows; a vector is one row."""
         if name not in self.shapes:
             raise ModelError(f"{self.path} lacks the tensor {name}; download or convert the model again.")
-        weight_type, shape = self._types[name], self.shapes[name]
-        data = self._file.data(name)[: weight_type.nbytes(math.prod(shape))]
+        weight_type, shape = self.types[name], self.shapes[name]
+        data = self._part_with[name].data(name)[: weight_type.nbytes(math.prod(shape))]
         # torch has no read-only tensors, and says so. A writable map would count against the commit limit.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             blocks = torch.from_numpy(data)
@@ -41,23 +43,23 @@ class WeightFile:
         return self._rotations.get(name)
 
 
-def _checked_types(file: GGUFFile) -> dict[str, WeightType]:
+def _checked_types(tensors: Sequence[tuple[GGUFFile, TensorRecord]]) -> dict[str, WeightType]:
     by_id = {entry.id: entry for entry in TYPES.values()}
-    if _has_legacy_q2(file):
+    if _has_legacy_q2(tensors):
         by_id[TYPES["Q2_0"].id] = TYPES["PQ2_0"]
-    for record in file.tensors.values():
+    for file, record in tensors:
         if record.type_id not in by_id:
             raise _unreadable_type(file, record)
         _check_extent(file, record, by_id[record.type_id])
-    return {name: by_id[record.type_id] for name, record in file.tensors.items()}
+    return {record.name: by_id[record.type_id] for _, record in tensors}
 
 
-def _has_legacy_q2(file: GGUFFile) -> bool:
+def _has_legacy_q2(tensors: Sequence[tuple[GGUFFile, TensorRecord]]) -> bool:
     """Early ternary files hold PQ2_0 blocks under Q2_0's id. Only the room that they take shows it."""
-    records = [record for record in file.tensors.values() if record.type_id == TYPES["Q2_0"].id]
+    doubtful = [(file, record) for file, record in tensors if record.type_id == TYPES["Q2_0"].id]
 
     def all_fit(weight_type: WeightType) -> bool:
-        return all(_fills_span(record, weight_type, file.alignment) for record in records)
+        return all(_fills_span(record, weight_type, file.alignment) for file, record in doubtful)
 
     return all_fit(TYPES["PQ2_0"]) and not all_fit(TYPES["Q2_0"])
 
