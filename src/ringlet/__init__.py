@@ -19,8 +19,10 @@ __all__ = [
     "PackedTensor",
     "Reply",
     "RingletError",
+    "Tokenizer",
     "__version__",
     "load",
+    "load_tokenizer",
     "nn",
     "ops",
     "quantize",
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from ringlet import nn, ops
     from ringlet.llm import Model, Reply, load
     from ringlet.ops.public.packed_tensor import PackedTensor, quantize
+    from ringlet.text.public import Tokenizer, load_tokenizer
 
     __version__: str
 else:
@@ -44,6 +47,8 @@ else:
             return import_module(f"ringlet.{name}")
         if name in ("PackedTensor", "quantize"):
             return getattr(import_module("ringlet.ops.public.packed_tensor"), name)
+        if name in ("Tokenizer", "load_tokenizer"):
+            return getattr(import_module("ringlet.text.public"), name)
         if name in __all__:
             return getattr(import_module("ringlet.llm"), name)
         raise AttributeError(f"module 'ringlet' has no attribute {name!r}")

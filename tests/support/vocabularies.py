@@ -32,3 +32,18 @@ def vocabulary(*, words=(), merges=(), template=CHATML, **overrides):
     }
     metadata = {f"tokenizer.ggml.{key}": value for key, value in (own | overrides).items()}
     return metadata | ({"tokenizer.chat_template": template} if template else {})
+
+
+FIRST_BYTE, FIRST_PIECE = 3, 261
+
+
+def sentencepiece(scores, /, **overrides):
+    """<unk>, <s> and </s>, the bytes, two markers, and from FIRST_PIECE the pieces that `scores` has."""
+    fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "<|user|>", "<b>"]
+    own = {
+        "model": "llama",
+        "tokens": [*fixed, *scores],
+        "token_type": np.array([2, 3, 3] + [6] * 256 + [3, 4] + [1] * len(scores), np.int32),
+        "scores": np.array([0] * len(fixed) + [*scores.values()], np.float32),
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in (own | overrides).items()}

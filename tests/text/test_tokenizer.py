@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
 from ringlet.text import Tokenizer
+from ringlet.text.markers import Markers
 from tests.support.vocabularies import END, END_THINK, FIRST_WORD, START, THINK, UNUSED, spelled, vocabulary
 
 
@@ -33,6 +36,9 @@ def words(rule, text):
         ("llama-bpe", ["I", "'M", " ", "123", "45", " ", " ok", "!\n\n", "(x"]),
         ("qwen2", ["I", "'M", " ", "1", "2", "3", "4", "5", " ", " ok", "!\n\n", "(x"]),
         ("smollm", ["I", "'", "M", " ", "1", "2", "3", "4", "5", " ", " ok", "!", "\n", "\n", "(", "x"]),
+        ("gpt-2", ["I", "'", "M", " 12345", " ", " ok", "!", "\n", "\n", "(", "x"]),
+        ("gpt-4o", ["I'M", " get", "HTTPCode", " ", "123", "45", "!\n/", "x", " Été", "Ça"]),
+        ("tekken", ["I", "'M", " get", "HTTPCode", " ", "1", "2", "!\n/", "x", " नमस्ते"]),
         ("qwen2", ["नमस", "्त", "े"]),
         ("qwen35", ["नमस्ते"]),
         ("qwen35", ["สวัสดี", " ", "4", "2"]),
@@ -47,8 +53,16 @@ def test_merges_apply_by_rank():
     assert built.encode("abc ab") == [ord("a"), FIRST_WORD, ord(" "), FIRST_WORD + 1]
 
 
-@pytest.mark.parametrize(("rule", "expected"), [("llama3", [FIRST_WORD]), ("deepseek-r1-qwen", list(b"cat"))])
-def test_only_llama_takes_a_known_word_without_merging(rule, expected):
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("llama3", [FIRST_WORD]),
+        ("pixtral", [FIRST_WORD]),
+        ("deepseek-r1-qwen", [*b"cat"]),
+        ("llama4", [*b"cat"]),
+    ],
+)
+def test_only_some_rules_take_a_known_word_without_merging(rule, expected):
     assert tokenizer(pre=rule, words=["cat"], add_bos_token=False).encode("cat") == expected
 
 
@@ -77,6 +91,24 @@ def test_generation_ends_at_named_ids_and_at_known_markers():
     assert built.vocabulary.end_tokens == {7, 8, END}  # and not at "</s>", which is a plain word here
 
 
+def test_gpt_oss_goes_on_after_the_end_of_a_message():
+    def ends(*markers):
+        kinds = np.array([1] * 261 + [3] * len(markers))
+        return tokenizer(words=markers, token_type=kinds).vocabulary.end_tokens - {END}
+
+    assert ends("<|end|>") == {FIRST_WORD}
+    assert ends("<|end|>", "<|return|>", "<|call|>") == {FIRST_WORD + 1, FIRST_WORD + 2}
+
+
+@given(st.sets(st.text("a(", min_size=1, max_size=24)), st.lists(st.text("a(b", max_size=3)), st.randoms())
+def test_the_longest_marker_at_the_first_place_wins(markers, others, random):
+    markers |= {"a" * 17, "a" * 18, "a" * 20}
+    parts = [*sorted(markers), *others]
+    text = "".join(random.sample(parts, len(parts)))
+    longest_first = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+    assert Markers(markers).split(text) == re.split(f"({longest_first})", text)
+
+
 def test_only_unused_ids_cannot_be_drawn():
     drawable = tokenizer(words=["cat"]).vocabulary.drawable()
     assert [token for token, allowed in enumerate(drawable) if not allowed] == [UNUSED]
@@ -100,8 +132,11 @@ def test_a_very_long_run_is_encoded(character):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"pre": "tekken"}, "'tekken' is not supported.*qwen35"),
-        ({"model": "llama"}, "'llama' is not supported"),
+        ({"pre": "viking"}, "'viking' is not supported.*qwen35"),
+        ({"model": "bert"}, "'bert' is not supported"),
+        ({"tokens": np.arange(261)}, "tokens, which must be an array of strings"),
+        ({"token_type": ["normal"] * 261}, "token_type, which must be an array of numbers"),
+        ({"merges": [("<|im_start|>", "<|im_start|>")]}, "merges do not fit"),
         ({"merges": [("no", "such")]}, "merges do not fit"),
         ({"token_type": np.ones(3, int)}, "261 tokens but 3 token types"),
     ],

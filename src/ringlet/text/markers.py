@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
 
 from ringlet.errors import InputError
 
 # A quoted marker has this after its first character. It is a lone surrogate, which no valid text holds.
 _QUOTE = "\ud800"
+_TREE_DEPTH = 16
 
 
 class Markers:
     def __init__(self, markers: Iterable[str]) -> None:
-        longest_first = sorted(markers, key=len, reverse=True)
-        either = "|".join(map(re.escape, longest_first)) or "(?!)"
+        either = _longest_of(sorted(markers)) or "(?!)"
         self._whole = re.compile(f"({either})")
         self._first_character = re.compile(f"(?={either}).", re.DOTALL)
 
@@ -22,6 +23,17 @@ class Markers:
     def split(self, text: str) -> list[str]:
         """Plain text at even places, with its quoting undone, and markers at odd places."""
         return [piece.replace(_QUOTE, "") for piece in self._whole.split(text)]
+
+
+def _longest_of(texts: list[str], depth: int = _TREE_DEPTH) -> str:
+    """A pattern for sorted texts, as a tree: Gemma has thousands of markers, too many to try in turn."""
+    if len(texts) < 2 or not depth:
+        return "|".join(map(re.escape, reversed(texts)))  # so that each comes before its own beginnings
+    branches = [
+        f"{re.escape(first)}(?:{_longest_of([text[1:] for text in group], depth - 1)})"
+        for first, group in groupby(texts, key=lambda text: text[:1])
+    ]
+    return "|".join(reversed(branches))
 
 
 def checked(text: str) -> str:

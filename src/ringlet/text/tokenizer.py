@@ -1,30 +1,52 @@
-"""Byte-level BPE, built from a GGUF file's metadata."""
+"""Text into ids and back, by a GGUF file's metadata: markers and BOS here, plain text by the file's model."""
 
-from collections.abc import Iterable, Sequence
-
-import tokenizers
-from tokenizers import pre_tokenizers
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
+from ringlet.text.byte_level import ByteLevel
 from ringlet.text.markers import Markers, checked
-from ringlet.text.splitting import SplittingRule, splitting_rule
+from ringlet.text.sentencepiece import SentencePiece
 from ringlet.text.vocabulary import Vocabulary
+
+
+class TextModel(Protocol):
+    vocabulary: Vocabulary
+    adds_bos: bool  # unless the file says otherwise
+    prefix: bytes  # what `encode` puts before the text
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of text that is not empty. It finds no markers."""
+
+
+# By `tokenizer.ggml.model`. Each takes the keys under `tokenizer.ggml.`.
+MODELS: dict[str, Callable[[Metadata], TextModel]] = {"gpt2": ByteLevel, "llama": SentencePiece}
+
+_ASCII_SPACES = " \t\n\v\f\r"
 
 
 class Tokenizer:
     def __init__(self, metadata: Metadata) -> None:
         own = metadata.under("tokenizer.ggml.")
-        if (model := own.text("model")) != "gpt2":
+        if (name := own.text("model")) not in MODELS:
             raise ModelError(
-                f"The tokenizer model {model!r} is not supported. Use a model with byte-level BPE ('gpt2')."
+                f"The tokenizer model {name[:80]!r} is not supported. "
+                "Use a model with byte-level BPE ('gpt2') or SentencePiece ('llama')."
             )
-        rule = splitting_rule(own.text("pre"))
-        self.vocabulary = Vocabulary(own)
-        self._markers = Markers(self.vocabulary.markers)
-        self._merger = _merger(self.vocabulary.tokens, own.array("merges"), rule)
-        bos = self.vocabulary.named.get("bos")
-        self._opening = [bos] if bos is not None and own.flag("add_bos_token", default=rule.adds_bos) else []
+        self._model = MODELS[name](own)
+        self.vocabulary = vocabulary = self._model.vocabulary
+        self._markers = Markers(vocabulary.markers)
+        self._tags = Markers(
+            text for text, token in vocabulary.markers.items() if not vocabulary.is_control(token)
+        )
+        self._trimming = _markers_that_trim(metadata, vocabulary)
+
+        def added(role: str, default: bool) -> list[int]:
+            wanted = own.flag(f"add_{role}_token", default) and role in vocabulary.named
+            return [vocabulary.named[role]] if wanted else []
+
+        self.opening, self.closing = added("bos", self._model.adds_bos), added("eos", False)
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt. Markers become their own tokens, and BOS leads if the model wants it."""
@@ -32,34 +54,37 @@ class Tokenizer:
 
     def encode_quoted(self, text: str) -> list[int]:
         """Like `encode`, for text in which `Markers.quote` has turned some markers into plain words."""
-        ids: list[int] = []
-        for place, piece in enumerate(self._markers.split(text)):
-            ids += [self.vocabulary.markers[piece]] if place % 2 else self._merger.encode(piece).ids
-        return ids if ids[:1] == self._opening else self._opening + ids
+        ids = self._encode_split(self._markers.split(text))
+        return ids if ids[:1] == self.opening else self.opening + ids
+
+    def encode_bare(self, text: str, *, controls: bool) -> list[int]:
+        """With no BOS added. Without `controls`, the markers that frame a turn are plain words."""
+        return self._encode_split((self._markers if controls else self._tags).split(checked(text)))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The inverse of `encode`."""
-        for token in ids:
-            if not 0 <= token < len(self.vocabulary):
-                raise InputError(f"There is no token {token}. Use ids from 0 to {len(self.vocabulary) - 1}.")
-        if list(ids[:1]) == self._opening:
-            ids = ids[1:]
-        return b"".join(map(self.vocabulary.bytes_of, ids)).decode(errors="replace")
+        vocabulary, parts, after_marker = self.vocabulary, [], True
+        for token in ids[1:] if list(ids[:1]) == self.opening else ids:
+            if not 0 <= token < len(vocabulary):
+                raise InputError(f"There is no token {token}. Use ids from 0 to {len(vocabulary) - 1}.")
+            part, is_marker = vocabulary.bytes_of(token), vocabulary.tokens[token] in vocabulary.markers
+            parts.append(part.removeprefix(self._model.prefix) if after_marker and not is_marker else part)
+            after_marker = is_marker
+        return b"".join(parts).decode(errors="replace")
+
+    def _encode_split(self, pieces: Sequence[str]) -> list[int]:
+        ids: list[int] = []
+        for place, piece in enumerate(pieces):
+            if place % 2:
+                ids.append(self.vocabulary.markers[piece])
+            elif text := piece.lstrip(_ASCII_SPACES) if ids and ids[-1] in self._trimming else piece:
+                ids += self._model.encode(text)
+        return ids
 
 
-def _merger(tokens: Sequence[str], merges: Iterable[str], rule: SplittingRule) -> tokenizers.Tokenizer:
-    try:
-        model = tokenizers.models.BPE(
-            vocab={text: token for token, text in enumerate(tokens)},
-            merges=[merge.partition(" ")[::2] for merge in merges],
-            ignore_merges=rule.whole_words,
-        )
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        raise ModelError(
-            "The tokenizer's merges do not fit its vocabulary. Download or convert the model again."
-        ) from error
-    cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
-    to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    merger = tokenizers.Tokenizer(model)
-    merger.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_alphabet])
-    return merger
+def _markers_that_trim(metadata: Metadata, vocabulary: Vocabulary) -> set[int]:
+    """Phi-3's markers swallow the spaces after them. No key says so: llama.cpp too goes by the name."""
+    if "phi3" not in metadata.text("general.name", "").lower().replace("phi-3", "phi3"):
+        return set()
+    keeping = ("<unk>", "<s>", "<|endoftext|>")
+    return {token for text, token in vocabulary.markers.items() if text not in keeping}

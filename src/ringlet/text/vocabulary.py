@@ -1,7 +1,9 @@
 """What each id is: its bytes, its kind, and whether it ends a reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+
+import numpy as np
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
@@ -15,28 +17,26 @@ class Kind(IntEnum):
     CONTROL = 3  # frames a turn, like <|im_end|>; never shown in a reply
     USER_DEFINED = 4  # matched whole, like <think>; shown
     UNUSED = 5  # pads the vocabulary to the head's width
+    BYTE = 6  # spells a character that SentencePiece has no token for
 
 
 # A file names one EOS id, but models also stop at these. The last row ends a fill-in-the-middle.
 _END_MARKERS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
-    *("<end_of_turn>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"),
+    *("<end_of_turn>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
-# Tokens are spelled in GPT-2's alphabet: a byte that prints as Latin-1 is itself, the rest count from U+0100.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTE_OF = {chr(byte): byte for byte in range(0x100)} | {
-    chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)
-}
-
 
 class Vocabulary:
-    def __init__(self, metadata: Metadata) -> None:
-        """`metadata` holds the keys under `tokenizer.ggml.`."""
-        self.tokens: Sequence[str] = list(metadata.array("tokens"))
-        self.kinds = [int(kind) for kind in metadata.array("token_type", default=[Kind.NORMAL] * len(self))]
+    def __init__(
+        self, metadata: Metadata, unspell: Callable[[str], bytes], *, default_ids: Mapping[str, int]
+    ) -> None:
+        """`metadata` holds the keys under `tokenizer.ggml.`. `unspell` gives a plain token's bytes."""
+        self._unspell = unspell
+        self.tokens: Sequence[str] = metadata.texts("tokens")
+        self.kinds: list[int] = metadata.numbers("token_type", np.full(len(self), Kind.NORMAL)).tolist()
         if len(self.kinds) != len(self):
             raise ModelError(
                 f"The tokenizer has {len(self)} tokens but {len(self.kinds)} token types. "
@@ -51,11 +51,15 @@ class Vocabulary:
         self.named = {
             role: token
             for role in ("bos", "unknown", "padding", *_END_ROLES)
-            if 0 <= (token := metadata.integer(f"{role}_token_id", default=-1)) < len(self)
+            if 0 <= (token := metadata.integer(f"{role}_token_id", default_ids.get(role, -1))) < len(self)
         }
+        ends = {text: self.markers[text] for text in _END_MARKERS if text in self.markers}
+        for token in ends.values():
+            self.kinds[token] = Kind.CONTROL  # some files call them user-defined
+        if {"<|return|>", "<|call|>"} <= ends.keys():
+            ends.pop("<|end|>", None)  # in gpt-oss it closes one message of a reply that goes on
         self.end_tokens = frozenset(
-            [self.named[role] for role in _END_ROLES if role in self.named]
-            + [self.markers[text] for text in _END_MARKERS if text in self.markers]
+            [*ends.values(), *(self.named[role] for role in _END_ROLES if role in self.named)]
         )
 
     def __len__(self) -> int:
@@ -72,6 +76,4 @@ class Vocabulary:
         text = self.tokens[token]
         if self.kinds[token] == Kind.UNUSED:
             return b""
-        if text in self.markers or not all(character in _BYTE_OF for character in text):
-            return text.encode()  # added tokens are stored as plain text
-        return bytes(_BYTE_OF[character] for character in text)
+        return text.encode() if text in self.markers else self._unspell(text)

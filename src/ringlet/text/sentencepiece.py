@@ -1,0 +1,107 @@
+"""SentencePiece BPE: of all neighbours, join the two whose result scores best, and of equals the leftmost.
+
+`tokenizers` wants a strict order of merges, which cannot express that tie, so the loop is ours.
+"""
+
+import operator
+import re
+from collections.abc import Callable
+from functools import cache
+from heapq import heapify, heappop, heappush
+
+import numpy as np
+
+from ringlet.errors import ModelError
+from ringlet.gguf import Metadata
+from ringlet.text.vocabulary import Kind, Vocabulary
+
+SPACE = "▁"
+
+_BYTE_OF = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x100)}
+# Any cut gives the same tokens. This one gives short stretches that recur, and seams that seldom need work.
+_STRETCH = re.compile(f"{SPACE}{{0,64}}[^{SPACE}]{{1,64}}|{SPACE}{{1,64}}")
+
+Pieces = list[str]
+
+
+class SentencePiece:
+    adds_bos = True
+
+    def __init__(self, keys: Metadata) -> None:
+        self.vocabulary = Vocabulary(keys, _bytes_of, default_ids={"unknown": 0, "bos": 1, "eos": 2})
+        self.prefix = b" " if keys.flag("add_space_prefix", default=True) else b""
+        tokens, kinds = self.vocabulary.tokens, self.vocabulary.kinds
+        scores = keys.numbers("scores", default=np.zeros(len(tokens)))
+        if len(scores) != len(tokens):
+            raise ModelError(
+                f"The tokenizer has {len(tokens)} tokens but {len(scores)} scores. "
+                "Download or convert the model again."
+            )
+        # Joining must not rebuild a marker that was quoted. One that holds SPACE is only reached by joining.
+        self._ids = {
+            text: token
+            for token, (text, kind) in enumerate(zip(tokens, kinds, strict=True))
+            if kind == Kind.NORMAL or (kind == Kind.USER_DEFINED and SPACE in text)
+        }
+        ranks = np.unique(-scores.astype(np.float64), return_inverse=True)[1].tolist()
+        self._ranks = {text: ranks[token] for text, token in self._ids.items()}
+        self._inner_pairs = {pair for text in self._ids for pair in map(operator.add, text, text[1:])}
+        self._byte_ids = {_BYTE_OF[text][0]: token for token, text in enumerate(tokens) if text in _BYTE_OF}
+
+    def encode(self, text: str) -> list[int]:
+        """Joins a stretch at a time, and mends each seam.
+
+        Pieces are right exactly when every two neighbours, joined afresh from their characters, come out as
+        themselves. So a stretch takes in the pieces before it until that holds at its left edge.
+        """
+        join: Callable[[str], Pieces] = cache(self._join)
+        pieces: Pieces = []
+        for stretch in _STRETCH.findall((self.prefix.decode() + text).replace(" ", SPACE)):
+            fresh = join(stretch)
+            while (
+                pieces
+                and pieces[-1][-1] + stretch[0] in self._inner_pairs
+                and join(pieces[-1] + fresh[0]) != [pieces[-1], fresh[0]]
+            ):
+                stretch = pieces.pop() + stretch
+                fresh = join(stretch)
+            pieces += fresh
+        ids_of = cache(self._ids_of)
+        return [token for piece in pieces for token in ids_of(piece)]
+
+    def _join(self, text: str) -> Pieces:
+        rank_of = self._ranks.get
+        pieces = [*text, ""]  # each at the place of its first character; the other places are empty
+        before = list(range(-1, len(text)))
+        queue = [
+            (rank, place, pair)
+            for place, pair in enumerate(map(operator.add, text, text[1:]))
+            if (rank := rank_of(pair)) is not None
+        ]
+        heapify(queue)
+        while queue:
+            _, left, joined = heappop(queue)
+            right = left + len(pieces[left])
+            if left == right or pieces[left] + pieces[right] != joined:
+                continue  # one of the two has been joined to another since
+            pieces[left], pieces[right] = joined, ""
+            after = left + len(joined)
+            before[after] = left
+            if left and (rank := rank_of(pair := pieces[before[left]] + joined)) is not None:
+                heappush(queue, (rank, before[left], pair))
+            if pieces[after] and (rank := rank_of(pair := joined + pieces[after])) is not None:
+                heappush(queue, (rank, left, pair))
+        return list(filter(None, pieces))
+
+    def _ids_of(self, piece: str) -> list[int]:
+        if piece in self._ids:
+            return [self._ids[piece]]
+        if all(byte in self._byte_ids for byte in piece.encode()):
+            return [self._byte_ids[byte] for byte in piece.encode()]
+        if "unknown" not in self.vocabulary.named:
+            raise ModelError(f"The tokenizer has no token for {piece!r}. Leave it out, or use another model.")
+        return [self.vocabulary.named["unknown"]]
+
+
+def _bytes_of(text: str) -> bytes:
+    return _BYTE_OF.get(text) or text.replace(SPACE, " ").encode()
