@@ -4,13 +4,12 @@ Only the template may frame a turn: a marker inside a message is encoded as the 
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
 from ringlet.text.markers import Markers
-from ringlet.text.template import Template
+from ringlet.text.template import render
 from ringlet.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -35,22 +34,15 @@ class ChatFormat:
             if role in vocabulary.named
         }
 
-    @cached_property
-    def _template(self) -> Template:
-        """Compiled on first use, so that a file with a bad template still takes raw prompts."""
-        if not self._source:
-            raise ModelError("This model has no chat template. Give a raw prompt (--raw, or generate()).")
-        return Template(self._source)
-
     def encode(self, messages: Sequence[Message], **variables: object) -> list[int]:
         """The ids that ask for the assistant's next turn. `variables` reach the template, as `tools` does."""
+        if not self._source:
+            raise ModelError("This model has no chat template. Give a raw prompt (--raw, or generate()).")
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise InputError(f"A chat needs a list of messages. Give one such as [{_EXAMPLE}].")
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._token_variables}
-        text = self._template.render(
-            messages=[self._prepared(message) for message in messages],
-            **defaults | _quoted(variables, self._controls),
-        )
+        prepared = {"messages": [self._prepared(message) for message in messages]}
+        text = render(self._source, defaults | _quoted(variables, self._controls) | prepared)
         return self._tokenizer.encode_quoted(text)
 
     def _prepared(self, message: Message) -> Any:
@@ -81,8 +73,10 @@ def _quoted(value: object, markers: Markers) -> Any:
     match value:
         case str():
             return markers.quote(value)
-        case None | int() | float():
+        case None | bool():
             return value
+        case int() | float():
+            return int(value) if isinstance(value, int) else float(value)  # not a subclass, such as an enum
         case Mapping():
             return {_quoted(key, markers): _quoted(item, markers) for key, item in value.items()}
         case list() | tuple():

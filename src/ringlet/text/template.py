@@ -1,88 +1,91 @@
-"""A chat template, run in a sandbox in the Jinja dialect that `transformers` defines."""
+"""Renders a chat template in the process of `sandbox.py`, which starts on first use and serves all models."""
 
+import atexit
 import json
-from datetime import datetime
-from typing import Any, NoReturn
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
-import jinja2
-from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from ringlet.errors import InputError, ModelError, RingletError
 
-from ringlet.errors import InputError, ModelError
+MOST_SECONDS = 3.0  # real templates take milliseconds
+LEAST_ROOM, MOST_GROWTH = 1 << 20, 8  # a prompt may have this many characters, plus so many times its input
 
 _REMEDY = "Use another file, or give a raw prompt (--raw, or generate())."
+_FAILURES: dict[str, tuple[type[RingletError], str]] = {
+    "broken": (ModelError, f"is broken at {{}}. {_REMEDY}"),
+    "unsafe": (ModelError, f"is unsafe ({{}}). {_REMEDY}"),
+    "refused": (InputError, "refuses these messages ({}). Change them to suit."),
+    "failed": (InputError, "failed on these messages ({}). Check their roles and fields."),
+}
 
 
-class Template:
-    def __init__(self, source: str) -> None:
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals["raise_exception"] = _refuse
-        sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-        # Stock Jinja hands over these two classes themselves, and with them their unchecked methods.
-        sandbox.globals["dict"] = lambda *items, **named: dict(*items, **named)
-        sandbox.globals["namespace"] = _public_namespace
-        try:
-            self._compiled = sandbox.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise ModelError(
-                f"The chat template is broken at line {error.lineno} ({_one_line(error.message)}). {_REMEDY}"
-            ) from error
-
-    def render(self, **variables: object) -> str:
-        try:
-            return self._compiled.render(variables)
-        except InputError:
-            raise
-        except SecurityError as error:
-            raise ModelError(f"The chat template is unsafe ({_one_line(error)}). {_REMEDY}") from error
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(
-                f"The chat template failed on these messages ({_one_line(error)}). "
-                "Check their roles and fields."
-            ) from error
+def render(source: str, variables: Mapping[str, object]) -> str:
+    """`variables` are made of JSON's types."""
+    room = LEAST_ROOM + MOST_GROWTH * len(pickle.dumps(variables))
+    outcome, text = _sandbox.ask(pickle.dumps((source, variables, MOST_SECONDS, room)))
+    if outcome in _FAILURES:
+        kind, message = _FAILURES[outcome]
+        raise kind(f"The chat template {message.format(text)}")
+    return text
 
 
-class _GenerationBlock(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no output."""
+class _Sandbox:
+    def __init__(self) -> None:
+        self.forget()
 
-    tags = {"generation"}  # noqa: RUF012
+    def forget(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
 
-    def parse(self, parser: Parser) -> list[Node]:
-        parser.stream.skip()
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def ask(self, job: bytes) -> tuple[str, str]:
+        with self._lock:
+            line = b""
+            try:
+                process = self._running()
+                assert process.stdin and process.stdout
+                with suppress(BrokenPipeError):
+                    process.stdin.write(job)
+                    process.stdin.flush()
+                line = process.stdout.readline()
+            finally:
+                if not line.endswith(b"\n"):  # after Ctrl-C too, or the next job would get this one's answer
+                    self.stop()
+        if not line.endswith(b"\n"):
+            return "unsafe", f"it does not finish in {MOST_SECONDS:g} seconds"
+        outcome, text = json.loads(line)
+        return outcome, text
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            )
+            assert self._process.stdout
+            if not self._process.stdout.readline():
+                raise RingletError(
+                    f"{sys.executable} cannot run chat templates. Check that it can import jinja2."
+                )
+        return self._process
 
 
-class _PublicNamespace(Namespace):
-    """Python calls some underscored attributes by itself, outside the sandbox, so none may be set."""
-
-    def __setitem__(self, name: str, value: object) -> None:
-        if name.startswith("_"):
-            raise SecurityError(f"it sets the private attribute {name!r}")
-        super().__setitem__(name, value)
-
-
-def _public_namespace(*items: Any, **named: object) -> Namespace:
-    namespace = _PublicNamespace()
-    for name, value in dict(*items, **named).items():
-        namespace[name] = value
-    return namespace
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"The chat template refuses these messages ({_one_line(reason)}). Change them to suit.")
-
-
-def _one_line(reason: object) -> str:
-    return " ".join(str(reason).split()).rstrip(".")
+_sandbox = _Sandbox()
+atexit.register(_sandbox.stop)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_sandbox.forget)  # two processes must not share the pipes
