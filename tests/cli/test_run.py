@@ -76,7 +76,7 @@ def test_bad_files_give_one_line(ringlet, scripted_file, tmp_path):
     (tmp_path / "cut.gguf").write_bytes(scripted_file.read_bytes()[:-1000])
     (tmp_path / "page.gguf").write_text("<html>Not the model, but its page on the hub</html>")
     write_scripted(tmp_path / "mamba.gguf", {"general.architecture": "mamba"})
-    write_scripted(tmp_path / "tekken.gguf", {"tokenizer.ggml.pre": "tekken"})
+    write_scripted(tmp_path / "viking.gguf", {"tokenizer.ggml.pre": "viking"})
     write_gguf(
         tmp_path / "type.gguf", {"general.architecture": "llama"}, [PendingTensor("w", (32,), 99, 0, [])]
     )
@@ -84,7 +84,7 @@ def test_bad_files_give_one_line(ringlet, scripted_file, tmp_path):
     assert "truncated" in complaint("cut.gguf")
     assert "not a GGUF" in complaint("page.gguf")
     assert "mamba" in complaint("mamba.gguf")
-    assert "tekken" in complaint("tekken.gguf")
+    assert "viking" in complaint("viking.gguf")
     assert "unknown type 99" in complaint("type.gguf")
     assert "too long" in complaint("x" * 300)
 
