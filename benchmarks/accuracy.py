@@ -2,6 +2,8 @@
 
 python -m benchmarks.accuracy MODEL.gguf          on the GPU: in one pass, token by token, by cache type
 python -m benchmarks.accuracy MODEL.gguf --peer   in llama.cpp on the CPU (llama-cpp-python==0.3.38)
+
+With --memory GB the process may take only so much of the GPU, and the layers that do not fit run on the CPU.
 """
 
 import argparse
@@ -11,11 +13,10 @@ import torch
 from torch import Tensor
 
 from ringlet.device import CPU, Device, pick_device
-from ringlet.engine.budget import fit
-from ringlet.engine.plan import Plan
+from ringlet.engine.placement import Placement
 from ringlet.engine.runner import Runner
 from ringlet.ops.batch import Chunk, count_pages
-from ringlet.settings import Settings
+from ringlet.settings import CACHE_TYPE_NAMES, Settings
 from ringlet.text import Tokenizer
 from ringlet.weights import WeightFile
 from tests.models.peer import peer_logits
@@ -34,9 +35,14 @@ wind turbines and a shed full of batteries. When a storm stops the ferry for a w
 years, nobody is much surprised."""
 
 
-def our_logits(file: WeightFile, device: Device, ids: list[int], step: int) -> Tensor:
-    plan = Plan(file, device)
-    runner, out = Runner(plan, fit(plan, device, len(ids), 1)), torch.empty(len(ids), plan.vocabulary)
+def load(file: WeightFile, device: Device, tokens: int) -> Runner:
+    placement = Placement(file, device, context=tokens, sequences=1)
+    placement.announce(budget := placement.budget())
+    return Runner(placement.plan, budget)
+
+
+def our_logits(runner: Runner, ids: list[int], step: int) -> Tensor:
+    out, step = torch.empty(len(ids), runner.plan.vocabulary), min(step, runner.budget.prefill_tokens)
     for past in range(0, len(ids), step):
         chunks = [Chunk(ids[past : past + step], past, range(count_pages(len(ids))), 0, 0)]
         trunk = runner.forward(chunks, []) if step == 1 else runner.forward([], chunks)
@@ -44,21 +50,30 @@ def our_logits(file: WeightFile, device: Device, ids: list[int], step: int) -> T
     return out
 
 
-def main(path: Path, peer: bool) -> None:
+def main(path: Path, peer: bool, memory: float | None, caches: list[str], tokens: int) -> None:
     file = WeightFile(path)
-    ids = Tokenizer(file.metadata).encode(TEXT)[:256]
-    oracle = our_logits(file, CPU, ids, len(ids))
+    ids = Tokenizer(file.metadata).encode(TEXT)[:tokens]
+    oracle = our_logits(load(file, CPU, len(ids)), ids, len(ids))
     if peer:
         print(f"llama.cpp, {len(ids)} tokens: {mean_kl(oracle, peer_logits(path, ids)):.6f}")
         return
-    for cache in ("f16", "q8_0", "q4_0"):
-        device = pick_device("cuda", Settings(cache_type_k=cache, cache_type_v=cache))
-        whole, singly = (mean_kl(oracle, our_logits(file, device, ids, step)) for step in (len(ids), 1))
-        print(f"{cache} cache, {len(ids)} tokens: {whole:.6f} in one pass, {singly:.6f} token by token")
+    if memory:
+        torch.cuda.set_per_process_memory_fraction(memory * 1e9 / torch.cuda.mem_get_info()[1])
+    for cache in caches:
+        runner = load(file, pick_device("cuda", Settings(cache_type_k=cache, cache_type_v=cache)), len(ids))
+        whole, singly = (mean_kl(oracle, our_logits(runner, ids, step)) for step in (len(ids), 1))
+        print(
+            f"{cache} cache, {runner.plan.gpu_layers} of {runner.plan.depth} layers on the GPU, "
+            f"{len(ids)} tokens: {whole:.6f} in one pass, {singly:.6f} token by token"
+        )
+        del runner  # the next split must find the same room
 
 
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     cli.add_argument("path", type=Path)
     cli.add_argument("--peer", action="store_true")
+    cli.add_argument("--memory", type=float, metavar="GB")
+    cli.add_argument("--caches", nargs="+", choices=CACHE_TYPE_NAMES, default=["f16", "q8_0", "q4_0"])
+    cli.add_argument("--tokens", type=int, default=256)
     main(**vars(cli.parse_args()))

@@ -65,5 +65,5 @@ if __name__ == "__main__":
     args = cli.parse_args()
     plan = Plan(WeightFile(args.model), pick_device("cuda"))
     context = args.batch * count_pages(args.depth + args.prefill + 1) * PAGE
-    runner = Runner(plan, fit(plan, plan.device, context, args.batch))
+    runner = Runner(plan, fit(plan, context, args.batch))
     report(runner, prefill=args.prefill, batch=args.batch, depth=args.depth)

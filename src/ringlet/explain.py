@@ -8,8 +8,9 @@ from functools import cache, partial
 import torch
 
 from ringlet.device import Device
-from ringlet.engine.budget import REPACKING, RESERVE, fit
-from ringlet.engine.plan import Plan, bucket_for
+from ringlet.engine.budget import Budget, Usage
+from ringlet.engine.placement import Placement
+from ringlet.engine.plan import Plan, Stage, bucket_for
 from ringlet.errors import DeviceError
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.rules import RULES, fuse
@@ -26,25 +27,34 @@ from ringlet.weights import WeightFile
 META = torch.device("meta")
 
 
-def explain(file: WeightFile, device: Device, *, tokens: int, context: int | None) -> Iterator[str]:
+def explain(
+    file: WeightFile, device: Device, *, tokens: int, context: int | None, gpu_layers: int | None
+) -> Iterator[str]:
     """One token is a decode step, and more are a prefill."""
-    plan = Plan(file, device)
-    bucket = bucket_for(1, 0) if tokens == 1 else bucket_for(0, tokens)
-    steps = [*list_launches(plan.trunk, bucket, device), *list_launches(plan.head, Bucket(1, 0), device)]
+    placement = Placement(file, device, context=context, gpu_layers=gpu_layers)
+    plan, bucket = placement.plan, bucket_for(1, 0) if tokens == 1 else bucket_for(0, tokens)
     step = "a decode step" if tokens == 1 else f"a prefill step of {bucket.prefill} tokens"
-    yield f"{file.path.name} on {device.name}"
-    yield f"\nLaunches of {step}: {sum(len(kernels) for _, kernels in steps)}, then sampling"
-    yield from _table((f"{n} x", work, _runs(kernels)) for (work, kernels), n in Counter(steps).items())
+    yield f"{file.path.name} on {plan.hardware}"
+    for stage in plan.stages:
+        graphs = zip(stage.graphs, (bucket, Bucket(1, 0)), strict=False)
+        steps = [launch for graph, rows in graphs for launch in list_launches(graph, rows, stage.device)]
+        count, ending = sum(len(kernels) for _, kernels in steps), ", then sampling" if stage.head else ""
+        yield f"\nLaunches of {step}{_where(stage, plan)}: {count}{ending}"
+        yield from _table((f"{n} x", work, _runs(kernels)) for (work, kernels), n in Counter(steps).items())
     yield "\nFused"
-    yield from _table(_fusions(Plan(file, device, rules=()), device))
+    ahead = [(stage.device, len(stage.layers)) for stage in plan.stages[:-1]]
+    yield from _table(_fusions(Plan(file, plan.device, rules=(), ahead=ahead), device))
     yield "\nNot fused"
-    misses = Counter(miss for graph in (plan.trunk, plan.head) for miss in _misses(graph))
+    misses = Counter(miss for stage in plan.stages for graph in stage.graphs for miss in _misses(graph))
     yield from _table((f"{count} x", *miss) for miss, count in misses.items())
-    yield "\nMemory"
     try:
-        yield from _table(_memory(plan, context))
+        budget = placement.budget()
     except DeviceError as refusal:
-        yield f"  {refusal}"
+        yield f"\nMemory\n  {refusal}"
+        return
+    for stage in plan.stages:
+        yield f"\nMemory{_where(stage, plan)}"
+        yield from _table(_memory(stage, budget))
 
 
 def list_launches(graph: Graph, bucket: Bucket, device: Device) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -92,7 +102,7 @@ def _hollow_weights(kind: WeightType, rows: int, width: int) -> layout.Resident:
 
 def _fusions(unfused: Plan, device: Device) -> Iterator[tuple[str, str]]:
     def count_ops(rules: Sequence[str]) -> int:
-        return sum(len(fuse(graph, rules).ops()) for graph in (unfused.trunk, unfused.head))
+        return sum(len(fuse(graph, rules).ops()) for stage in unfused.stages for graph in stage.graphs)
 
     for name in RULES:
         off = name in device.settings.no_fuse
@@ -106,21 +116,29 @@ def _misses(graph: Graph) -> Iterator[tuple[str, str]]:
                 yield describe(node), verdict if isinstance(verdict, str) else f"{name} is switched off"
 
 
-def _memory(plan: Plan, context: int | None) -> Iterator[tuple[str, str, str]]:
-    budget = fit(plan, plan.device, context, None)
-    step = budget.slots, budget.prefill_tokens
-    parts = [
-        (int(plan.weight_bytes * REPACKING), "weights", "at most, once repacked"),
-        (budget.pages * plan.page_bytes, "keys and values", f"{budget.pages * PAGE} tokens"),
-        (budget.slots * plan.slot_bytes, "recurrent states", f"{budget.slots} sequences"),
-        (4 * sum(plan.arena_sizes(*step)), "activations", f"{budget.prefill_tokens} prompt tokens in a step"),
-        (plan.unpacking_bytes(*step), "BLAS scratch", "unpacked weights"),
-        (RESERVE, "reserve", "other scratch, kernels and their recordings"),
-    ]
-    free = f"of {plan.device.free_memory() / 1e6:,.0f} MB free, with a context of {budget.context}"
-    for size, name, remark in [*parts, (sum(size for size, _, _ in parts), "total", free)]:
+def _memory(stage: Stage, budget: Budget) -> Iterator[tuple[str, str, str]]:
+    usage = Usage.of(stage, budget.pages, budget.slots, budget.prefill_tokens)
+    for size, name, remark in [
+        (usage.weights, "weights", "at most, once repacked"),
+        (usage.keys_and_values, "keys and values", f"{budget.pages * PAGE} tokens"),
+        (usage.states, "recurrent states", f"{budget.slots} sequences"),
+        (usage.activations, "activations", f"{budget.prefill_tokens} prompt tokens in a step"),
+        (usage.unpacking, "BLAS scratch", "unpacked weights"),
+        (usage.reserve, "reserve", "other scratch, kernels and their recordings"),
+        (
+            sum(usage),
+            "total",
+            f"of {stage.free_bytes / 1e6:,.0f} MB free, with a context of {budget.context}",
+        ),
+    ]:
         if size:
             yield f"{size / 1e6:,.1f} MB", name, remark
+
+
+def _where(stage: Stage, plan: Plan) -> str:
+    return f" on the {stage.device.name} ({len(stage.layers)} of {plan.depth} layers)" * (
+        len(plan.stages) > 1
+    )
 
 
 def _runs(kernels: Sequence[str]) -> str:

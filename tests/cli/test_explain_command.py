@@ -29,6 +29,16 @@ def test_launches_fusions_and_memory(ringlet, path):
     assert total == pytest.approx(sum(parts), abs=0.3)
 
 
+def test_a_split_is_explained_stage_by_stage(ringlet, path):
+    pytest.importorskip("triton")
+    said = lines(ringlet("explain", path, "--device", "cpu", "--as", "sm_90", "-ngl", 1))
+    assert [line for line in said if line.startswith("Memory")] == [
+        "Memory on the CPU (3 of 4 layers)",
+        "Memory on the CPU as sm_90 (1 of 4 layers)",
+    ]
+    assert {"3 x GatedDelta PyTorch", "1 x Attention rope_and_append, attend_decode, merge_slices"} < {*said}
+
+
 def test_a_rule_that_is_switched_off(ringlet, path, monkeypatch):
     monkeypatch.setattr(
         "ringlet.settings._from_variables", lambda: Settings(no_fuse=frozenset({"add_into_norm"}))

@@ -109,3 +109,10 @@ def test_bad_input_gives_one_line(ringlet, scripted_file, arguments, piped, caus
 def test_too_little_memory_gives_one_line(ringlet, scripted_file, monkeypatch):
     monkeypatch.setattr(Device, "free_memory", lambda device: 100_000)
     assert "memory" in ringlet("run", scripted_file, "Hi").complaint
+
+
+@pytest.mark.parametrize("command", [["run", "a", "--raw"], ["bench", "-p", 0, "-r", 1]])
+def test_the_budget_is_printed_and_so_is_an_idle_ngl(ringlet, scripted_file, command):
+    done = ringlet(command[0], scripted_file, *command[1:], "-n", 1, "--device", "cpu", "-ngl", 9)
+    idle, budget, *_ = done.err.splitlines()
+    assert idle.endswith("-ngl has no effect.") and re.fullmatch(r"Context \d+.* GB free\.", budget)

@@ -5,9 +5,8 @@ import torch
 
 from benchmarks import synth_gguf
 from ringlet import DeviceError, InputError, ModelError
-from ringlet.device import CPU, Device, pick_device
+from ringlet.device import CPU, pick_device
 from ringlet.engine import Engine, Sampling
-from ringlet.engine.budget import RESERVE, fit
 from ringlet.engine.plan import Plan
 from ringlet.engine.runner import Runner
 from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
@@ -81,7 +80,7 @@ def test_the_context_bounds_prompt_and_reply(file):
 
 def test_cache_types_shrink_the_cache_at_a_small_cost(file):
     packed = dataclasses.replace(CPU, settings=Settings(cache_type_k="q8_0", cache_type_v="q5_1"))
-    assert Plan(file, packed).page_bytes / Plan(file, CPU).page_bytes == (8.5 + 6) / 64
+    assert Plan(file, packed).stages[0].page_bytes / Plan(file, CPU).stages[0].page_bytes == (8.5 + 6) / 64
     assert 0 < mean_kl(*(Engine(file, device, context=128).logits(PROMPT) for device in (CPU, packed))) < 0.01
     assert tuple(CACHE_TYPES) == CACHE_TYPE_NAMES
 
@@ -91,24 +90,6 @@ def synthetic(tmp_path_factory):
     path = tmp_path_factory.mktemp("budget") / "model.gguf"
     synth_gguf.write(path, synth_gguf.SHAPES["qwen35-tiny"], "Q2_0", 0, 0)
     return WeightFile(path)
-
-
-def test_the_default_context_is_what_fits(synthetic, monkeypatch):
-    plan, free = Plan(synthetic, CPU), RESERVE + (100 << 20)
-    monkeypatch.setattr(Device, "free_memory", lambda self: free)
-    budget = fit(plan, CPU, None, None)
-    arenas = 4 * sum(plan.arena_sizes(budget.slots, budget.prefill_tokens))
-    used = (
-        RESERVE + plan.weight_bytes + arenas + budget.pages * plan.page_bytes + budget.slots * plan.slot_bytes
-    )
-    assert free - (1 << 20) < used <= free
-    with pytest.raises(DeviceError, match=r"Too little memory.* ask for a context of \d+ tokens or less"):
-        fit(plan, CPU, 2 * budget.context, None)
-    free = 1 << 40
-    assert fit(plan, CPU, None, None).context == plan.trained_context
-    free = plan.weight_bytes
-    with pytest.raises(DeviceError, match=r"Too little memory.* choose a smaller file"):
-        fit(plan, CPU, None, None)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import pytest
 import torch
@@ -38,10 +39,11 @@ FILES = [
 ]
 
 
-def make_runner(path, device, rules=RULES):
-    runner = Runner(Plan(WeightFile(path), device, rules), Budget(640, SLOTS * PAGES_EACH, SLOTS, 256))
-    for tensors in runner._caches.values():
-        for tensor in tensors:
+def make_runner(path, device, rules=RULES, ahead=()):
+    plan = Plan(WeightFile(path), device, rules, ahead=ahead)
+    runner = Runner(plan, Budget(640, SLOTS * PAGES_EACH, SLOTS, 256))
+    for workspace in runner.workspaces:
+        for tensor in itertools.chain(*workspace.caches.values()):
             tensor.fill_(torch.nan)
     return runner
 
@@ -96,6 +98,14 @@ def test_the_fused_reference_is_the_oracle_at_any_split(prepare, file, crowded):
     runner = make_runner(path, CPU)
     for ends in SPLITS:
         assert relative_error(oracle, logits_in_steps(runner, ends, crowded=crowded)) < 1e-4, ends
+
+
+@pytest.mark.parametrize("file", FILES[:3], ids=str)
+@pytest.mark.parametrize("counts", [[0], [1], [0, 1]], ids=str)
+def test_any_stages_are_the_oracle(prepare, file, counts):
+    path, oracle = prepare(file)
+    runner = make_runner(path, CPU, ahead=[(CPU, count) for count in counts])
+    assert relative_error(oracle, logits_in_steps(runner, [5, 6, 7, 70, 79, 80], crowded=True)) < 1e-4
 
 
 def test_kernels_run_a_whole_model(tmp_path, kernel_device):

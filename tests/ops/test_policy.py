@@ -98,11 +98,11 @@ def test_the_budget_counts_the_scratch_and_a_runner_keeps_just_one(tmp_path, mon
     synth_gguf.write(path := tmp_path / "model.gguf", synth_gguf.SHAPES["qwen35-tiny"], "Q2_0", 256, seed=0)
     monkeypatch.setattr("ringlet.device.Device.free_memory", lambda self: 600 << 20)
     packed, blas = (Plan(WeightFile(path), gpu("sm_75", matmul=name)) for name in ("packed", "auto"))
-    scratch, (without, within) = 2 * 2048 * 256, (fit(plan, plan.device, None, 1) for plan in (packed, blas))
-    assert (without.pages - within.pages) * blas.page_bytes == scratch
+    scratch, (without, within) = 2 * 2048 * 256, (fit(plan, None, 1) for plan in (packed, blas))
+    assert (without.pages - within.pages) * blas.stages[0].page_bytes == scratch
 
     runner = Runner(blas, Budget(128, 2, 1, 64))
-    launches = runner._trunk(Bucket(0, 64)).segment.launches
+    launches = runner.trunks(Bucket(0, 64))[0].segment.launches
     storages = [launch.args[1].untyped_storage() for launch in launches if launch.name == "unpack_rows"]
     assert {(storage.data_ptr(), storage.nbytes()) for storage in storages} == {
         (storages[0].data_ptr(), scratch)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ringlet.bench.speed import Case, Result
-from ringlet.device import Device
+from ringlet.engine.plan import Plan
 from ringlet.errors import InputError, RingletError
 from ringlet.progress import note
 
@@ -26,12 +26,13 @@ class Peer:
         self._program = Path(program)
 
     def measure(
-        self, path: Path, cases: Sequence[Case], *, device: Device, threads: int | None, repetitions: int
+        self, path: Path, cases: Sequence[Case], *, plan: Plan, threads: int | None, repetitions: int
     ) -> dict[Case, Result]:
         """llama-bench times one sequence, so every case must have a batch of 1."""
         note("Running llama-bench...")
+        device = plan.device
         rows = self._run(
-            *("--model", str(path), *_SETTINGS, *_placement(device)),
+            *("--model", str(path), *_SETTINGS, *_placement(plan)),
             *("--cache-type-k", device.settings.cache_type_k or "f16"),
             *("--cache-type-v", device.settings.cache_type_v or "f16"),
             *("--n-prompt", _listed([case.prompt for case in cases if case.prompt])),
@@ -71,10 +72,11 @@ class Peer:
         return done.stdout
 
 
-def _placement(device: Device) -> tuple[str, ...]:
-    if not device.is_gpu:
+def _placement(plan: Plan) -> tuple[str, ...]:
+    if not plan.device.is_gpu:
         return "--n-gpu-layers", "0", "--device", "none"
-    return "--n-gpu-layers", "999", "--split-mode", "none", "--main-gpu", str(device.place.index)
+    layers = 999 if plan.gpu_layers == plan.depth else plan.gpu_layers + 1  # llama.cpp counts the head
+    return "--n-gpu-layers", str(layers), "--split-mode", "none", "--main-gpu", str(plan.device.place.index)
 
 
 def _listed(counts: list[int]) -> str:

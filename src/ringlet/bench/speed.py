@@ -3,15 +3,15 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from ringlet.device import Device
-from ringlet.engine.budget import fit
-from ringlet.engine.plan import Plan
+from ringlet.engine.placement import Placement
+from ringlet.engine.plan import Stage
 from ringlet.engine.runner import Runner
 from ringlet.ops.batch import PAGE, Chunk, count_pages, latest_of
 from ringlet.ops.packed_matmul import Matmul
@@ -49,18 +49,23 @@ class Result:
     )  # bytes that decode must move, over those that a plain copy moves in that time
 
 
+def place(path: Path, cases: Sequence[Case], device: Device, gpu_layers: int | None) -> Placement:
+    context, sequences = max(c.batch * c.pages for c in cases) * PAGE, max(c.batch for c in cases)
+    return Placement(WeightFile(path), device, context=context, sequences=sequences, gpu_layers=gpu_layers)
+
+
 def measure(
-    path: Path, cases: Sequence[Case], *, device: Device, threads: int | None, repetitions: int
+    placement: Placement, cases: Sequence[Case], *, threads: int | None, repetitions: int
 ) -> Iterator[Result]:
     if threads:
         torch.set_num_threads(threads)
-    with device.in_use():
-        plan, context = Plan(WeightFile(path), device), max(case.batch * case.pages for case in cases) * PAGE
-        budget = fit(plan, device, context, max(case.batch for case in cases))
-        bandwidth = copy_bandwidth(device)
+    plan, budget = placement.plan, placement.budget()
+    placement.announce(budget)
+    with plan.device.in_use():
+        bandwidths = {stage: copy_bandwidth(stage.device) for stage in plan.stages}
         runner = Runner(plan, budget)
         for case in cases:
-            yield _measure_case(runner, case, repetitions, bandwidth)
+            yield _measure_case(runner, case, repetitions, bandwidths)
 
 
 def copy_bandwidth(device: Device) -> float:
@@ -71,7 +76,7 @@ def copy_bandwidth(device: Device) -> float:
     return 2 * copies * COPY_BYTES / seconds
 
 
-def _measure_case(runner: Runner, case: Case, repetitions: int, bandwidth: float) -> Result:
+def _measure_case(runner: Runner, case: Case, repetitions: int, bandwidths: Mapping[Stage, float]) -> Result:
     def work() -> None:
         if case.prompt:
             _prefill(runner, case, case.depth, case.prompt)
@@ -87,7 +92,8 @@ def _measure_case(runner: Runner, case: Case, repetitions: int, bandwidth: float
     tokens = case.batch * (case.prompt + case.generate)
     rates = [tokens / _seconds(runner.device, work) for _ in range(repetitions)]
     rate = statistics.fmean(rates)
-    share = None if case.prompt else _step_bytes(runner.plan, case) * rate / case.batch / bandwidth
+    floor = sum(_step_bytes(stage, case) / bandwidth for stage, bandwidth in bandwidths.items())
+    share = None if case.prompt else floor * rate / case.batch
     return Result(case, rate, statistics.stdev(rates) if repetitions > 1 else 0.0, share)
 
 
@@ -116,11 +122,11 @@ def _decode(runner: Runner, case: Case, steps: int) -> None:
         earlier()
 
 
-def _step_bytes(plan: Plan, case: Case) -> float:
+def _step_bytes(stage: Stage, case: Case) -> float:
     """Every multiplied weight once; each sequence's keys and values, and its states both ways."""
-    weights = sum(op.matrix.nbytes for op in plan.ops if isinstance(op, Matmul))
+    weights = sum(op.matrix.nbytes for op in stage.ops if isinstance(op, Matmul))
     pages = (case.depth + case.generate / 2) / PAGE
-    return weights + case.batch * (pages * plan.page_bytes + 2 * plan.slot_bytes)
+    return weights + case.batch * (pages * stage.page_bytes + 2 * stage.slot_bytes)
 
 
 def _seconds(device: Device, work: Callable[[], object]) -> float:

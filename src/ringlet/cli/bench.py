@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
+from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.errors import InputError
 from ringlet.progress import note
@@ -29,6 +29,7 @@ def bench(
         int, Option("-r", "--repetitions", min=1, metavar="N", help="Runs of each test.")
     ] = 5,
     device: DeviceName = "auto",
+    gpu_layers: GpuLayers = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, not a table.")] = False,
@@ -48,7 +49,7 @@ def bench(
         )
 
     from ringlet.bench.peer import Peer
-    from ringlet.bench.speed import Case, measure
+    from ringlet.bench.speed import Case, measure, place
     from ringlet.cli.report import print_json, print_table
     from ringlet.device import pick_device
     from ringlet.hub import locate_model
@@ -60,17 +61,18 @@ def bench(
         )
         llama_bench = Peer(peer) if peer else None
         path = locate_model(model)
+        placement = place(path, cases, chosen, gpu_layers)
         # The peer goes first, while this process holds no weights on the device.
         theirs = (
-            llama_bench.measure(path, cases, device=chosen, threads=threads, repetitions=repetitions)
+            llama_bench.measure(path, cases, plan=placement.plan, threads=threads, repetitions=repetitions)
             if llama_bench
             else {}
         )
         ours = []
-        for result in measure(path, cases, device=chosen, threads=threads, repetitions=repetitions):
+        for result in measure(placement, cases, threads=threads, repetitions=repetitions):
             ours.append(result)
             note(f"Measured {result.case.name} ({len(ours)} of {len(cases)}).")
-    (print_json if as_json else print_table)(ours, theirs, model=path.name, device=chosen.name)
+    (print_json if as_json else print_table)(ours, theirs, model=path.name, device=placement.plan.hardware)
 
 
 def _counts(option: str, text: str, *, least: int = 0) -> list[int]:

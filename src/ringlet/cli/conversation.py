@@ -32,7 +32,7 @@ class Conversation:
     def chat(self) -> None:
         pipeline = self._pipeline
         _enable_line_editing()
-        note(f"{pipeline.path.name} on {pipeline.device.name}, with a context of {pipeline.context} tokens.")
+        note(f"{pipeline.path.name} on {pipeline.hardware}, with a context of {pipeline.context} tokens.")
         note("Ctrl-C stops a reply, /clear forgets the chat, and /exit or Ctrl-D leaves.")
         while (line := _read_line()) != "/exit":
             if line == "/clear":

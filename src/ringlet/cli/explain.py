@@ -5,7 +5,15 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.parameters import DeviceName, KeyType, ModelName, TargetName, ValueType, find_target
+from ringlet.cli.parameters import (
+    DeviceName,
+    GpuLayers,
+    KeyType,
+    ModelName,
+    TargetName,
+    ValueType,
+    find_target,
+)
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.errors import DeviceError
 
@@ -21,6 +29,7 @@ def explain(
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
     device: DeviceName = "auto",
+    gpu_layers: GpuLayers = None,
     imitate: TargetName = None,
 ) -> None:
     """Print a step's launches, what was fused, what was not and why, and the memory budget."""
@@ -42,6 +51,5 @@ def explain(
         if target:
             name = f"{chosen.name} as {target.name}"
             chosen = replace(absent_gpu(target), place=chosen.place, name=name, settings=settings)
-        print(
-            *explain_step(WeightFile(locate_model(model)), chosen, tokens=tokens, context=context), sep="\n"
-        )
+        file = WeightFile(locate_model(model))
+        print(*explain_step(file, chosen, tokens=tokens, context=context, gpu_layers=gpu_layers), sep="\n")

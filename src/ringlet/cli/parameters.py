@@ -17,6 +17,16 @@ ModelName = Annotated[
     ),
 ]
 DeviceName = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+GpuLayers = Annotated[
+    int | None,
+    typer.Option(
+        "-ngl",
+        "--gpu-layers",
+        min=0,
+        metavar="N",
+        help="The other layers run on the CPU.  [default: what fits]",
+    ),
+]
 _CACHE_HELP = f"{', '.join(CACHE_TYPE_NAMES)}.  [default: f16; f32 on a CPU]"
 KeyType = Annotated[
     str | None, typer.Option("-ctk", "--cache-type-k", metavar="TYPE", help=f"Of cached keys: {_CACHE_HELP}")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
+from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.terminal import has_keyboard, piped_text
 from ringlet.errors import InputError
@@ -41,6 +41,7 @@ def run(
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes the reply repeatable.")] = None,
     device: DeviceName = "auto",
+    gpu_layers: GpuLayers = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
 ) -> None:
@@ -67,6 +68,7 @@ def run(
             model,
             device=device,
             context=context,
+            gpu_layers=gpu_layers,
             device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v},
         )
         with closing(pipeline.driver):

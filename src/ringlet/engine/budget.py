@@ -1,13 +1,16 @@
-"""What fits the device: the context, the number of sequences, and the size of a step."""
+"""What fits a plan's devices: the context, the number of sequences, and the size of a step."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ringlet.device import Device
-from ringlet.engine.plan import Plan
+from ringlet.engine.plan import Plan, Stage
 from ringlet.errors import DeviceError
 from ringlet.ops.batch import PAGE, count_pages
 
 MOST_SEQUENCES = 32
+STEP_SIZES = 2048, 512, 128  # prompt tokens; only GPUs gain by the first
 LEAST_CONTEXT = 512
 AMPLE_CONTEXT = 16384  # a step's size gives way until this much fits
 RESERVE = 512 << 20  # scratch, repacking, kernels and their recordings
@@ -16,37 +19,105 @@ REPACKING = 1.05  # the most that a weight grows on the device
 
 @dataclass(frozen=True)
 class Budget:
+    """Every stage has the same pages and slots, each for its own layers."""
+
     context: int  # tokens in one sequence
     pages: int  # that all sequences share
     slots: int
     prefill_tokens: int  # in one step
 
 
-def fit(plan: Plan, device: Device, context: int | None, sequences: int | None) -> Budget:
-    """With no `context`, the largest that fits, up to the trained one. Refuses before anything is loaded."""
-    free, weights = device.free_memory(), int(plan.weight_bytes * REPACKING)
-    page, slot = max(plan.page_bytes, 1), max(plan.slot_bytes, 1)
-    slots = sequences or min(max((free - weights - RESERVE) // 8 // slot, 1), MOST_SEQUENCES)
-    wanted = context or plan.trained_context
-    for prefill_tokens in (2048, 512, 128) if device.is_gpu else (512, 128):
-        working = RESERVE + 4 * sum(plan.arena_sizes(slots, prefill_tokens)) + slots * slot
-        working += plan.unpacking_bytes(slots, prefill_tokens)
-        fitting = (free - weights - working) // page * PAGE
-        if fitting >= (context or min(wanted, AMPLE_CONTEXT)):
+class Usage(NamedTuple):
+    """Bytes on one stage's device."""
+
+    weights: int
+    keys_and_values: int
+    states: int
+    activations: int
+    unpacking: int
+    reserve: int = RESERVE
+
+    @classmethod
+    def of(cls, stage: Stage, pages: int, slots: int, prefill_tokens: int) -> "Usage":
+        return cls(
+            int(stage.weight_bytes * REPACKING),
+            pages * stage.page_bytes,
+            slots * stage.slot_bytes,
+            4 * sum(stage.arena_sizes(slots, prefill_tokens).values()),
+            stage.unpacking_bytes(slots, prefill_tokens),
+        )
+
+
+def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequence[str] = ()) -> Budget:
+    """With no `context`, the largest that fits, up to the trained one. A refusal ends with `remedies`."""
+    wanted, least = context or plan.trained_context, context or min(plan.trained_context, LEAST_CONTEXT)
+    slots = sequences or min(_count_slots(stage, least) for stage in plan.stages)
+    for prefill_tokens in STEP_SIZES if all(stage.device.is_gpu for stage in plan.stages) else STEP_SIZES[1:]:
+        room = {stage: _count_spare_pages(stage, slots, prefill_tokens) for stage in plan.stages}
+        pages = min(room.values())
+        if pages * PAGE >= (context or min(wanted, AMPLE_CONTEXT)):
             break
-    if fitting < (least := context or min(wanted, LEAST_CONTEXT)):
-        remedy = (
-            f"ask for a context of {fitting} tokens or less" if fitting >= PAGE else "choose a smaller file"
-        )
-        raise DeviceError(
-            f"Too little memory: the weights take {_gb(weights)}, a context of {least} takes "
-            f"{_gb(count_pages(least) * page)} and the rest {_gb(working)}, but the {device.name} has "
-            f"{_gb(free)} free; {remedy}."
-        )
-    context = min(wanted, fitting)
+    if pages * PAGE < least:
+        tightest = min(room, key=room.__getitem__)
+        usage = Usage.of(tightest, count_pages(least), slots, prefill_tokens)
+        raise _refusal(plan, tightest, usage, least, _largest_context(plan, least, sequences), remedies)
+    context = min(wanted, pages * PAGE)
     # A part-filled page for each further sequence, where there is room.
-    return Budget(context, min(count_pages(context) + slots - 1, fitting // PAGE), slots, prefill_tokens)
+    return Budget(context, min(count_pages(context) + slots - 1, pages), slots, prefill_tokens)
+
+
+def has_room(stage: Stage, context: int, sequences: int | None) -> bool:
+    slots = sequences or _count_slots(stage, context)
+    return _count_spare_pages(stage, slots, STEP_SIZES[-1]) >= count_pages(context)
+
+
+def summarize(plan: Plan, budget: Budget) -> str:
+    def on_device(stage: Stage) -> str:
+        usage = Usage.of(stage, budget.pages, budget.slots, budget.prefill_tokens)
+        caches = usage.keys_and_values + usage.states
+        return (
+            f"{stage.device.name}: {_gb(usage.weights)} weights + {_gb(caches)} caches + "
+            f"{_gb(sum(usage) - usage.weights - caches)} working, of {_gb(stage.free_bytes)} GB free."
+        )
+
+    of_trained = f" of {plan.trained_context}" * (budget.context < plan.trained_context)
+    return " ".join([f"Context {budget.context}{of_trained}.", *map(on_device, plan.stages)])
+
+
+def _count_slots(stage: Stage, context: int) -> int:
+    """Recurrent states may take an eighth of what the weights and this context leave."""
+    taken = int(stage.weight_bytes * REPACKING) + RESERVE + count_pages(context) * stage.page_bytes
+    return min(max((stage.free_bytes - taken) // 8 // max(stage.slot_bytes, 1), 1), MOST_SEQUENCES)
+
+
+def _count_spare_pages(stage: Stage, slots: int, prefill_tokens: int) -> int:
+    return (stage.free_bytes - sum(Usage.of(stage, 0, slots, prefill_tokens))) // max(stage.page_bytes, 1)
+
+
+def _largest_context(plan: Plan, limit: int, sequences: int | None) -> int:
+    """That `fit` accepts. It takes a search, because a smaller context brings more slots."""
+
+    def overflows(context: int) -> bool:
+        return not all(has_room(stage, context, sequences) for stage in plan.stages)
+
+    return PAGE * bisect_left(range(PAGE, min(limit, 1 << 40), PAGE), True, key=overflows)
+
+
+def _refusal(
+    plan: Plan, stage: Stage, usage: Usage, context: int, fitting: int, remedies: Sequence[str]
+) -> DeviceError:
+    settings = stage.device.settings
+    own = [f"ask for a context of {fitting} tokens or less (-c)" if fitting else "choose a smaller file"]
+    if fitting and not (settings.cache_type_k or settings.cache_type_v):
+        own.append("quantize the cache (-ctk q8_0 -ctv q8_0)")
+    whose = f" of {len(stage.layers)} layers in {plan.depth}" * (len(plan.stages) > 1)
+    rest = sum(usage) - usage.weights - usage.keys_and_values
+    return DeviceError(
+        f"Too little memory: the weights{whose} take {_gb(usage.weights)} GB, a context of {context} takes "
+        f"{_gb(usage.keys_and_values)} and the rest {_gb(rest)}, but the {stage.device.name} has "
+        f"{_gb(stage.free_bytes)} GB free; {', or '.join([*own, *remedies])}."
+    )
 
 
 def _gb(nbytes: int) -> str:
-    return f"{nbytes / 1e9:,.2f} GB"
+    return f"{nbytes / 1e9:,.2f}"

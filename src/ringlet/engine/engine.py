@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.engine.budget import fit
-from ringlet.engine.plan import Plan
+from ringlet.engine.placement import Placement
 from ringlet.engine.request import Request
 from ringlet.engine.runner import Runner
 from ringlet.engine.sampling import Sampling
 from ringlet.engine.scheduler import Scheduler
 from ringlet.errors import InputError
 from ringlet.ops.batch import Chunk, count_pages
-from ringlet.progress import note
 from ringlet.weights import WeightFile
 
 
@@ -34,21 +32,17 @@ class Engine:
         device: Device,
         *,
         context: int | None = None,
+        gpu_layers: int | None = None,
         drawable: Sequence[bool] | None = None,
     ) -> None:
-        if context is not None and not (isinstance(context, Integral) and context > 0):
-            raise InputError(f"The context cannot be {context!r}; give a positive whole number of tokens.")
-        with device.in_use():
-            plan = Plan(file, device)
-            budget = fit(plan, device, context, None)
-            if budget.context > plan.trained_context:
-                note(
-                    f"The model was trained on {plan.trained_context} tokens; its text will suffer past them."
-                )
-            elif context is None and budget.context < plan.trained_context:
-                note(f"A context of {budget.context} tokens fits, of the model's {plan.trained_context}.")
+        placement = Placement(file, device, context=context, gpu_layers=gpu_layers)
+        plan, budget = placement.plan, placement.budget()
+        placement.announce(budget)
+        with plan.device.in_use():
             self._runner = Runner(plan, budget, drawable)
-        self.context, self.vocabulary, self._device = budget.context, plan.vocabulary, device
+        self.context, self.vocabulary, self._device = budget.context, plan.vocabulary, plan.device
+        self.hardware, self.gpu_layers = plan.hardware, plan.gpu_layers
+        self._runs_ahead = all(stage.device.kernels == "triton" for stage in plan.stages)
         self._scheduler = Scheduler(
             pages=budget.pages, slots=budget.slots, prefill_tokens=budget.prefill_tokens
         )
@@ -83,11 +77,12 @@ class Engine:
         """Returns the requests that gained a token or finished.
 
         A GPU gets its next step before the last one's tokens are read, so it never waits for the host.
+        A stage on the CPU must have those tokens first, and running ahead would only hold them back.
         """
         try:
             with self._device.in_use():
                 queued = self._queue_step()
-            if self._device.kernels == "triton":
+            if self._runs_ahead:
                 queued, self._queued = self._queued, queued
             return self._collect(queued) if queued else []
         except BaseException:
@@ -114,7 +109,7 @@ class Engine:
     def close(self) -> None:
         for request in [*self._scheduler.running, *self._scheduler.waiting]:
             self.cancel(request)
-        self._device.synchronize()
+        self._device.synchronize()  # the last stage ends last
         self.__dict__.pop("_runner", None)
         torch.cuda.empty_cache()
 

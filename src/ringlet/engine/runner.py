@@ -1,4 +1,4 @@
-"""The device's side of the engine: weights, caches, and a recorded segment for each shape of step."""
+"""The devices' side of the engine: a recorded segment for each stage and each shape of step."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,21 +8,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ringlet.device import Device
 from ringlet.engine.budget import Budget
 from ringlet.engine.plan import Plan, bucket_for, most_head_rows, round_up
-from ringlet.graph.ir import Graph
-from ringlet.graph.memory import plan_memory
-from ringlet.graph.segment import Bound, Segment, bind
-from ringlet.ops.batch import PAGE, Batch, Bucket, Chunk, count_pages
-from ringlet.ops.op import Context, Store
-from ringlet.ops.packed_matmul.layout import make_resident
+from ringlet.engine.workspace import Workspace
+from ringlet.graph.segment import Segment
+from ringlet.ops.batch import PAGE, Batch, Bucket, Chunk
 from ringlet.ops.sample import Draw, Sampler
-from ringlet.progress import progress
 
 
 class Trunk(NamedTuple):
+    """One stage's part of a step."""
+
+    device: Device
     segment: Segment
     batch: Batch
+    inputs: list[Tensor]  # the residual stream of the stage before, if there is one
     hidden: Tensor
 
 
@@ -38,42 +39,29 @@ class Runner:
     def __init__(self, plan: Plan, budget: Budget, drawable: Sequence[bool] | None = None) -> None:
         self.plan, self.budget, self.device = plan, budget, plan.device
         self.compile_seconds = 0.0
-        self._store, place = Store(plan.device), plan.device.place
-        if self.device.kernels == "triton":
-            with progress("Loading", plan.weight_bytes) as advance:
-                for matrix in plan.matrices:
-                    make_resident(self._store, matrix, advance)
-            torch.cuda.empty_cache()
-            # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
-            self._store.scratch(((plan.unpacking_bytes(budget.slots, budget.prefill_tokens),), torch.uint8))
-        self._caches = {
-            op: [
-                torch.empty(
-                    (budget.pages if cache.paged else budget.slots, *shape), dtype=cache.dtype, device=place
-                )
-                for shape in cache.shapes
-            ]
-            for op, cache in plan.caches.items()
-        }
-        sizes = plan.arena_sizes(budget.slots, budget.prefill_tokens)
-        self._arenas = {
-            graph: torch.empty(size, device=place)
-            for graph, size in zip((plan.trunk, plan.head), sizes, strict=True)
-        }
-        self._latest = torch.zeros(budget.slots, dtype=torch.int32, device=place)
+        self.workspaces = [Workspace(stage, budget) for stage in plan.stages]
+        self._latest, place = self.workspaces[-1].latest, plan.device.place
         allowed = (
             torch.ones(plan.vocabulary) if drawable is None else torch.tensor(drawable[: plan.vocabulary])
         )
         self._drawable = torch.zeros(plan.vocabulary, dtype=torch.int8, device=place)
         self._drawable[: len(allowed)] = allowed
-        self._trunks: dict[Bucket, Trunk] = {}
+        self._trunks: dict[Bucket, list[Trunk]] = {}
         self._heads: dict[int, Head] = {}
 
     def forward(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> Trunk:
-        """Queues a step. What it returns holds until the next."""
-        trunk = self._trunk(bucket_for(len(decodes), sum(len(chunk.tokens) for chunk in prefills)))
+        """Queues a step, and returns the last stage's part, which holds until the next."""
+        trunk, *later = self.trunks(bucket_for(len(decodes), sum(len(chunk.tokens) for chunk in prefills)))
+        if later and any(chunk.tokens[-1] < 0 for chunk in (*decodes, *prefills)):
+            _hand_over(self._latest, trunk.batch.latest, trunk.device)  # drawn in the last stage
         trunk.batch.load(decodes, prefills)
         trunk.segment.run()
+        for following in later:
+            live = trunk.batch.live_rows
+            following.batch.load(decodes, prefills)
+            _hand_over(trunk.hidden[:live], following.inputs[0][:live], following.device)
+            following.segment.run()
+            trunk = following
         return trunk
 
     def logits(self, trunk: Trunk, rows: Sequence[int], out: Tensor) -> None:
@@ -89,7 +77,7 @@ class Runner:
         head.sampler.load(draws)
         head.sampling.run()
         latest = self._latest.to("cpu", non_blocking=True, copy=True)
-        arrival = torch.cuda.current_stream().record_event() if self.device.is_gpu else None
+        arrival = torch.cuda.current_stream(self.device.place).record_event() if self.device.is_gpu else None
 
         def read() -> list[int]:
             if arrival:
@@ -99,44 +87,46 @@ class Runner:
 
         return read
 
-    def _run_head(self, trunk: Trunk, rows: Sequence[int]) -> Head:
-        head = self._head(round_up(len(rows)))
-        self.device.upload(torch.tensor([*rows] + [rows[0]] * (len(head.rows) - len(rows))), head.rows)
-        torch.index_select(trunk.hidden, 0, head.rows, out=head.hidden)
-        head.segment.run()
-        return head
-
-    def _trunk(self, bucket: Bucket) -> Trunk:
+    def trunks(self, bucket: Bucket) -> list[Trunk]:
         if bucket not in self._trunks:
-            with self._compiling():
-                context, bound = self._bind(self.plan.trunk, bucket)
-                self._trunks[bucket] = Trunk(
-                    Segment(bound.launches, self.device), context.batch, *bound.outputs
-                )
+            self._trunks[bucket] = [self._bind_trunk(workspace, bucket) for workspace in self.workspaces]
         return self._trunks[bucket]
 
-    def _head(self, rows: int) -> Head:
+    def head(self, rows: int) -> Head:
         if rows not in self._heads:
-            with self._compiling():
-                context, (launches, (hidden,), (logits,)) = self._bind(self.plan.head, Bucket(rows, 0))
+            with self._compiling(self.device):
+                context, (launches, (hidden,), (logits,)) = self.workspaces[-1].bind(
+                    self.plan.head, Bucket(rows, 0)
+                )
                 sampler = Sampler(context, logits, self._drawable, max_history=self.budget.pages * PAGE)
                 gathered = torch.zeros(rows, dtype=torch.int64, device=self.device.place)
                 segment, sampling = Segment(launches, self.device), Segment(sampler.bind(), self.device)
                 self._heads[rows] = Head(segment, gathered, hidden, sampler, sampling)
         return self._heads[rows]
 
-    def _bind(self, graph: Graph, bucket: Bucket) -> tuple[Context, Bound]:
-        batch = Batch(bucket, self.device, max_pages=count_pages(self.budget.context), latest=self._latest)
-        context, memory = (
-            Context(self.device, self._store, batch, self._caches),
-            plan_memory(graph, bucket.rows, self.device),
-        )
-        if memory.size > len(self._arenas[graph]):  # few rows may share less memory than many
-            self._arenas[graph] = self._arenas[graph].new_empty(memory.size)
-        return context, bind(graph, context, memory, self._arenas[graph])
+    def _run_head(self, trunk: Trunk, rows: Sequence[int]) -> Head:
+        head = self.head(round_up(len(rows)))
+        self.device.upload(torch.tensor([*rows] + [rows[0]] * (len(head.rows) - len(rows))), head.rows)
+        torch.index_select(trunk.hidden, 0, head.rows, out=head.hidden)
+        head.segment.run()
+        return head
+
+    def _bind_trunk(self, workspace: Workspace, bucket: Bucket) -> Trunk:
+        with self._compiling(device := workspace.device):
+            context, (launches, inputs, (hidden,)) = workspace.bind(workspace.stage.trunk, bucket)
+            return Trunk(device, Segment(launches, device), context.batch, inputs, hidden)
 
     @contextmanager
-    def _compiling(self) -> Iterator[None]:
+    def _compiling(self, device: Device) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        with device.in_use():
+            yield
         self.compile_seconds += time.perf_counter() - start
+
+
+def _hand_over(source: Tensor, out: Tensor, device: Device) -> None:
+    """Copies to `device`. The host waits only for what it must read itself."""
+    if source.is_cpu:
+        device.upload(source, out)
+    else:
+        out.copy_(source)

@@ -22,16 +22,19 @@ def load(
     *,
     device: str = "auto",
     context: int | None = None,
+    gpu_layers: int | None = None,
     **settings: Unpack[SettingArguments],
 ) -> "Model":
     """Loads a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the most tokens that a prompt and its reply
-    may take together; None means as many as fit. The settings `cache_type_k`, `cache_type_v`, `matmul`,
-    `blas_min_batch`, `blas_scratch_mib`, `max_tile`, `trace` and `no_fuse` override their `RINGLET_*`
-    variables.
+    may take together; None means as many as fit. `gpu_layers` go to the GPU and the others to the CPU; None
+    means as many as fit. The settings `cache_type_k`, `cache_type_v`, `matmul`, `blas_min_batch`,
+    `blas_scratch_mib`, `max_tile`, `trace` and `no_fuse` override their `RINGLET_*` variables.
     """
-    return Model(Pipeline(model, device=device, context=context, device_settings=settings))
+    return Model(
+        Pipeline(model, device=device, context=context, gpu_layers=gpu_layers, device_settings=settings)
+    )
 
 
 class Model:
@@ -96,7 +99,7 @@ class Model:
 
     def __repr__(self) -> str:
         pipeline = self._pipeline
-        return f"<ringlet.Model {pipeline.path.name} on {pipeline.device.name}, context {pipeline.context}>"
+        return f"<ringlet.Model {pipeline.path.name} on {pipeline.hardware}, context {pipeline.context}>"
 
     def _encode(self, prompt: object) -> list[int]:
         return self.tokenize(prompt) if isinstance(prompt, str) else _as_ids(prompt)

@@ -1,0 +1,55 @@
+"""One stage's memory on its device: weights, caches and arenas."""
+
+import torch
+
+from ringlet.engine.budget import Budget
+from ringlet.engine.plan import Stage
+from ringlet.graph.ir import Graph
+from ringlet.graph.memory import plan_memory
+from ringlet.graph.segment import Bound, bind
+from ringlet.ops.batch import Batch, Bucket, count_pages
+from ringlet.ops.op import Context, Store
+from ringlet.ops.packed_matmul.layout import make_resident
+from ringlet.progress import progress
+
+
+def load_weights(stage: Stage, store: Store) -> None:
+    """Puts the matrices in the order that the stage's kernels read. References read the file's map."""
+    if stage.device.kernels == "triton":
+        with progress("Loading", stage.weight_bytes) as advance:
+            for matrix in stage.matrices:
+                make_resident(store, matrix, advance)
+        torch.cuda.empty_cache()
+
+
+class Workspace:
+    def __init__(self, stage: Stage, budget: Budget) -> None:
+        self.stage, self.device, self._store = stage, stage.device, Store(stage.device)
+        self._max_pages, place = count_pages(budget.context), stage.device.place
+        with self.device.in_use():
+            load_weights(stage, self._store)
+            # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
+            self._store.scratch(((stage.unpacking_bytes(budget.slots, budget.prefill_tokens),), torch.uint8))
+            # Never cleared, so a CPU commits a page or a slot only when a sequence first writes it.
+            self.caches = {
+                op: [
+                    torch.empty(
+                        (budget.pages if cache.paged else budget.slots, *shape),
+                        dtype=cache.dtype,
+                        device=place,
+                    )
+                    for shape in cache.shapes
+                ]
+                for op, cache in stage.caches.items()
+            }
+            sizes = stage.arena_sizes(budget.slots, budget.prefill_tokens)
+            self._arenas = {graph: torch.empty(size, device=place) for graph, size in sizes.items()}
+            self.latest = torch.zeros(budget.slots, dtype=torch.int32, device=place)
+
+    def bind(self, graph: Graph, bucket: Bucket) -> tuple[Context, Bound]:
+        batch = Batch(bucket, self.device, max_pages=self._max_pages, latest=self.latest)
+        context = Context(self.device, self._store, batch, self.caches)
+        memory = plan_memory(graph, bucket.rows, self.device)
+        if memory.size > len(self._arenas[graph]):  # few rows may share less memory than many
+            self._arenas[graph] = self._arenas[graph].new_empty(memory.size)
+        return context, bind(graph, context, memory, self._arenas[graph])

@@ -1,0 +1,82 @@
+"""A model split between the CPU and the GPU, or the interpreter in its place, against the reference."""
+
+import gc
+
+import pytest
+import torch
+
+from benchmarks import synth_gguf
+from ringlet.device import CPU
+from ringlet.engine import Engine, Sampling
+from ringlet.engine.budget import RESERVE
+from ringlet.engine.placement import Placement
+from ringlet.engine.runner import Runner
+from ringlet.ops.batch import Chunk, latest_of
+from ringlet.ops.sample import Draw
+from ringlet.weights import WeightFile
+from tests.support.model_files import PACKED_TOLERANCE, PROMPT, mean_kl
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+# The smallest that have a layer of each kind on the GPU, for the interpreter's sake.
+SHAPES = {
+    "llama": (synth_gguf.Shape("llama", 2, 64, 64, 1, 1, 64, 260), 1),
+    "qwen35": (synth_gguf.Shape("qwen35", 5, 64, 64, 1, 1, 64, 260, 2, 4, 16), 2),
+}
+PROMPTS = [PROMPT[:3], PROMPT[7:9], PROMPT[20:21]]  # three decodes leave a row of padding
+
+
+@pytest.fixture(scope="module", params=SHAPES)
+def split(request, tmp_path_factory):
+    (shape, gpu_layers), path = SHAPES[request.param], tmp_path_factory.mktemp("offload") / "model.gguf"
+    synth_gguf.write(path, shape, "Q8_0", 64, 0)
+    return WeightFile(path), gpu_layers
+
+
+def greedy(engine, prompts, count):
+    requests = [engine.submit(prompt, Sampling(temperature=0), max_tokens=count) for prompt in prompts]
+    engine.step()
+    assert all(request.tokens for request in requests)  # no token is held back for a step
+    while engine.busy:
+        engine.step()
+    return [request.tokens for request in requests]
+
+
+def test_logits_and_greedy_text_in_a_batch(split, kernel_device):
+    file, gpu_layers = split
+    ours, reference = Engine(file, kernel_device, context=192, gpu_layers=gpu_layers), Engine(file, CPU)
+    assert ours.hardware == f"CPU + {kernel_device.name}"
+    assert mean_kl(reference.logits(PROMPT[:2]), ours.logits(PROMPT[:2])) < PACKED_TOLERANCE
+    assert greedy(ours, PROMPTS, 2) == greedy(reference, PROMPTS, 2)
+
+
+@pytest.mark.parametrize("split", ["llama"], indirect=True)
+def test_tokens_that_the_host_has_not_read_reach_the_first_stage(split, kernel_device):
+    file, gpu_layers = split
+    placement = Placement(file, kernel_device, context=128, sequences=2, gpu_layers=gpu_layers)
+    runner, logits = Runner(placement.plan, placement.budget()), torch.empty(2, 260)
+
+    def decode(tokens, past):
+        return runner.forward([Chunk([token], past, [i], i, i) for i, token in enumerate(tokens)], [])
+
+    read = runner.draw(decode([5, 6], 0), [Draw(0), Draw(1)])
+    runner.logits(decode([latest_of(0), latest_of(1)], 1), [0, 1], logits)
+    expected = [Engine(file, CPU).logits(ids)[1] for ids in zip([5, 6], read(), strict=True)]
+    assert mean_kl(torch.stack(expected), logits) < PACKED_TOLERANCE
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_memory_cap_splits_the_model(tmp_path, kernel_device):
+    """The weights take 39 MB."""
+    shape = synth_gguf.Shape("llama", 8, 256, 5120, 4, 2, 64, 8192)
+    synth_gguf.write(path := tmp_path / "model.gguf", shape, "Q8_0", 0, 0)
+    gc.collect()
+    torch.cuda.empty_cache()
+    cap = torch.cuda.memory_allocated() + RESERVE + (33 << 20)
+    torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+    try:
+        ours, reference = (Engine(WeightFile(path), device, context=512) for device in (kernel_device, CPU))
+        assert 0 < ours.gpu_layers < shape.layers
+        assert mean_kl(reference.logits(PROMPT), ours.logits(PROMPT)) < PACKED_TOLERANCE
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
