@@ -127,18 +127,13 @@ def test_errors_name_the_argument(name, wrong):
         ops.attention(**dict(zip("qkv", make("cpu"), strict=True)) | {name: wrong})
 
 
-def test_it_is_a_registered_op_with_no_gradient():
+def test_packed_keys_and_a_mask_are_traced():
     q, k, v = make("cpu", dtype=torch.float32)
     packed, mask = ringlet.quantize(k, "q8_0"), normal(5, 70) > 0
     compiled = torch.compile(
         lambda q, v: ops.attention(q, packed, v, mask=mask), fullgraph=True, backend="aot_eager"
     )
     assert torch.equal(compiled(q, v), ops.attention(q, packed, v, mask=mask))
-    torch.library.opcheck(
-        torch.ops.ringlet.attention, (q, k, None, "f32", v, None, "f32", None, True, *[None] * 5)
-    )
-    with pytest.raises(NotImplementedError, match="attention has no gradient"):
-        ops.attention(q.requires_grad_(), k, v).sum().backward()
 
 
 @needs_gpu

@@ -35,6 +35,8 @@ def make_call(name, place, rows=3):
         case "matmul":
             layer = QuantLinear(ringlet.quantize(normal(8, 64).to(place), "q4_0", rotate=32), gain[:8])
             return Call(lambda x: [layer(x)], [x])
+        case "attention":
+            return Call(lambda q, k: [ops.attention(q, k, k, causal=True)], [x[:, None], y[:, None]], False)
         case "solve_tri":
             return Call(lambda a, b: [ops.solve_tri(a, b)], [lower_triangular(rows, 2).to(place), y], False)
         case "gated_delta_rule":
@@ -43,7 +45,7 @@ def make_call(name, place, rows=3):
             return Call(lambda *inputs: ops.gated_delta_rule(*inputs, **options), inputs, False)
 
 
-every_function = pytest.mark.parametrize("name", sorted(set(ops.__all__) - {"attention"}))
+every_function = pytest.mark.parametrize("name", ops.__all__)
 
 
 class Recorder(TorchDispatchMode):
@@ -71,9 +73,8 @@ def test_opcheck(name, best_place):
 def test_one_compiled_graph_serves_every_length_and_its_backward(name, best_place):
     torch.compiler.reset()
     function, _, has_gradient = make_call(name, best_place)
-    backend = (
-        "inductor" if best_place.type == "cuda" else "aot_eager"
-    )  # a CPU's inductor needs a C++ compiler
+    # A CPU's inductor needs a C++ compiler.
+    backend = "inductor" if best_place.type == "cuda" else "aot_eager"
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
     for rows, stance in (3, "default"), (5, "fail_on_recompile"):
         inputs = [x.requires_grad_() for x in make_call(name, best_place, rows).inputs]

@@ -44,11 +44,8 @@ def test_strided_in_place_touches_nothing_else(view, place):
 
 @pytest.mark.parametrize("block", [64, 16384])
 def test_gradient(block, place):
-    x, signs, grad = (
-        normal(2, block).to(place).requires_grad_(),
-        random_signs(block),
-        normal(2, block, seed=1),
-    )
+    x, grad = normal(2, block).to(place).requires_grad_(), normal(2, block, seed=1)
+    signs = random_signs(block)
     ops.fwht(x, signs=signs.to(place), scale=2).backward(grad.to(place))
     assert error(x.grad, 2 * signs * sylvester(exact(grad), block)) < 1e-5
 
@@ -66,11 +63,8 @@ def test_the_fallback_is_announced_once(kernel_place, capsys):
 @pytest.mark.parametrize("width, block", [(576, 64), (8192, None), (16384, None)])
 def test_swiglu_of_two_halves_and_its_gradients(width, block, dtype, place):
     fused, signs, size = normal(3, 2 * width).to(dtype), random_signs(width), block or width
-    ours, theirs, grad = (
-        fused.to(place).requires_grad_(),
-        exact(fused).requires_grad_(),
-        normal(3, width, seed=1),
-    )
+    ours, theirs = fused.to(place).requires_grad_(), exact(fused).requires_grad_()
+    grad = normal(3, width, seed=1)
     y = ops.swiglu_fwht(*ours.chunk(2, -1), block=block, signs=signs.to(place))
     gate, up = theirs.chunk(2, -1)
     expected = sylvester(silu(gate) * up * signs, size) * size**-0.5

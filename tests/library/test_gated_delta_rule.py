@@ -1,3 +1,4 @@
+import math
 from itertools import pairwise
 
 import pytest
@@ -57,12 +58,30 @@ def test_steep_decay_gives_no_nan(place):
     check(place, (q, k, v, g, beta), use_qk_l2norm_in_kernel=True)
 
 
+def test_a_slow_decay_over_thousands_of_tokens_is_not_rounded_away(place):
+    """Nothing is written, so the state only shrinks: by less in a token than 16 bits can show."""
+    q, k, v, g, beta = delta_inputs(1, 2048, 1, 1, 16, 16)
+    inputs, state = (q, k, v, torch.full_like(g, -1e-5), 0 * beta), normal(1, 1, 16, 16, seed=9)
+    _, after = ops.gated_delta_rule(
+        *(x.to(place) for x in inputs), initial_state=state.to(place), output_final_state=True
+    )
+    assert error(after, exact(state) * math.exp(-2048e-5)) < 1e-4
+
+
 @pytest.mark.parametrize("size", [1e-9, 1e7])
 def test_values_outside_the_range_of_fp16(size, place):
     q, k, v, g, beta = delta_inputs(1, 130, 1, 1, 16, 16)
     v[:, 64:] *= 30
     state = size * normal(1, 1, 16, 16, seed=9)
     check(place, (q, k, size * v, g, beta), initial_state=state, use_qk_l2norm_in_kernel=True)
+
+
+def test_a_huge_sequence_costs_its_neighbour_nothing(place):
+    q, k, v, g, beta = delta_inputs(2, 5, 1, 1, 16, 16)
+    v[0] *= 1e20
+    inputs = q, k, v, g, beta
+    out, _ = ops.gated_delta_rule(*(x.to(place) for x in inputs), use_qk_l2norm_in_kernel=True)
+    assert error(out[1], recurrence(*inputs, use_qk_l2norm_in_kernel=True)[0][1]) < 3e-3
 
 
 def test_no_tokens_hand_the_state_on(place):
@@ -78,11 +97,8 @@ def test_inside_qwen35(place, monkeypatch):
 
     from tests.support.checkpoints import tiny_model
 
-    model, calls = (
-        tiny_model("qwen35", layer_types=["linear_attention", "full_attention"], num_hidden_layers=2),
-        [],
-    )
-    tokens = torch.randint(256, (1, 76), generator=torch.Generator().manual_seed(0))
+    model = tiny_model("qwen35", layer_types=["linear_attention", "full_attention"], num_hidden_layers=2)
+    tokens, calls = torch.randint(256, (1, 76), generator=torch.Generator().manual_seed(0)), []
 
     @torch.no_grad()
     def logits(place):

@@ -30,6 +30,8 @@ def test_gpu_agrees_with_cpu_to_the_last_row(rows, move):
         (lambda x: ops.swiglu_fwht(x, x), x),
         (lambda x: ops.add_rms_norm(x, x, gain.to(x.device))[0], x),
         (lambda x: ops.matmul(x, weight.to(x.device)), x),
+        (lambda x: ops.attention(*[x[:, None, None]] * 3), x),
+        (lambda x: ops.attention(*[x.unflatten(1, (1, 2, 32))] * 3, causal=True), x),
         (lambda a: ops.solve_tri(a, a.mT), lower_triangular(rows, 8).half()),
     ]
     for function, given in calls:

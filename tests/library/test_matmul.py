@@ -2,9 +2,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import ringlet
 from ringlet import ops
+from ringlet.check.case import FP16, INT8, relative_error
 from ringlet.check.inputs import normal, random_matrix, random_rotation
 from ringlet.device import standing_in
 from ringlet.ops.public import products
@@ -12,8 +14,6 @@ from ringlet.quant import TYPES
 from ringlet.settings import Settings
 from ringlet.targets import TARGETS
 from tests.support.library import TOLERANCES, error, every_dtype, exact
-
-FP16, INT8 = 3e-3, 2e-2
 
 
 def random_weight(name, rows, width, place, rotation=None):
@@ -54,6 +54,16 @@ def test_activations_past_fp16(rows, place):
     (weight, values), x = random_weight("Q8_0", 9, 96, place), 3000 + normal(rows, 96)
     x[:, 5] = 1e5
     assert error(ops.matmul(x.to(place), weight), exact(x) @ values.T) < (INT8 if rows == 1 else FP16)
+
+
+def test_odd_lengths_with_ragged_rows(kernel_place):
+    """NaN surrounds the input, so a read past a row or past the last token shows."""
+    (weight, values), x = random_weight("Q4_0", 5, 32, kernel_place), normal(130, 32)
+    # The interpreter is slow, so it takes only the edges of the tiles.
+    for tokens in range(1, 131) if kernel_place.type == "cuda" else (1, 2, 15, 16, 17, 33, 65, 129):
+        held = pad(x[:tokens], (0, 16, 0, 1), value=torch.nan).to(kernel_place)
+        y = ops.matmul(held[:tokens, :32], weight)
+        assert relative_error(y, exact(x[:tokens]) @ values.T) < (INT8 if tokens == 1 else FP16), tokens
 
 
 @pytest.mark.parametrize("width", [1, 7, 8, 9])

@@ -36,6 +36,19 @@ def test_kernels_agree_with_the_reference(key_type, value_type, dim, kernel_devi
     assert attempt(attention(key_type, value_type, dim), kernel_device).error < tolerance
 
 
+def test_the_same_kernels_serve_every_pair(kernel_device):
+    """None is handed to PyTorch, and none is unpacked to memory first."""
+    for pair in itertools.product(NAMES, NAMES):
+        served = [launch.name for launch in attention(*pair, 96).launches(kernel_device)]
+        assert served == [
+            "rope_and_append",
+            "attend_prefill",
+            "rope_and_append",
+            "attend_decode",
+            "merge_slices",
+        ]
+
+
 def test_the_rotation_is_undone_and_tames_outliers():
     def with_outliers(index, x):
         x[:, 40::32] *= (0, 30, 1)[index]
