@@ -23,14 +23,16 @@ class Pipeline:
         device_settings: SettingArguments | None = None,
     ) -> None:
         # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
-        chosen = pick_device(device, read_settings(device_settings))
+        self.device = pick_device(device, read_settings(device_settings))
         file = WeightFile(locate_model(model))
         self.path = file.path
         self.tokenizer = Tokenizer(file.metadata)
         self.chat_format = ChatFormat(file.metadata, self.tokenizer)
         self._recommended = recommended_options(file.metadata)
         vocabulary = self.tokenizer.vocabulary
-        engine = Engine(file, chosen, context=context, gpu_layers=gpu_layers, drawable=vocabulary.drawable())
+        engine = Engine(
+            file, self.device, context=context, gpu_layers=gpu_layers, drawable=vocabulary.drawable()
+        )
         self.context, self.hardware = engine.context, engine.hardware
         self.driver = Driver(engine, vocabulary)
 
