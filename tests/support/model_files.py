@@ -8,6 +8,7 @@ from torch import Tensor
 
 from benchmarks import synth_gguf
 from ringlet.convert import convert
+from ringlet.gguf import GGUFFile, PendingTensor, write_gguf
 from tests.support.checkpoints import CONFIGS, save_checkpoint, tiny_model
 
 # Longer than one 64-token chunk of the delta rule.
@@ -50,6 +51,17 @@ class Synthetic:
             folder / f"{self}.gguf", synth_gguf.SHAPES[self.shape], self.type, self.rotate, seed=0
         )
         return folder / f"{self}.gguf"
+
+
+def rewritten(source: Path, target: Path, changes: dict, extra=()) -> Path:
+    """A copy with other metadata, where None removes a key, and with `extra` tensors."""
+    file = GGUFFile(source)
+    metadata = {key: value for key, value in {**file.metadata, **changes}.items() if value is not None}
+    tensors = [
+        PendingTensor(t.name, t.shape, t.type_id, t.span, [file.data(t.name)]) for t in file.tensors.values()
+    ]
+    write_gguf(target, metadata, [*tensors, *extra])
+    return target
 
 
 FLOAT_FILES = [Converted(name, rotate=block) for name in CONFIGS for block in (None, 64)]

@@ -1,5 +1,6 @@
 """A file's key/value pairs, with getters that check types."""
 
+import math
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -43,7 +44,11 @@ class Metadata(Mapping[str, Any]):
         return int(self[key]) if self._holds(key, default, "an integer", "iu") else default
 
     def number(self, key: str, default: Default = _REQUIRED) -> float | Default:
-        return float(self[key]) if self._holds(key, default, "a number", "iuf") else default
+        if not self._holds(key, default, "a number", "iuf"):
+            return default
+        if not math.isfinite(self[key]):
+            raise self._wrong(key, "finite")
+        return float(self[key])
 
     def text(self, key: str, default: Default = _REQUIRED) -> str | Default:
         return str(self[key]) if self._holds(key, default, "a string", "U") else default
@@ -62,15 +67,17 @@ class Metadata(Mapping[str, Any]):
         return np.asarray(self[key]) if self._holds(key, default, "an array of numbers", "N") else default
 
     def _holds(self, key: str, default: object, expected: str, kinds: str) -> bool:
-        name = self._prefix + key
         if key not in self:
             if default is _REQUIRED:
-                raise ModelError(f"{self._source} lacks {name}; {_REMEDY}.")
+                raise ModelError(f"{self._source} lacks {self._prefix}{key}; {_REMEDY}.")
             return False
-        if _kind(value := self[key]) not in kinds:
-            found = _ARRAYS.get(_kind(value)) or reprlib.repr(value)
-            raise ModelError(f"{self._source} has {found} for {name}, which must be {expected}; {_REMEDY}.")
+        if _kind(self[key]) not in kinds:
+            raise self._wrong(key, expected)
         return True
+
+    def _wrong(self, key: str, expected: str) -> ModelError:
+        found, name = _ARRAYS.get(_kind(self[key])) or reprlib.repr(self[key]), self._prefix + key
+        return ModelError(f"{self._source} has {found} for {name}, which must be {expected}; {_REMEDY}.")
 
 
 def _kind(value: object) -> str:

@@ -10,6 +10,8 @@ from ringlet.models.tensors import Tensors
 from ringlet.ops.flash_attention import Rope
 from ringlet.weights import WeightFile
 
+WIDEST_HEAD = 1 << 16  # RoPE's table is made before any tensor's shape can show a damaged size
+
 
 class Decoder(ABC):
     def __init__(self, file: WeightFile) -> None:
@@ -22,6 +24,9 @@ class Decoder(ABC):
         self.heads = self.size("attention.head_count")
         self.kv_heads = self.size("attention.head_count_kv", self.heads)
         self.head_dim = self.size("attention.key_length", self.width // self.heads)
+        self.require(self.tensors.eps >= 0, "a negative attention.layer_norm_rms_epsilon")
+        self.require(0 < self.depth <= self.blocks, "a nextn_predict_layers that its blocks do not allow")
+        self.require(self.head_dim <= WIDEST_HEAD, f"heads of {self.head_dim} dimensions")
         self.require(self.heads % self.kv_heads == 0, "heads that its KV heads do not divide")
         self.require(not self.keys.integer("expert_count", 0), "experts")
         self.vocabulary = file.packed("token_embd.weight").rows
@@ -54,7 +59,9 @@ class Decoder(ABC):
         )
         scaling = self.keys.text("rope.scaling.type", "linear")
         self.require(scaling in ("none", "linear"), f"RoPE scaling of the type {scaling!r}")
-        frequencies = 1 / self.keys.number("rope.freq_base", 10000.0) ** (torch.arange(0, dims, 2) / dims)
+        base = self.keys.number("rope.freq_base", 10000.0)
+        self.require(base >= 1, f"{base} for rope.freq_base")
+        frequencies = 1 / base ** (torch.arange(0, dims, 2) / dims)
         if scaling == "linear":
             frequencies /= self.keys.number("rope.scaling.factor", 1.0) or 1.0
         if "rope_freqs" in self.tensors:

@@ -119,7 +119,7 @@ def _signs_by_width(keys: Metadata, block: int) -> dict[int, bytes] | None:
     widths, values = np.asarray(keys.array("sign_widths")), np.asarray(keys.array("sign_values"))
     if not widths.size or widths.dtype.kind not in "iu":
         raise _refusal("sign_widths lists no widths")
-    if (widths <= 0).any() or (widths % block).any() or len(set(widths)) < len(widths):
+    if any(width <= 0 or width % block for width in widths.tolist()) or len(set(widths)) < len(widths):
         raise _refusal(f"sign_widths must be distinct positive multiples of {block}")
     if values.size != widths.sum():
         raise _refusal(f"sign_values has {values.size} signs where the widths add up to {widths.sum()}")
