@@ -4,7 +4,7 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from ringlet.errors import InputError
+from ringlet.cli.texts import clean_text
 from ringlet.progress import note
 
 
@@ -13,19 +13,16 @@ def has_keyboard() -> bool:
 
 
 def piped_text() -> str:
-    """All of stdin, with no byte order mark, carriage returns in line ends, or final line end."""
     if sys.stdin is None or has_keyboard():
         return ""
     # A parent process may have left the pipe open by accident, and that would look like a hang.
     reminder = threading.Timer(3, note, ["Waiting for stdin to end. If nothing is piped in, add </dev/null."])
     reminder.start()
     try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"The piped text is not UTF-8 (byte {error.start}). Convert it to UTF-8.") from None
+        data = sys.stdin.buffer.read()
     finally:
         reminder.cancel()
-    return text.replace("\r\n", "\n").removesuffix("\n")
+    return clean_text(data, "The piped text")
 
 
 def write_as_it_comes(pieces: Iterable[str]) -> None:

@@ -1,6 +1,6 @@
 """The loop that joins the scheduler to the device."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from ringlet.engine.scheduler import Scheduler
 from ringlet.errors import InputError
 from ringlet.ops.batch import Chunk, count_pages
 from ringlet.weights import WeightFile
+
+LOGIT_ROWS = 128  # divides every size of step
 
 
 class Queued(NamedTuple):
@@ -97,14 +99,26 @@ class Engine:
 
     def logits(self, ids: Sequence[int]) -> Tensor:
         self._check(ids, room=self.context)
-        self._scheduler.preempt_all()
-        out, step = torch.empty(len(ids), self.vocabulary), self._runner.budget.prefill_tokens
-        with self._device.in_use():
-            for past in range(0, len(ids), step):
-                chunk = Chunk(ids[past : past + step], past, range(count_pages(len(ids))), 0, 0)
-                trunk = self._runner.forward([], [chunk])
-                self._runner.logits(trunk, range(len(chunk.tokens)), out[past : past + step])
+        out = torch.empty(len(ids), self.vocabulary)
+        for rows, logits in zip(out.split(LOGIT_ROWS), self.logit_slices(ids), strict=True):
+            rows.copy_(logits)
         return out
+
+    def logit_slices(self, ids: Sequence[int], first: int = 0) -> Iterator[Tensor]:
+        """The rows of `logits` from `first` on, cut at multiples of LOGIT_ROWS. Take no step meanwhile."""
+        self._check(ids, room=self.context)
+        self._scheduler.preempt_all()
+        step = self._runner.budget.prefill_tokens
+        for past in range(0, len(ids), step):
+            chunk = Chunk(ids[past : past + step], past, range(count_pages(len(ids))), 0, 0)
+            with self._device.in_use():
+                trunk = self._runner.forward([], [chunk])
+            for start in range(0, len(chunk.tokens), LOGIT_ROWS):
+                if rows := range(max(start, first - past), min(start + LOGIT_ROWS, len(chunk.tokens))):
+                    out = torch.empty(len(rows), self.vocabulary)
+                    with self._device.in_use():
+                        self._runner.logits(trunk, rows, out)
+                    yield out
 
     def close(self) -> None:
         for request in [*self._scheduler.running, *self._scheduler.waiting]:

@@ -1,0 +1,69 @@
+"""`ringlet perplexity`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
+from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.cli.texts import read_text
+
+# By the fields of `Scores`, which name the JSON's too.
+_LINES = {
+    "perplexity": ("perplexity", ".4f"),
+    "against_perplexity": ("perplexity of the other", ".4f"),
+    "kl_divergence": ("KL divergence", ".6f"),
+    "top_token_agreement": ("same top token", ".2%"),
+}
+
+
+def perplexity(
+    model: ModelName,
+    text: Annotated[Path, Argument(metavar="TEXT", help="A UTF-8 text file.")],
+    context: Annotated[int, Option("-c", "--context", min=8, metavar="N", help="Tokens in a chunk.")] = 512,
+    chunks: Annotated[
+        int | None, Option("--chunks", min=1, metavar="N", help="Score only the first N.  [default: all]")
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="OTHER", help="Add the KL divergence from this model, and the agreement.")
+    ] = None,
+    device: DeviceName = "auto",
+    cache_type_k: KeyType = None,
+    cache_type_v: ValueType = None,
+    as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
+) -> None:
+    """Measure how well a model predicts a text, as llama-perplexity does."""
+    content = read_text(text)
+
+    from ringlet.device import pick_device
+    from ringlet.hub import locate_model
+    from ringlet.perplexity import score
+    from ringlet.settings import read_settings
+    from ringlet.weights import WeightFile
+
+    with clean_exit_on_signals():
+        settings = read_settings({"cache_type_k": cache_type_k, "cache_type_v": cache_type_v})
+        chosen = pick_device(device, settings)
+        file = WeightFile(locate_model(model))
+        other = None if against is None else WeightFile(locate_model(against))
+        scores = score(file, content, chosen, context=context, most_chunks=chunks, against=other)
+
+    estimates = {field: estimate for field in _LINES if (estimate := getattr(scores, field))}
+    if as_json:
+        record: dict[str, object] = {"model": file.path.name, "against": other and other.path.name}
+        record |= {
+            "device": chosen.name,
+            "context": context,
+            "chunks": scores.chunks,
+            "tokens": scores.tokens,
+        }
+        for field, estimate in estimates.items():
+            record |= {field: estimate.value, f"{field}_error": estimate.error}
+        print(json.dumps(record, indent=2), flush=True)
+        return
+    print(f"{file.path.name} on {chosen.name}: {scores.chunks} x {context} tokens, {scores.tokens} scored")
+    for field, estimate in estimates.items():
+        label, layout = _LINES[field]
+        print(f"{label}: {estimate.value:{layout}} ± {estimate.error:{layout}}", flush=True)

@@ -1,0 +1,116 @@
+"""How well a model predicts a text, by the method of llama-perplexity. Private.
+
+The text's tokens are cut into whole chunks of one context. Each chunk runs alone, with BOS in place of its
+first token if the model wants one. Only its second half is scored, so that every guess has some context.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ringlet.device import Device
+from ringlet.engine import Engine
+from ringlet.errors import InputError, ModelError
+from ringlet.progress import progress
+from ringlet.text import Tokenizer
+from ringlet.text.vocabulary import Kind
+from ringlet.weights import WeightFile
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float  # standard, over the scored tokens
+
+    @classmethod
+    def mean(cls, samples: Tensor) -> "Estimate":
+        return cls(float(samples.mean()), float(samples.std() / len(samples) ** 0.5))
+
+    @classmethod
+    def perplexity(cls, surprises: Tensor) -> "Estimate":
+        value = float(surprises.mean().exp())
+        return cls(value, value * cls.mean(surprises).error)
+
+
+@dataclass(frozen=True)
+class Scores:
+    chunks: int
+    tokens: int  # that were scored
+    perplexity: Estimate
+    against_perplexity: Estimate | None = None
+    kl_divergence: Estimate | None = None  # KL(against ‖ model), in nats
+    top_token_agreement: Estimate | None = None
+
+
+def score(
+    file: WeightFile,
+    text: str,
+    device: Device,
+    *,
+    context: int,
+    most_chunks: int | None = None,
+    against: WeightFile | None = None,
+) -> Scores:
+    """`against` keeps the default cache types, so a file against itself shows what the chosen ones cost."""
+    tokenizer = Tokenizer(file.metadata)
+    chunks = _chunks(tokenizer, text, context)[:most_chunks]
+    models = [(file, device)]
+    width = None
+    if against:
+        width = _shared_width(tokenizer, against)
+        settings = replace(device.settings, cache_type_k=None, cache_type_v=None)
+        models.append((against, replace(device, settings=settings)))
+    with ExitStack() as stack:
+        engines = [stack.enter_context(closing(Engine(*model, context=context))) for model in models]
+        advance = stack.enter_context(progress(f"Scoring {len(chunks)} x {context} tokens", len(chunks)))
+        slices: list[Tensor] = []
+        for chunk in chunks:
+            slices += _measure(engines, chunk, width)
+            advance(1)
+    surprises, *others = measures = torch.cat(slices, 1).double()
+    for (model, _), own in zip(models, measures, strict=False):
+        if not own.isfinite().all():
+            raise ModelError(f"{model.path} gives logits that are not finite; download or convert it again.")
+    perplexities = map(Estimate.perplexity, measures[:2])
+    return Scores(len(chunks), len(surprises), *perplexities, *map(Estimate.mean, others[1:]))
+
+
+def _chunks(tokenizer: Tokenizer, text: str, context: int) -> list[list[int]]:
+    opening = tokenizer.opening
+    ids = opening + tokenizer.encode_bare(text, controls=False)
+    if len(ids) < context:
+        raise InputError(
+            f"The text has {len(ids)} tokens, and one chunk takes {context}. "
+            "Give a longer text, or a smaller context (-c)."
+        )
+    starts = range(0, len(ids) - context + 1, context)
+    return [opening + ids[start + len(opening) : start + context] for start in starts]
+
+
+def _shared_width(tokenizer: Tokenizer, against: WeightFile) -> int:
+    """The ids that both have. Two files of one model may pad their vocabularies differently."""
+    vocabularies = tokenizer.vocabulary, Tokenizer(against.metadata).vocabulary
+    ours, theirs = (
+        {token: text for token, text in enumerate(each.tokens) if each.kinds[token] != Kind.UNUSED}
+        for each in vocabularies
+    )
+    if ours != theirs:
+        raise InputError(f"{against.path} has another vocabulary. Compare two files of the same model.")
+    return min(map(len, vocabularies))
+
+
+def _measure(engines: Sequence[Engine], chunk: list[int], width: int | None) -> Iterator[Tensor]:
+    """[measure, token]: each engine's surprise in nats; for two, their divergence and agreement as well."""
+    row = len(chunk) // 2
+    for slices in zip(*(engine.logit_slices(chunk[:-1], first=row) for engine in engines), strict=True):
+        targets = torch.tensor(chunk[row + 1 :][: len(slices[0])])
+        row += len(targets)
+        logs = [logits.log_softmax(-1) for logits in slices]
+        measures = [-log[range(len(targets)), targets] for log in logs]
+        if len(logs) == 2:
+            ours, theirs = (log[:, :width] for log in logs)
+            measures += [(theirs.exp() * (theirs - ours)).sum(-1), ours.argmax(-1) == theirs.argmax(-1)]
+        yield torch.stack(measures)
