@@ -37,6 +37,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Scores:
+    hardware: str
     chunks: int
     tokens: int  # that were scored
     perplexity: Estimate
@@ -52,6 +53,7 @@ def score(
     *,
     context: int,
     most_chunks: int | None = None,
+    gpu_layers: int | None = None,
     against: WeightFile | None = None,
 ) -> Scores:
     """`against` keeps the default cache types, so a file against itself shows what the chosen ones cost."""
@@ -64,7 +66,10 @@ def score(
         settings = replace(device.settings, cache_type_k=None, cache_type_v=None)
         models.append((against, replace(device, settings=settings)))
     with ExitStack() as stack:
-        engines = [stack.enter_context(closing(Engine(*model, context=context))) for model in models]
+        engines = [
+            stack.enter_context(closing(Engine(*model, context=context, gpu_layers=gpu_layers)))
+            for model in models
+        ]
         advance = stack.enter_context(progress(f"Scoring {len(chunks)} x {context} tokens", len(chunks)))
         slices: list[Tensor] = []
         for chunk in chunks:
@@ -75,7 +80,9 @@ def score(
         if not own.isfinite().all():
             raise ModelError(f"{model.path} gives logits that are not finite; download or convert it again.")
     perplexities = map(Estimate.perplexity, measures[:2])
-    return Scores(len(chunks), len(surprises), *perplexities, *map(Estimate.mean, others[1:]))
+    return Scores(
+        engines[0].hardware, len(chunks), len(surprises), *perplexities, *map(Estimate.mean, others[1:])
+    )
 
 
 def _chunks(tokenizer: Tokenizer, text: str, context: int) -> list[list[int]]:

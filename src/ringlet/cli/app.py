@@ -11,6 +11,7 @@ from ringlet.cli.bench import bench
 from ringlet.cli.check import check
 from ringlet.cli.convert import convert
 from ringlet.cli.explain import explain
+from ringlet.cli.info import info
 from ringlet.cli.perplexity import perplexity
 from ringlet.cli.run import run
 from ringlet.cli.terminal import complain
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, convert, perplexity, bench, check, explain):
+for command in (run, info, convert, perplexity, bench, check, explain):
     app.command()(command)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
+from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.texts import read_text
 
@@ -30,6 +30,7 @@ def perplexity(
         str | None, Option(metavar="OTHER", help="Add the KL divergence from this model, and the agreement.")
     ] = None,
     device: DeviceName = "auto",
+    gpu_layers: GpuLayers = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
@@ -48,13 +49,15 @@ def perplexity(
         chosen = pick_device(device, settings)
         file = WeightFile(locate_model(model))
         other = None if against is None else WeightFile(locate_model(against))
-        scores = score(file, content, chosen, context=context, most_chunks=chunks, against=other)
+        scores = score(
+            file, content, chosen, context=context, most_chunks=chunks, gpu_layers=gpu_layers, against=other
+        )
 
     estimates = {field: estimate for field in _LINES if (estimate := getattr(scores, field))}
     if as_json:
         record: dict[str, object] = {"model": file.path.name, "against": other and other.path.name}
         record |= {
-            "device": chosen.name,
+            "device": scores.hardware,
             "context": context,
             "chunks": scores.chunks,
             "tokens": scores.tokens,
@@ -63,7 +66,8 @@ def perplexity(
             record |= {field: estimate.value, f"{field}_error": estimate.error}
         print(json.dumps(record, indent=2), flush=True)
         return
-    print(f"{file.path.name} on {chosen.name}: {scores.chunks} x {context} tokens, {scores.tokens} scored")
+    extent = f"{scores.chunks} x {context} tokens, {scores.tokens} scored"
+    print(f"{file.path.name} on {scores.hardware}: {extent}")
     for field, estimate in estimates.items():
         label, layout = _LINES[field]
         print(f"{label}: {estimate.value:{layout}} ± {estimate.error:{layout}}", flush=True)

@@ -22,6 +22,7 @@ class ByteLevel:
 
     def __init__(self, keys: Metadata) -> None:
         rule = splitting_rule(keys.text("pre"))
+        self.name = f"byte-level BPE ({keys['pre']})"
         self.vocabulary = Vocabulary(keys, _bytes_of, default_ids={})
         self.adds_bos = rule.adds_bos
         self._merger = _merger(self.vocabulary.tokens, keys.texts("merges"), rule)

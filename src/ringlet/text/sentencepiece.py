@@ -25,6 +25,7 @@ Pieces = list[str]
 
 
 class SentencePiece:
+    name = "SentencePiece"
     adds_bos = True
 
     def __init__(self, keys: Metadata) -> None:

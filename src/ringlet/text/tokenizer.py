@@ -12,6 +12,7 @@ from ringlet.text.vocabulary import Vocabulary
 
 
 class TextModel(Protocol):
+    name: str
     vocabulary: Vocabulary
     adds_bos: bool  # unless the file says otherwise
     prefix: bytes  # what `encode` puts before the text
@@ -47,6 +48,9 @@ class Tokenizer:
             return [vocabulary.named[role]] if wanted else []
 
         self.opening, self.closing = added("bos", self._model.adds_bos), added("eos", False)
+
+    def __str__(self) -> str:
+        return f"{self._model.name}, {len(self.vocabulary):,} tokens"
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt. Markers become their own tokens, and BOS leads if the model wants it."""

@@ -1,0 +1,81 @@
+"""What a file holds, and the memory that it needs. It loads no weights. Private."""
+
+import math
+from collections.abc import Iterator
+
+from ringlet.device import Device
+from ringlet.engine.budget import STEP_SIZES, Usage, has_room
+from ringlet.engine.plan import Plan
+from ringlet.errors import ModelError
+from ringlet.gguf import Metadata
+from ringlet.ops.batch import count_pages
+from ringlet.text import Tokenizer
+from ringlet.weights import WeightFile
+
+Fact = tuple[str, str]  # a label, which is empty on the further lines of a list, and its value
+
+
+def describe(file: WeightFile, device: Device, context: int | None) -> Iterator[Fact]:
+    """A sound file that Ringlet cannot run is described as far as it can be, with the reason."""
+    size = _size(sum(part.size for part in file.parts))
+    yield "file", f"{file.path.name}, {size}" + f" in {len(file.parts)} parts" * (len(file.parts) > 1)
+    if name := file.metadata.text("general.name", ""):
+        yield "name", name
+    yield "architecture", file.architecture
+    yield from _types(file)
+    yield "rotation", _rotation(file)
+    try:
+        yield from _text(file.metadata)
+        plan = Plan(file, device)
+    except ModelError as refusal:
+        yield "cannot run", str(refusal)
+        return
+    yield "layers", str(plan.depth)
+    yield "trained context", f"{plan.trained_context:,} tokens"
+    yield from _memory(plan, context or plan.trained_context)
+
+
+def _types(file: WeightFile) -> Iterator[Fact]:
+    def amount(names: list[str]) -> tuple[int, int]:
+        counts = {name: math.prod(file.shapes[name]) for name in names}
+        return sum(file.types[name].nbytes(count) for name, count in counts.items()), sum(counts.values())
+
+    nbytes, weights = amount(list(file.shapes))
+    yield "weights", f"{weights:,}, at {8 * nbytes / weights:.2f} bits each" if weights else "none"
+    by_type: dict[str, list[str]] = {}
+    for name, weight_type in file.types.items():
+        by_type.setdefault(weight_type.name, []).append(name)
+    for place, (kind, names) in enumerate(sorted(by_type.items(), key=lambda x: amount(x[1]), reverse=True)):
+        yield "" if place else "types", f"{kind}: {len(names)} of the tensors, {_size(amount(names)[0])}"
+
+
+def _rotation(file: WeightFile) -> str:
+    rotations = [rotation for name in file.shapes if (rotation := file.rotation(name))]
+    if not rotations:
+        return "none"
+    signs = "with" if rotations[0].signs else "without"
+    return f"Hadamard in blocks of {rotations[0].block}, {signs} signs, on {len(rotations)} of the tensors"
+
+
+def _text(metadata: Metadata) -> Iterator[Fact]:
+    yield "tokenizer", str(Tokenizer(metadata))
+    yield "chat template", "yes" if metadata.text("tokenizer.chat_template", "") else "none"
+
+
+def _memory(plan: Plan, context: int) -> Iterator[Fact]:
+    """The least that serves: one sequence, and the smallest step."""
+    (stage,) = plan.stages
+    usage = Usage.of(stage, count_pages(context), 1, STEP_SIZES[-1])
+    verdict = "fits" if has_room(stage, context, None) else "does not fit"
+    yield "memory", f"{_size(sum(usage))} for a context of {context:,} tokens"
+    yield "", f"weights: {_size(usage.weights)}"
+    yield "", f"keys and values: {_size(usage.keys_and_values)}"
+    if usage.states:
+        yield "", f"recurrent state: {_size(usage.states)}"
+    yield "", f"working: {_size(usage.activations + usage.unpacking + usage.reserve)}"
+    yield "", f"{verdict} the {stage.device.name}, which has {_size(stage.free_bytes)} free"
+
+
+def _size(nbytes: int) -> str:
+    unit, name = (1e9, "GB") if nbytes >= 1e9 else (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")
+    return f"{nbytes / unit:,.2f} {name}"
