@@ -12,7 +12,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def test_the_public_names_are_these_and_no_others(model):
     errors = {"RingletError", "ModelError", "InputError", "DeviceError"}
-    assert set(ringlet.__all__) == {"load", "Model", "Reply", "__version__", *errors}
+    others = {"load_tokenizer", "Tokenizer", "nn", "ops", "quantize", "PackedTensor"}
+    assert set(ringlet.__all__) == {"load", "Model", "Reply", "__version__", *errors, *others}
     assert all(getattr(ringlet, name) for name in ringlet.__all__)
     methods = {"generate", "chat", "stream", "tokenize", "detokenize", "logits", "close"}
     assert {name for name in dir(model) if not name.startswith("_")} == methods
