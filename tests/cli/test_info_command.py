@@ -1,6 +1,10 @@
+import os
+import sys
+
 import pytest
 
 from benchmarks import synth_gguf
+from ringlet.cli.app import run_app
 from ringlet.gguf import write_gguf
 from tests.support.scripted import write_scripted
 from tests.support.vocabularies import sentencepiece
@@ -60,13 +64,22 @@ def test_a_rotated_recurrent_file(info, tmp_path):
 def test_a_file_that_cannot_run_is_described_with_the_reason(info, tmp_path):
     keys = {"general.architecture": "mamba", "general.name": "a\x1b[2Jb"}
     said = info(write_scripted(tmp_path / "model.gguf", keys))
-    assert {"architecture mamba", r"name 'a\x1b[2Jb'"} <= set(said)
+    assert {"architecture mamba", "name a [2Jb"} <= set(said)
     assert said[-1].startswith("cannot run") and "'mamba'" in said[-1]
 
 
 def test_a_vocabulary_alone(info, tmp_path):
     write_gguf(tmp_path / "vocabulary.gguf", {"general.architecture": "llama"} | sentencepiece({}), [])
     assert {"weights none", "tokenizer SentencePiece, 261 tokens"} <= set(info(tmp_path / "vocabulary.gguf"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a file's name is always Unicode")
+def test_a_name_that_the_locale_cannot_read_is_printed_as_it_is(monkeypatch, capsysbinary, tmp_path):
+    path = write_scripted(tmp_path / os.fsdecode(b"mod\xe8le.gguf"))
+    monkeypatch.setattr(sys, "argv", ["ringlet", "info", str(path), "--device", "cpu"])
+    with pytest.raises(SystemExit):
+        run_app()
+    assert b"mod\xe8le.gguf" in capsysbinary.readouterr().out
 
 
 def test_a_damaged_file_is_an_error(ringlet, scripted_file, tmp_path):

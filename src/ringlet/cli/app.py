@@ -47,7 +47,7 @@ def _root(
 def run_app() -> None:
     """Typer itself deals with wrong usage and with a closed pipe."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file's name may be any bytes
     try:
         app(prog_name="ringlet")
     except RingletError as error:

@@ -1,11 +1,14 @@
 """`ringlet info`."""
 
+import re
 from typing import Annotated
 
 from typer import Option
 
 from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # by which a file's strings could drive the terminal
 
 
 def info(
@@ -30,5 +33,4 @@ def info(
         chosen = pick_device(device, settings)
         facts = list(describe(WeightFile(locate_model(model)), chosen, context))
     for label, value in facts:
-        # The file's own strings could otherwise drive the terminal.
-        print(label.ljust(16), value if value.isprintable() else ascii(value), flush=True)
+        print(label.ljust(16), _CONTROLS.sub(" ", value), flush=True)
