@@ -18,7 +18,7 @@ from ringlet.ops.batch import PAGE, Batch, Bucket
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.embed import Embed
 from ringlet.ops.norm import Norm
-from ringlet.ops.op import Context, Op, Store
+from ringlet.ops.op import Context, Launch, Op, Store
 from ringlet.ops.packed_matmul import Matmul, layout
 from ringlet.ops.sink import Form, Sink
 from ringlet.quant import Packed, WeightType
@@ -72,7 +72,11 @@ def list_launches(graph: Graph, bucket: Bucket, device: Device) -> Iterator[tupl
                 [empty(bucket.rows, v.width) for v in vs] for vs in (node.inputs, node.outputs)
             )
             launches = op.bind(Context(device, store, batch, caches), inputs, outputs)
-            yield describe(node), tuple(getattr(launch, "name", "PyTorch") for launch in launches)
+            yield describe(node), tuple(map(name_of, launches))
+
+
+def name_of(launch: Launch) -> str:
+    return getattr(launch, "name", "PyTorch")
 
 
 def describe(node: Node) -> str:

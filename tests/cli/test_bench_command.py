@@ -15,15 +15,22 @@ rows = [(p, n, depth, 1000.0 + depth, 5.0) for depth in counts("--n-depth") for 
 print(json.dumps([dict(zip(["n_prompt", "n_gen", "n_depth", "avg_ts", "stddev_ts"], row)) for row in rows]))
 """
 
+BATCHED_PEER = """
+import sys
+given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+for run, batch in enumerate(given["-npl"].split(",")):
+    print('{"speed_pp": -nan, "speed_tg": %f}' % (int(given["-npp"]) + run * int(batch)))
+"""
+
 
 @pytest.fixture
 def bench(ringlet, scripted_file):
     return lambda *options: ringlet("bench", scripted_file, "--device", "cpu", "-r", 1, *options)
 
 
-def write_peer(folder, source):
-    (folder / "llama-bench").write_text(f"#!{sys.executable}\n{source}")
-    (folder / "llama-bench").chmod(0o755)
+def write_peer(folder, source, name="llama-bench"):
+    (folder / name).write_text(f"#!{sys.executable}\n{source}")
+    (folder / name).chmod(0o755)
     return folder
 
 
@@ -52,6 +59,30 @@ def test_the_peer_gets_the_same_settings_and_a_ratio(bench, scripted_file, tmp_p
     assert expected.items() <= json.loads((tmp_path / "given.json").read_text()).items()
 
 
+def test_batches_go_to_the_batched_peer_whose_first_run_only_warms_up(bench, tmp_path):
+    write_peer(write_peer(tmp_path, PEER), BATCHED_PEER, "llama-batched-bench")
+    done = bench("-p", 0, "-n", 2, "-d", 5, "--batch", "1,3", "-r", 2, "--json", "--peer", tmp_path)
+    assert [record["peer_tokens_per_second"] for record in json.loads(done.out)] == [1005, 5 + 3 * 1.5]
+
+
+def test_a_profile_counts_each_op_and_its_work(bench):
+    (record,) = json.loads(bench("-p", 8, "-n", 0, "-d", 64, "--profile", "--json").out)
+    (profile,) = record["profiles"]
+    lines = {line["op"]: line for line in profile["lines"]}
+    down, attention = lines["matmul F32 [320, 320]"], lines["Attention"]
+    assert (down["count"], down["operations"]) == (2, 2 * 2 * 8 * 320 * 320)
+    assert down["nbytes"] == 2 * (4 * 320 * 320 + 8 * 320 * (2 + 4))
+    assert down["floor_seconds"] == pytest.approx(
+        max(
+            down["nbytes"] / profile["bytes_per_second"],
+            down["operations"] / profile["operations_per_second"],
+        )
+    )
+    assert attention["operations"] == 4 * 320 * sum(range(65, 73))
+    assert all(line["seconds"] > 0 for line in lines.values())
+    assert bench("-p", 0, "-n", 1, "--profile").out.splitlines()[-1].startswith("| step ")
+
+
 def test_the_table_has_both_speeds(bench, tmp_path):
     *_, titles, _, row = bench("-p", 0, "-n", 2, "--peer", write_peer(tmp_path, PEER)).out.splitlines()
     cells = dict(zip(*(map(str.strip, line.split("|")) for line in (titles, row)), strict=True))
@@ -75,7 +106,7 @@ def test_a_failing_peer_gives_one_line(bench, tmp_path, source, cause):
         (["--batch", 0], "from 1 up"),
         (["-p", 0, "-n", 0], "nothing to measure"),
         (["--peer", "nowhere"], "no llama-bench in nowhere"),
-        (["--peer", "nowhere", "--batch", 4], "llama-batched-bench"),
+        (["--peer", "nowhere", "--batch", 4, "-d", 8], "cannot read prompts at a depth"),
     ],
 )
 def test_bad_options_give_one_line(bench, options, cause):

@@ -1,64 +1,77 @@
-"""The same cases, measured by llama.cpp's llama-bench."""
+"""The same cases, measured by llama.cpp's llama-bench and llama-batched-bench."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
-import torch
-
 from ringlet.bench.speed import Case, Result
-from ringlet.engine.plan import Plan
+from ringlet.device import Device
 from ringlet.errors import InputError, RingletError
 from ringlet.progress import note
 
 # llama.cpp at its best: its default micro-batch of 512 costs it prefill speed.
-_SETTINGS = ("--flash-attn", "on", "--batch-size", "2048", "--ubatch-size", "2048", "--output", "json")
+_SETTINGS = ("--flash-attn", "on", "--batch-size", "2048", "--ubatch-size", "2048")
+_CONTEXT_MULTIPLE = 256  # llama.cpp rounds each sequence's context to this
 
 
 class Peer:
-    def __init__(self, folder: Path) -> None:
-        program = shutil.which(folder.absolute() / "llama-bench")
-        if program is None:
-            raise InputError(f"There is no llama-bench in {folder}. Give --peer the folder that holds it.")
-        self._program = Path(program)
+    """llama.cpp's programs in `folder`, on our device, with our cache types and threads."""
+
+    def __init__(self, folder: Path, device: Device, threads: int) -> None:
+        self._folder, self._device, self._threads = folder, device, threads
+        # A build that has been moved finds its shared libraries only through this variable.
+        libraries = filter(None, [str(folder.absolute()), os.environ.get("LD_LIBRARY_PATH")])
+        self.environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries)}
+        self.program("llama-bench")
+        if device.is_gpu and "(none)" in self.run("llama-bench", "--list-devices"):
+            raise InputError(f"The llama-bench in {folder} finds no GPU. Give --peer a GPU build.")
 
     def measure(
-        self, path: Path, cases: Sequence[Case], *, plan: Plan, threads: int | None, repetitions: int
+        self, path: Path, cases: Sequence[Case], repetitions: int, gpu_layers: int | None = None
     ) -> dict[Case, Result]:
-        """llama-bench times one sequence, so every case must have a batch of 1."""
-        note("Running llama-bench...")
-        device = plan.device
-        rows = self._run(
-            *("--model", str(path), *_SETTINGS, *_placement(plan)),
-            *("--cache-type-k", device.settings.cache_type_k or "f16"),
-            *("--cache-type-v", device.settings.cache_type_v or "f16"),
-            *("--n-prompt", _listed([case.prompt for case in cases if case.prompt])),
-            *("--n-gen", _listed([case.generate for case in cases if case.generate])),
-            *("--n-depth", _listed([case.depth for case in cases])),
-            *("--threads", str(threads or torch.get_num_threads()), "--repetitions", str(repetitions)),
-        )
-        try:
-            by_case = {
-                Case(row["n_prompt"], row["n_gen"], row["n_depth"], 1): row for row in json.loads(rows)
-            }
-            results = {c: Result(c, by_case[c]["avg_ts"], by_case[c]["stddev_ts"], None) for c in cases}
-        except (ValueError, KeyError, TypeError) as error:
-            raise RingletError(
-                f"{self._program} did not report the tests asked of it. Use a recent build of llama.cpp."
-            ) from error
-        if device.is_gpu and not all(row.get("gpu_info") for row in by_case.values()):
-            note("llama-bench found no GPU and ran on the CPU. Give --peer a GPU build for a fair ratio.")
+        """One run for each depth and batch. None puts all layers on the GPU."""
+        results: dict[Case, Result] = {}
+        for (_, batch), group in groupby(cases, lambda case: (case.depth, case.batch)):
+            note("Running llama.cpp...")
+            measure = self._measure_alone if batch == 1 else self._measure_together
+            try:
+                results |= measure(self.options(path, gpu_layers), list(group), repetitions)
+            except InputError:
+                raise
+            except (ValueError, KeyError, TypeError) as error:
+                raise RingletError(
+                    f"The llama.cpp in {self._folder} did not report the tests asked of it. Update it."
+                ) from error
         return results
 
-    def _run(self, *arguments: str) -> str:
-        # A build that has been moved finds its shared libraries only through this variable.
-        libraries = filter(None, [str(self._program.parent), os.environ.get("LD_LIBRARY_PATH")])
+    def options(self, path: Path, gpu_layers: int | None = None) -> list[str]:
+        """Those that all its programs share."""
+        device, settings = self._device, self._device.settings
+        placement = ["--n-gpu-layers", "0", "--device", "none"]
+        if device.is_gpu:
+            layers = 999 if gpu_layers is None else gpu_layers and gpu_layers + 1  # llama.cpp counts the head
+            placement = ["--n-gpu-layers", str(layers), "--split-mode", "none"]
+            placement += ["--main-gpu", str(device.place.index)]
+        return [
+            *("--model", str(path), "--threads", str(self._threads), *_SETTINGS, *placement),
+            *("--cache-type-k", settings.cache_type_k or "f16"),
+            *("--cache-type-v", settings.cache_type_v or "f16"),
+        ]
+
+    def program(self, name: str) -> str:
+        if not (program := shutil.which(self._folder.absolute() / name)):
+            raise InputError(f"There is no {name} in {self._folder}. Give --peer the folder that holds it.")
+        return str(program)
+
+    def run(self, name: str, *arguments: str) -> str:
         done = subprocess.run(
-            [self._program, *arguments],
-            env=os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries)},
+            [self.program(name), *arguments],
+            env=self.environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",
@@ -67,17 +80,37 @@ class Peer:
         if done.returncode:
             last_words = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
             raise RingletError(
-                f"llama-bench failed ({last_words}). Use a file that llama.cpp can run, or leave out --peer."
+                f"{name} failed ({last_words}). Use a file that llama.cpp can run, or leave out --peer."
             )
         return done.stdout
 
+    def _measure_alone(self, options: list[str], cases: list[Case], repetitions: int) -> dict[Case, Result]:
+        printed = self.run(
+            *("llama-bench", *options, "--output", "json", "--repetitions", str(repetitions)),
+            *("--n-prompt", _listed([case.prompt for case in cases if case.prompt])),
+            *("--n-gen", _listed([case.generate for case in cases if case.generate])),
+            *("--n-depth", str(cases[0].depth)),
+        )
+        rows = {Case(row["n_prompt"], row["n_gen"], row["n_depth"]): row for row in json.loads(printed)}
+        return {case: Result(case, rows[case]["avg_ts"], rows[case]["stddev_ts"]) for case in cases}
 
-def _placement(plan: Plan) -> tuple[str, ...]:
-    if not plan.device.is_gpu:
-        return "--n-gpu-layers", "0", "--device", "none"
-    layers = 999 if plan.gpu_layers == plan.depth else plan.gpu_layers + 1  # llama.cpp counts the head
-    return "--n-gpu-layers", str(layers), "--split-mode", "none", "--main-gpu", str(plan.device.place.index)
+    def _measure_together(
+        self, options: list[str], cases: list[Case], repetitions: int
+    ) -> dict[Case, Result]:
+        """Its prompt stands for a decode's depth. It warms up no batch, so one more run goes first."""
+        results = {}
+        for case in cases:
+            each = -(-case.context // case.batch // _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
+            printed = self.run(
+                *("llama-batched-bench", *options, "--output-format", "jsonl"),
+                *("-npp", str(case.prompt or case.depth), "-ntg", str(case.generate)),
+                *("-npl", _listed([case.batch] * (1 + repetitions)), "--ctx-size", str(case.batch * each)),
+            )
+            # Not JSON: the half that was not asked for reads -nan.
+            _, *rates = re.findall(rf'"speed_{case.name[:2]}": ([0-9.]+)', printed)
+            results[case] = Result.of(case, [float(rate) for rate in rates])
+        return results
 
 
 def _listed(counts: list[int]) -> str:
-    return ",".join(map(str, dict.fromkeys(counts))) or "0"
+    return ",".join(map(str, counts)) or "0"

@@ -2,23 +2,21 @@
 
 import random
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-import torch
-
+from ringlet.bench.limits import copy_bandwidth, seconds
 from ringlet.device import Device
 from ringlet.engine.placement import Placement
 from ringlet.engine.plan import Stage
 from ringlet.engine.runner import Runner
+from ringlet.errors import DeviceError
 from ringlet.ops.batch import PAGE, Chunk, count_pages, latest_of
 from ringlet.ops.packed_matmul import Matmul
 from ringlet.ops.sample import Draw
 from ringlet.weights import WeightFile
-
-COPY_BYTES = 256 << 20  # more than any cache holds
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,15 @@ class Case:
 
     @property
     def pages(self) -> int:
+        """Of one sequence."""
         return count_pages(self.depth + self.prompt + self.generate)
+
+    @property
+    def context(self) -> int:
+        return self.batch * self.pages * PAGE
+
+    def chunk(self, slot: int, tokens: Sequence[int], past: int) -> Chunk:
+        return Chunk(tokens, past, range(slot * self.pages, (slot + 1) * self.pages), slot, slot)
 
 
 @dataclass(frozen=True)
@@ -44,94 +50,79 @@ class Result:
     case: Case
     tokens_per_second: float
     deviation: float
-    bandwidth_share: (
-        float | None
-    )  # bytes that decode must move, over those that a plain copy moves in that time
+    # The bytes that decode must move, over those that a plain copy moves in that time.
+    bandwidth_share: float | None = None
+
+    @classmethod
+    def of(cls, case: Case, rates: Sequence[float], bandwidth_share: float | None = None) -> Self:
+        deviation = statistics.stdev(rates) if len(rates) > 1 else 0.0
+        return cls(case, statistics.fmean(rates), deviation, bandwidth_share)
 
 
 def place(path: Path, cases: Sequence[Case], device: Device, gpu_layers: int | None) -> Placement:
-    context, sequences = max(c.batch * c.pages for c in cases) * PAGE, max(c.batch for c in cases)
+    context, sequences = max(case.context for case in cases), max(case.batch for case in cases)
     return Placement(WeightFile(path), device, context=context, sequences=sequences, gpu_layers=gpu_layers)
 
 
-def measure(
-    placement: Placement, cases: Sequence[Case], *, threads: int | None, repetitions: int
-) -> Iterator[Result]:
-    if threads:
-        torch.set_num_threads(threads)
-    plan, budget = placement.plan, placement.budget()
-    placement.announce(budget)
-    with plan.device.in_use():
-        bandwidths = {stage: copy_bandwidth(stage.device) for stage in plan.stages}
-        runner = Runner(plan, budget)
-        for case in cases:
-            yield _measure_case(runner, case, repetitions, bandwidths)
-
-
-def copy_bandwidth(device: Device) -> float:
-    """Bytes read plus bytes written per second."""
-    source = torch.randint(256, (COPY_BYTES,), dtype=torch.uint8, device=device.place)
-    copy, copies = source.clone(), 16 if device.is_gpu else 1
-    seconds = min(_seconds(device, lambda: [copy.copy_(source) for _ in range(copies)]) for _ in range(3))
-    return 2 * copies * COPY_BYTES / seconds
-
-
-def _measure_case(runner: Runner, case: Case, repetitions: int, bandwidths: Mapping[Stage, float]) -> Result:
-    def work() -> None:
-        if case.prompt:
-            _prefill(runner, case, case.depth, case.prompt)
-        else:
-            _decode(runner, case, case.generate)
-
-    if case.depth:
-        _prefill(runner, case, 0, case.depth)
-    if case.prompt:  # compiles, and warms the device up
-        work()
-    else:
-        _decode(runner, case, 1)
-    tokens = case.batch * (case.prompt + case.generate)
-    rates = [tokens / _seconds(runner.device, work) for _ in range(repetitions)]
-    rate = statistics.fmean(rates)
-    floor = sum(_step_bytes(stage, case) / bandwidth for stage, bandwidth in bandwidths.items())
-    share = None if case.prompt else floor * rate / case.batch
-    return Result(case, rate, statistics.stdev(rates) if repetitions > 1 else 0.0, share)
-
-
-def _chunk(case: Case, slot: int, tokens: Sequence[int], past: int) -> Chunk:
-    return Chunk(tokens, past, range(slot * case.pages, (slot + 1) * case.pages), slot, slot)
-
-
-def _prefill(runner: Runner, case: Case, past: int, count: int) -> None:
-    step, tokens = (
-        runner.budget.prefill_tokens,
-        random.Random(0).choices(range(runner.plan.vocabulary), k=count),
-    )
-    for slot in range(case.batch):
-        for first in range(0, count, step):
-            trunk = runner.forward([], [_chunk(case, slot, tokens[first : first + step], past + first)])
-        runner.draw(trunk, [Draw(slot)])
-
-
-def _decode(runner: Runner, case: Case, steps: int) -> None:
-    """As in the engine, each step feeds on the last one's token, which the host reads one step late."""
-    slots = range(case.batch)
-    reading: Callable[[], list[int]] = list
-    for past in range(case.depth, case.depth + steps):
-        trunk = runner.forward([_chunk(case, slot, [latest_of(slot)], past) for slot in slots], [])
-        earlier, reading = reading, runner.draw(trunk, [Draw(slot) for slot in slots])
-        earlier()
-
-
-def _step_bytes(stage: Stage, case: Case) -> float:
-    """Every multiplied weight once; each sequence's keys and values, and its states both ways."""
+def step_bytes(stage: Stage, case: Case) -> float:
+    """Of a decode: each multiplied weight; each sequence's keys and values, and its states both ways."""
     weights = sum(op.matrix.nbytes for op in stage.ops if isinstance(op, Matmul))
     pages = (case.depth + case.generate / 2) / PAGE
     return weights + case.batch * (pages * stage.page_bytes + 2 * stage.slot_bytes)
 
 
-def _seconds(device: Device, work: Callable[[], object]) -> float:
-    device.synchronize()
-    start = time.perf_counter()
-    work()
-    device.synchronize()
-    return time.perf_counter() - start
+class Bench:
+    """Runs cases on one loaded model."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._written: set[tuple[int, int]] = set()  # slots, each with a page that is full of real values
+
+    def measure(self, case: Case, repetitions: int) -> Result:
+        def work(steps: int = case.generate) -> None:
+            if case.prompt:
+                self._prefill(case, case.depth, case.prompt)
+            else:
+                self._decode(case, steps)
+
+        self.fill(case)
+        work(steps=1)  # compiles, and warms the device up
+        tokens = case.batch * (case.prompt + case.generate)
+        rates = [tokens / seconds(self.runner.device, work) for _ in range(repetitions)]
+        if case.prompt:
+            return Result.of(case, rates)
+        floor = sum(
+            step_bytes(stage, case) / copy_bandwidth(stage.device) for stage in self.runner.plan.stages
+        )
+        return Result.of(case, rates, floor * statistics.fmean(rates) / case.batch)
+
+    def fill(self, case: Case) -> None:
+        """Brings the sequences to their depth. Speed does not depend on whose values the caches hold."""
+        if case.batch > (slots := self.runner.budget.slots):
+            raise DeviceError(f"There is memory for {slots} sequences, not {case.batch}; run fewer together.")
+        pages = range(count_pages(case.depth))
+        wanted = {(slot, slot * case.pages + page) for slot in range(case.batch) for page in pages}
+        if not wanted <= self._written:
+            self._prefill(case, 0, len(pages) * PAGE)
+            self._written |= wanted
+
+    def random_tokens(self, count: int) -> list[int]:
+        return random.Random(0).choices(range(self.runner.plan.vocabulary), k=count)
+
+    def _prefill(self, case: Case, past: int, count: int) -> None:
+        step, tokens = self.runner.budget.prefill_tokens, self.random_tokens(count)
+        for slot in range(case.batch):
+            for first in range(0, count, step):
+                trunk = self.runner.forward(
+                    [], [case.chunk(slot, tokens[first : first + step], past + first)]
+                )
+            self.runner.draw(trunk, [Draw(slot)])
+
+    def _decode(self, case: Case, steps: int) -> None:
+        """As in the engine, each step feeds on the last one's token, which the host reads one step late."""
+        slots = range(case.batch)
+        reading: Callable[[], list[int]] = list
+        for past in range(case.depth, case.depth + steps):
+            trunk = self.runner.forward([case.chunk(slot, [latest_of(slot)], past) for slot in slots], [])
+            earlier, reading = reading, self.runner.draw(trunk, [Draw(slot) for slot in slots])
+            earlier()

@@ -32,9 +32,12 @@ def bench(
     gpu_layers: GpuLayers = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Also give each kernel of a step, with its time and its floor.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, not a table.")] = False,
     peer: Annotated[
-        Path | None, Option(metavar="DIR", help="Also run the llama-bench in DIR, and give the ratio.")
+        Path | None, Option(metavar="DIR", help="Also run the llama.cpp in DIR, and give the ratio.")
     ] = None,
 ) -> None:
     """Measure prefill (pp) and decode (tg) in tokens/s, as llama-bench does."""
@@ -43,15 +46,18 @@ def bench(
     depths, batches = _counts("-d", depth), _counts("--batch", batch, least=1)
     if not lengths:
         raise InputError("-p 0 and -n 0 leave nothing to measure. Raise one of them.")
-    if peer and batches != [1]:
-        raise InputError(
-            "llama-bench has nothing like --batch. Leave out --peer, and compare with llama-batched-bench."
-        )
+    if peer and max(batches) > 1 and max(depths) and any(p for p, _ in lengths):
+        raise InputError("llama-batched-bench cannot read prompts at a depth. Leave out --peer, or add -p 0.")
 
+    import torch
+
+    from ringlet.bench.limits import copy_bandwidth, matrix_rate
     from ringlet.bench.peer import Peer
-    from ringlet.bench.speed import Case, measure, place
+    from ringlet.bench.profile import profile as profile_step
+    from ringlet.bench.speed import Bench, Case, place
     from ringlet.cli.report import print_json, print_table
     from ringlet.device import pick_device
+    from ringlet.engine.runner import Runner
     from ringlet.hub import locate_model
 
     cases = [Case(p, n, depth, batch) for batch in batches for depth in depths for p, n in lengths]
@@ -59,20 +65,28 @@ def bench(
         chosen = pick_device(
             device, read_settings({"cache_type_k": cache_type_k, "cache_type_v": cache_type_v})
         )
-        llama_bench = Peer(peer) if peer else None
-        path = locate_model(model)
-        placement = place(path, cases, chosen, gpu_layers)
+        if threads:
+            torch.set_num_threads(threads)
+        llama_cpp = Peer(peer, chosen, torch.get_num_threads()) if peer else None
+        placement = place(path := locate_model(model), cases, chosen, gpu_layers)
+        plan, budget = placement.plan, placement.budget()
+        placement.announce(budget)
         # The peer goes first, while this process holds no weights on the device.
-        theirs = (
-            llama_bench.measure(path, cases, plan=placement.plan, threads=threads, repetitions=repetitions)
-            if llama_bench
-            else {}
-        )
-        ours = []
-        for result in measure(placement, cases, threads=threads, repetitions=repetitions):
-            ours.append(result)
-            note(f"Measured {result.case.name} ({len(ours)} of {len(cases)}).")
-    (print_json if as_json else print_table)(ours, theirs, model=path.name, device=placement.plan.hardware)
+        layers = plan.gpu_layers if plan.gpu_layers < plan.depth else None
+        theirs = llama_cpp.measure(path, cases, repetitions, layers) if llama_cpp else {}
+        with plan.device.in_use():
+            for stage in plan.stages:  # while there is room for their buffers
+                copy_bandwidth(stage.device)
+                if profile:
+                    matrix_rate(stage.device)
+            loaded, ours = Bench(Runner(plan, budget)), []
+            for case in cases:
+                ours.append(loaded.measure(case, repetitions))
+                note(f"Measured {case.name} ({len(ours)} of {len(cases)}).")
+            # Last, because a GPU's profiler slows the launches that come after it.
+            profiles = ((case, profile_step(loaded, case, repetitions)) for case in cases if profile)
+            report = print_json if as_json else print_table
+            report(ours, theirs, profiles, model=path.name, device=plan.hardware)
 
 
 def _counts(option: str, text: str, *, least: int = 0) -> list[int]:

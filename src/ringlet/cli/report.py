@@ -1,27 +1,71 @@
 """Benchmark results on stdout, for a person or for a program."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 
+from ringlet.bench.profile import Line, Profile
 from ringlet.bench.speed import Case, Result
 
+Profiles = Iterable[tuple[Case, Sequence[Profile]]]
 
-def print_json(ours: Sequence[Result], theirs: Mapping[Case, Result], *, model: str, device: str) -> None:
+
+def print_json(
+    ours: Sequence[Result], theirs: Mapping[Case, Result], profiles: Profiles, *, model: str, device: str
+) -> None:
+    stages = dict(profiles)
     records = [
-        {**_record(result, theirs.get(result.case)), "model": model, "device": device} for result in ours
+        {**_record(result, theirs.get(result.case)), "model": model, "device": device}
+        | ({"profiles": list(map(asdict, stages[result.case]))} if stages else {})
+        for result in ours
     ]
     print(json.dumps(records, indent=2), flush=True)
 
 
-def print_table(ours: Sequence[Result], theirs: Mapping[Case, Result], *, model: str, device: str) -> None:
-    """In Markdown, so that it can be pasted."""
-    cells = [_cells(result, theirs.get(result.case)) for result in ours]
-    widths = {title: max(len(title), *(len(row[title]) for row in cells)) for title in cells[0]}
-    titles = {title: title for title in widths}
-    rule = {title: ":".rjust(width, "-") for title, width in widths.items()}
+def print_table(
+    ours: Sequence[Result], theirs: Mapping[Case, Result], profiles: Profiles, *, model: str, device: str
+) -> None:
     print(f"{model} on {device}\n")
-    for row in (titles, rule, *cells):
-        print("|", " | ".join(row[title].rjust(width) for title, width in widths.items()), "|", flush=True)
+    print(*markdown([_cells(result, theirs.get(result.case)) for result in ours]), sep="\n", flush=True)
+    for case, stages in profiles:
+        for p in stages:
+            rates = f"{p.bytes_per_second / 1e9:,.0f} GB/s and {p.operations_per_second / 1e12:.3g} TFLOP/s"
+            print(f"\n{case.name}, depth {case.depth}, batch {case.batch}: a {p.tokens}-token step")
+            print(f"on {p.device}, with floors at {rates}\n")
+            print(*markdown([*map(_kernel_cells, [*p.lines, _total(p.lines)])], left=2), sep="\n", flush=True)
+
+
+def markdown(rows: Sequence[Mapping[str, str]], *, left: int = 0) -> Iterator[str]:
+    """A table that can be pasted. All but the first `left` columns are set flush right."""
+    widths = {title: max(len(title), 2, *(len(row[title]) for row in rows)) for title in rows[0]}
+    pads = dict(zip(widths, [str.ljust] * left + [str.rjust] * len(widths), strict=False))
+    rule = {title: pads[title](":", width, "-") for title, width in widths.items()}
+    for row in ({title: title for title in widths}, rule, *rows):
+        yield f"| {' | '.join(pads[title](row[title], width) for title, width in widths.items())} |"
+
+
+def _total(lines: Sequence[Line]) -> Line:
+    figures = ((line.seconds, line.nbytes, line.operations, line.floor_seconds) for line in lines)
+    return Line("step", "", 1, *map(sum, zip(*figures, strict=True)))
+
+
+def _kernel_cells(line: Line) -> dict[str, str]:
+    def number(value: float, digits: int) -> str:
+        return f"{value:,.{digits}f}" if value else ""
+
+    return {
+        "op": line.op.replace(" | ", ", "),
+        "kernel": line.kernel,
+        "count": str(line.count),
+        "µs each": number(1e6 * line.seconds / line.count, 1),
+        "MB each": number(line.nbytes / line.count / 1e6, 2),
+        "GFLOP each": number(line.operations / line.count / 1e9, 2),
+        "µs": number(1e6 * line.seconds, 0),
+        "floor µs": number(1e6 * line.floor_seconds, 0),
+        "of floor speed": f"{line.floor_seconds / line.seconds:.0%}"
+        if line.floor_seconds * line.seconds
+        else "",
+    }
 
 
 def _record(result: Result, peer: Result | None) -> dict[str, object]:

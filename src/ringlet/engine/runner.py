@@ -12,6 +12,7 @@ from ringlet.device import Device
 from ringlet.engine.budget import Budget
 from ringlet.engine.plan import Plan, bucket_for, most_head_rows, round_up
 from ringlet.engine.workspace import Workspace
+from ringlet.graph.ir import Node
 from ringlet.graph.segment import Segment
 from ringlet.ops.batch import PAGE, Batch, Bucket, Chunk
 from ringlet.ops.sample import Draw, Sampler
@@ -22,6 +23,7 @@ class Trunk(NamedTuple):
 
     device: Device
     segment: Segment
+    nodes: list[Node]
     batch: Batch
     inputs: list[Tensor]  # the residual stream of the stage before, if there is one
     hidden: Tensor
@@ -29,6 +31,7 @@ class Trunk(NamedTuple):
 
 class Head(NamedTuple):
     segment: Segment
+    nodes: list[Node]
     rows: Tensor  # of the trunk's output, which `hidden` gathers
     hidden: Tensor
     sampler: Sampler
@@ -95,13 +98,13 @@ class Runner:
     def head(self, rows: int) -> Head:
         if rows not in self._heads:
             with self._compiling(self.device):
-                context, (launches, (hidden,), (logits,)) = self.workspaces[-1].bind(
+                context, (launches, (hidden,), (logits,), nodes) = self.workspaces[-1].bind(
                     self.plan.head, Bucket(rows, 0)
                 )
                 sampler = Sampler(context, logits, self._drawable, max_history=self.budget.pages * PAGE)
                 gathered = torch.zeros(rows, dtype=torch.int64, device=self.device.place)
                 segment, sampling = Segment(launches, self.device), Segment(sampler.bind(), self.device)
-                self._heads[rows] = Head(segment, gathered, hidden, sampler, sampling)
+                self._heads[rows] = Head(segment, nodes, gathered, hidden, sampler, sampling)
         return self._heads[rows]
 
     def _run_head(self, trunk: Trunk, rows: Sequence[int]) -> Head:
@@ -113,8 +116,8 @@ class Runner:
 
     def _bind_trunk(self, workspace: Workspace, bucket: Bucket) -> Trunk:
         with self._compiling(device := workspace.device):
-            context, (launches, inputs, (hidden,)) = workspace.bind(workspace.stage.trunk, bucket)
-            return Trunk(device, Segment(launches, device), context.batch, inputs, hidden)
+            context, (launches, inputs, (hidden,), nodes) = workspace.bind(workspace.stage.trunk, bucket)
+            return Trunk(device, Segment(launches, device), nodes, context.batch, inputs, hidden)
 
     @contextmanager
     def _compiling(self, device: Device) -> Iterator[None]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.graph.ir import Graph
+from ringlet.graph.ir import Graph, Node
 from ringlet.graph.memory import MemoryPlan
 from ringlet.ops.op import Context, Launch, Op
 
@@ -18,6 +18,7 @@ class Bound(NamedTuple):
     launches: list[Launch]
     inputs: list[Tensor]
     outputs: list[Tensor]
+    nodes: list[Node]  # that each launch serves
 
 
 def bind(graph: Graph, context: Context, plan: MemoryPlan, arena: Tensor) -> Bound:
@@ -25,13 +26,14 @@ def bind(graph: Graph, context: Context, plan: MemoryPlan, arena: Tensor) -> Bou
         value: arena[place.start : place.stop].as_strided((place.rows, place.width), (place.stride, 1))
         for value, place in plan.places.items()
     }
-    launches = []
+    launches, nodes = list[Launch](), list[Node]()
     for node in graph.schedule():
         if isinstance(node.op, Op):
             launches += node.op.bind(
                 context, [views[v] for v in node.inputs], [views[v] for v in node.outputs]
             )
-    return Bound(launches, [views[v] for v in graph.inputs], [views[v] for v in graph.outputs])
+            nodes += [node] * (len(launches) - len(nodes))
+    return Bound(launches, [views[v] for v in graph.inputs], [views[v] for v in graph.outputs], nodes)
 
 
 class Segment:
