@@ -60,6 +60,7 @@ class Shape:
     delta_k_heads: int = 0
     delta_v_heads: int = 0
     delta_dim: int = 128
+    tied: bool = False
 
 
 SHAPES = {
@@ -67,6 +68,8 @@ SHAPES = {
     "qwen35-9b": Shape("qwen35", 32, 4096, 12288, 16, 4, 256, 248320, 16, 32),
     "qwen35-tiny": Shape("qwen35", 4, 256, 512, 2, 1, 256, 512, 2, 6),
     "llama-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
+    "smollm2-1.7b": Shape("llama", 24, 2048, 8192, 32, 32, 64, 49152, tied=True),
+    "smollm2-135m": Shape("llama", 30, 576, 1536, 9, 3, 64, 49152, tied=True),
     "llama-tiny": Shape("llama", 2, 256, 512, 4, 2, 64, 512),
 }
 
@@ -80,9 +83,10 @@ def tensors(s: Shape, mix: str) -> Iterator[Tensor]:
     base = "Q4_K" if mix == "Q4_K_M" else mix
     wide = "Q6_K" if mix == "Q4_K_M" else mix
     hybrid = s.arch == "qwen35"
-    yield "token_embd.weight", (s.vocab, s.width), base
+    yield "token_embd.weight", (s.vocab, s.width), wide if s.tied else base
     yield "output_norm.weight", (s.width,), "F32"
-    yield "output.weight", (s.vocab, s.width), wide
+    if not s.tied:
+        yield "output.weight", (s.vocab, s.width), wide
     for i in range(s.layers):
         b, some = f"blk.{i}.", wide if i % 2 else base
         yield b + "attn_norm.weight", (s.width,), "F32"

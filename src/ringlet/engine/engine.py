@@ -41,7 +41,7 @@ class Engine:
         plan, budget = placement.plan, placement.budget()
         placement.announce(budget)
         with plan.device.in_use():
-            self._runner = Runner(plan, budget, drawable)
+            self.runner = Runner(plan, budget, drawable)
         self.context, self.vocabulary, self._device = budget.context, plan.vocabulary, plan.device
         self.hardware, self.gpu_layers = plan.hardware, plan.gpu_layers
         self._runs_ahead = all(stage.device.kernels == "triton" for stage in plan.stages)
@@ -56,7 +56,7 @@ class Engine:
 
     @property
     def compile_seconds(self) -> float:
-        return self._runner.compile_seconds
+        return self.runner.compile_seconds
 
     def submit(
         self,
@@ -108,31 +108,31 @@ class Engine:
         """The rows of `logits` from `first` on, cut at multiples of LOGIT_ROWS. Take no step meanwhile."""
         self._check(ids, room=self.context)
         self._scheduler.preempt_all()
-        step = self._runner.budget.prefill_tokens
+        step = self.runner.budget.prefill_tokens
         for past in range(0, len(ids), step):
             chunk = Chunk(ids[past : past + step], past, range(count_pages(len(ids))), 0, 0)
             with self._device.in_use():
-                trunk = self._runner.forward([], [chunk])
+                trunk = self.runner.forward([], [chunk])
             for start in range(0, len(chunk.tokens), LOGIT_ROWS):
                 if rows := range(max(start, first - past), min(start + LOGIT_ROWS, len(chunk.tokens))):
                     out = torch.empty(len(rows), self.vocabulary)
                     with self._device.in_use():
-                        self._runner.logits(trunk, rows, out)
+                        self.runner.logits(trunk, rows, out)
                     yield out
 
     def close(self) -> None:
         for request in [*self._scheduler.running, *self._scheduler.waiting]:
             self.cancel(request)
         self._device.synchronize()  # the last stage ends last
-        self.__dict__.pop("_runner", None)
+        self.__dict__.pop("runner", None)
         torch.cuda.empty_cache()
 
     def _queue_step(self) -> Queued | None:
         if not (step := self._scheduler.schedule()):
             return None
-        trunk = self._runner.forward(step.decodes, step.prefills)
+        trunk = self.runner.forward(step.decodes, step.prefills)
         return (
-            Queued(list(step.draws), self._runner.draw(trunk, list(step.draws.values())))
+            Queued(list(step.draws), self.runner.draw(trunk, list(step.draws.values())))
             if step.draws
             else None
         )

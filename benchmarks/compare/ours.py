@@ -1,0 +1,134 @@
+"""Ringlet's rows of one file, in a process that loads it once. A fault on a GPU ends only that process."""
+
+import multiprocessing
+import resource
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.compare.results import Outcome, failure
+from benchmarks.compare.suites import Row
+from ringlet.bench.limits import read_bandwidth, seconds
+from ringlet.bench.speed import Bench, Case, Result, step_bytes
+from ringlet.engine.budget import Usage
+from ringlet.llm import Model
+from ringlet.llm.pipeline import Pipeline
+from ringlet.ops.batch import PAGE
+
+SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "seed": 0}
+MOST_READ_BYTES = 2 << 30
+ALL_LAYERS = 999  # as the peer has them: a model that does not fit is a failure, never a split
+
+
+class Setup(NamedTuple):
+    device: str
+    threads: int
+    repetitions: int
+    patience: float  # seconds that a row may take
+
+
+def measure_ours(path: Path, rows: Sequence[Row], setup: Setup) -> Iterator[tuple[Row, Outcome]]:
+    """The rows share a cache type. After one fails, a new process takes those that are left."""
+    spawn, left = multiprocessing.get_context("spawn"), list(rows)
+    while left:
+        reader, writer = spawn.Pipe(duplex=False)
+        worker = spawn.Process(target=_work, args=(path, left, setup, writer))
+        worker.start()
+        writer.close()
+        try:
+            if "error" in (outcome := _receive(reader, setup.patience)):  # of loading
+                yield from ((row, outcome) for row in left)
+                return
+            while left and "error" not in outcome:
+                yield left.pop(0), (outcome := _receive(reader, setup.patience))
+        finally:
+            worker.kill()
+            worker.join()
+
+
+def _receive(reader: Connection, patience: float) -> Outcome:
+    try:
+        return reader.recv() if reader.poll(patience) else {"error": f"No result within {patience:g} s."}
+    except EOFError:
+        return {"error": "The process died."}
+
+
+def _work(path: Path, rows: Sequence[Row], setup: Setup, writer: Connection) -> None:
+    try:
+        loaded = Loaded(path, rows, setup)
+        writer.send({})
+        for row in rows:
+            writer.send(getattr(loaded, row.kind)(row.case))
+    except Exception as error:
+        traceback.print_exc()
+        writer.send(failure(error))
+
+
+class Loaded:
+    """A model as `ringlet.load` gives it, with a method for each kind of row."""
+
+    def __init__(self, path: Path, rows: Sequence[Row], setup: Setup) -> None:
+        torch.set_num_threads(setup.threads)
+        pipeline = Pipeline(
+            path,
+            device=setup.device,
+            context=max(row.case.context for row in rows) + PAGE,
+            gpu_layers=None if setup.device == "cpu" else ALL_LAYERS,
+            device_settings={"cache_type_k": rows[0].cache, "cache_type_v": rows[0].cache},
+        )
+        self._model, self._device, self._repetitions = Model(pipeline), pipeline.device, setup.repetitions
+        self._bench = Bench(runner := pipeline.engine.runner)
+        self._stage, self._budget = runner.plan.stages[-1], runner.budget
+        self._rates: dict[Case, float] = {}
+
+    def speed(self, case: Case) -> Outcome:
+        with self._device.in_use():
+            result = self._bench.measure(case, self._repetitions)
+        self._rates[case] = result.tokens_per_second
+        if case.prompt:
+            return outcome_of(result)
+        if self._device.is_gpu:
+            return outcome_of(result) | {"remark": f"{result.bandwidth_share:.0%} of copy bandwidth"}
+        nbytes = step_bytes(self._stage, case)
+        plain = read_bandwidth(self._device, min(int(nbytes), MOST_READ_BYTES))
+        share = nbytes * result.tokens_per_second / case.batch / plain
+        return outcome_of(result) | {"remark": f"{share:.0%} of a plain read ({plain / 1e9:.0f} GB/s)"}
+
+    def generate(self, case: Case) -> Outcome:
+        """After a prompt of one token, so that its steps are the case's."""
+        counts = []
+
+        def reply() -> None:
+            counts.append(len(self._model.generate([1], max_tokens=case.generate, **SAMPLING).tokens))
+
+        _, *times = (seconds(self._device, reply) for _ in range(1 + self._repetitions))
+        result = Result.of(case, [count / time for count, time in zip(counts[1:], times, strict=True)])
+        if case not in self._rates:
+            self.speed(case)
+        return outcome_of(result) | {
+            "remark": f"{result.tokens_per_second / self._rates[case]:.0%} of {case.name}"
+        }
+
+    def memory(self, case: Case) -> Outcome:
+        """It must come before the other rows. Weights count as the file's bytes."""
+        self._model.generate(self._bench.random_tokens(case.prompt), max_tokens=4, **SAMPLING)
+        if self._device.is_gpu:
+            peak, held = (
+                torch.cuda.max_memory_reserved(self._device.place),
+                (self._budget.pages, self._budget.slots),
+            )
+        else:  # only what the one sequence wrote is committed
+            unit = 1 if sys.platform == "darwin" else 1024
+            peak, held = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, (case.pages + 1, 1)
+        usage = Usage.of(self._stage, *held, self._budget.prefill_tokens)
+        beyond = peak - self._stage.weight_bytes - usage.keys_and_values - usage.states
+        return {"value": beyond / 1e9, "remark": f"{peak / 1e9:.2f} GB in all"}
+
+
+def outcome_of(result: Result) -> Outcome:
+    return {"value": result.tokens_per_second, "deviation": result.deviation}

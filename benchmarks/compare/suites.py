@@ -1,0 +1,126 @@
+"""The rows of each comparison."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ringlet.bench.speed import Case
+
+# start: a process's first token, with kernels cached. first-start: the same, compiling them.
+# memory: the peak after loading and the row's case. generate: the row's case through `model.generate`.
+Kind = Literal["first-start", "start", "memory", "speed", "generate"]
+ORDER: tuple[Kind, ...] = "first-start", "start", "memory", "speed", "generate"
+
+
+@dataclass(frozen=True)
+class File:
+    """Random weights in one of `synth_gguf.SHAPES`, unless there is a checkpoint to convert."""
+
+    key: str
+    shape: str
+    type: str
+    rotate: int = 0
+    checkpoint: str | None = None
+
+    @property
+    def title(self) -> str:
+        remarks = ["rotated"] * bool(self.rotate) + ["random weights"] * (not self.checkpoint)
+        return ", ".join([f"{self.shape} {self.type}", *remarks])
+
+    @property
+    def name(self) -> str:
+        return self.title.replace(",", "").replace(" ", "-") + ".gguf"
+
+    @property
+    def peer_reads(self) -> bool:
+        return self.type != "PQ2_0"
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    file: File
+    kind: Kind
+    case: Case
+    cache: str | None = None
+
+    @property
+    def title(self) -> str:
+        case = self.case
+        if self.kind == "speed":
+            remarks = [f"depth {case.depth:,}"] * bool(case.depth) + [f"{self.cache} KV"] * bool(self.cache)
+            return ", ".join([case.name, *remarks, *[f"{case.batch} sequences"] * (case.batch > 1)])
+        return {
+            "first-start": "first token, compiling",
+            "start": "first token, kernels cached",
+            "memory": "peak beyond weights and caches",
+            "generate": f"`generate`, {case.generate} tokens sampled",
+        }[self.kind]
+
+    @property
+    def unit(self) -> str:
+        return {"first-start": "s", "start": "s", "memory": "GB"}.get(self.kind, "tokens/s")
+
+    @property
+    def peer_runs(self) -> bool:
+        return self.file.peer_reads and self.kind in ("speed", "start")
+
+
+def _speed(file: File, case: Case, cache: str | None = None) -> Row:
+    remarks = ["deep"] * bool(case.depth) + [cache] * bool(cache) + [f"x{case.batch}"] * (case.batch > 1)
+    return Row("-".join([f"{file.key}/{case.name}", *map(str, remarks)]), file, "speed", case, cache)
+
+
+def _other(file: File, kind: Kind, case: Case) -> Row:
+    return Row(f"{file.key}/{kind}", file, kind, case)
+
+
+TG128, PP512, PP2048, DEEP = Case(0, 128), Case(512, 0), Case(2048, 0), 32768
+TERNARY = File("27b-q2", "qwen35-27b", "Q2_0", 1024)
+PAIRED = File("27b-pq2", "qwen35-27b", "PQ2_0", 1024)
+TERNARY_9B = File("9b-q2", "qwen35-9b", "Q2_0", 1024)
+SMALL = File("135m-q8", "smollm2-135m", "Q8_0", checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct")
+MEDIUM = File("1.7b-q4", "smollm2-1.7b", "Q4_0", checkpoint="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+
+GPU_ROWS = [
+    *(_speed(TERNARY, case) for case in (TG128, PP512, PP2048, Case(0, 64, DEEP))),
+    _speed(TERNARY, Case(0, 64, DEEP), "q8_0"),
+    *(_speed(TERNARY, case) for case in (Case(2048, 0, DEEP), Case(0, 64, batch=4), Case(0, 64, batch=32))),
+    *(_other(TERNARY, kind, TG128) for kind in ("generate", "start", "first-start")),
+    _other(TERNARY, "memory", PP2048),
+    *(_speed(PAIRED, case) for case in (TG128, PP512, PP2048)),
+    *(
+        _speed(file, case)
+        for file in (
+            File("27b-q4km", "qwen35-27b", "Q4_K_M"),
+            File("8b-q4km", "llama-8b", "Q4_K_M"),
+            TERNARY_9B,
+        )
+        for case in (TG128, PP2048)
+    ),
+]
+CPU_ROWS = [
+    *(_other(SMALL, kind, TG128) for kind in ("start", "first-start")),
+    *(
+        row
+        for file in (SMALL, MEDIUM, replace(MEDIUM, key="1.7b-q4km", type="Q4_K_M"), TERNARY_9B)
+        for row in (
+            _speed(file, Case(0, 32) if file == TERNARY_9B else TG128),
+            _speed(file, PP512),
+            _other(file, "memory", PP512),
+        )
+    ),
+]
+SUITES = {"gpu": GPU_ROWS, "cpu": CPU_ROWS}
+
+
+def with_random_weights(row: Row) -> Row:
+    return replace(row, file=replace(row.file, checkpoint=None))
+
+
+def shrunk(row: Row) -> Row:
+    """For a dry run."""
+    shape, case = "qwen35-tiny" if row.file.shape.startswith("qwen35") else "llama-tiny", row.case
+    file = replace(row.file, shape=shape, rotate=min(row.file.rotate, 256), checkpoint=None)
+    return replace(
+        row, file=file, case=Case(case.prompt // 32, case.generate // 32, case.depth // 256, case.batch)
+    )
