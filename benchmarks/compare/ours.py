@@ -82,7 +82,7 @@ class Loaded:
             device_settings={"cache_type_k": rows[0].cache, "cache_type_v": rows[0].cache},
         )
         self._model, self._device, self._repetitions = Model(pipeline), pipeline.device, setup.repetitions
-        self._bench = Bench(runner := pipeline.engine.runner)
+        self._bench = Bench(runner := pipeline.driver.open_engine().runner)
         self._stage, self._budget = runner.plan.stages[-1], runner.budget
         self._rates: dict[Case, float] = {}
 

@@ -55,7 +55,7 @@ class Driver:
 
     def logits(self, ids: Sequence[int]) -> Tensor:
         with self._turn():
-            return self._open_engine().logits(ids)
+            return self.open_engine().logits(ids)
 
     def close(self) -> None:
         with self._turn():
@@ -72,13 +72,13 @@ class Driver:
                 held.enter_context(self._lock)
             yield
 
-    def _open_engine(self) -> Engine:
+    def open_engine(self) -> Engine:
         if self._engine is None:
             raise InputError("The model is closed. Load it again.")
         return self._engine
 
     def _submit(self, prompt: Sequence[int], settings: Settings) -> Generation:
-        request = self._open_engine().submit(
+        request = self.open_engine().submit(
             prompt, settings.sampling, max_tokens=settings.max_tokens, end_tokens=self._vocabulary.end_tokens
         )
         generation = Generation(request, ReplyText(self._vocabulary, settings.stops), len(prompt))
@@ -87,7 +87,7 @@ class Driver:
 
     def _step(self) -> None:
         """An error or Ctrl-C reaches only this reader: the engine resumes the other replies by itself."""
-        engine = self._open_engine()
+        engine = self.open_engine()
         self._retire()
         started = time.perf_counter() - engine.compile_seconds
         engine.step()
@@ -99,5 +99,5 @@ class Driver:
     def _retire(self) -> None:
         for generation in list(self._running):
             if generation.finish_reason or generation.abandoned:
-                self._open_engine().cancel(generation.request)
+                self.open_engine().cancel(generation.request)
                 self._running.remove(generation)

@@ -30,7 +30,7 @@ class Pipeline:
         self.chat_format = ChatFormat(file.metadata, self.tokenizer)
         self._recommended = recommended_options(file.metadata)
         vocabulary = self.tokenizer.vocabulary
-        self.engine = engine = Engine(
+        engine = Engine(
             file, self.device, context=context, gpu_layers=gpu_layers, drawable=vocabulary.drawable()
         )
         self.context, self.hardware = engine.context, engine.hardware
