@@ -33,6 +33,9 @@ def interpreting() -> Iterator[Device]:
             return stock_call(function, *args, **kwargs)
         return function.rewrite()(*args, **kwargs)
 
+    # The test of each integer sum for overflow takes half of the time, and only a debug build reads it.
+    builder = interpreter.interpreter_builder
+    options = replace(builder.options, sanitize_overflow=False)
     memory = TARGETS["sm_90"].shared_memory
     device = replace(
         pick_device("cpu"), name="interpreter", kernels="triton", processors=4, shared_memory=memory
@@ -40,6 +43,7 @@ def interpreting() -> Iterator[Device]:
     with (
         patch.object(interpreter.InterpretedFunction, "__call__", call_inside_kernel),
         patch.object(interpreter, "_patch_lang_tensor", patch_with_index),
+        patch.object(builder, "options", options),
         np.errstate(all="ignore"),  # masked lanes compute on poison
     ):
         yield device.imitating(target) if (target := imitated_target()) else device
