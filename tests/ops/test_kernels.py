@@ -36,27 +36,32 @@ def test_the_choices_of_other_cards_agree_too(target, name, kernel_device):
 
 
 @pytest.mark.parametrize("kernel", [*sorted(KERNELS), "blas"])
-def test_a_doubled_kernel_fails_the_smallest_case_that_it_serves(kernel, smallest_cases, kernel_device):
-    assert not attempt(smallest_cases[kernel], kernel_device, kernel.__eq__).passed
+def test_a_doubled_kernel_fails_the_smallest_case_that_it_serves(kernel, cases_by_size, kernel_device):
+    launching = (case for case, kernels in cases_by_size if kernel in kernels)
+    outcomes = (attempt(case, kernel_device, kernel.__eq__) for case in launching)
+    assert not next(outcome for outcome in outcomes if outcome.doubled).passed
 
 
 @pytest.fixture(scope="module")
-def smallest_cases(kernel_device):
+def cases_by_size(kernel_device):
     def programs(launches):
         return sum(torch.Size(getattr(launch, "grid", ())).numel() for launch in launches)
 
     bound = [(case.launches(kernel_device), case) for case in CASES.values() if not case.gpu_only]
-    largest_first = sorted(bound, key=lambda pair: -programs(pair[0]))
-    return {launch.name: case for launches, case in largest_first for launch in launches}
+    bound.sort(key=lambda pair: programs(pair[0]))
+    return [(case, {launch.name for launch in launches}) for launches, case in bound]
 
 
 def test_doubling_the_other_kernels_changes_nothing(kernel_device):
-    verdicts = {kernel: outcome.passed for kernel, outcome in mutate(CASES["gemv Q4_0"], kernel_device)}
-    assert verdicts == {None: True, "elementwise": False, "packed_gemv": False}
+    """`rescale_tokens` is launched too, and has nothing to do."""
+    verdicts = {kernel: outcome.passed for kernel, outcome in mutate(CASES["blas Q4_0"], kernel_device)}
+    assert verdicts == {None: True, "elementwise": False, "unpack_rows": False, "blas": False}
 
 
-def test_an_unwritten_output_fails(kernel_device, monkeypatch):
+@pytest.mark.parametrize("name", ["norm, 1", "ops.fwht, fp32"])
+def test_an_unwritten_output_fails(name, kernel_device, monkeypatch):
     from ringlet.ops.kernel import KernelLaunch
 
+    assert attempt(CASES[name], kernel_device).passed  # and leaves its answer in freed memory
     monkeypatch.setattr(KernelLaunch, "__call__", lambda launch: None)
-    assert not attempt(replace(CASES["norm, 1"], tolerance=1e9), kernel_device).passed
+    assert not attempt(replace(CASES[name], tolerance=1e9), kernel_device).passed

@@ -35,8 +35,28 @@ def withheld_launches() -> Iterator[list[Any]]:
         yield withheld
 
 
-def run_doubled(launch: Any, run: Callable[[], None]) -> None:
-    """A launch's output is whatever it changes: its floats or, if it writes none, its integers."""
+@contextmanager
+def poisoning() -> Iterator[None]:
+    """New outputs and scratch have every bit set, which is NaN in any float type.
+
+    Memory that an allocator reuses may otherwise hold the right answer already, from the run before.
+    """
+    new_empty = Tensor.new_empty
+
+    def new_poisoned(*args: Any, **options: Any) -> Tensor:
+        x = new_empty(*args, **options)
+        x.view(-1).view(torch.uint8).fill_(0xFF)
+        return x
+
+    with patch.object(Tensor, "new_empty", new_poisoned):
+        yield
+
+
+def run_doubled(launch: Any, run: Callable[[], None]) -> bool:
+    """A launch's output is whatever it changes: its floats or, if it writes none, its integers.
+
+    Returns whether it had any.
+    """
     arguments = list(_tensors(launch.args))
     before = [x.clone() for x in arguments]
     run()
@@ -46,6 +66,7 @@ def run_doubled(launch: Any, run: Callable[[], None]) -> None:
     # All are read before any is written, since two arguments may be the same memory.
     for x, doubled in [(x, torch.where(changed, 2 * x, x)) for x, changed in floats or outputs]:
         x.copy_(doubled)
+    return bool(outputs)
 
 
 def _tensors(argument: object) -> Iterator[Tensor]:

@@ -87,5 +87,5 @@ def bind(
     buffers = chunked.solved_buffers(rows, value_heads, key_dim, value_dim)
     solved = Solved(*(v.new_empty(size, dtype=dtype) for size, dtype in buffers))
     states = States(before, after, tl.constexpr(value_dim), tl.constexpr(1))
-    units = torch.empty_like(solved.g)
+    units = solved.g.new_empty(solved.g.shape)
     return [rounding, *chunked.bind(device, heads, spans, solved, states, out, scale, units)]
