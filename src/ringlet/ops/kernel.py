@@ -21,7 +21,10 @@ class KernelLaunch:
         self, kernel: Any, grid: tuple[int, ...], device: Device, *args: Any, **options: Any
     ) -> None:
         self.kernel, self.grid, self.args = kernel, grid, args
-        self.options = options | ({"launch_pdl": True} if device.overlaps_launches else {})
+        # Triton 3.9 warns unless told whether to fuse a multiply and an add, and later ones will not.
+        self.options = {"enable_fp_fusion": True, **options}
+        if device.overlaps_launches:
+            self.options["launch_pdl"] = True
 
     @property
     def name(self) -> str:
