@@ -7,6 +7,9 @@ from torch.nn.functional import normalize
 
 from ringlet import ops
 from ringlet.check.inputs import delta_inputs, normal
+from ringlet.check.watch import withheld_launches
+from ringlet.device import standing_in
+from ringlet.targets import TARGETS
 from tests.support.library import TOLERANCES, error, every_dtype, exact, recurrence
 
 
@@ -29,6 +32,14 @@ def test_a_batch_with_grouped_heads(dtype, place):
 def test_head_sizes(key_dim, value_dim, place):
     inputs, state = delta_inputs(1, 66, 1, 1, key_dim, value_dim), normal(1, 1, key_dim, value_dim, seed=9)
     check(place, inputs, initial_state=state, use_qk_l2norm_in_kernel=True)
+
+
+@pytest.mark.parametrize("dim, served", [(128, True), (256, False)])
+def test_turing_launches_only_what_fits_its_shared_memory(dim, served, kernel_device):
+    inputs = [x.to(kernel_device.place) for x in delta_inputs(1, 2, 1, 1, dim, dim)]
+    with standing_in(kernel_device.imitating(TARGETS["sm_75"])), withheld_launches() as launches:
+        ops.gated_delta_rule(*inputs)
+    assert bool(launches) == served
 
 
 def test_keys_as_given_and_a_scale(place):

@@ -76,7 +76,9 @@ def _gated_delta_rule(
     if bounds is not None and not device.is_gpu:
         _check_bounds(bounds.tolist(), q.shape[1])
     arguments = q, k, v, g, beta, before, bounds, scale, normalize
-    fits, limit = max(q.shape[3], v.shape[3]) <= LARGEST_DIM, f"the delta rule's heads end at {LARGEST_DIM}"
+    # Without matrix cores a chunk's q and k wait in shared memory as fp32, and heads of 128 fill it.
+    largest = LARGEST_DIM if device.target.matrix_instruction else LARGEST_DIM // 2
+    fits, limit = max(q.shape[3], v.shape[3]) <= largest, f"the delta rule's heads end at {largest}"
     shape = _state_shape(q, v, bounds)
     if v.numel() == 0 or shape[0] == 0:
         out, after = v.new_zeros(v.shape), _starting_state(q, before, shape)
