@@ -26,3 +26,9 @@ def kernel_device():
     pytest.importorskip("triton")
     with interpreting() as device:
         yield device
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A GPU that PyTorch cannot see would otherwise pass for one that was tested."""
+    where = torch.cuda.get_device_name() if torch.cuda.is_available() else "Triton's interpreter"
+    terminalreporter.write_line(f"Device of the Triton kernels: {where}")
