@@ -13,5 +13,12 @@ class InputError(RingletError, ValueError):
     """A prompt, message or option cannot be used."""
 
 
+class ContextError(InputError):
+    """A prompt is too long. The server words this as each API does, for agents act on it."""
+
+    tokens: int
+    context: int
+
+
 class DeviceError(RingletError):
     """The device is unusable, or has too little memory."""

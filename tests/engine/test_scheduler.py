@@ -1,41 +1,12 @@
-"""The scheduler against a pretend device, whose next token is a hash of all that its caches hold."""
+"""The scheduler against a pretend device."""
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ringlet.engine import Request, Sampling
 from ringlet.engine.scheduler import Scheduler
-from ringlet.ops.batch import MAX_PREFILLS, PAGE
-
-END = 0
-
-
-def next_token(tokens):
-    return hash(tuple(tokens)) % 50
-
-
-def alone(prompt, max_tokens):
-    reply = []
-    while len(reply) < max_tokens and (token := next_token(prompt + reply)) != END:
-        reply.append(token)
-    return reply
-
-
-class PretendDevice:
-    def __init__(self):
-        self.cells, self.states, self.latest = {}, {}, {}
-
-    def run(self, step):
-        seen = {}
-        for chunk in step.decodes + step.prefills:
-            tokens = [self.latest[-1 - token] if token < 0 else token for token in chunk.tokens]
-            cells = [(chunk.pages[at // PAGE], at % PAGE) for at in range(chunk.past + len(tokens))]
-            self.cells.update(zip(cells[chunk.past :], tokens, strict=True))
-            self.states[chunk.write_slot] = (self.states[chunk.read_slot] if chunk.past else []) + tokens
-            seen[chunk.write_slot] = [self.cells[cell] for cell in cells]
-            assert seen[chunk.write_slot] == self.states[chunk.write_slot]
-        self.latest |= {draw.slot: next_token(seen[draw.slot]) for draw in step.draws.values()}
-        return {request: self.latest[draw.slot] for request, draw in step.draws.items()}
+from ringlet.ops.batch import MAX_PREFILLS
+from tests.support.pretend import END, PretendDevice, alone
 
 
 @given(
@@ -65,7 +36,8 @@ def test_each_request_gets_its_own_text_and_returns_all_memory(jobs, pages, slot
         if all(request.finish_reason for request in requests):
             break
     assert [r.tokens for r in requests] == [alone(p, job[1]) for p, job in zip(prompts, jobs, strict=True)]
-    assert (sorted(scheduler.free_pages), sorted(scheduler.free_slots)) == ([*range(pages)], [*range(slots)])
+    assert sorted(scheduler.cache.pages.free) == [*range(pages)]
+    assert sorted(scheduler.cache.free_slots) == [*range(slots)]
 
 
 def test_a_long_prompt_does_not_hold_up_a_decode():

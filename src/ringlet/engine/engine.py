@@ -1,32 +1,54 @@
 """The loop that joins the scheduler to the device."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringlet.device import Device
+from ringlet.device import CPU, Device
+from ringlet.engine.constraint import Constraint
 from ringlet.engine.placement import Placement
+from ringlet.engine.prefixes import MOST_PREFIXES
 from ringlet.engine.request import Request
-from ringlet.engine.runner import Runner
+from ringlet.engine.runner import Runner, Trunk
 from ringlet.engine.sampling import Sampling
-from ringlet.engine.scheduler import Scheduler
-from ringlet.errors import InputError
+from ringlet.engine.scheduler import Scheduler, Step
+from ringlet.engine.scores import Score
+from ringlet.errors import ContextError, InputError
 from ringlet.ops.batch import Chunk, count_pages
+from ringlet.progress import progress
 from ringlet.weights import WeightFile
 
 LOGIT_ROWS = 128  # divides every size of step
+MOST_CACHE_BYTES = 8 << 30  # for states on the host, unless a quarter of its free memory is less
 
 
 class Queued(NamedTuple):
     requests: list[Request]
     read: Callable[[], list[int]]
+    scored: Sequence[Request] = ()
+    read_scores: Callable[[], list[Score]] = list
+
+
+class Occupancy(NamedTuple):
+    requests_running: int
+    requests_waiting: int
+    pages: int
+    pages_in_use: int  # by running requests; cached prefixes give way
+    pages_free: int
+    slots: int
+    slots_free: int
+    prefixes: int
 
 
 class Engine:
-    """Not for two threads at once. `drawable` says which ids may be drawn; those past its end never are."""
+    """Not for two threads at once. `drawable` says which ids may be drawn; those past its end never are.
+
+    `step_tokens` caps the prompt tokens in a step, and `cache_bytes` the checkpoints in the host's memory.
+    """
 
     def __init__(
         self,
@@ -36,18 +58,31 @@ class Engine:
         context: int | None = None,
         gpu_layers: int | None = None,
         drawable: Sequence[bool] | None = None,
+        sequences: int | None = None,
+        step_tokens: int | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
-        placement = Placement(file, device, context=context, gpu_layers=gpu_layers)
+        placement = Placement(file, device, context=context, sequences=sequences, gpu_layers=gpu_layers)
         plan, budget = placement.plan, placement.budget()
+        if step_tokens:
+            rounded = max(1 << step_tokens.bit_length() - 1, LOGIT_ROWS)
+            budget = replace(budget, prefill_tokens=min(budget.prefill_tokens, rounded))
         placement.announce(budget)
         with plan.device.in_use():
             self.runner = Runner(plan, budget, drawable)
         self.context, self.vocabulary, self._device = budget.context, plan.vocabulary, plan.device
         self.hardware, self.gpu_layers = plan.hardware, plan.gpu_layers
         self._runs_ahead = all(stage.device.kernels == "triton" for stage in plan.stages)
+        if cache_bytes is None:
+            cache_bytes = min(MOST_CACHE_BYTES, CPU.free_memory() // 4)
+        state_bytes = sum(workspace.host_state_bytes() for workspace in self.runner.workspaces)
         self._scheduler = Scheduler(
-            pages=budget.pages, slots=budget.slots, prefill_tokens=budget.prefill_tokens
+            pages=budget.pages,
+            slots=budget.slots,
+            prefill_tokens=budget.prefill_tokens,
+            host_states=min(cache_bytes // state_bytes, MOST_PREFIXES) if state_bytes else None,
         )
+        self._watched: set[Request] = set()  # those with a constraint or scores
         self._queued: Queued | None = None
 
     @property
@@ -58,6 +93,21 @@ class Engine:
     def compile_seconds(self) -> float:
         return self.runner.compile_seconds
 
+    def occupancy(self) -> Occupancy:
+        scheduler, cache, budget = self._scheduler, self._scheduler.cache, self.runner.budget
+        return Occupancy(
+            len(scheduler.running), len(scheduler.waiting),
+            budget.pages, budget.pages - cache.pages.unused, len(cache.pages.free),
+            budget.slots, len(cache.free_slots), len(cache.prefixes),
+        )  # fmt: skip
+
+    def warm_up(self) -> None:
+        with progress("Warming up", 1) as advance:
+            self.runner.bind_all(advance)
+
+    def forget_prefixes(self) -> None:
+        self._scheduler.cache.clear()
+
     def submit(
         self,
         prompt: Sequence[int],
@@ -65,14 +115,24 @@ class Engine:
         *,
         max_tokens: int | None = None,
         end_tokens: Collection[int] = (),
+        boundaries: Sequence[int] | None = None,
+        constraint: Constraint | None = None,
+        scores: bool = False,
+        prompt_scores: bool = False,
     ) -> Request:
+        """With `boundaries`, the ends of the prompt's messages if it has any, it uses the prefix cache."""
         self._check(prompt, room=self.context - 1)
         if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 0):
             raise InputError(f"max_tokens cannot be {max_tokens!r}; give a whole number, 0 or more.")
         room = self.context - len(prompt)
-        request = Request(prompt, sampling, room if max_tokens is None else min(max_tokens, room), end_tokens)
+        limit = room if max_tokens is None else min(max_tokens, room)
+        request = Request(prompt, sampling, limit, end_tokens, None if prompt_scores else boundaries)
+        request.constraint = constraint
+        request.scores, request.prompt_scores = [] if scores else None, [] if prompt_scores else None
         if not request.finish_reason:
             self._scheduler.waiting.append(request)
+            if constraint or scores or prompt_scores:
+                self._watched.add(request)
         return request
 
     def step(self) -> list[Request]:
@@ -82,11 +142,12 @@ class Engine:
         A stage on the CPU must have those tokens first, and running ahead would only hold them back.
         """
         try:
+            advanced: list[Request] = []
             with self._device.in_use():
-                queued = self._queue_step()
+                queued = self._queue_step(advanced)
             if self._runs_ahead:
                 queued, self._queued = self._queued, queued
-            return self._collect(queued) if queued else []
+            return advanced + self._collect(queued) if queued else advanced
         except BaseException:
             # A step cut short leaves the caches unknown. Every sequence starts over from its tokens.
             self._queued = None
@@ -95,6 +156,7 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         request.finish_reason = request.finish_reason or "cancelled"
+        self._watched.discard(request)
         self._scheduler.remove(request)
 
     def logits(self, ids: Sequence[int]) -> Tensor:
@@ -107,7 +169,7 @@ class Engine:
     def logit_slices(self, ids: Sequence[int], first: int = 0) -> Iterator[Tensor]:
         """The rows of `logits` from `first` on, cut at multiples of LOGIT_ROWS. Take no step meanwhile."""
         self._check(ids, room=self.context)
-        self._scheduler.preempt_all()
+        self._scheduler.vacate()
         step = self.runner.budget.prefill_tokens
         for past in range(0, len(ids), step):
             chunk = Chunk(ids[past : past + step], past, range(count_pages(len(ids))), 0, 0)
@@ -127,34 +189,76 @@ class Engine:
         self.__dict__.pop("runner", None)
         torch.cuda.empty_cache()
 
-    def _queue_step(self) -> Queued | None:
+    def _queue_step(self, advanced: list[Request]) -> Queued | None:
         if not (step := self._scheduler.schedule()):
             return None
+        if step.before:
+            self.runner.copy(step.before)
         trunk = self.runner.forward(step.decodes, step.prefills)
+        if step.after:
+            self.runner.copy(step.after)
+        if self._watched:
+            return self._draw_watched(step, trunk, advanced)
         return (
             Queued(list(step.draws), self.runner.draw(trunk, list(step.draws.values())))
             if step.draws
             else None
         )
 
+    def _draw_watched(self, step: Step, trunk: Trunk, advanced: list[Request]) -> Queued | None:
+        """A mask needs the last token. The host waits for that while the device runs the forward pass."""
+        for request in self._watched:
+            self._score_prompt(request, trunk)
+        if not step.draws:
+            return None
+        if self._queued and any(request.constraint for request in step.draws):
+            earlier, self._queued = self._queued, None
+            advanced += self._collect(earlier)
+        requests = list(step.draws)
+        masks = {
+            row: mask
+            for row, request in enumerate(requests)
+            if request.constraint and not request.finish_reason
+            if (mask := request.constraint.mask()) is not None
+        }
+        scored = [row for row, request in enumerate(requests) if request.scores is not None]
+        read, read_scores = self.runner.draw_watched(trunk, list(step.draws.values()), masks, scored)
+        return Queued(requests, read, [requests[row] for row in scored], read_scores)
+
+    def _score_prompt(self, request: Request, trunk: Trunk) -> None:
+        """Only the rows that are new: a request that was preempted reads its prompt again."""
+        if (scores := request.prompt_scores) is not None:
+            for rows, chunk in trunk.batch.chunks:
+                stop = min(chunk.past + len(chunk.tokens), request.prompt_length - 1)
+                if chunk.write_slot == request.slot and len(scores) < stop:
+                    fresh = [rows.start + at - chunk.past for at in range(len(scores), stop)]
+                    scores += self.runner.score(trunk, fresh, request.known[len(scores) + 1 : stop + 1])
+
     def _collect(self, queued: Queued) -> list[Request]:
-        advanced = []
-        for request, token in zip(queued.requests, queued.read(), strict=True):
+        advanced, tokens = [], queued.read()
+        for request, score in zip(queued.scored, queued.read_scores(), strict=True):
+            if request.scores is not None and not request.finish_reason:
+                request.scores.append(score)
+        for request, token in zip(queued.requests, tokens, strict=True):
             if not request.finish_reason:
                 request.accept(token)
                 advanced.append(request)
                 if request.finish_reason:
-                    self._scheduler.remove(request)
+                    self.cancel(request)
+                elif request.constraint:
+                    request.constraint.accept(token)
         return advanced
 
     def _check(self, ids: Sequence[int], *, room: int) -> None:
         if not len(ids):
             raise InputError("The prompt is empty; give it at least one token.")
         if len(ids) > room:
-            raise InputError(
+            error = ContextError(
                 f"The prompt has {len(ids)} tokens, and the context of {self.context} has room for {room}; "
                 "shorten it, or ask for a larger context (-c)."
             )
+            error.tokens, error.context = len(ids), self.context
+            raise error
         for token in ids:
-            if not (isinstance(token, Integral) and 0 <= token < self.vocabulary):
+            if not (isinstance(token, (int, Integral)) and 0 <= token < self.vocabulary):
                 raise InputError(f"There is no token {token!r}; ids run from 0 to {self.vocabulary - 1}.")

@@ -5,7 +5,9 @@ import secrets
 from collections.abc import Collection, Sequence
 from typing import Literal
 
+from ringlet.engine.constraint import Constraint
 from ringlet.engine.sampling import Sampling
+from ringlet.engine.scores import Score
 from ringlet.ops.batch import Chunk, latest_of
 from ringlet.ops.sample import Draw
 
@@ -14,14 +16,27 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 class Request:
     def __init__(
-        self, prompt: Sequence[int], sampling: Sampling, max_tokens: int, end_tokens: Collection[int]
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        max_tokens: int,
+        end_tokens: Collection[int],
+        boundaries: Sequence[int] | None = None,
     ) -> None:
+        self.boundaries = boundaries  # where the prompt's messages end; None keeps it out of the cache
+        self.constraint: Constraint | None = None
+        self.scores: list[Score] | None = None  # of `tokens` and the end token, if wanted
+        self.prompt_scores: list[Score] | None = None  # of the prompt from its second token, if wanted
+        self.prompt_length = len(prompt)
         self.sampling, self.max_tokens, self.end_tokens = sampling, max_tokens, end_tokens
         self.tokens: list[int] = []  # generated, without the end token
         self.finish_reason: FinishReason | None = None if max_tokens else "length"
         self.known = list(prompt)  # the prompt, then `tokens`
+        self.ending: list[int] = []  # the end token, which a device that runs ahead has read too
         self.unread = 0  # tokens that the device has been asked to draw, and the host has not read
         self.cached = 0  # tokens in the device's caches
+        self.reused: int | None = None  # tokens that the prefix cache served, once it is admitted
+        self.stops: list[int] = []  # where its prefill leaves checkpoints, last first
         self.slot = -1
         self.pages: list[int] = []
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
@@ -53,7 +68,7 @@ class Request:
     def accept(self, token: int) -> None:
         self.unread -= 1
         if token in self.end_tokens:
-            self.finish_reason = "stop"
+            self.finish_reason, self.ending = "stop", [token]
             return
         self.known.append(token)
         self.tokens.append(token)

@@ -1,16 +1,20 @@
 """The devices' side of the engine: a recorded segment for each stage and each shape of step."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ringlet.device import Device
 from ringlet.engine.budget import Budget
 from ringlet.engine.plan import Plan, bucket_for, most_head_rows, round_up
+from ringlet.engine.prefixes import Copy
+from ringlet.engine.scores import Score, queue_scores
 from ringlet.engine.workspace import Workspace
 from ringlet.graph.ir import Node
 from ringlet.graph.segment import Segment
@@ -49,6 +53,7 @@ class Runner:
         )
         self._drawable = torch.zeros(plan.vocabulary, dtype=torch.int8, device=place)
         self._drawable[: len(allowed)] = allowed
+        self._banned = torch.zeros(plan.vocabulary, dtype=torch.bool, device=place)
         self._trunks: dict[Bucket, list[Trunk]] = {}
         self._heads: dict[int, Head] = {}
 
@@ -73,12 +78,65 @@ class Runner:
             some = rows[first : first + step]
             out[first : first + step] = self._run_head(trunk, some).sampler.logits[: len(some)]
 
+    def copy(self, copies: Sequence[Copy]) -> None:
+        for copy in copies:
+            for workspace in self.workspaces if copy.source != copy.target else ():
+                with workspace.device.in_use():
+                    workspace.copy(copy)
+
+    def score(self, trunk: Trunk, rows: Sequence[int], tokens: Sequence[int]) -> list[Score]:
+        """Of each token after its row. The host waits for them."""
+        step, scores = most_head_rows(self.budget.slots), list[Score]()
+        for first in range(0, len(rows), step):
+            some = torch.tensor(tokens[first : first + step], device=self.device.place)
+            logits = self._run_head(trunk, rows[first : first + step]).sampler.logits[: len(some)]
+            read = queue_scores(logits.log_softmax(1), some)
+            self.device.synchronize()
+            scores += read()
+        return scores
+
     def draw(self, trunk: Trunk, draws: Sequence[Draw]) -> Callable[[], list[int]]:
         """Queues a draw after the last token of each slot's chunk. Calling the result waits for them."""
+        return self._sample(self._head_for(trunk, draws), draws)
+
+    def draw_watched(
+        self, trunk: Trunk, draws: Sequence[Draw], masks: Mapping[int, NDArray[np.bool_]], scored: list[int]
+    ) -> tuple[Callable[[], list[int]], Callable[[], list[Score]]]:
+        """Like `draw`. `masks` and `scored` go by places in `draws`. Read the tokens before the scores."""
+        head = self._head_for(trunk, draws)
+        logits = head.sampler.logits
+        logprobs = torch.stack([logits[row] for row in scored]).log_softmax(1) if scored else None
+        for row, allowed in masks.items():
+            banned = np.ones(logits.shape[1], np.bool_)
+            banned[: len(allowed)] = ~allowed[: len(banned)]
+            self.device.upload(torch.from_numpy(banned), self._banned)
+            logits[row].masked_fill_(self._banned, -torch.inf)
+        read = self._sample(head, draws)
+        if logprobs is None:
+            return read, list
+        scores = queue_scores(logprobs, torch.stack([self._latest[draws[row].slot] for row in scored]))
+        return self._read_later(draws), scores
+
+    def bind_all(self, advance: Callable[[float], None]) -> None:
+        """Compiles and records every shape of step, so that no request waits for that."""
+        slots, tokens = self.budget.slots, self.budget.prefill_tokens
+        buckets = {bucket_for(d, p) for d in _sizes_up_to(slots) for p in _sizes_up_to(tokens) if d or p}
+        for bucket in sorted(buckets, reverse=True):
+            self.trunks(bucket)
+            advance(1 / len(buckets))
+        for rows in _sizes_up_to(most_head_rows(slots))[1:]:
+            self.head(rows)
+
+    def _head_for(self, trunk: Trunk, draws: Sequence[Draw]) -> Head:
         last_rows = {chunk.write_slot: rows.stop - 1 for rows, chunk in trunk.batch.chunks}
-        head = self._run_head(trunk, [last_rows[draw.slot] for draw in draws])
+        return self._run_head(trunk, [last_rows[draw.slot] for draw in draws])
+
+    def _sample(self, head: Head, draws: Sequence[Draw]) -> Callable[[], list[int]]:
         head.sampler.load(draws)
         head.sampling.run()
+        return self._read_later(draws)
+
+    def _read_later(self, draws: Sequence[Draw]) -> Callable[[], list[int]]:
         latest = self._latest.to("cpu", non_blocking=True, copy=True)
         arrival = torch.cuda.current_stream(self.device.place).record_event() if self.device.is_gpu else None
 
@@ -125,6 +183,10 @@ class Runner:
         with device.in_use():
             yield
         self.compile_seconds += time.perf_counter() - start
+
+
+def _sizes_up_to(count: int) -> list[int]:
+    return [0, *(1 << power for power in range(round_up(count).bit_length()))]
 
 
 def _hand_over(source: Tensor, out: Tensor, device: Device) -> None:

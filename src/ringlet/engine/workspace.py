@@ -1,9 +1,11 @@
 """One stage's memory on its device: weights, caches and arenas."""
 
 import torch
+from torch import Tensor
 
 from ringlet.engine.budget import Budget
-from ringlet.engine.plan import Stage
+from ringlet.engine.plan import Stage, round_up
+from ringlet.engine.prefixes import Copy
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.segment import Bound, bind
@@ -26,6 +28,7 @@ class Workspace:
     def __init__(self, stage: Stage, budget: Budget) -> None:
         self.stage, self.device, self._store = stage, stage.device, Store(stage.device)
         self._max_pages, place = count_pages(budget.context), stage.device.place
+        self._host_states: dict[int, list[Tensor]] = {}
         with self.device.in_use():
             load_weights(stage, self._store)
             # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
@@ -45,6 +48,28 @@ class Workspace:
             sizes = stage.arena_sizes(budget.slots, budget.prefill_tokens)
             self._arenas = {graph: torch.empty(size, device=place) for graph, size in sizes.items()}
             self.latest = torch.zeros(budget.slots, dtype=torch.int32, device=place)
+
+    def copy(self, copy: Copy) -> None:
+        """In the order of the device's stream, so the host does not wait."""
+        sources, targets = (self._entry(copy.paged, index) for index in (copy.source, copy.target))
+        for source, target in zip(sources, targets, strict=True):
+            target.copy_(source, non_blocking=True)
+
+    def host_state_bytes(self) -> int:
+        """PyTorch rounds each piece of pinned memory up to a power of two."""
+        return sum(round_up(t.nbytes) if self.device.is_gpu else t.nbytes for t in self._entry(False, 0))
+
+    def _entry(self, paged: bool, index: int) -> list[Tensor]:
+        """A page or a state. Places past the slots are the host's, each allocated when first used."""
+        if paged or index < len(self.latest):
+            kinds = self.stage.caches
+            return [t[index] for op, pools in self.caches.items() if kinds[op].paged == paged for t in pools]
+        if index not in self._host_states:
+            self._host_states[index] = [
+                torch.empty(t.shape, dtype=t.dtype, pin_memory=self.device.is_gpu)
+                for t in self._entry(False, 0)
+            ]
+        return self._host_states[index]
 
     def bind(self, graph: Graph, bucket: Bucket) -> tuple[Context, Bound]:
         batch = Batch(bucket, self.device, max_pages=self._max_pages, latest=self.latest)

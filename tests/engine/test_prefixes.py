@@ -1,0 +1,175 @@
+"""The prefix cache: its bookkeeping against a pretend device, then whole models against cold runs."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ringlet.device import pick_device
+from ringlet.engine import Engine, Request, Sampling
+from ringlet.engine.prefixes import LEAST_GAP, TAIL
+from ringlet.engine.scheduler import Scheduler
+from ringlet.ops.batch import PAGE
+from ringlet.weights import WeightFile
+from tests.support.model_files import PROMPT, Converted
+from tests.support.pretend import END, PretendDevice, alone
+
+
+class Rig:
+    """Reads each token one step late, as on a GPU."""
+
+    def __init__(self, host_states, pages=200, slots=4, prefill_tokens=100):
+        self.scheduler = Scheduler(
+            pages=pages, slots=slots, prefill_tokens=prefill_tokens, host_states=host_states
+        )
+        self.device, self._unread = PretendDevice(recurrent=host_states is not None), {}
+
+    def submit(self, messages, max_tokens=4):
+        ends = [sum(map(len, messages[: i + 1])) for i in range(len(messages))]
+        prompt = [token for message in messages for token in message] + [99, 98]
+        self.scheduler.waiting.append(request := Request(prompt, Sampling(), max_tokens, {END}, ends))
+        return request
+
+    def step(self):
+        step = self.scheduler.schedule()
+        drawn, self._unread = self._unread, self.device.run(step) if step else {}
+        for request, token in drawn.items():
+            if not request.finish_reason:
+                request.accept(token)
+                if request.finish_reason:
+                    self.scheduler.remove(request)
+
+    def cancel(self, request):
+        request.finish_reason = request.finish_reason or "cancelled"
+        self.scheduler.remove(request)
+
+    def ask(self, messages):
+        request = self.submit(messages)
+        while not request.finish_reason:
+            self.step()
+        assert request.tokens == alone(request.known[: request.prompt_length], 4)
+        return request
+
+
+@settings(max_examples=80)
+@given(
+    seed=st.integers(0, 10**6),
+    pages=st.integers(6, 30),
+    slots=st.integers(1, 5),
+    host_states=st.sampled_from([None, 0, 1, 5]),
+)
+def test_overlapping_chats_get_their_own_text_and_return_all_memory(seed, pages, slots, host_states):
+    chance, rig, chats = random.Random(seed), Rig(host_states, pages, slots), {}
+    for _ in range(20):
+        earlier = chance.choice([None, *chats])
+        messages = [*chats[earlier], [99, 98, *earlier.tokens, *earlier.ending]] if earlier else []
+        messages = messages[: chance.randint(0, 4)]
+        messages.append([chance.randint(1, 2)] * chance.choice([1, 33, 62, 64, 90]))
+        if sum(map(len, messages)) + 2 + 40 <= pages * PAGE:
+            chats[rig.submit(messages, chance.randint(1, 40))] = messages
+        for _ in range(chance.randint(0, 8)):
+            rig.step()
+        if chance.random() < 0.2:
+            rig.cancel(chance.choice([*chats]))
+    for _ in range(2000):
+        if rig.scheduler.running or rig.scheduler.waiting:
+            rig.step()
+    for request in chats:
+        expected = alone(request.known[: request.prompt_length], request.max_tokens)
+        assert (
+            request.tokens
+            == expected[: len(request.tokens) if request.finish_reason == "cancelled" else None]
+        )
+    cache = rig.scheduler.cache
+    assert cache.pages.unused == pages
+    cache.clear()
+    assert sorted(cache.pages.free) == [*range(pages)]
+    assert sorted(cache.free_slots + cache.free_host_places) == [*range(slots + (host_states or 0))]
+
+
+SYSTEM, FIRST, SECOND = [1] * 300, [2] * 70, [3] * 70
+
+
+def test_keys_and_values_are_reused_up_to_the_very_token_that_differs():
+    rig = Rig(None)
+    assert rig.ask([SYSTEM, FIRST]).reused == 0
+    assert rig.ask([SYSTEM, FIRST[:9] + SECOND]).reused == 309
+    assert rig.ask([SYSTEM, FIRST]).reused == 371
+
+
+def test_a_running_request_shares_its_prompt():
+    rig = Rig(None, pages=9)  # too few for two copies
+    first = rig.submit([SYSTEM, FIRST], 30)
+    while not first.tokens:
+        rig.step()
+    second = rig.submit([SYSTEM, SECOND])
+    rig.step()
+    assert (second.reused, second.pages[:4]) == (300, first.pages[:4])
+
+
+@pytest.mark.parametrize(("slots", "host_states"), [(8, 0), (1, 8)])
+def test_checkpoints_lie_where_prompts_diverge(slots, host_states):
+    rig = Rig(host_states, slots=slots)
+    rig.ask([SYSTEM, FIRST, SECOND, FIRST])
+    assert rig.ask([SYSTEM, FIRST, SECOND, FIRST]).reused == 510  # a retry
+    assert rig.ask([SYSTEM, FIRST, SECOND, SECOND]).reused == 440  # an edited last message
+    assert rig.ask([SYSTEM, FIRST, [4] * 70, FIRST, FIRST]).reused == 300  # an older one misses once
+    assert rig.ask([SYSTEM, FIRST, [5] * 70]).reused == 370
+
+
+def test_a_changed_last_line_does_not_cost_a_long_message():
+    rig = Rig(4)
+    rig.ask([SYSTEM, [2] * 2000])
+    assert rig.ask([SYSTEM, [2] * 1990 + [3] * 10]).reused == 2300 - TAIL
+
+
+@pytest.mark.parametrize("host_states", [None, 0])
+def test_a_cancelled_prefill_is_not_lost(host_states):
+    rig = Rig(host_states, slots=1)
+    request = rig.submit([[1] * 500])
+    rig.step(), rig.step()
+    rig.cancel(request)
+    assert rig.ask([[1] * 500]).reused == 200
+
+
+def test_a_long_chat_thins_its_checkpoints_and_keeps_the_system_prompt():
+    rig, messages = Rig(4), [[1] * 3000]
+    for turn in range(30):
+        messages.append([10 + turn] * 40)
+        assert rig.ask(messages).reused >= (3000 + 40 * turn if turn else 0)
+    assert rig.ask([messages[0], FIRST]).reused == 3000
+
+
+def test_a_side_request_takes_only_the_pages_that_it_needs():
+    rig = Rig(None, pages=10)
+    rig.ask([[1] * 600])
+    rig.ask([[2] * 100])
+    assert rig.ask([[1] * 600]).reused == 8 * PAGE
+
+
+@pytest.mark.parametrize(("name", "sequences"), [("llama", 2), ("qwen35", 4), ("qwen35", 1)])
+def test_a_resumed_model_scores_as_a_cold_one(tmp_path, name, sequences):
+    """With one slot, every checkpoint goes through the host."""
+    engine = Engine(
+        WeightFile(Converted(name).write(tmp_path)), pick_device(), context=512, sequences=sequences
+    )
+
+    def answer(prompt, boundaries):
+        request = engine.submit(
+            prompt, Sampling(temperature=0), max_tokens=3, boundaries=boundaries, scores=True
+        )
+        while engine.busy:
+            engine.step()
+        return request
+
+    edited = PROMPT[:70] + PROMPT[:LEAST_GAP]
+    answer(PROMPT, [70])
+    answer(PROMPT[::-1], [70])
+    warm, cold = answer(edited, [70]), answer(edited, None)
+    assert (warm.reused, cold.reused) == (70, 0)
+    ours, expected = (torch.tensor([value for _, value in r.scores[0].likeliest]) for r in (warm, cold))
+    torch.testing.assert_close(ours, expected, atol=0.02, rtol=0)
+    engine.logits(PROMPT[::-1])  # writes over the first pages and the first slot
+    assert answer(edited, [70]).reused == 0

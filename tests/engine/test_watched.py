@@ -1,0 +1,74 @@
+"""Constraints and log-probabilities, with the host reading tokens at once or, as on a GPU, one step late."""
+
+import numpy as np
+import pytest
+import torch
+
+from ringlet.device import pick_device
+from ringlet.engine import Engine, Sampling
+from ringlet.weights import WeightFile
+from tests.support.model_files import PROMPT, Converted
+
+GREEDY = Sampling(temperature=0)
+
+
+class Counting:
+    """Allows only the id after the last one."""
+
+    def __init__(self):
+        self.last = 9
+
+    def mask(self):
+        return np.arange(100) == self.last + 1
+
+    def accept(self, token):
+        self.last = token
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return WeightFile(Converted("qwen35").write(tmp_path_factory.mktemp("watched")))
+
+
+@pytest.fixture(params=[False, True], ids=["in step", "ahead"])
+def engine(request, file):
+    engine = Engine(file, pick_device(), context=256, sequences=3, step_tokens=128)
+    engine._runs_ahead = request.param
+    return engine
+
+
+def finish(engine):
+    while engine.busy:
+        engine.step()
+
+
+def test_a_mask_follows_each_token_and_binds_only_its_own_request(engine):
+    alone = engine.submit(PROMPT[:20], GREEDY, max_tokens=8)
+    finish(engine)
+    free = engine.submit(PROMPT[:20], GREEDY, max_tokens=8)
+    bound = engine.submit(PROMPT[:9], Sampling(seed=0), end_tokens={14}, constraint=Counting())
+    finish(engine)
+    assert (bound.tokens, bound.finish_reason, free.tokens) == ([10, 11, 12, 13], "stop", alone.tokens)
+
+
+def test_scores_are_the_log_softmax_of_the_logits(engine):
+    engine.submit(PROMPT[:9], GREEDY, max_tokens=9)
+    wishes = {"constraint": Counting(), "scores": True, "prompt_scores": True}
+    request = engine.submit(PROMPT * 2, GREEDY, max_tokens=3, **wishes)
+    finish(engine)
+    scores, ids = request.prompt_scores + request.scores, request.known
+    expected = engine.logits(ids[:-1]).log_softmax(1)
+    ours = torch.tensor([[score.logprob, score.likeliest[0][1]] for score in scores])
+    theirs = torch.stack([expected[range(len(expected)), ids[1:]], expected.amax(1)], 1)
+    torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0)
+
+
+def test_nothing_is_bound_after_warming_up(file):
+    engine = Engine(file, pick_device(), context=256, sequences=3, step_tokens=128)
+    engine.warm_up()
+    before = engine.compile_seconds
+    for length in (1, 2, 17, 70, 5, 40):
+        engine.submit(PROMPT[:length], GREEDY, max_tokens=4, prompt_scores=True)
+        engine.step()
+    finish(engine)
+    assert engine.compile_seconds == before
