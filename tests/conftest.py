@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from ringlet.check.interpreter import interpreting
 from ringlet.device import pick_device
+from ringlet.settings import Settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -16,6 +17,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cpu_device():
+    """With more threads than tasks divide among evenly."""
+    return pick_device("cpu", Settings(threads=3))
 
 
 @pytest.fixture(scope="session")

@@ -19,8 +19,6 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-import torch
-
 from benchmarks.compare import suites
 from benchmarks.compare.files import make_file
 from benchmarks.compare.ours import Setup, measure_ours, outcome_of
@@ -31,6 +29,7 @@ from benchmarks.compare.suites import Row
 from ringlet.bench.peer import Peer
 from ringlet.device import Device, pick_device
 from ringlet.errors import InputError, RingletError
+from ringlet.host import count_cores
 from ringlet.progress import note
 from ringlet.settings import Settings
 
@@ -145,7 +144,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     cli.add_argument("--only", choices=["ringlet", "peer"], help="keep the other side's figures as they are")
     cli.add_argument("--out", type=Path, metavar="FILE.json", help="default: FOLDER/SUITE.json")
     cli.add_argument("-r", "--repetitions", type=_positive, default=3, metavar="N")
-    cli.add_argument("-t", "--threads", type=_positive, default=torch.get_num_threads(), metavar="N")
+    cli.add_argument("-t", "--threads", type=_positive, default=count_cores(), metavar="N")
     cli.add_argument(
         "--patience", type=_positive, default=1800, metavar="SECONDS", help="for one of our rows"
     )

@@ -13,9 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-import psutil
 import torch
 
+from ringlet import host
 from ringlet.errors import DeviceError
 from ringlet.progress import note
 from ringlet.settings import Settings, imitated_target, read_settings
@@ -26,8 +26,8 @@ from ringlet.targets import TARGETS, Target, nearest_target
 class Device:
     place: torch.device
     name: str
-    kernels: Literal["reference", "triton"]
-    processors: int = 1  # streaming multiprocessors
+    kernels: Literal["reference", "numba", "triton"]
+    processors: int = 1  # streaming multiprocessors, or threads
     shared_memory: int = 0  # bytes that one program may use
     overlaps_launches: bool = False  # programmatic dependent launch
     target: Target = TARGETS["sm_90"]  # whose choices the Triton kernels take
@@ -49,7 +49,7 @@ class Device:
 
     def free_memory(self) -> int:
         if not self.is_gpu:
-            return min(psutil.virtual_memory().available, _container_memory())
+            return host.free_memory()
         free, total = torch.cuda.mem_get_info(self.place)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
         ours = min(free + torch.cuda.memory_reserved(self.place), allowed)
@@ -75,7 +75,7 @@ class Device:
             torch.cuda.synchronize(self.place)
 
 
-CPU = Device(torch.device("cpu"), "CPU", "reference")
+CPU = Device(torch.device("cpu"), "CPU", "reference")  # the oracle, in plain PyTorch
 
 
 def absent_gpu(target: Target) -> Device:
@@ -86,7 +86,10 @@ def absent_gpu(target: Target) -> Device:
 
 def pick_device(name: str = "auto", settings: Settings | None = None) -> Device:
     """`auto` takes the first GPU. Past an unusable one it says how to fix that, and takes the CPU."""
-    return replace(_find_device(name), settings=settings or read_settings())
+    device, settings = _find_device(name), settings or read_settings()
+    if device is CPU:
+        device = replace(CPU, kernels="numba", processors=settings.threads or host.count_cores())
+    return replace(device, settings=settings)
 
 
 def _find_device(name: str) -> Device:
@@ -113,6 +116,8 @@ def device_of(place: torch.device) -> Device:
     """What serves tensors that lie in `place`."""
     if _stand_ins and _stand_ins[-1].place == place:
         return _stand_ins[-1]
+    if place.type == "cpu":  # with no more threads than PyTorch may take: a DataLoader's worker has one
+        return _host_cpu(min(read_settings().threads or host.count_cores(), torch.get_num_threads()))
     return _checked_gpu(place.index) if place.type == "cuda" else replace(CPU, place=place)
 
 
@@ -124,6 +129,11 @@ def standing_in(device: Device) -> Iterator[None]:
         yield
     finally:
         _stand_ins.pop()
+
+
+@cache
+def _host_cpu(threads: int) -> Device:
+    return pick_device("cpu", read_settings({"threads": threads}))
 
 
 @cache
@@ -175,9 +185,3 @@ def _gpu_obstacle() -> str | None:
         version = sysconfig.get_python_version()
         return f"Triton needs Python's headers; install them (`apt install python{version}-dev`)"
     return None
-
-
-def _container_memory() -> int:
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else "max"
-    return sys.maxsize if text == "max" else int(text) - psutil.Process().memory_info().rss

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -17,11 +18,12 @@ from ringlet.graph.rules import RULES, fuse
 from ringlet.ops.batch import PAGE, Batch, Bucket
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.embed import Embed
+from ringlet.ops.matrix import Matrix
 from ringlet.ops.norm import Norm
 from ringlet.ops.op import Context, Launch, Op, Store
-from ringlet.ops.packed_matmul import Matmul, layout
+from ringlet.ops.packed_matmul import LAYOUTS, Matmul
 from ringlet.ops.sink import Form, Sink
-from ringlet.quant import Packed, WeightType
+from ringlet.quant import Packed
 from ringlet.weights import WeightFile
 
 META = torch.device("meta")
@@ -65,7 +67,7 @@ def list_launches(graph: Graph, bucket: Bucket, device: Device) -> Iterator[tupl
     for node in graph.schedule():
         if isinstance(op := node.op, Op):
             for matrix in op.matrices():
-                store.keep(matrix, partial(_hollow_weights, matrix.type, matrix.rows, matrix.width))
+                store.keep(matrix, partial(_hollow_weights, matrix, device))
             kept = op.cache(device)
             caches = {op: [empty((1, *shape), dtype=kept.dtype) for shape in kept.shapes]} if kept else {}
             inputs, outputs = (
@@ -100,8 +102,9 @@ def _stages(sink: Sink) -> list[str]:
 
 
 @cache
-def _hollow_weights(kind: WeightType, rows: int, width: int) -> layout.Resident:
-    return layout.repack(Packed(kind, torch.empty(rows, kind.nbytes(width), dtype=torch.uint8, device=META)))
+def _hollow_weights(matrix: Matrix, device: Device) -> Any:
+    blocks = torch.empty(matrix.rows, matrix.type.nbytes(matrix.width), dtype=torch.uint8, device=META)
+    return LAYOUTS[device.kernels].repack(Packed(matrix.type, blocks))
 
 
 def _fusions(unfused: Plan, device: Device) -> Iterator[tuple[str, str]]:

@@ -1,10 +1,15 @@
 """Progress and notes on stderr, which leaves stdout to the model's text."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+T = TypeVar("T")
+QUIET_SECONDS = 0.5
 
 
 def note(text: str) -> None:
@@ -25,3 +30,15 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     ) as bar:
         task = bar.add_task(label, total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+def progress_if_slow(label: str, items: Collection[T]) -> Iterator[T]:
+    """Yields the items, and shows progress once the work on them has taken a while."""
+    start, rest = time.perf_counter(), list(items)[::-1]
+    while rest and time.perf_counter() - start < QUIET_SECONDS:
+        yield rest.pop()
+    if rest:
+        with progress(label, len(rest)) as advance:
+            while rest:
+                yield rest.pop()
+                advance(1)

@@ -18,6 +18,7 @@ RULE_NAMES = (
     "sink_into_norm",
 )
 CACHE_TYPE_NAMES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
+MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Settings:
     no_fuse: frozenset[str] = frozenset()
     cache_type_k: str | None = None  # None: the device's own
     cache_type_v: str | None = None
+    threads: int | None = None  # None: a thread for each core
 
 
 class SettingArguments(TypedDict, total=False):
@@ -41,6 +43,7 @@ class SettingArguments(TypedDict, total=False):
     no_fuse: str | Iterable[str] | None
     cache_type_k: str | None
     cache_type_v: str | None
+    threads: int | None
 
 
 class Parser(NamedTuple):
@@ -55,6 +58,12 @@ def _one_of(choices: Mapping[str, object]) -> Parser:
 
 def _positive(value: object) -> int:
     if (number := int(str(value))) < 1:
+        raise ValueError
+    return number
+
+
+def _thread_count(value: object) -> int:
+    if (number := _positive(value)) > MOST_THREADS:
         raise ValueError
     return number
 
@@ -75,6 +84,7 @@ PARSERS = {
     "no_fuse": Parser(_rules, f"all, or some of {', '.join(RULE_NAMES)}"),
     "cache_type_k": _one_of({name: name for name in CACHE_TYPE_NAMES}),
     "cache_type_v": _one_of({name: name for name in CACHE_TYPE_NAMES}),
+    "threads": Parser(_thread_count, f"a whole number from 1 to {MOST_THREADS}"),
 }
 
 

@@ -10,6 +10,7 @@ class Target(NamedTuple):
     matrix_instruction: str | None  # what `tl.dot` becomes; None where it uses no matrix core
     lanes: int = 32
     blas_min_batch: int | None = None  # tokens from which unpacking for cuBLAS beats the packed kernels
+    dp4a_max_batch: int = 1  # tokens up to which dp4a beats the matrix cores
 
     @property
     def capability(self) -> int:

@@ -18,8 +18,8 @@ def test_a_report_names_the_kernels_and_counts_the_cases(ringlet):
     assert done.out.endswith("\n2 passed, 0 failed, 0 skipped\n")
 
 
-def test_the_cpu_is_served_by_pytorch(ringlet):
-    assert re.search(r"ok +sigmoid gate .* PyTorch", ringlet("check", "sigmoid", "--device", "cpu").out)
+def test_the_cpu_is_served_by_its_own_kernels(ringlet):
+    assert re.search(r"ok +sigmoid gate .* formula_rows", ringlet("check", "sigmoid", "--device", "cpu").out)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ print(*(fault for build in compiling._do(job) for fault in build.faults))
         (["--as", "sm_60"], "no target 'sm_60'"),
         (["--targets", "--mutate"], "nothing to mutate"),
         (["--quick"], "--quick shortens --targets"),
-        (["--mutate", "--device", "cpu"], "runs no GPU kernels"),
+        (["--as", "sm_75", "--device", "cpu"], "runs no GPU kernels"),
     ],
 )
 def test_refusals(ringlet, arguments, complaint):

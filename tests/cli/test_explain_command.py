@@ -36,7 +36,10 @@ def test_a_split_is_explained_stage_by_stage(ringlet, path):
         "Memory on the CPU (3 of 4 layers)",
         "Memory on the CPU as sm_90 (1 of 4 layers)",
     ]
-    assert {"3 x GatedDelta PyTorch", "1 x Attention rope_and_append, attend_decode, merge_slices"} < {*said}
+    assert {
+        "3 x GatedDelta open_gates, convolve_heads, delta_strips",
+        "1 x Attention rope_and_append, attend_decode, merge_slices",
+    } < {*said}
 
 
 def test_a_rule_that_is_switched_off(ringlet, path, monkeypatch):
@@ -45,7 +48,7 @@ def test_a_rule_that_is_switched_off(ringlet, path, monkeypatch):
     )
     said = lines(ringlet("explain", path, "--device", "cpu"))
     assert "add_into_norm switched off" in said
-    assert "4 x swiglu -> hadamard 256 + packed operand PyTorch" in said
+    assert "4 x swiglu -> hadamard 256 + packed operand formula_rows" in said
     assert any(line.endswith("add_into_norm is switched off") for line in said)
 
 

@@ -31,16 +31,16 @@ def test_a_plain_file(info, scripted_file):
         "chat template yes",
         "layers 1",
         "trained context 2,048 tokens",
-        "keys and values: 1.05 MB",
+        "keys and values: 0.52 MB",
     } <= set(info(scripted_file))
 
 
 @pytest.mark.parametrize(
     ("options", "cache", "verdict"),
     [
-        (["-c", 64_000], "32.77 MB", "fits"),  # one head of 64, twice, in fp32
+        (["-c", 64_000], "16.38 MB", "fits"),  # one head of 64, twice, in fp16
         (["-c", 64_000, "-ctk", "f16", "-ctv", "q8_0"], "12.54 MB", "fits"),
-        (["-c", 10**12], "512,000.00 GB", "does not fit"),
+        (["-c", 10**12], "256,000.00 GB", "does not fit"),
     ],
 )
 def test_memory_follows_the_context_and_the_cache_types(info, scripted_file, options, cache, verdict):

@@ -89,7 +89,8 @@ def test_a_stopped_reply_ends_quietly(endless_file, stop, status):
         assert process.stdout.read(4) == b"baba"
         stop(process)
         assert process.wait(PATIENCE) == status
-        assert all(line.endswith(b"...") for line in process.stderr.read().splitlines())  # progress alone
+        budget, *progress = process.stderr.read().splitlines()
+        assert budget.startswith(b"Context") and all(line.endswith(b"...") for line in progress)
 
 
 def test_the_terminal_chat(endless_file):

@@ -116,11 +116,11 @@ def test_kernels_run_a_whole_model(tmp_path, kernel_device):
     assert mean_kl(oracle, logits) < PACKED_TOLERANCE
 
 
-@needs_gpu
+@pytest.mark.parametrize("device", ["cpu_device", pytest.param("kernel_device", marks=needs_gpu)])
 @pytest.mark.parametrize("file", FILES, ids=str)
-def test_the_gpu_is_close_enough_at_any_split_and_in_a_batch(prepare, file, kernel_device):
+def test_kernels_are_close_enough_at_any_split_and_in_a_batch(prepare, file, device, request):
     path, oracle = prepare(file)
-    runner = make_runner(path, kernel_device)
+    runner = make_runner(path, request.getfixturevalue(device))
     for ends in SPLITS:
         for crowded in (False, True):
             assert_close_enough(file, oracle, logits_in_steps(runner, ends, crowded=crowded))

@@ -8,7 +8,7 @@ import ringlet
 from ringlet import ops
 from ringlet.check.case import FP16, INT8, relative_error
 from ringlet.check.inputs import normal, random_matrix, random_rotation
-from ringlet.device import standing_in
+from ringlet.device import device_of, standing_in
 from ringlet.ops.public import products
 from ringlet.quant import TYPES
 from ringlet.settings import Settings
@@ -23,13 +23,18 @@ def random_weight(name, rows, width, place, rotation=None):
     return weight, exact(packed.dequantize())
 
 
+def rounding(place, tokens):
+    """The tolerance of the operand that packed weights meet."""
+    return INT8 if tokens == 1 or device_of(place).kernels == "numba" else FP16
+
+
 @pytest.mark.parametrize("name", TYPES)
 def test_every_type_and_its_gradient(name, place):
     weight, values = random_weight(name, 21, 256, place)
     x, grad = normal(2, 3, 256).to(place).requires_grad_(), normal(2, 3, 21, seed=1)
     y = ops.matmul(x, weight)
     y.backward(grad.to(place))
-    assert error(y, exact(x) @ values.T) < FP16
+    assert error(y, exact(x) @ values.T) < (FP16 if TYPES[name].dtype else rounding(place, 6))
     assert error(x.grad, exact(grad) @ values) < FP16
     assert error(ops.matmul(x[0, 0], weight), exact(x[0, 0]) @ values.T) < INT8
 
@@ -44,7 +49,7 @@ def test_a_rotated_weight_takes_ordinary_strided_inputs(rows, dtype, place):
     y = ops.matmul(x, weight)
     y.backward(grad.to(y))
     tolerance = max(TOLERANCES[dtype], FP16)
-    assert y.dtype == dtype and error(y, exact(x) @ unrotated) < (INT8 if rows == 1 else tolerance)
+    assert y.dtype == dtype and error(y, exact(x) @ unrotated) < max(tolerance, rounding(place, rows))
     assert error(x.grad, exact(grad) @ unrotated.T) < tolerance
     assert error(weight.dequantize(), unrotated.T) < 1e-5
 
@@ -53,17 +58,18 @@ def test_a_rotated_weight_takes_ordinary_strided_inputs(rows, dtype, place):
 def test_activations_past_fp16(rows, place):
     (weight, values), x = random_weight("Q8_0", 9, 96, place), 3000 + normal(rows, 96)
     x[:, 5] = 1e5
-    assert error(ops.matmul(x.to(place), weight), exact(x) @ values.T) < (INT8 if rows == 1 else FP16)
+    assert error(ops.matmul(x.to(place), weight), exact(x) @ values.T) < rounding(place, rows)
 
 
-def test_odd_lengths_with_ragged_rows(kernel_place):
+def test_odd_lengths_with_ragged_rows(place):
     """NaN surrounds the input, so a read past a row or past the last token shows."""
-    (weight, values), x = random_weight("Q4_0", 5, 32, kernel_place), normal(130, 32)
+    (weight, values), x = random_weight("Q4_0", 5, 32, place), normal(130, 32)
     # The interpreter is slow, so it takes only the edges of the tiles.
-    for tokens in range(1, 131) if kernel_place.type == "cuda" else (1, 2, 15, 16, 17, 33, 65, 129):
-        held = pad(x[:tokens], (0, 16, 0, 1), value=torch.nan).to(kernel_place)
+    interpreted = device_of(place).name == "interpreter"
+    for tokens in (1, 2, 15, 16, 17, 33, 65, 129) if interpreted else range(1, 131):
+        held = pad(x[:tokens], (0, 16, 0, 1), value=torch.nan).to(place)
         y = ops.matmul(held[:tokens, :32], weight)
-        assert relative_error(y, exact(x[:tokens]) @ values.T) < (INT8 if tokens == 1 else FP16), tokens
+        assert relative_error(y, exact(x[:tokens]) @ values.T) < rounding(place, tokens), tokens
 
 
 @pytest.mark.parametrize("width", [1, 7, 8, 9])
@@ -78,7 +84,7 @@ def test_tokens_and_weights_in_slices(place, monkeypatch):
     (weight, values), x = random_weight("Q4_0", 9, 64, place), normal(9, 64).to(place).requires_grad_()
     y = ops.matmul(x, weight)
     y.sum().backward()
-    assert error(y, exact(x) @ values.T) < FP16
+    assert error(y, exact(x) @ values.T) < rounding(place, 9)
     assert error(x.grad, values.sum(0).expand(9, 64)) < FP16
 
 

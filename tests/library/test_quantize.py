@@ -21,7 +21,7 @@ def test_blocks_and_values_are_those_of_gguf(name, shape, place):
 
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_a_matrix_is_held_once_and_owes_nothing_to_its_source(name, place):
-    x = normal(8, 256).to(place)
+    x = normal(16, 256).to(place)
     packed = ringlet.quantize(x, name)
     assert packed.nbytes <= 1.05 * packed.type.nbytes(x.numel())
     before = packed.dequantize().clone()

@@ -5,21 +5,27 @@ from ringlet.check.inputs import random_matrix
 from ringlet.device import CPU
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Store
-from ringlet.ops.packed_matmul import layout
+from ringlet.ops.packed_matmul import LAYOUTS
 from ringlet.quant import TYPES
 
+pytestmark = [
+    pytest.mark.parametrize("name", TYPES),
+    pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS),
+]
 
-@pytest.mark.parametrize("name", TYPES)
-def test_repacking_is_undone_byte_for_byte(name, monkeypatch):
-    width = max(TYPES[name].block, 32) * 3
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_repacking_is_undone_byte_for_byte(layout, name, blocks, monkeypatch):
+    width = max(TYPES[name].block, 32) * blocks
     monkeypatch.setattr(layout, "SLICE_WEIGHTS", 2 * width)
-    whole = random_matrix(name, 9, width)
-    resident = layout.make_resident(Store(CPU), Matrix.stack(whole.cut(4, 9), whole.cut(0, 4)))
-    assert torch.equal(layout.restore(resident, TYPES[name], width).blocks, whole.pieces[0].blocks.roll(5, 0))
+    whole = random_matrix(name, 39, width)
+    resident = layout.make_resident(Store(CPU), Matrix.stack(whole.cut(4, 39), whole.cut(0, 4)))
+    for rows in slice(0, 39), slice(17, 18), slice(15, 33):
+        restored = layout.restore_rows(resident, TYPES[name], width, rows)
+        assert torch.equal(restored.blocks, whole.pieces[0].blocks.roll(-4, 0)[rows])
 
 
-@pytest.mark.parametrize("name", TYPES)
-def test_weights_stay_within_five_percent_of_the_file(name):
-    matrix = random_matrix(name, 4, 576 if 576 % TYPES[name].block == 0 else 768)
+def test_weights_stay_within_five_percent_of_the_file(layout, name):
+    matrix = random_matrix(name, 16, 576 if 576 % TYPES[name].block == 0 else 768)
     planes = layout.make_resident(Store(CPU), matrix)
     assert sum(plane.nbytes for plane in planes if plane is not None) <= 1.05 * matrix.nbytes

@@ -36,6 +36,12 @@ def test_kernels_agree_with_the_reference(key_type, value_type, dim, kernel_devi
     assert attempt(attention(key_type, value_type, dim), kernel_device).error < tolerance
 
 
+@pytest.mark.parametrize("dim", [96, 128])
+def test_the_cpu_agrees_with_the_reference_in_every_pair(dim, cpu_device):
+    for pair in itertools.product(NAMES, NAMES):
+        assert attempt(attention(*pair, dim), cpu_device).error < (2e-2 if "bf16" in pair else 3e-3), pair
+
+
 def test_the_same_kernels_serve_every_pair(kernel_device):
     """None is handed to PyTorch, and none is unpacked to memory first."""
     for pair in itertools.product(NAMES, NAMES):

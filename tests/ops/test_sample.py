@@ -11,9 +11,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
 
 
-@pytest.fixture(params=["reference", "kernel"])
+@pytest.fixture(params=["reference", "cpu_device", "kernel_device"])
 def device(request):
-    return CPU if request.param == "reference" else request.getfixturevalue("kernel_device")
+    return CPU if request.param == "reference" else request.getfixturevalue(request.param)
 
 
 @pytest.mark.parametrize(
@@ -52,3 +52,10 @@ def test_unused_ids_are_never_drawn(device):
 def test_greedy_takes_the_first_of_a_tie_and_penalizes_an_unread_token(device):
     logits = torch.zeros(2, 200).index_fill(1, torch.tensor([0, 3, 150]), 5)
     assert draw_on(device, logits, [Draw(0), Draw(1, [latest_of(2)], presence_penalty=1)]) == [0, 3]
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1}, {"temperature": 1, "top_k": 3, "top_p": 0.5}])
+def test_damaged_logits_still_give_a_token_on_a_cpu(cpu_device, settings):
+    logits = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]]).repeat(1, 40)
+    draws = [Draw(slot, uniform=0.5, **settings) for slot in range(3)]
+    assert set(draw_on(cpu_device, logits, draws)) <= set(range(40))

@@ -12,6 +12,7 @@ from ringlet.check.case import Case
 from ringlet.check.compiling import compile_ahead, compile_for
 from ringlet.check.trial import attempt, mutate, obstacle
 from ringlet.device import Device
+from ringlet.ops.cpu.forms import FORM
 from ringlet.targets import Target
 
 
@@ -68,7 +69,9 @@ def check_targets(cases: Mapping[str, Case], targets: Sequence[Target], *, quick
 
 
 def _check_each(cases: Mapping[str, Case], device: Device, judge: Callable[[Case], tuple[bool, str]]) -> bool:
-    choices = f", with the choices of {device.target.name}" if device.kernels == "triton" else ""
+    choices = (
+        f", with the choices of {device.target.name}" if device.kernels == "triton" else f", {FORM.name}"
+    )
     print(f"{_versions()}\n{device.name}{choices}\n", flush=True)
     counts, width = Counter[str](), max(map(len, cases), default=0) + 2
     with device.in_use():
@@ -92,7 +95,7 @@ def _check_each(cases: Mapping[str, Case], device: Device, judge: Callable[[Case
 
 
 def _versions() -> str:
-    versions = {"Ringlet": version("ringlet"), "PyTorch": torch.__version__}
+    versions = {"Ringlet": version("ringlet"), "PyTorch": torch.__version__, "Numba": version("numba")}
     if find_spec("triton"):
         import triton
 

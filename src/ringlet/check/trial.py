@@ -7,6 +7,8 @@ from ringlet.check.case import Case, relative_error
 from ringlet.check.watch import poisoning, run_doubled, watching
 from ringlet.device import Device
 
+IN_INT8 = {"dp4a_gemm", "packed_tiles"}
+
 
 class Outcome(NamedTuple):
     error: float
@@ -40,8 +42,8 @@ def attempt(case: Case, device: Device, doubles: Callable[[str], bool] | None = 
             run()
 
     with watching(serve), poisoning():
-        actual = case.run(device, eagerly=doubles is not None)
-    tolerance = max(case.tolerance, case.int8_tolerance) if "dp4a_gemm" in served else case.tolerance
+        actual = case.run(device, eagerly=doubles is not None or not device.is_gpu)
+    tolerance = max(case.tolerance, case.int8_tolerance) if IN_INT8 & {*served} else case.tolerance
     return Outcome(
         relative_error(actual, case.expected), tolerance, list(dict.fromkeys(served)), any(doubled)
     )

@@ -9,6 +9,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from ringlet.ops.cpu.kernel import CpuLaunch
+
 # Gets each launch in place of running it, and the function that would have run it.
 Watcher = Callable[[Any, Callable[[], None]], None]
 
@@ -19,11 +21,13 @@ def watching(watcher: Watcher) -> Iterator[None]:
         return lambda launch: watcher(launch, lambda: run(launch))
 
     with ExitStack() as patches:
+        kinds: list[Any] = [CpuLaunch]
         if find_spec("triton"):
             from ringlet.ops.kernel import BlasLaunch, KernelLaunch
 
-            for kind in KernelLaunch, BlasLaunch:
-                patches.enter_context(patch.object(kind, "__call__", diverted(kind.__call__)))
+            kinds += KernelLaunch, BlasLaunch
+        for kind in kinds:
+            patches.enter_context(patch.object(kind, "__call__", diverted(kind.__call__)))
         yield
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, ValueType
+from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.errors import InputError
 from ringlet.progress import note
@@ -24,7 +24,7 @@ def bench(
         str, Option("-d", "--depth", metavar="N,...", help="Tokens already in the context.")
     ] = "0",
     batch: Annotated[str, Option("--batch", metavar="N,...", help="Sequences that run together.")] = "1",
-    threads: Annotated[int | None, Option("-t", "--threads", min=1, metavar="N", help="CPU threads.")] = None,
+    threads: Threads = None,
     repetitions: Annotated[
         int, Option("-r", "--repetitions", min=1, metavar="N", help="Runs of each test.")
     ] = 5,
@@ -62,12 +62,12 @@ def bench(
 
     cases = [Case(p, n, depth, batch) for batch in batches for depth in depths for p, n in lengths]
     with clean_exit_on_signals():
-        chosen = pick_device(
-            device, read_settings({"cache_type_k": cache_type_k, "cache_type_v": cache_type_v})
+        settings = read_settings(
+            {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads}
         )
-        if threads:
-            torch.set_num_threads(threads)
-        llama_cpp = Peer(peer, chosen, torch.get_num_threads()) if peer else None
+        chosen, threads = pick_device(device, settings), pick_device("cpu", settings).processors
+        torch.set_num_threads(threads)  # which measure the limits
+        llama_cpp = Peer(peer, chosen, threads) if peer else None
         placement = place(path := locate_model(model), cases, chosen, gpu_layers)
         plan, budget = placement.plan, placement.budget()
         placement.announce(budget)

@@ -39,7 +39,7 @@ def check(
         raise InputError("--targets runs nothing, so there is nothing to mutate. Give one of the two.")
     if quick and not targets:
         raise InputError("--quick shortens --targets. Add that, or name some cases.")
-    if (targets or mutate or device == "interpreter") and not find_spec("triton"):
+    if (targets or device == "interpreter") and not find_spec("triton"):
         raise DeviceError("This needs Triton; run `pip install triton`.")
     if targets:
         os.environ.pop("RINGLET_IMITATE", None)
@@ -61,7 +61,7 @@ def check(
         else:
             found = pick_device("cpu" if device == "interpreter" else device)
             interprets = not found.is_gpu and device != "cpu" and find_spec("triton")
-            if (mutate or imitate) and not (found.is_gpu or interprets):
+            if imitate and not (found.is_gpu or interprets):
                 raise InputError("The CPU runs no GPU kernels. Use a GPU, or --device interpreter.")
             with interpreting() if interprets else nullcontext(found) as chosen:
                 passed = (check_mutations if mutate else check_values)(cases, chosen)

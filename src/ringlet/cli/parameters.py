@@ -27,7 +27,10 @@ GpuLayers = Annotated[
         help="The other layers run on the CPU.  [default: what fits]",
     ),
 ]
-_CACHE_HELP = f"{', '.join(CACHE_TYPE_NAMES)}.  [default: f16; f32 on a CPU]"
+Threads = Annotated[
+    int | None, typer.Option("-t", "--threads", min=1, metavar="N", help="On a CPU.  [default: its cores]")
+]
+_CACHE_HELP = f"{', '.join(CACHE_TYPE_NAMES)}.  [default: f16]"
 KeyType = Annotated[
     str | None, typer.Option("-ctk", "--cache-type-k", metavar="TYPE", help=f"Of cached keys: {_CACHE_HELP}")
 ]

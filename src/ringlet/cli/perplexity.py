@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, ValueType
+from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.texts import read_text
 
@@ -31,6 +31,7 @@ def perplexity(
     ] = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
+    threads: Threads = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
@@ -45,7 +46,9 @@ def perplexity(
     from ringlet.weights import WeightFile
 
     with clean_exit_on_signals():
-        settings = read_settings({"cache_type_k": cache_type_k, "cache_type_v": cache_type_v})
+        settings = read_settings(
+            {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads}
+        )
         chosen = pick_device(device, settings)
         file = WeightFile(locate_model(model))
         other = None if against is None else WeightFile(locate_model(against))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, ValueType
+from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.terminal import has_keyboard, piped_text
 from ringlet.errors import InputError
@@ -42,6 +42,7 @@ def run(
     seed: Annotated[int | None, Option(metavar="N", help="Makes the reply repeatable.")] = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
+    threads: Threads = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
 ) -> None:
@@ -69,7 +70,7 @@ def run(
             device=device,
             context=context,
             gpu_layers=gpu_layers,
-            device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v},
+            device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads},
         )
         with closing(pipeline.driver):
             conversation = Conversation(pipeline, pipeline.settings(options), system)

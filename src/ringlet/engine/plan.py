@@ -88,7 +88,7 @@ class Plan:
     ) -> None:
         model = open_model(file)
         rules = [name for name in rules if name not in device.settings.no_fuse]
-        self.device, self.depth = device, model.depth
+        self.file, self.device, self.depth = file, device, model.depth
         self.vocabulary, self.trained_context = model.vocabulary, model.trained_context
 
         def trunk(layers: range, first: bool) -> Graph:

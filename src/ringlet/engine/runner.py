@@ -46,7 +46,7 @@ class Runner:
     def __init__(self, plan: Plan, budget: Budget, drawable: Sequence[bool] | None = None) -> None:
         self.plan, self.budget, self.device = plan, budget, plan.device
         self.compile_seconds = 0.0
-        self.workspaces = [Workspace(stage, budget) for stage in plan.stages]
+        self.workspaces = [Workspace(stage, budget, plan.file) for stage in plan.stages]
         self._latest, place = self.workspaces[-1].latest, plan.device.place
         allowed = (
             torch.ones(plan.vocabulary) if drawable is None else torch.tensor(drawable[: plan.vocabulary])

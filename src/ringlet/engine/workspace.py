@@ -11,26 +11,32 @@ from ringlet.graph.memory import plan_memory
 from ringlet.graph.segment import Bound, bind
 from ringlet.ops.batch import Batch, Bucket, count_pages
 from ringlet.ops.op import Context, Store
-from ringlet.ops.packed_matmul.layout import make_resident
+from ringlet.ops.packed_matmul import LAYOUTS
 from ringlet.progress import progress
+from ringlet.weights import WeightFile
 
 
-def load_weights(stage: Stage, store: Store) -> None:
+def load_weights(stage: Stage, store: Store, file: WeightFile) -> None:
     """Puts the matrices in the order that the stage's kernels read. References read the file's map."""
-    if stage.device.kernels == "triton":
+    if layout := LAYOUTS.get(stage.device.kernels):
         with progress("Loading", stage.weight_bytes) as advance:
+
+            def moved(nbytes: int) -> None:
+                file.release()  # or the process would hold its weights twice
+                advance(nbytes)
+
             for matrix in stage.matrices:
-                make_resident(store, matrix, advance)
+                layout.make_resident(store, matrix, moved)
         torch.cuda.empty_cache()
 
 
 class Workspace:
-    def __init__(self, stage: Stage, budget: Budget) -> None:
+    def __init__(self, stage: Stage, budget: Budget, file: WeightFile) -> None:
         self.stage, self.device, self._store = stage, stage.device, Store(stage.device)
         self._max_pages, place = count_pages(budget.context), stage.device.place
         self._host_states: dict[int, list[Tensor]] = {}
         with self.device.in_use():
-            load_weights(stage, self._store)
+            load_weights(stage, self._store, file)
             # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
             self._store.scratch(((stage.unpacking_bytes(budget.slots, budget.prefill_tokens),), torch.uint8))
             # Never cleared, so a CPU commits a page or a slot only when a sequence first writes it.

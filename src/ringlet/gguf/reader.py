@@ -3,6 +3,7 @@
 import mmap
 import os
 import struct
+import sys
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -50,6 +51,11 @@ class GGUFFile:
         """A read-only view of the tensor's whole span. Only its type says where the padding begins."""
         record = self.tensors[name]
         return np.frombuffer(self._map, np.uint8, record.span, record.start)
+
+    def release(self) -> None:
+        """The pages that were read stop counting as this process's memory. They can still be read."""
+        if sys.platform != "win32":
+            self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def _map_file(path: Path) -> mmap.mmap:

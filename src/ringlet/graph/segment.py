@@ -1,8 +1,8 @@
-"""A graph bound to buffers: a flat list of launches, replayed as a CUDA graph or in a loop."""
+"""A graph bound to buffers: a flat list of launches, replayed as a CUDA graph or by native threads."""
 
 import threading
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -41,14 +41,18 @@ class Segment:
 
     def __init__(self, launches: Sequence[Launch], device: Device) -> None:
         self.launches = launches  # they keep their buffers alive
-        self._recording = _record(launches, device) if device.is_gpu else None
+        self.run: Callable[[], None] = partial(_run_each, launches)
+        if device.is_gpu:
+            self.run = _record(launches, device).replay
+        elif device.kernels == "numba":
+            from ringlet.ops.cpu.program import Program
 
-    def run(self) -> None:
-        if self._recording:
-            self._recording.replay()
-        else:
-            for launch in self.launches:
-                launch()
+            self.run = Program(launches).run
+
+
+def _run_each(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        launch()
 
 
 _recording_lock = threading.Lock()

@@ -72,6 +72,7 @@ class Batch:
             self.prefills,
             self.pages,
         ) = self._table.tensor_split(self._bounds)
+        self.spans = self._table[self._bounds[3] : self._bounds[5]]  # of both kinds
         self.live.fill_(bucket.rows)
 
     def load(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> None:

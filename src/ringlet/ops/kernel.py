@@ -11,9 +11,7 @@ from torch import Tensor
 
 from ringlet.device import Device
 from ringlet.ops.op import Launch
-from ringlet.progress import progress
-
-QUIET_SECONDS = 0.5
+from ringlet.progress import QUIET_SECONDS, progress
 
 
 class KernelLaunch:

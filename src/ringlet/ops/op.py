@@ -90,9 +90,15 @@ class Op(ABC):
     def gpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
         """Imports its kernels when called: a machine with no GPU may have no Triton."""
 
+    @abstractmethod
+    def cpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        """Likewise: a machine that runs on its GPU need not wait for Numba."""
+
     def bind(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
         if context.device.kernels == "triton":
             return self.gpu(context, inputs, outputs)
+        if context.device.kernels == "numba":
+            return self.cpu(context, inputs, outputs)
 
         def run_reference() -> None:
             live = context.batch.live_rows

@@ -81,6 +81,10 @@ class Q6K:
 
 def _unpack(packed: Tensor, bits: int, run: int) -> Tensor:
     """A run of bytes holds `run` consecutive codes in its lowest bits, then the next `run` above them."""
+    if (bits, run) == (2, 1):  # a byte spreads over a word, several times faster than bytes interleave
+        words = packed.int()
+        words |= words << 12
+        return ((words | words << 6) & 0x03030303).view(torch.uint8)
     runs = torch.unflatten(packed.contiguous(), -1, (-1, run))  # strided bytes shift at half the speed
     fields = [(runs >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
     return torch.stack(fields, -2).flatten(-3)

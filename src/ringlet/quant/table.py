@@ -43,7 +43,9 @@ class WeightType:
         assert self.layout, f"{self.name} has no planes"
         count = planes.scales.shape[-1]
         by_block = planes.map(
-            lambda plane: plane.contiguous().view(len(plane), count, plane.shape[1] // count)
+            lambda plane: plane.clone(memory_format=torch.contiguous_format).view(
+                len(plane), count, plane.shape[1] // count
+            )
         )
         return self.layout.join(by_block).flatten(-2)
 

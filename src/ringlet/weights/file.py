@@ -38,6 +38,10 @@ class WeightFile:
             blocks = torch.from_numpy(data)
         return Packed(weight_type, blocks.view(-1, weight_type.nbytes(shape[-1])))
 
+    def release(self) -> None:
+        for part in self.parts:
+            part.release()
+
     def rotation(self, name: str) -> Rotation | None:
         """For a folded matrix, apply `forward` to its input; for the embedding, `inverse` to its rows."""
         return self._rotations.get(name)

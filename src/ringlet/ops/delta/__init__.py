@@ -53,3 +53,8 @@ class GatedDelta(Op):
         from ringlet.ops.delta import gpu
 
         return gpu.bind(context, self, inputs, outputs[0])
+
+    def cpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        from ringlet.ops.delta import cpu
+
+        return cpu.bind(context, self, inputs, outputs[0])

@@ -25,3 +25,8 @@ class Elementwise(Op):
         from ringlet.ops.elementwise import gpu
 
         return gpu.bind(context, self, inputs, outputs[0])
+
+    def cpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        from ringlet.ops.elementwise import cpu
+
+        return cpu.bind(context, self, inputs, outputs[0])

@@ -26,3 +26,8 @@ class Embed(Op):
         from ringlet.ops.embed import gpu
 
         return gpu.bind(context, self.table, outputs[0])
+
+    def cpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        from ringlet.ops.embed import cpu
+
+        return cpu.bind(context, self.table, outputs[0])

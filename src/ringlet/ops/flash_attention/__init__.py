@@ -75,6 +75,11 @@ class Attention(Op):
 
         return gpu.bind(context, self, inputs, outputs[0])
 
+    def cpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        from ringlet.ops.flash_attention import cpu
+
+        return cpu.bind(context, self, inputs, outputs[0])
+
     def _types(self, device: Device) -> tuple[CacheType, CacheType]:
         default, settings = "f32" if device.kernels == "reference" else "f16", device.settings
         keys, values = self.key_type or settings.cache_type_k, self.value_type or settings.cache_type_v

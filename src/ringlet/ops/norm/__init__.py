@@ -52,3 +52,8 @@ class Norm(Op):
         from ringlet.ops.norm import gpu
 
         return gpu.bind(context, self, inputs, outputs)
+
+    def cpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        from ringlet.ops.norm import cpu
+
+        return cpu.bind(context, self, inputs, outputs)

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Launch, Op
-from ringlet.ops.packed_matmul import reference
+from ringlet.ops.packed_matmul import cpu_layout, layout, reference
+
+LAYOUTS = {"triton": layout, "numba": cpu_layout}  # each has `make_resident` and `restore_rows`
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,8 @@ class Matmul(Op):
         from ringlet.ops.packed_matmul import gpu
 
         return gpu.bind(context, self.matrix, inputs[0], outputs[0])
+
+    def cpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        from ringlet.ops.packed_matmul import cpu
+
+        return cpu.bind(context, self.matrix, inputs[0], outputs[0])

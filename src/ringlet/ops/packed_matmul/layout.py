@@ -8,7 +8,7 @@ Within a run, word `lane` of a part holds weights `2 * lane + (0, 1, 8, 9)`: tho
 to a matrix core. The int8 activations are stored in the same order, so the word also feeds `dp4a`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,10 @@ def restore(resident: Resident, kind: WeightType, width: int) -> Packed:
     if resident.groups is not None:
         groups[: 1 + kind.has_min] = [g.flatten(1) for g in resident.groups.chunk(1 + kind.has_min, -1)]
     return Packed(kind, kind.join(Planes(codes[:, :width], scales[:, : width // kind.block], mins, *groups)))
+
+
+def restore_rows(planes: Sequence[Any], kind: WeightType, width: int, rows: slice) -> Packed:
+    return restore(Resident._make(plane if plane is None else plane[rows] for plane in planes), kind, width)
 
 
 def make_resident(

@@ -33,7 +33,8 @@ def choose(device: Device, kind: WeightType, tokens: int, rows: int, width: int)
 
 def takes_int8(device: Device, tokens: int, width: int) -> bool:
     """Whether packed weights meet int8 activations. Matrices of any type and height may share those."""
-    return tokens == 1 or not (device.target.matrix_instruction or _takes_blas(device, tokens, width))
+    suits = tokens <= device.target.dp4a_max_batch or not device.target.matrix_instruction
+    return tokens == 1 or (suits and not _takes_blas(device, tokens, width))
 
 
 def call_bytes(tokens: int, rows: int, width: int) -> int:

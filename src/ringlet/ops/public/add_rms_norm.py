@@ -9,7 +9,7 @@ from torch import Tensor
 from ringlet.errors import InputError
 from ringlet.ops.norm.reference import rms_norm
 from ringlet.ops.public.checks import check_like, check_tensor
-from ringlet.ops.public.launching import as_rows, device_for, kernel_serves, run
+from ringlet.ops.public.launching import as_rows, device_for, kernel_serves, kernels_of, run
 from ringlet.ops.public.outputs import check_output, writing_rows
 
 WIDEST = 1 << 17  # the kernel unrolls a row
@@ -58,11 +58,9 @@ def _write(
     if not kernel_serves(device, len(weight) <= WIDEST, f"add_rms_norm's kernel takes rows up to {WIDEST}"):
         summed = x.float() + residual
         return out.copy_(rms_norm(summed, weight, eps)), sum_out.copy_(summed)
-    from ringlet.ops.norm import gpu
-
     with writing_rows(out) as normed, writing_rows(sum_out) as summed:
-        inputs = as_rows(x), as_rows(residual)
-        run(device, gpu.bind_tensors(device, inputs, weight.contiguous(), float(eps), normed, summed))
+        inputs, bind = (as_rows(x), as_rows(residual)), kernels_of(device, "norm").bind_tensors
+        run(device, bind(device, inputs, weight.contiguous(), float(eps), normed, summed))
     return out, sum_out
 
 

@@ -118,6 +118,13 @@ def _attention(
     ):
         k, v = (pool.kind.decode(pool.planes).float() for pool in (keys, values))
         return reference.attend(q.float(), k, v, scoring=scoring).to(q.dtype)
+    if device.kernels == "numba":
+        from ringlet.ops.flash_attention import cpu
+
+        by_token = q.transpose(1, 2).float().contiguous()
+        out = torch.empty_like(by_token)
+        run(device, cpu.bind_dense(device, by_token, keys, values, out, scoring))
+        return q.new_empty(q.shape).copy_(out.transpose(1, 2))
     from ringlet.ops.flash_attention import gpu
 
     out = q.new_empty(q.shape)

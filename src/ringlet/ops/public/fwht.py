@@ -69,12 +69,15 @@ def transform_into(
         x, factors = FORMULAS[formula](*(x.float() for x in inputs)), 1 if signs is None else signs
         x = hadamard(x, block) * factors if signs_last else hadamard(x * factors, block)
         return out.copy_(x * (scale * math.sqrt(block)))
-    from ringlet.ops.elementwise import blocks
+    if device.kernels == "triton":
+        from ringlet.ops.elementwise.blocks import bind
+    else:
+        from ringlet.ops.elementwise.cpu import bind_blocks as bind
 
     signs = signs if signs is None else signs.contiguous()
     with writing_rows(out) as rows:
         sources = [as_rows(x) for x in inputs]
-        run(device, blocks.bind(device, formula, sources, rows, signs, block, scale, signs_last))
+        run(device, bind(device, formula, sources, rows, signs, block, scale, signs_last))
     return out
 
 

@@ -83,7 +83,7 @@ def _gated_delta_rule(
     if v.numel() == 0 or shape[0] == 0:
         out, after = v.new_zeros(v.shape), _starting_state(q, before, shape)
     elif kernel_serves(device, fits, limit):
-        return _in_chunks(device, *arguments, keep_state)
+        return (_in_chunks if device.kernels == "triton" else _in_strips)(device, *arguments, keep_state)
     else:
         out, after = _token_by_token(*arguments)
     return out, after if keep_state else after.new_empty(0)
@@ -160,6 +160,23 @@ def _in_chunks(
     run(device, launches)
     after = after[..., :key_dim, :value_dim].contiguous() if keep_state else after
     return out[..., :value_dim].contiguous(), after
+
+
+def _in_strips(
+    device: Device, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, before: Tensor | None,
+    bounds: Tensor | None, scale: float, normalize: bool, keep_state: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    from ringlet.ops.delta import cpu
+
+    like, key_dim, edges = v, q.shape[3], _row_bounds(q, bounds)
+    states = _padded(_padded(_starting_state(q, before, _state_shape(q, v, bounds))).mT).mT.contiguous()
+    q, k, v, g, beta = (x.flatten(0, 1).float().contiguous() for x in (*map(_padded, (q, k, v)), g, beta))
+    if normalize:
+        q, k = unit_length(q, EPS), unit_length(k, EPS)
+    out = torch.zeros_like(v)
+    run(device, cpu.bind_sequences(device, q, k, v, g, beta, out, states, edges, scale))
+    after = states[..., :key_dim, : like.shape[3]].contiguous() if keep_state else states.new_empty(0)
+    return out[..., : like.shape[3]].reshape(like.shape).to(like.dtype).contiguous(), after
 
 
 def _padded(x: Tensor) -> Tensor:

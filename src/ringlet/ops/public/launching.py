@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +25,11 @@ def _without_overlap(device: Device) -> Device:
     return replace(device, overlaps_launches=False)
 
 
+def kernels_of(device: Device, op: str) -> Any:
+    """An op's `gpu.py` or `cpu.py`, which bind a caller's tensors by functions of the same names."""
+    return import_module(f"ringlet.ops.{op}.{'gpu' if device.kernels == 'triton' else 'cpu'}")
+
+
 def run(device: Device, launches: Iterable[Launch]) -> None:
     """On the current stream of the tensors' GPU, which need not be the current GPU."""
     with torch.cuda.device(device.place if device.is_gpu else -1):
@@ -31,10 +38,11 @@ def run(device: Device, launches: Iterable[Launch]) -> None:
 
 
 def kernel_serves(device: Device, within_limit: bool, limit: str) -> bool:
-    """Past a kernel's limit a GPU runs plain PyTorch, and says so once."""
+    """Past a kernel's limit a GPU runs plain PyTorch, and says so once. The CPU's kernels have none."""
     if device.kernels == "triton" and not within_limit:
         _note_fallback(limit)
-    return device.kernels == "triton" and within_limit
+        return False
+    return device.kernels != "reference"
 
 
 @cache

@@ -14,7 +14,7 @@ from ringlet.errors import InputError
 from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Store
-from ringlet.ops.packed_matmul import layout
+from ringlet.ops.packed_matmul import LAYOUTS
 from ringlet.ops.public.checks import check_block, check_tensor
 from ringlet.quant import QUANTIZERS, TYPES, Packed, WeightType
 from ringlet.weights import Rotation
@@ -27,7 +27,7 @@ ATTENDED_TYPES = {name: CACHE_TYPES[name.lower()] for name in ("Q8_0", "Q4_0")}
 class PackedTensor:
     """A tensor whose last axis is quantized in GGUF blocks.
 
-    It holds its values once: a matrix on a GPU in the order that the matmul reads, keys or values (four
+    It holds its values once: a matrix in the order that its device's matmul reads, keys or values (four
     axes) in the order that attention reads, all else as GGUF bytes.
     """
 
@@ -45,8 +45,9 @@ class PackedTensor:
         signs = None
         if rotation and rotation.signs:
             signs = torch.frombuffer(bytearray(rotation.signs), dtype=torch.int8).to(place)
-        if blocks.ndim == 2 and blocks.numel() and (device := device_of(place)).kernels == "triton":
-            resident = layout.make_resident(Store(device), Matrix((Packed(kind, blocks),)))
+        if blocks.ndim == 2 and blocks.numel() and (device := device_of(place)).kernels in LAYOUTS:
+            matrix = Matrix((Packed(kind, blocks if device.is_gpu else blocks.cpu()),))
+            resident = LAYOUTS[device.kernels].make_resident(Store(device), matrix)
             return cls(kind, shape, rotation, signs, tuple(resident))
         if blocks.ndim == 4 and blocks.numel() and kind.name in ATTENDED_TYPES:
             split = kind.split(blocks.to(place).flatten(0, 2))
@@ -78,12 +79,10 @@ class PackedTensor:
             planes = [plane.flatten(0, 2) for plane in self.planes if plane is not None]
             blocks = self.type.join(quant.Planes(ATTENDED_TYPES[self.type.name].unpack(planes), planes[1]))
             return blocks.view(*self.shape[:3], -1)
-        step = max(SLICE_WEIGHTS // self.shape[1], 1)
-        return torch.cat([self._restore(slice(row, row + step)) for row in range(0, self.shape[0], step)])
-
-    def _restore(self, rows: slice) -> Tensor:
-        resident = layout.Resident._make(plane if plane is None else plane[rows] for plane in self.planes)
-        return layout.restore(resident, self.type, self.shape[1]).blocks
+        (rows, width), layout = self.shape, LAYOUTS[device_of(self.device).kernels]
+        step = max(SLICE_WEIGHTS // width, 1)
+        slices = (slice(row, min(row + step, rows)) for row in range(0, rows, step))
+        return torch.cat([layout.restore_rows(self.planes, self.type, width, some).blocks for some in slices])
 
     def to(self, device: torch.device | str | int) -> Self:
         """The same values on another device, repacked for it."""

@@ -13,7 +13,7 @@ from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.embed import Embed
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Store
-from ringlet.ops.packed_matmul import Matmul, layout
+from ringlet.ops.packed_matmul import Matmul, cpu_layout
 from ringlet.ops.public.fwht import transform_into
 from ringlet.ops.public.launching import as_rows, device_for, kernel_serves, run
 from ringlet.ops.public.packed_tensor import ungroup
@@ -55,7 +55,7 @@ class Weight:
         store = Store(device)
         store.keep(SIGNS, lambda: self.signs)
         if len(self.planes) > 1:
-            store.keep(self.matrix, lambda: layout.Resident._make(self.planes))
+            store.keep(self.matrix, lambda: self.planes)
         return Context(device, store, batch, {})
 
     def slices(self, device: Device, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -67,6 +67,11 @@ class Weight:
                 out = torch.empty(rows.stop - first, self.width, dtype=dtype, device=device.place)
                 run(device, Embed(self.matrix).bind(self.context(device, _Lookup(rows, device)), [], [out]))
                 yield rows, out
+            elif device.kernels == "numba":
+                yield (
+                    rows,
+                    cpu_layout.restore_rows(self.planes, self.type, self.width, rows).dequantize().to(dtype),
+                )
             else:
                 yield rows, self.matrix.pieces[0][rows].dequantize().to(dtype)
 
@@ -107,6 +112,7 @@ def forward(x: Tensor, weight: Weight) -> Tensor:
 def _packed_product(device: Device, x: Tensor, weight: Weight) -> Tensor:
     context = weight.context(device, _FullBatch(len(x), device))
     rotation = Rotation(weight.block, None if weight.signs is None else SIGNS, weight.regroup)
+    x = x.float() if device.kernels == "numba" else x  # one variant to compile
     rounding = Elementwise(sink=Sink(rotation, form=Form.for_matrix(weight.matrix)))
     operand, y = (x.new_empty((len(x), width), dtype=torch.float32) for width in (weight.width, weight.rows))
     run(device, rounding.bind(context, [x], [operand]) + Matmul(weight.matrix).bind(context, [operand], [y]))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ringlet.errors import InputError
 from ringlet.ops.public.checks import check_shape, check_tensor
-from ringlet.ops.public.launching import device_for, kernel_serves, run
+from ringlet.ops.public.launching import device_for, kernel_serves, kernels_of, run
 from ringlet.ops.public.no_gradient import raise_on_backward
 from ringlet.ops.solve import LARGEST, reference
 
@@ -39,11 +39,9 @@ def _solve_tri(a: Tensor, b: Tensor, unit_diagonal: bool) -> Tensor:
         return x
     if not kernel_serves(device, a.shape[-1] <= LARGEST, f"solve_tri's kernel takes n up to {LARGEST}"):
         return x.copy_(reference.solve(a, b, unit_diagonal))
-    from ringlet.ops.solve import gpu
-
     batch = x.shape[:-2]
     a, b, flat = (t.expand(*batch, -1, -1).reshape(math.prod(batch), *t.shape[-2:]) for t in (a, b, x))
-    run(device, gpu.bind(device, a, b, flat, unit_diagonal))
+    run(device, kernels_of(device, "solve").bind(device, a, b, flat, unit_diagonal))
     return x
 
 

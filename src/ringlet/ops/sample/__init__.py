@@ -43,6 +43,10 @@ class Sampler:
             from ringlet.ops.sample import gpu
 
             return gpu.bind(self.context, self.logits, self.drawable, self.table)
+        if self.context.device.kernels == "numba":
+            from ringlet.ops.sample import cpu
+
+            return cpu.bind(self.context, self.logits, self.drawable, self.table)
         return [self._run_reference]
 
     def _run_reference(self) -> None:

@@ -1,0 +1,31 @@
+"""How much of this machine the process may use. Private."""
+
+import math
+import sys
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_memory() -> int:
+    (limit,) = _limits("memory.max") or _limits("memory/memory.limit_in_bytes") or [sys.maxsize]
+    return min(psutil.virtual_memory().available, limit - psutil.Process().memory_info().rss)
+
+
+@cache
+def count_cores() -> int:
+    """Physical cores, since two threads of one share its vector units; within the affinity and the quota."""
+    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    if sys.platform != "darwin":  # which has no affinity
+        cores = min(cores, len(psutil.Process().cpu_affinity()))
+    quota = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us") + _limits("cpu/cpu.cfs_period_us")
+    return min(cores, max(math.floor(quota[0] / quota[1]), 1)) if len(quota) == 2 else cores
+
+
+def _limits(name: str) -> list[int]:
+    """The numbers in a control group's file; none if it is missing or says that there is no limit."""
+    words = (CGROUP / name).read_text().split() if (CGROUP / name).exists() else []
+    return [int(word) for word in words] if all(map(str.isdecimal, words)) else []

@@ -1,0 +1,148 @@
+"""All that differs between instruction sets: the int8 dot product, fp16, and how many registers there are."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils, codegen, config
+
+LANES = 16  # in every vector. LLVM cuts one into as many registers as that takes
+SDOT = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+
+I8, I16, I32, F16, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
+
+# Words of unsigned codes, each with the words of signed activations that it meets.
+Pairs = Sequence[tuple[Any, Any]]
+
+
+def vector(element: Any, lanes: int = LANES) -> Any:
+    return ir.VectorType(element, lanes)
+
+
+def call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [x.type for x in arguments])
+    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
+
+
+def shuffle(b: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
+    return b.shuffle_vector(first, second, vector(I32, len(picks))(list(picks)))
+
+
+def _as(b: Any, x: Any, element: Any) -> Any:
+    return b.bitcast(x, vector(element, x.type.count * x.type.element.width // element.width))
+
+
+def _vnni(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
+    for codes, x in pairs:
+        total = call(b, f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}", total.type, total, codes, x)
+    return total
+
+
+def _avx2(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
+    """Sums stay in 16 bits for as long as codes of this size cannot overflow them."""
+    shorts, safe = vector(I16, 16), 32767 // (2 * 127 * (2**bits - 1))
+    products = [call(b, "llvm.x86.avx2.pmadd.ub.sw", shorts, _as(b, c, I8), _as(b, x, I8)) for c, x in pairs]
+    for first in range(0, len(products), safe):
+        some = reduce(b.add, products[first : first + safe])
+        total = b.add(total, call(b, "llvm.x86.avx2.pmadd.wd", total.type, some, shorts(1)))
+    return total
+
+
+def _arm(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
+    for codes, x in pairs:
+        total = call(b, SDOT, total.type, total, _as(b, codes, I8), _as(b, x, I8))
+    return total
+
+
+def _portable(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
+    """Even and odd bytes are multiplied apart, in the 16-bit lanes that every vector unit has."""
+    for pair in pairs:
+        codes, x = (_as(b, words, I16) for words in pair)
+        eight = codes.type(8)
+        even = b.mul(b.and_(codes, codes.type(255)), b.ashr(b.shl(x, eight), eight))
+        sums = _as(b, b.add(even, b.mul(b.lshr(codes, eight), b.ashr(x, eight))), I32)
+        sixteen = total.type(16)
+        total = b.add(total, b.add(b.ashr(sums, sixteen), b.ashr(b.shl(sums, sixteen), sixteen)))
+    return total
+
+
+class Form(NamedTuple):
+    name: str
+    features: frozenset[str]  # LLVM's, all of which it needs
+    lanes: int  # of 32 bits, in a register
+    depth: int  # vectors of sums that the registers hold, twice over
+    multiply: Callable[[Any, Any, Pairs, int], Any]
+    most_bits: int  # in a code that `multiply` takes
+    has_halves: bool = True
+
+    def dot(self, b: Any, pairs: Pairs, bits: int) -> Any:
+        """Each lane's sum over its four bytes, and over the pairs."""
+        if bits > self.most_bits:
+            words = vector(I32)
+            low = [(b.and_(c, words(0x0F0F0F0F)), x) for c, x in pairs]
+            high = [(b.and_(b.lshr(c, words(4)), words(0x0F0F0F0F)), x) for c, x in pairs]
+            return b.add(self.dot(b, low, 4), b.shl(self.dot(b, high, 4), words(4)))
+        registers = []
+        for first in range(0, LANES, self.lanes):
+            cut = partial(shuffle, b, picks=range(first, first + self.lanes))
+            some = [(cut(codes, codes), cut(x, x)) for codes, x in pairs]
+            registers.append(self.multiply(b, vector(I32, self.lanes)(0), some, bits))
+        while len(registers) > 1:
+            halves = zip(registers[::2], registers[1::2], strict=True)
+            registers = [shuffle(b, x, y, range(2 * x.type.count)) for x, y in halves]
+        return registers[0]
+
+    def widen_halves(self, b: Any, halves: Any) -> Any:
+        if self.has_halves:
+            return b.fpext(b.bitcast(halves, vector(F16)), vector(F32))
+        words, floats = vector(I32), vector(F32)
+        bits = b.zext(halves, words)
+        size = b.shl(b.and_(bits, words(0x7FFF)), words(13))
+        finite = b.bitcast(b.fmul(b.bitcast(size, floats), floats(2.0**112)), words)
+        size = b.select(b.icmp_signed("<", size, words(0x7C00 << 13)), finite, b.or_(size, words(0xFF << 23)))
+        return b.bitcast(b.or_(size, b.shl(b.lshr(bits, words(15)), words(31))), floats)
+
+    def narrow_halves(self, b: Any, x: Any) -> Any:
+        if self.has_halves:
+            return b.bitcast(b.fptrunc(x, vector(F16)), vector(I16))
+        words, floats = vector(I32), vector(F32)
+        bits = b.bitcast(x, words)
+        size = b.and_(bits, words(0x7FFFFFFF))
+        # Adding a half lets the hardware round what fp16 holds as a subnormal.
+        subnormal = b.sub(b.bitcast(b.fadd(b.bitcast(size, floats), floats(0.5)), words), words(126 << 23))
+        half = drop_bits(b, b.sub(size, words(112 << 23)), 13)
+        for test, bound, instead in (
+            ("<", 113 << 23, subnormal),
+            (">=", 143 << 23, words(0x7C00)),
+            (">", 0xFF << 23, words(0x7E00)),
+        ):
+            half = b.select(b.icmp_signed(test, size, words(bound)), instead, half)
+        return b.trunc(b.or_(half, b.shl(b.lshr(bits, words(31)), words(15))), vector(I16))
+
+
+def drop_bits(b: Any, words: Any, count: int) -> Any:
+    """A right shift that rounds to the nearest, and ties to even."""
+    odd = b.and_(b.lshr(words, words.type(count)), words.type(1))
+    return b.lshr(b.add(b.add(words, odd), words.type(2 ** (count - 1) - 1)), words.type(count))
+
+
+FORMS = {
+    form.name: form
+    for form in (
+        Form("AVX-512 VNNI", frozenset({"avx512vnni", "avx512bw"}), 16, 8, _vnni, 8),
+        Form("AVX-VNNI", frozenset({"avxvnni", "f16c"}), 8, 4, _vnni, 8),
+        Form("AVX2", frozenset({"avx2", "f16c"}), 8, 4, _avx2, 7),
+        Form("Arm dot product", frozenset({"dotprod"}), 4, 4, _arm, 7),
+        Form("portable", frozenset(), 4, 4, _portable, 7, has_halves=False),
+    )
+}
+
+
+def _target_features() -> set[str]:
+    """The host's, unless NUMBA_CPU_FEATURES restricts them."""
+    listed = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+
+
+FORM = next(form for form in FORMS.values() if form.features <= _target_features())

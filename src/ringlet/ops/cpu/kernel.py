@@ -1,0 +1,136 @@
+"""A Numba kernel bound to its arguments, in the form that native code can launch.
+
+A kernel is `kernel(task, scratch, *arguments)`: one of a launch's independent tasks, with fp32 scratch of the
+thread's own. Tensors arrive as pointers, numbers as int64 or fp32, and named tuples of these as they are.
+"""
+
+import hashlib
+import struct
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import codegen, config
+from numba.extending import intrinsic
+from torch import Tensor
+
+from ringlet.device import Device
+from ringlet.ops.cpu.forms import FORM, I32
+from ringlet.ops.cpu.values import Pointer
+
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+jit = numba.njit(**_OPTIONS)
+inline = numba.njit(forceinline=True, **_OPTIONS)
+expand = numba.njit(inline="always", **_OPTIONS)  # for a long body with one caller: LLVM sees it once less
+
+
+class Constant(int):
+    """An argument that is compiled into the kernel."""
+
+
+class CpuLaunch:
+    def __init__(self, kernel: Any, tasks: int, device: Device, *args: Any, scratch: int = 0) -> None:
+        self.kernel, self.tasks, self.threads = kernel, tasks, device.processors
+        self.args, self.scratch = args, scratch
+        self.variant = kernel, _describe(args)
+        self.packed = np.array(list(_flatten(args)), np.int64)
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__)
+
+    def __call__(self) -> None:
+        from ringlet.ops.cpu.program import Program
+
+        Program([self]).run()
+
+
+def _describe(x: Any) -> Any:
+    """All of an argument that shapes the code."""
+    if isinstance(x, Tensor):
+        return str(x.dtype).removeprefix("torch.")
+    if isinstance(x, tuple):
+        return type(x), *map(_describe, x)
+    return x if isinstance(x, Constant) else float if isinstance(x, float) else int
+
+
+def _flatten(x: Any) -> Iterator[int]:
+    if isinstance(x, tuple):
+        for member in x:
+            yield from _flatten(member)
+    elif isinstance(x, float):
+        yield struct.unpack("i", np.float32(x).tobytes())[0]
+    else:
+        yield x.data_ptr() if isinstance(x, Tensor) else x
+
+
+def _numba_type(described: Any) -> Any:
+    if isinstance(described, str):
+        return Pointer(described)
+    if isinstance(described, Constant):
+        return types.IntegerLiteral(int(described))
+    if isinstance(described, tuple):
+        kind, *members = described
+        kinds = [_numba_type(member) for member in members]
+        return types.Tuple(kinds) if kind is tuple else types.NamedTuple(kinds, kind)
+    return types.float32 if described is float else types.int64
+
+
+def _unflatten(context: Any, b: Any, kind: Any, take: Callable[[], Any]) -> Any:
+    if isinstance(kind, types.BaseTuple):
+        return context.make_tuple(b, kind, [_unflatten(context, b, member, take) for member in kind])
+    word, llvm = take(), context.get_value_type(kind)
+    if isinstance(kind, Pointer):
+        return b.inttoptr(word, llvm)
+    if isinstance(kind, types.IntegerLiteral):
+        return llvm(kind.literal_value)
+    return b.bitcast(b.trunc(word, I32), llvm) if kind == types.float32 else word
+
+
+_variants: dict[str, tuple[Any, Any]] = {}  # by the name under which Numba caches each
+
+
+@intrinsic(prefer_literal=True)
+def _enter(typing: Any, name: Any, task: Any, scratch: Any, packed: Any) -> Any:
+    if not isinstance(name, types.StringLiteral):  # Numba tries again without literals after an error
+        return None
+    kernel, described = _variants[name.literal_value]
+    kinds, callee = _numba_type(described).types, types.Dispatcher(kernel)
+    signature = callee.get_call_type(typing, (types.int64, Pointer("float32"), *kinds), {})
+
+    def lower(context: Any, b: Any, _: Any, arguments: Any) -> Any:
+        _, task, scratch, packed = arguments
+        words = (b.load(b.gep(packed, [I32(i)])) for i in range(1 << 16))
+        unpacked = [_unflatten(context, b, kind, words.__next__) for kind in kinds]
+        return context.get_function(callee, signature)(b, [task, scratch, *unpacked])
+
+    return types.none(name, task, scratch, packed), lower
+
+
+@cache
+def _sources() -> bytes:
+    """Numba's cache watches one file, and a kernel is made of several."""
+    ops = Path(__file__).parent.parent
+    paths = sorted({*ops.glob("cpu/*.py"), *ops.glob("*/cpu*.py"), ops / "batch.py"})
+    return b"".join(path.read_bytes() for path in paths)
+
+
+@cache
+def entry_point(kernel: Any, described: Any) -> Any:
+    """`void(int64 task, float *scratch, int64 *packed)`, from the disk if it was ever compiled."""
+    target = FORM.name, config.CPU_NAME, config.CPU_FEATURES, codegen.get_host_cpu_features()
+    digest = hashlib.sha256(_sources() + repr((kernel.__module__, described, target)).encode())
+    name = f"{kernel.__name__}_{digest.hexdigest()[:16]}"
+
+    def entry(task: int, scratch: Any, packed: Any) -> None:
+        _enter(name, task, scratch, packed)
+
+    # A file for each variant: processes that add to one index at once can swap their entries.
+    entry.__name__ = entry.__qualname__ = name
+    _variants[name] = kernel, described
+    signature = types.void(types.int64, types.CPointer(types.float32), types.CPointer(types.int64))
+    return numba.cfunc(signature, cache=True, error_model="numpy")(entry)

@@ -1,0 +1,247 @@
+"""The vector primitives in which every CPU kernel is written. Arguments in capitals must be constants."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from ringlet.ops.cpu.forms import F32, FORM, I8, I32, LANES, call, shuffle, vector
+from ringlet.ops.cpu.values import Pointer, Tile, broadcast, splat
+
+primitive = intrinsic(prefer_literal=True)
+FLOATS, WORDS = Tile(types.float32), Tile(types.int32)
+
+
+def _emits(result: Any, kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
+    """`emit` takes the builder, then the arguments, with tiles as lists of rows; and returns likewise."""
+
+    def lower(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        pairs = zip(kinds, arguments, strict=True)
+        out = emit(b, *(kind.rows(context, b, kind, x) if isinstance(kind, Tile) else x for kind, x in pairs))
+        if isinstance(result, Tile):
+            return result.of(b, out)
+        return context.get_dummy_value() if out is None else out
+
+    return result(*kinds), lower
+
+
+def _row(b: Any, p: Any, stride: Any = None, index: int = 0) -> Any:
+    start = b.gep(p, [b.mul(stride, stride.type(index))]) if index else p
+    return b.bitcast(start, vector(p.type.pointee).as_pointer())
+
+
+def _first_lanes(b: Any, count: Any) -> Any:
+    return b.icmp_signed("<", vector(I32)(list(range(LANES))), splat(b, b.trunc(count, I32)))
+
+
+def _masked(action: str, p: Pointer) -> str:
+    return f"llvm.masked.{action}.v{LANES}{p.stored.intrinsic_name}.p0"
+
+
+@primitive
+def view(_: Any, p: Pointer, DTYPE: Any) -> Any:
+    other = Pointer(DTYPE.literal_value)
+    return _emits(other, (p, DTYPE), lambda b, at, _: b.bitcast(at, other.stored.as_pointer()))
+
+
+@primitive
+def prefetch(_: Any, p: Pointer) -> Any:
+    def emit(b: Any, at: Any) -> None:
+        call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(at, I8.as_pointer()), I32(0), I32(3), I32(1))
+
+    return _emits(types.none, (p,), emit)
+
+
+@primitive
+def load(_: Any, p: Pointer) -> Any:
+    return _emits(Tile(p.element), (p,), lambda b, at: [p.widen(b, b.load(_row(b, at), align=1))])
+
+
+@primitive
+def load_some(_: Any, p: Pointer, count: Any) -> Any:
+    """Lanes from `count` on are zero, and touch no memory."""
+
+    def emit(b: Any, at: Any, count: Any) -> Any:
+        stored = vector(p.stored)
+        with b.if_else(b.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+            with whole:
+                full, full_block = b.load(_row(b, at), align=1), b.block
+            with part:
+                mask, some_block = _first_lanes(b, count), b.block
+                some = call(b, _masked("load", p), stored, _row(b, at), I32(1), mask, stored(None))
+        either = b.phi(stored)
+        either.add_incoming(full, full_block)
+        either.add_incoming(some, some_block)
+        return [p.widen(b, either)]
+
+    return _emits(Tile(p.element), (p, types.int64), emit)
+
+
+@primitive
+def load_rows(_: Any, p: Pointer, stride: Any, DEPTH: Any) -> Any:
+    def emit(b: Any, at: Any, stride: Any, _: Any) -> Any:
+        return [p.widen(b, b.load(_row(b, at, stride, i), align=1)) for i in range(DEPTH.literal_value)]
+
+    return _emits(Tile(p.element, DEPTH.literal_value), (p, types.int64, DEPTH), emit)
+
+
+def _spread(b: Any, at: Any, stride: Any, depth: int) -> list[Any]:
+    return [splat(b, b.load(b.gep(at, [b.mul(stride, stride.type(i))]))) for i in range(depth)]
+
+
+@primitive
+def spread(_: Any, p: Pointer, stride: Any, DEPTH: Any) -> Any:
+    """Row `i` holds `p[i * stride]` in every lane."""
+
+    def emit(b: Any, at: Any, stride: Any, _: Any) -> Any:
+        return [p.widen(b, row) for row in _spread(b, at, stride, DEPTH.literal_value)]
+
+    return _emits(Tile(p.element, DEPTH.literal_value), (p, types.int64, DEPTH), emit)
+
+
+@primitive
+def store(_: Any, p: Pointer, x: Tile) -> Any:
+    """Its rows end to end."""
+
+    def emit(b: Any, at: Any, rows: Any) -> None:
+        for i, row in enumerate(rows):
+            b.store(p.narrow(b, row), _row(b, at, I32(LANES), i), align=1)
+
+    return _emits(types.none, (p, x), emit)
+
+
+@primitive
+def store_some(_: Any, p: Pointer, x: Tile, count: Any) -> Any:
+    def emit(b: Any, at: Any, rows: Any, count: Any) -> None:
+        stored = p.narrow(b, rows[0])
+        with b.if_else(b.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+            with whole:
+                b.store(stored, _row(b, at), align=1)
+            with part:
+                call(
+                    b, _masked("store", p), ir.VoidType(), stored, _row(b, at), I32(1), _first_lanes(b, count)
+                )
+
+    return _emits(types.none, (p, x, types.int64), emit)
+
+
+@primitive
+def zeros(_: Any, DEPTH: Any) -> Any:
+    depth = DEPTH.literal_value
+    return _emits(Tile(types.float32, depth), (DEPTH,), lambda b, _: [vector(F32)(0.0)] * depth)
+
+
+@primitive
+def lanes(_: Any) -> Any:
+    """Each lane's own number."""
+    return _emits(WORDS, (), lambda b: [vector(I32)(list(range(LANES)))])
+
+
+@primitive
+def reinterpret(_: Any, x: Tile) -> Any:
+    """The bits of floats as words, or of words as floats."""
+    other = Tile(types.int32 if x.element == types.float32 else types.float32, x.depth)
+    return _emits(other, (x,), lambda b, rows: [b.bitcast(row, other.llvm.element) for row in rows])
+
+
+@primitive
+def where(_: Any, condition: Tile, x: Any, y: Any) -> Any:
+    result = broadcast(condition, x, y)
+
+    def lower(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        wanted = Tile(types.boolean, result.depth), result, result
+        rows = (
+            tile.rows(context, b, *pair)
+            for tile, *pair in zip(wanted, signature.args, arguments, strict=True)
+        )
+        return result.of(b, [b.select(*three) for three in zip(*rows, strict=True)])
+
+    return result(condition, x, y), lower
+
+
+def _swap(b: Any, row: Any, distance: int) -> Any:
+    return shuffle(b, row, row, [lane ^ distance for lane in range(LANES)])
+
+
+@primitive
+def swap(_: Any, x: Tile, DISTANCE: Any) -> Any:
+    """Lane `i` gets lane `i ^ DISTANCE`."""
+    return _emits(
+        x, (x, DISTANCE), lambda b, rows, _: [_swap(b, row, DISTANCE.literal_value) for row in rows]
+    )
+
+
+def _across_lanes(x: Tile, join: Callable[[Any, Any, Any], Any]) -> Any:
+    def emit(b: Any, rows: Any) -> Any:
+        row = reduce(lambda row, distance: join(b, row, _swap(b, row, distance)), (8, 4, 2, 1), rows[0])
+        return b.extract_element(row, I32(0))
+
+    return _emits(types.float32, (x,), emit)
+
+
+@primitive
+def total(_: Any, x: Tile) -> Any:
+    return _across_lanes(x, lambda b, one, other: b.fadd(one, other))
+
+
+@primitive
+def largest(_: Any, x: Tile) -> Any:
+    return _across_lanes(x, lambda b, one, other: b.select(b.fcmp_ordered(">", one, other), one, other))
+
+
+@primitive
+def add_rows(_: Any, x: Tile) -> Any:
+    def emit(b: Any, rows: Any) -> Any:
+        while len(rows) > 1:
+            rows = [b.fadd(*pair, flags=["contract"]) for pair in zip(rows[::2], rows[1::2], strict=True)]
+        return rows
+
+    return _emits(FLOATS, (x,), emit)
+
+
+@primitive
+def totals(_: Any, x: Tile) -> Any:
+    """Of `LANES` rows: lane `i` gets the total of row `i`."""
+
+    def emit(b: Any, rows: Any) -> Any:
+        while len(rows) > 1:
+            rows = [
+                b.fadd(*(shuffle(b, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1)))
+                for pair in zip(rows[::2], rows[1::2], strict=True)
+            ]
+        return rows
+
+    return _emits(FLOATS, (x,), emit)
+
+
+@primitive
+def dot(
+    _: Any, codes: Pointer, x: Pointer, stride: Any, DEPTH: Any, BITS: Any, FIRST: Any, QUADS: Any
+) -> Any:
+    """Integer sums of 16 rows of packed codes, a lane each, against `DEPTH` tokens that lie `stride` apart.
+
+    A *quad* is four consecutive weights in the four bytes of a word, and quad `i` meets the word `x[i]`. It
+    takes `QUADS` of a group's eight, from the `FIRST`. `bit_fields` says where their bits lie.
+    """
+    bits, depth, first = BITS.literal_value, DEPTH.literal_value, FIRST.literal_value
+
+    def emit(b: Any, codes: Any, x: Any, stride: Any, *_: Any) -> Any:
+        quads = range(first, first + QUADS.literal_value)
+        unpacked = [_unpack(b, codes, bits, quad) for quad in quads]
+        tokens = zip(*(_spread(b, b.gep(x, [I32(quad)]), stride, depth) for quad in quads), strict=True)
+        return [FORM.dot(b, list(zip(unpacked, words, strict=True)), bits) for words in tokens]
+
+    return _emits(Tile(types.int32, depth), (codes, x, types.int64, DEPTH, BITS, FIRST, QUADS), emit)
+
+
+def _unpack(b: Any, codes: Any, bits: int, quad: int) -> Any:
+    words, unpacked, below = vector(I32), vector(I32)(0), 0
+    for width in (width for width in (8, 4, 2, 1) if bits & width):
+        word, shift = divmod(quad * width, 8)
+        field = b.lshr(b.load(_row(b, codes, I32(LANES), below + word), align=1), words(shift))
+        field = b.and_(field, words((2**width - 1) * 0x01010101))
+        unpacked, below = b.or_(unpacked, b.shl(field, words(below))), below + width
+    return unpacked

@@ -1,0 +1,29 @@
+"""The cases of `ringlet check`, on the CPU's kernels."""
+
+import pytest
+
+from ringlet.check.cases import CASES
+from ringlet.check.trial import attempt, mutate
+
+MUTATED = {
+    "gemm Q4_K": {"formula_rows", "packed_tiles"},
+    "gemv F16": {"formula_rows", "float_tiles"},
+    "embed Q2_0": {"look_up"},
+    "add + norm, 18": {"add_norm_rows", "formula_rows"},
+    "attention, heads of 80": {"append_token", "attend_many_queries", "attend_one_query"},
+    "delta, between slots": {"open_gates", "convolve_heads", "delta_strips"},
+    "sample": {"draw_token"},
+    "ops.solve_tri, fp32": {"substitute"},
+}
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.gpu_only])
+def test_kernels_serve_and_agree_with_float64(name, cpu_device):
+    outcome = attempt(CASES[name], cpu_device)
+    assert outcome.passed and outcome.kernels, outcome
+
+
+@pytest.mark.parametrize("name", MUTATED)
+def test_doubling_any_of_a_cases_kernels_fails_it(name, cpu_device):
+    verdicts = {kernel: outcome.passed for kernel, outcome in mutate(CASES[name], cpu_device)}
+    assert verdicts == {None: True} | dict.fromkeys(MUTATED[name], False)
