@@ -14,6 +14,7 @@ from ringlet.cli.explain import explain
 from ringlet.cli.info import info
 from ringlet.cli.perplexity import perplexity
 from ringlet.cli.run import run
+from ringlet.cli.serve import ServeCommand, serve
 from ringlet.cli.terminal import complain
 from ringlet.errors import RingletError
 
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 for command in (run, info, convert, perplexity, bench, check, explain):
     app.command()(command)
+app.command(cls=ServeCommand)(serve)
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,6 +3,7 @@
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 
 from ringlet.cli.signals import handling
 from ringlet.cli.terminal import complain, write_as_it_comes
@@ -16,7 +17,7 @@ from ringlet.progress import note
 class Conversation:
     def __init__(self, pipeline: Pipeline, settings: Settings, system: str | None) -> None:
         self._pipeline = pipeline
-        self._settings = settings
+        self._settings = replace(settings, cache_prompt=True)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
 
@@ -60,9 +61,8 @@ class Conversation:
 def _speed(generation: Generation) -> str:
     """The first token comes out of reading the prompt, so the reply's rate counts those after it."""
     drawn = len(generation.tokens)
-    prompt = _rate(
-        generation.prompt_tokens if drawn or generation.finish_reason else 0, generation.prefill_seconds
-    )
+    read = generation.prompt_tokens - generation.cached_tokens
+    prompt = _rate(read if drawn or generation.finish_reason else 0, generation.prefill_seconds)
     reply = _rate(drawn - 1, generation.decode_seconds)
     return f"prompt: {generation.prompt_tokens} tokens{prompt}; reply: {drawn} tokens{reply}"
 

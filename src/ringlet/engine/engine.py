@@ -104,9 +104,10 @@ class Engine:
     def warm_up(self) -> None:
         with progress("Warming up", 1) as advance:
             self.runner.bind_all(advance)
-
-    def forget_prefixes(self) -> None:
-        self._scheduler.cache.clear()
+        # Some code is loaded or compiled only when it first runs.
+        self.submit([0, 0][: self.context - 1], Sampling(), max_tokens=2, scores=True)
+        while self.busy:
+            self.step()
 
     def submit(
         self,

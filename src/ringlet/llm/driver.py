@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ringlet.engine import Engine
 from ringlet.errors import InputError
-from ringlet.llm.generation import Generation
+from ringlet.llm.generation import Generation, Task
 from ringlet.llm.options import Settings
 from ringlet.text import ReplyText, Vocabulary
 
@@ -32,12 +32,22 @@ class Driver:
         try:
             with self._turn():
                 for prompt in prompts:
-                    batch.append(self._submit(prompt, settings))
+                    batch.append(self._submit(Task(prompt, settings)))
             yield batch
         finally:
             # The garbage collector may run this in the middle of a step, so it must not take the lock.
             for generation in batch:
                 generation.abandoned = True
+
+    def submit(self, task: Task) -> Generation:
+        """For a caller that takes the steps itself, and sets `abandoned` to cancel."""
+        with self._turn():
+            return self._submit(task)
+
+    def advance(self) -> None:
+        with self._turn():
+            if self._running:
+                self._step()
 
     def pieces(self, generation: Generation) -> Iterator[str]:
         sent = 0
@@ -64,6 +74,10 @@ class Driver:
                 self._engine.close()
                 self._engine = None
 
+    def reopen(self, engine: Engine) -> None:
+        with self._turn():
+            self._engine = engine
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Waiting inside the turnstile keeps a thread that steps in a loop from retaking the lock at once."""
@@ -77,11 +91,21 @@ class Driver:
             raise InputError("The model is closed. Load it again.")
         return self._engine
 
-    def _submit(self, prompt: Sequence[int], settings: Settings) -> Generation:
+    def _submit(self, task: Task) -> Generation:
+        prompt, settings, ends = task.prompt, task.settings, self._vocabulary.end_tokens
         request = self.open_engine().submit(
-            prompt, settings.sampling, max_tokens=settings.max_tokens, end_tokens=self._vocabulary.end_tokens
+            prompt,
+            settings.sampling,
+            # A request for no token would not even be read.
+            max_tokens=1 if task.prompt_scores and settings.max_tokens == 0 else settings.max_tokens,
+            end_tokens=ends,
+            boundaries=[at + 1 for at, token in enumerate(prompt) if token in ends]
+            if settings.cache_prompt
+            else None,
+            scores=task.scores,
+            prompt_scores=task.prompt_scores,
         )
-        generation = Generation(request, ReplyText(self._vocabulary, settings.stops), len(prompt))
+        generation = Generation(request, ReplyText(self._vocabulary, settings.stops), settings.max_tokens)
         self._running.append(generation)
         return generation
 

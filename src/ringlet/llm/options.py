@@ -1,6 +1,6 @@
 """A call's options. Sampling settings come from the call, else the file, else llama.cpp's defaults."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
@@ -23,6 +23,13 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     repeat_last_n: int | None
     seed: int | None
+    cache_prompt: bool | None
+
+
+class ChatOptions(TypedDict, total=False):
+    """Those that only a chat has."""
+
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Settings:
     sampling: Sampling
     max_tokens: int | None
     stops: tuple[str, ...]
+    cache_prompt: bool = False
 
 
 def recommended_options(metadata: Metadata) -> Options:
@@ -55,7 +63,8 @@ def settle(*layers: Options) -> Settings:
             raise TypeError(f"Unknown option {min(unknown)!r}. Use: {', '.join(Options.__annotations__)}.")
         chosen |= {name: value for name, value in layer.items() if value is not None}
     max_tokens, stops = chosen.pop("max_tokens", None), _stops(chosen.pop("stop", ()))
-    return Settings(Sampling(**chosen), max_tokens, stops)
+    cache_prompt = bool(chosen.pop("cache_prompt", False))
+    return Settings(Sampling(**chosen), max_tokens, stops, cache_prompt)
 
 
 def _stops(value: object) -> tuple[str, ...]:

@@ -1,14 +1,16 @@
 """Everything between a model's name and its replies, put together once."""
 
 import os
+from collections.abc import Sequence
+from functools import partial
 
 from ringlet.device import pick_device
 from ringlet.engine import Engine
 from ringlet.hub import locate_model
 from ringlet.llm.driver import Driver
-from ringlet.llm.options import Options, Settings, recommended_options, settle
+from ringlet.llm.options import ChatOptions, Options, Settings, recommended_options, settle
 from ringlet.settings import SettingArguments, read_settings
-from ringlet.text import ChatFormat, Tokenizer
+from ringlet.text import ChatFormat, Message, Prompter, Tokenizer
 from ringlet.weights import WeightFile
 
 
@@ -21,20 +23,39 @@ class Pipeline:
         context: int | None,
         gpu_layers: int | None = None,
         device_settings: SettingArguments | None = None,
+        template: str | None = None,
+        sequences: int | None = None,
+        step_tokens: int | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
         self.device = pick_device(device, read_settings(device_settings))
         file = WeightFile(locate_model(model))
         self.path = file.path
         self.tokenizer = Tokenizer(file.metadata)
-        self.chat_format = ChatFormat(file.metadata, self.tokenizer)
+        self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
+        self._prompter = Prompter(self.chat_format, self.tokenizer)
         self._recommended = recommended_options(file.metadata)
         vocabulary = self.tokenizer.vocabulary
-        engine = Engine(
-            file, self.device, context=context, gpu_layers=gpu_layers, drawable=vocabulary.drawable()
+        self._make_engine = partial(
+            Engine,
+            gpu_layers=gpu_layers,
+            drawable=vocabulary.drawable(),
+            sequences=sequences,
+            step_tokens=step_tokens,
+            cache_bytes=cache_bytes,
         )
+        engine = self._make_engine(file, self.device, context=context)
         self.context, self.hardware = engine.context, engine.hardware
         self.driver = Driver(engine, vocabulary)
 
-    def settings(self, options: Options) -> Settings:
-        return settle(self._recommended, options)
+    def reload(self) -> None:
+        """After the driver was closed. The context stays, for clients have been told it."""
+        self.driver.reopen(self._make_engine(WeightFile(self.path), self.device, context=self.context))
+
+    def settings(self, *layers: Options) -> Settings:
+        return settle(self._recommended, *layers)
+
+    def chat_prompt(self, messages: Sequence[Message], *layers: ChatOptions) -> list[int]:
+        variables = {k: v for layer in layers for k, v in (layer.get("chat_template_kwargs") or {}).items()}
+        return self._prompter.prompt(messages, variables)

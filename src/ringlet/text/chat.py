@@ -21,8 +21,8 @@ _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
 class ChatFormat:
-    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
-        self._source = metadata.text("tokenizer.chat_template", default="")
+    def __init__(self, metadata: Metadata, tokenizer: Tokenizer, source: str | None = None) -> None:
+        self.source = source or metadata.text("tokenizer.chat_template", default="")
         self._tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
         markers = vocabulary.markers
@@ -34,31 +34,39 @@ class ChatFormat:
             if role in vocabulary.named
         }
 
-    def encode(self, messages: Sequence[Message], **variables: object) -> list[int]:
+    def encode(self, messages: Sequence[Message], /, **variables: object) -> list[int]:
         """The ids that ask for the assistant's next turn. `variables` reach the template, as `tools` does."""
-        if not self._source:
+        return self._tokenizer.encode_quoted(self.render(messages, **variables))
+
+    def render(self, messages: Sequence[Message], /, **variables: object) -> str:
+        """The same as text, in which the messages' own markers are quoted."""
+        if not self.source:
             raise ModelError("This model has no chat template. Give a raw prompt (--raw, or generate()).")
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise InputError(f"A chat needs a list of messages. Give one such as [{_EXAMPLE}].")
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._token_variables}
-        prepared = {"messages": [self._prepared(message) for message in messages]}
-        text = render(self._source, defaults | _quoted(variables, self._controls) | prepared)
-        return self._tokenizer.encode_quoted(text)
+        prepared = {"messages": [self._prepared(message) for message in checked_messages(messages)]}
+        return render(self.source, defaults | _quoted(variables, self._controls) | prepared)
 
     def _prepared(self, message: Message) -> Any:
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(f"A message has no role. Write each like {_EXAMPLE}.")
         fields = {key: value for key, value in message.items() if value is not None}
-        if "content" not in fields and "tool_calls" not in fields:
-            raise InputError(f"A message has no content. Write each like {_EXAMPLE}.")
-        fields["content"] = _text_of(fields.get("content", ""))
+        fields["content"] = text_of(fields.get("content", ""))
         if "reasoning" in fields:
             fields.setdefault("reasoning_content", fields["reasoning"])
         writes_tags = fields["role"] in _ROLES_THAT_WRITE_TAGS
         return _quoted(fields, self._controls if writes_tags else self._controls_and_tags)
 
 
-def _text_of(content: Any) -> str:
+def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError(f"A chat needs a list of messages. Give one such as [{_EXAMPLE}].")
+    for message in messages:
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f"A message has no role. Write each like {_EXAMPLE}.")
+        if message.get("content") is None and message.get("tool_calls") is None:
+            raise InputError(f"A message has no content. Write each like {_EXAMPLE}.")
+    return messages
+
+
+def text_of(content: Any) -> str:
     """Parts are joined before quoting, or a marker could be assembled from two of them."""
     match content:
         case str():

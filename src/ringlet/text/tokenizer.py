@@ -25,6 +25,7 @@ class TextModel(Protocol):
 MODELS: dict[str, Callable[[Metadata], TextModel]] = {"gpt2": ByteLevel, "llama": SentencePiece}
 
 _ASCII_SPACES = " \t\n\v\f\r"
+_MOST_REMEMBERED, _ENTRY_SIZE = 2_000_000, 30  # in characters; some 25 MB
 
 
 class Tokenizer:
@@ -41,6 +42,7 @@ class Tokenizer:
         self._tags = Markers(
             text for text, token in vocabulary.markers.items() if not vocabulary.is_control(token)
         )
+        self._remembered, self._remembered_size = dict[str, list[int]](), 0
         self._trimming = _markers_that_trim(metadata, vocabulary)
 
         def added(role: str, default: bool) -> list[int]:
@@ -82,7 +84,18 @@ class Tokenizer:
             if place % 2:
                 ids.append(self.vocabulary.markers[piece])
             elif text := piece.lstrip(_ASCII_SPACES) if ids and ids[-1] in self._trimming else piece:
-                ids += self._model.encode(text)
+                ids += self._encode_plain(text)
+        return ids
+
+    def _encode_plain(self, text: str) -> list[int]:
+        """A chat sends its earlier messages again each turn, and encoding them would delay its reply."""
+        if (ids := self._remembered.get(text)) is None:
+            ids = self._model.encode(text)
+            self._remembered_size += len(text) + _ENTRY_SIZE
+            if self._remembered_size > _MOST_REMEMBERED:
+                self._remembered, self._remembered_size = {}, 0
+            else:
+                self._remembered[text] = ids
         return ids
 
 

@@ -1,0 +1,123 @@
+"""llama-server's flags, resolved before Typer sees them: it would read `-mg 0` as `-m g`."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ringlet.errors import InputError
+
+
+class Flag(NamedTuple):
+    arguments: int
+    translate: Callable[..., list[str]] | None = None  # into our own words; None leaves it out, with a note
+
+
+def _same(name: str) -> Flag:
+    return Flag(1, lambda value: [f"{name}={value}"])
+
+
+def _unless(name: str, *defaults: str) -> Flag:
+    return Flag(1, lambda value: [] if value in defaults else [f"{name}={value}"])
+
+
+def _gpu_layers(value: str) -> list[str]:
+    return [] if value in ("auto", "-1") else [f"--gpu-layers={9999 if value in ('all', '-2') else value}"]
+
+
+def _device(value: str) -> list[str]:
+    name = value.lower().replace("rocm", "cuda")
+    return [f"--device={'cpu' if name == 'none' else f'cuda:{name[4:]}' if name[4:].isdigit() else name}"]
+
+
+def _unsafe_to_ignore(what: str) -> Flag:
+    def refuse(value: str) -> list[str]:
+        raise InputError(f"Ringlet has no {what}. Leave out that flag.")
+
+    return Flag(1, refuse)
+
+
+_SPELLINGS = {
+    "-m --model": _same("--model"),
+    "-hf -hfr --hf-repo": _same("--hf-repo"),
+    "-hff --hf-file": _same("--hf-file"),
+    "-c --ctx-size --context": _unless("--context", "0"),
+    "-n --predict --n-predict --max-tokens": _unless("--max-tokens", "-1", "-2"),
+    "-np --parallel": _unless("--parallel", "-1"),
+    "-b --batch-size": _same("--batch-size"),
+    "-ub --ubatch-size": _same("--ubatch-size"),
+    "-ngl --gpu-layers --n-gpu-layers": Flag(1, _gpu_layers),
+    "-dev --device": Flag(1, _device),
+    "-t --threads": Flag(1),
+    "-ctk --cache-type-k": _same("--cache-type-k"),
+    "-ctv --cache-type-v": _same("--cache-type-v"),
+    "-cram --cache-ram": _same("--cache-ram"),
+    "-a --alias": _same("--alias"),
+    "-s --seed": _unless("--seed", "-1"),
+    "--temp --temperature": _same("--temp"),
+    "--sleep-idle-seconds": _unless("--sleep-idle-seconds", "-1"),
+    "--api-key": _same("--api-key"),
+    "--ssl-key-file --ssl-cert-file": _unsafe_to_ignore("TLS; put a proxy before it"),
+    "--lora --lora-scaled --control-vector --control-vector-scaled": _unsafe_to_ignore("adapters"),
+    "--control-vector-layer-range": Flag(2),
+    # Always so here.
+    "--jinja --metrics -cb --cont-batching -kvu --kv-unified --no-context-shift": Flag(0, list),
+    """--no-jinja --mmap --no-mmap --mlock -dio --direct-io --swa-full -no-kvu --no-kv-unified
+    --context-shift -nocb --no-cont-batching --cache-idle-slots --no-cache-idle-slots --perf --no-perf
+    -e --escape --no-escape -sp --special --spm-infill --ignore-eos -bs --backend-sampling -kvo --kv-offload
+    -nkvo --no-kv-offload --repack -nr --no-repack --no-host --mmproj-auto --no-mmproj --no-mmproj-auto
+    --mmproj-offload --no-mmproj-offload -cmoe --cpu-moe -cmoed --cpu-moe-draft --check-tensors --op-offload
+    --no-op-offload --reuse-port --ui --webui --no-ui --no-webui --ui-mcp-proxy --webui-mcp-proxy --embedding
+    --embeddings --rerank --reranking --props --slots --no-slots --prefill-assistant --no-prefill-assistant
+    --skip-chat-parsing --log-disable --log-jsonl -v --verbose --log-verbose --log-prefix --no-log-prefix
+    --log-timestamps --no-log-timestamps --offline --spec-default --cors-credentials --no-cors-credentials
+    """: Flag(0),
+    """-fa --flash-attn -tb --threads-batch --threads-http -C --cpu-mask -Cr --cpu-range --cpu-strict --prio
+    --poll -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch --numa
+    --keep -ctxcp --ctx-checkpoints --swa-checkpoints -cms --checkpoint-min-step --cache-reuse -dt
+    --defrag-thold --slot-save-path -sps --slot-prompt-similarity --kv-unified-per-slot -r --reverse-prompt
+    --samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --xtc-probability --xtc-threshold
+    --typical --typical-p --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n
+    --dry-sequence-breaker --adaptive-target --adaptive-decay --dynatemp-range --dynatemp-exp --mirostat
+    --mirostat-lr --mirostat-ent -l --logit-bias --grammar --grammar-file -j --json-schema -jf
+    --json-schema-file --pooling --embd-normalize --rope-scaling --rope-scale --rope-freq-base
+    --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast
+    -mm --mmproj -mmu --mmproj-url --image-min-tokens --image-max-tokens --media-path --rpc -lm --load-mode
+    -lzm --lazy-mode -ot --override-tensor --override-kv -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn
+    --moe-cache-mib -sm --split-mode -ts --tensor-split -mg --main-gpu -fit --fit -fitt --fit-target -fitc
+    --fit-ctx --tags -hft --hf-token --path --api-prefix --cors-methods --cors-headers --ui-config
+    --webui-config --ui-config-file --webui-config-file --tools -to --timeout --sse-ping-interval
+    --models-dir --models-preset --models-max --chat-template --reasoning-budget-message --log-file
+    --log-colors -lv --verbosity --log-verbosity -lcs --lookup-cache-static -lcd --lookup-cache-dynamic
+    --spec-type -md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf -ngld
+    --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft -td --threads-draft -cd
+    --ctx-size-draft -ctkd --cache-type-k-draft -ctvd --cache-type-v-draft --spec-draft-n-max
+    --spec-draft-n-min --spec-draft-p-min --draft --draft-n --draft-max --draft-min --draft-n-min
+    --draft-p-min --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits --spec-ngram-mod-n-min
+    --spec-ngram-mod-n-max --spec-ngram-mod-n-match""": Flag(1),
+}
+FLAGS = {name: flag for names, flag in _SPELLINGS.items() for name in names.split()}
+_SWITCH_VALUES = ("on", "off", "auto", "true", "false", "enabled", "disabled", "1", "0")
+
+
+def resolve(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words for Typer, and the flags that were left out."""
+    ours, ignored, at = list[str](), list[str](), 0
+    while at < len(words):
+        name, equals, attached = words[at].partition("=")
+        name, at = name.replace("_", "-") if name.startswith("--") else name, at + 1
+        if not (flag := FLAGS.get(name)):
+            if name[:1] == "-" and name[1:2].isalpha() and name != "-h":
+                raise InputError(f"There is no flag {name}. See `ringlet serve --help`.")
+            ours.append(name + equals + attached if name.startswith("--") else words[at - 1])
+            continue
+        count = flag.arguments
+        if name in ("-fa", "--flash-attn") and "".join(words[at : at + 1]) not in _SWITCH_VALUES:
+            count = 0  # older launch lines give it no value
+        values = [attached] if equals and flag.arguments else list(words[at : at + count])
+        if len(values) < count:
+            raise InputError(f"{name} needs a value. See `ringlet serve --help`.")
+        at += 0 if equals else count
+        if flag.translate:
+            ours += flag.translate(*values)
+        else:
+            ignored.append(name)
+    return ours, ignored

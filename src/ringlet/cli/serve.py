@@ -1,0 +1,164 @@
+"""`ringlet serve`: its parameters, and what they ask for."""
+
+import json
+import logging
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+from typer.core import TyperCommand
+
+from ringlet.cli.llama_flags import resolve
+from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ValueType
+from ringlet.cli.signals import clean_exit_on_signals, handling
+from ringlet.errors import InputError
+from ringlet.progress import note
+
+
+class ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ours, ignored = resolve(args)
+        if ignored:
+            note(f"These flags of llama-server have no effect here: {' '.join(ignored)}")
+        return super().parse_args(ctx, ours)
+
+
+def _option(*names: str, metavar: str, help: str, **more: Any) -> Any:
+    return Option(*names, metavar=metavar, help=help, show_default=False, **more)
+
+
+def serve(
+    model: Annotated[str | None, Argument(metavar="MODEL", help="As for `run`.", show_default=False)] = None,
+    path: Annotated[str | None, _option("-m", "--model", metavar="MODEL", help="The same.")] = None,
+    repo: Annotated[
+        str | None, _option("-hf", "--hf-repo", metavar="REPO", help="owner/repo[:QUANT].")
+    ] = None,
+    hf_file: Annotated[str | None, _option(metavar="FILE", help="A file of that repository.")] = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8080,
+    alias: Annotated[str | None, _option(metavar="NAME", help="The model's name in replies.")] = None,
+    api_key: Annotated[
+        str | None,
+        _option(metavar="KEYS", help="Comma-separated.", envvar=["RINGLET_API_KEY", "LLAMA_API_KEY"]),
+    ] = None,
+    api_key_file: Annotated[Path | None, _option(metavar="FILE", help="A key on each line.")] = None,
+    cors_origins: Annotated[
+        str, _option(metavar="SITES", help="Whose pages may call: comma-separated, or *.")
+    ] = "",
+    context: Annotated[
+        int | None, _option("-c", "--context", metavar="N", help="Tokens for all requests; 0 is what fits.")
+    ] = None,
+    parallel: Annotated[
+        int | None, _option("-np", "--parallel", min=1, max=256, metavar="N", help="Replies at once.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, _option("-b", "--batch-size", min=1, metavar="N", help="Most prompt tokens in a step.")
+    ] = None,
+    ubatch_size: Annotated[
+        int | None, _option("-ub", "--ubatch-size", min=1, metavar="N", help="Likewise; the less holds.")
+    ] = None,
+    cache_ram: Annotated[
+        int | None, _option(min=-1, metavar="MIB", help="Host memory for recurrent states; -1 is no limit.")
+    ] = None,
+    cache_prompt: Annotated[bool, Option(help="Reuse prompts that were read before.")] = True,
+    sleep_idle_seconds: Annotated[
+        float | None, _option(min=0, max=1e6, metavar="S", help="Free the model's memory when idle so long.")
+    ] = None,
+    warmup: Annotated[bool, Option(help="Compile every shape of step before listening.")] = True,
+    chat_template_file: Annotated[Path | None, _option(metavar="FILE", help="Replaces the model's.")] = None,
+    chat_template_kwargs: Annotated[str, _option(metavar="JSON", help="Variables of the template.")] = "{}",
+    max_tokens: Annotated[
+        int | None, _option("-n", "--max-tokens", min=1, metavar="N", help="For requests that set none.")
+    ] = None,
+    temp: Annotated[float | None, _option(metavar="T", help="Likewise, as are the next eight.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repeat_penalty: float | None = None,
+    presence_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    repeat_last_n: int | None = None,
+    seed: int | None = None,
+    device: DeviceName = "auto",
+    gpu_layers: GpuLayers = None,
+    cache_type_k: KeyType = None,
+    cache_type_v: ValueType = None,
+) -> None:
+    """Serve a model over the OpenAI and Anthropic APIs.
+
+    It takes llama-server's flags. Those that have no effect here are named in a note.
+    """
+    if repo and hf_file:
+        repo = f"{repo.partition(':')[0]}/{hf_file}"
+    names = [name for name in (model, path, repo) if name]
+    if len(names) != 1:
+        raise InputError("Name one model: as MODEL, or with -m or -hf.")
+    keys = _keys(api_key, api_key_file)
+    variables = _json_object(chat_template_kwargs)
+    template = chat_template_file.read_text("utf-8", "replace") if chat_template_file else None
+
+    from ringlet.llm.options import ChatOptions, Options, settle
+    from ringlet.llm.pipeline import Pipeline
+    from ringlet.server.guards import Access, is_loopback
+    from ringlet.server.listening import make_server, reserve, url_of
+    from ringlet.server.problems import log
+    from ringlet.server.service import Config, Service
+
+    options = Options(
+        max_tokens=max_tokens, temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed,
+        repeat_penalty=repeat_penalty, presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
+        repeat_last_n=repeat_last_n, cache_prompt=cache_prompt,
+    )  # fmt: skip
+    chat = ChatOptions(chat_template_kwargs=variables)
+    settle(options)  # refuses a bad option before any download
+    if not (keys or is_loopback(host)):
+        note(f"Warning: anyone who can reach {host} may use this server. Set --api-key.")
+    with clean_exit_on_signals(), closing(reserve(host, port)) as socket:
+        pipeline = Pipeline(
+            names[0],
+            device=device,
+            context=context,
+            gpu_layers=gpu_layers,
+            device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v},
+            template=template,
+            sequences=parallel,
+            step_tokens=min(filter(None, [batch_size, ubatch_size]), default=None),
+            cache_bytes=None if cache_ram is None else sys.maxsize if cache_ram < 0 else cache_ram << 20,
+        )
+        service = Service(pipeline, Config(alias, options, chat, sleep_idle_seconds or None, warmup))
+        server = make_server(service, Access(keys, _listed(cors_origins), host))
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        sys.setswitchinterval(0.001)  # the engine's thread must not wait 5 ms for the event loop's
+
+        def stop(*_: object) -> None:
+            server.should_exit = True
+
+        # uvicorn raises a signal again once it has shut down, and that is no failure.
+        with closing(service.worker), handling(signal.SIGTERM, stop), handling(signal.SIGINT, stop):
+            socket.listen()
+            note(f"Serving {service.name} at {url_of(socket)}")
+            server.run([socket])
+
+
+def _listed(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _keys(given: str | None, file: Path | None) -> list[str]:
+    keys = _listed(given or "") + (file.read_text("utf-8", "replace").split() if file else [])
+    if not keys and (given is not None or file):
+        raise InputError("The API key is empty. Give one, or leave out the flag to serve without.")
+    return keys
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise InputError('--chat-template-kwargs takes a JSON object, such as {"enable_thinking": false}.')

@@ -1,0 +1,1 @@
+"""`ringlet serve`: the HTTP APIs and the chat page. Private."""

@@ -1,0 +1,98 @@
+"""The one request into which every dialect translates its own, and the fields that they all share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from pydantic import BaseModel, ConfigDict
+
+from ringlet.llm.options import ChatOptions, Options
+from ringlet.server.problems import Json
+
+
+@dataclass
+class Ask:
+    """For a reply to `messages`, or else for a continuation of each of `prompts`."""
+
+    options: Options
+    messages: list[Json] | None = None
+    chat: ChatOptions = field(default_factory=ChatOptions)
+    prompts: list[str | list[int]] = field(default_factory=list)
+    copies: int = 1  # replies to each prompt
+    scores: bool = False
+    prompt_scores: bool = False
+
+
+class Shape(BaseModel):
+    """Unknown fields are ignored, and known ones are not converted."""
+
+    model_config = ConfigDict(strict=True, protected_namespaces=())
+
+
+class Body(Shape):
+    """The fields of llama-server, which every route takes."""
+
+    stream: bool | None = None
+    max_tokens: int | None = None
+    n_predict: int | None = None
+    stop: str | list[str] | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_last_n: int | None = None
+    seed: int | None = None
+    cache_prompt: bool | None = None
+    chat_template_kwargs: Json | None = None
+
+    def options(self, max_tokens: int | None = None, stop: list[str] | None = None) -> Options:
+        """The arguments are a dialect's own spellings. As in llama.cpp, -1 is no limit, and no seed."""
+        options = {name: getattr(self, name) for name in Options.__optional_keys__}
+        limit = next((n for n in (max_tokens, self.max_tokens, self.n_predict) if n is not None), None)
+        stops = [self.stop] if isinstance(self.stop, str) else stop or self.stop or []
+        options["max_tokens"] = None if limit == -1 else limit
+        options["seed"] = None if self.seed == -1 else self.seed
+        options["stop"] = [each for each in stops if each]
+        return cast(Options, options)
+
+    def chat_options(self, **own: Any) -> ChatOptions:
+        shared = {
+            "chat_template_kwargs": self.chat_template_kwargs,
+        }
+        return cast(ChatOptions, shared | {name: value for name, value in own.items() if value is not None})
+
+
+class Piece(Shape):
+    """Of a message's content, in any dialect."""
+
+    type: str = "text"
+    text: str | None = None
+
+
+Content = str | list[Piece] | None
+
+
+def flattened(content: str | Sequence[Piece] | None, separator: str = "") -> str:
+    """What is not text leaves a remark: a refusal would end an agent's whole conversation."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return separator.join(_left_out(piece.type) if piece.text is None else piece.text for piece in content)
+
+
+def _left_out(kind: str) -> str:
+    return f"[{'An image' if 'image' in kind else 'An attachment'} was left out: this model reads only text.]"
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {
+        "type": "function",
+        "function": {key: value for key, value in function.items() if value is not None},
+    }
+
+
+def function_call(id: str | None, name: str | None, arguments: object) -> Json:
+    return {"id": id or "", "type": "function", "function": {"name": name or "", "arguments": arguments}}

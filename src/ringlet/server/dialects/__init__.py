@@ -1,0 +1,18 @@
+"""The APIs that write text. Each is a translation to `Ask`, and back from the blocks of a reply."""
+
+from ringlet.server.dialects.base import Dialect
+from ringlet.server.dialects.chat import Chat
+from ringlet.server.dialects.completions import Completions
+from ringlet.server.dialects.messages import Messages
+from ringlet.server.dialects.responses import Responses
+
+DIALECTS: dict[str, type[Dialect]] = {
+    "/v1/chat/completions": Chat,
+    "/chat/completions": Chat,
+    "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/responses": Responses,
+    "/v1/messages": Messages,
+}
+
+__all__ = ["DIALECTS", "Chat", "Dialect", "Messages"]

@@ -1,0 +1,82 @@
+"""What a dialect must say, and the walk through a growing reply that all of them share."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ringlet.llm.generation import Generation
+from ringlet.server.ask import Ask, Body
+from ringlet.server.problems import HttpError, Json, openai_shape
+from ringlet.text import Block, Tokenizer
+
+Event = Json | str
+
+
+@dataclass
+class Choice:
+    """A reply, and how much of it has been streamed."""
+
+    index: int
+    generation: Generation
+    block: int = 0
+    pieces: int = -1  # of that block; -1 before it is opened
+    scores: int = 0
+
+
+class Dialect(ABC):
+    """One request. Streamed and whole answers are made from the same blocks, so they agree."""
+
+    shape: ClassVar[type[Body]]
+    body: Body
+
+    def __init__(self, body: Json, model: str, tokenizer: Tokenizer) -> None:
+        self.body, self.model, self.tokenizer = self.shape.model_validate(body), model, tokenizer
+        self.streams, self.id, self.created = bool(self.body.stream), secrets.token_hex(12), int(time.time())
+
+    def begin(self, generations: Sequence[Generation]) -> None:
+        self.choices = [Choice(index, generation) for index, generation in enumerate(generations)]
+        self.first = generations[0]
+
+    @abstractmethod
+    def ask(self) -> Ask: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def opening(self) -> Iterable[Event]:
+        return ()
+
+    def opened(self, choice: Choice, block: Block) -> Iterable[Event]:
+        return ()
+
+    @abstractmethod
+    def grew(self, choice: Choice, block: Block, text: str) -> Iterable[Event]: ...
+
+    def closed(self, choice: Choice, block: Block) -> Iterable[Event]:
+        return ()
+
+    @abstractmethod
+    def closing(self) -> Iterable[Event]: ...
+
+    def failure(self, error: HttpError) -> Event:
+        return openai_shape(error)
+
+    def news(self) -> Iterator[Event]:
+        """The engine's thread writes meanwhile, so whether a block is complete is read before its pieces."""
+        for choice in self.choices:
+            finished, blocks = choice.generation.finish_reason, choice.generation.blocks
+            while choice.block < len(blocks):
+                block, complete = blocks[choice.block], finished or choice.block + 1 < len(blocks)
+                if choice.pieces < 0:
+                    choice.pieces = 0
+                    yield from self.opened(choice, block)
+                if fresh := block.pieces[choice.pieces :]:
+                    choice.pieces += len(fresh)
+                    yield from self.grew(choice, block, "".join(fresh))
+                if not complete:
+                    break
+                yield from self.closed(choice, block)
+                choice.block, choice.pieces = choice.block + 1, -1

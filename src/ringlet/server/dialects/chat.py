@@ -1,0 +1,89 @@
+"""OpenAI's chat completions."""
+
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from ringlet.engine import MOST_ALTERNATIVES
+from ringlet.server.ask import Ask, Content, Shape, flattened, function_call
+from ringlet.server.dialects.base import Choice, Event
+from ringlet.server.dialects.choices import ChoicesBody, WithChoices
+from ringlet.server.problems import Json
+from ringlet.text import Block
+
+
+class Function(Shape):
+    name: str
+    arguments: str | Json | None = None
+
+
+class Call(Shape):
+    id: str | None = None
+    function: Function
+
+
+class Message(Shape):
+    role: str
+    content: Content = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+    def plain(self) -> Json:
+        calls = [function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or []]
+        return dict(self) | {"content": flattened(self.content), "tool_calls": calls}
+
+
+class ChatBody(ChoicesBody):
+    messages: list[Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+
+
+class Chat(WithChoices):
+    shape = ChatBody
+    body: ChatBody
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def ask(self) -> Ask:
+        body = self.body
+        return Ask(
+            body.options(body.max_completion_tokens),
+            [message.plain() for message in body.messages],
+            body.chat_options(),
+            copies=body.n or 1,
+            scores=bool(body.logprobs),
+        )
+
+    def whole_choice(self, choice: Choice) -> Json:
+        reply = choice.generation.reply()
+        message: Json = {"role": "assistant", "content": reply.text}
+        return {"message": message, "logprobs": self._logprobs(choice)}
+
+    def opening(self) -> Iterator[Event]:
+        for choice in self.choices:
+            yield self.chunk(choice, {"delta": {"role": "assistant", "content": ""}})
+
+    def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
+        delta: Json = {"content": text}
+        yield self.chunk(choice, {"delta": delta, "logprobs": self._logprobs(choice)})
+
+    def last_fields(self, choice: Choice) -> Json:
+        return {"delta": {}, "logprobs": self._logprobs(choice)}
+
+    def _logprobs(self, choice: Choice) -> Json | None:
+        def entry(token: int, logprob: float) -> Json:
+            spelling = self.bytes_of(token)
+            return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+
+        if not self.body.logprobs:
+            return None
+        count = self.body.top_logprobs or 0
+        content = [
+            entry(token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.likeliest[:count]]}
+            for token, score in self.fresh_scores(choice)
+        ]
+        return {"content": content}

@@ -1,0 +1,98 @@
+"""What OpenAI's two APIs with `choices` have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+from pydantic import Field
+
+from ringlet.engine import Score
+from ringlet.llm.generation import Generation
+from ringlet.server.ask import Body, Shape
+from ringlet.server.dialects.base import Choice, Dialect, Event
+from ringlet.server.problems import Json
+
+
+class StreamOptions(Shape):
+    include_usage: bool | None = None
+
+
+class ChoicesBody(Body):
+    n: int | None = Field(None, ge=1)
+    stream_options: StreamOptions | None = None
+    timings_per_token: bool | None = None
+
+
+class WithChoices(Dialect):
+    body: ChoicesBody
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    @abstractmethod
+    def whole_choice(self, choice: Choice) -> Json: ...
+
+    @abstractmethod
+    def last_fields(self, choice: Choice) -> Json: ...
+
+    def whole(self) -> Json:
+        choices = [
+            {"index": c.index, **self.whole_choice(c), "finish_reason": c.generation.finish_reason}
+            for c in self.choices
+        ]
+        return self._frame(self.whole_object, choices) | self._totals()
+
+    def chunk(self, choice: Choice, fields: Json) -> Json:
+        chunk = self._frame(self.chunk_object, [{"index": choice.index, "finish_reason": None, **fields}])
+        return chunk | {"timings": _timings(choice.generation)} if self.body.timings_per_token else chunk
+
+    def closing(self) -> Iterator[Event]:
+        for choice in self.choices:
+            fields = self.last_fields(choice) | {"finish_reason": choice.generation.finish_reason}
+            yield self.chunk(choice, fields) | {"timings": _timings(choice.generation)}
+        if self.body.stream_options and self.body.stream_options.include_usage:
+            yield self._frame(self.chunk_object, []) | self._totals()
+        yield "[DONE]"
+
+    def fresh_scores(self, choice: Choice) -> list[tuple[int, Score]]:
+        """Each token that has not been reported yet."""
+        start, generation = choice.scores, choice.generation
+        fresh = list(zip(generation.tokens[start:], (generation.request.scores or [])[start:], strict=False))
+        choice.scores += len(fresh)
+        return fresh
+
+    def bytes_of(self, token: int) -> bytes:
+        """The head may be wider than the vocabulary."""
+        vocabulary = self.tokenizer.vocabulary
+        return vocabulary.bytes_of(token) if token < len(vocabulary) else b""
+
+    def _frame(self, kind: str, choices: list[Json]) -> Json:
+        id = f"{self.id_prefix}-{self.id}"
+        return {"id": id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+
+    def _totals(self) -> Json:
+        generations = [choice.generation for choice in self.choices]
+        prompts = generations[:: self.body.n or 1]
+        read, written = sum(g.prompt_tokens for g in prompts), sum(len(g.tokens) for g in generations)
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in prompts)},
+        }
+        return {"usage": usage, "timings": _timings(self.first)}
+
+
+def _timings(generation: Generation) -> Json:
+    """The first token comes out of reading the prompt, so the reply's rate counts those after it."""
+    read, written = generation.prompt_tokens - generation.cached_tokens, len(generation.tokens)
+    prefill, decode = generation.prefill_seconds, generation.decode_seconds
+    return {
+        "cache_n": generation.cached_tokens,
+        "prompt_n": read,
+        "prompt_ms": 1e3 * prefill,
+        "prompt_per_second": read / prefill if prefill > 0 else 0.0,
+        "predicted_n": written,
+        "predicted_ms": 1e3 * decode,
+        "predicted_per_second": (written - 1) / decode if decode > 0 else 0.0,
+    }

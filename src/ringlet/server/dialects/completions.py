@@ -1,0 +1,84 @@
+"""OpenAI's completions: text or token ids, continued with no template."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+from pydantic import Field
+
+from ringlet.engine import MOST_ALTERNATIVES, Score
+from ringlet.errors import InputError
+from ringlet.server.ask import Ask
+from ringlet.server.dialects.base import Choice, Event
+from ringlet.server.dialects.choices import ChoicesBody, WithChoices
+from ringlet.server.problems import Json
+from ringlet.text import Block
+
+
+class CompletionsBody(ChoicesBody):
+    prompt: str | list[int] | list[str | list[int]]
+    logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+    echo: bool | None = None
+    suffix: str | None = None
+
+
+class Completions(WithChoices):
+    shape = CompletionsBody
+    body: CompletionsBody
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def ask(self) -> Ask:
+        body = self.body
+        if body.suffix:
+            raise InputError("suffix is not supported; put the model's own fill-in markers in the prompt.")
+        prompt: Any = body.prompt
+        is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        scores = body.logprobs is not None
+        self._offsets: dict[int, int] = {}  # characters in the tokens sent, for each choice that has begun
+        return Ask(
+            body.options(),
+            prompts=prompt if is_batch else [prompt],
+            copies=body.n or 1,
+            scores=scores,
+            prompt_scores=scores and bool(body.echo),
+        )
+
+    def whole_choice(self, choice: Choice) -> Json:
+        return self._fields(choice, choice.generation.reply().text)
+
+    def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
+        yield self.chunk(choice, self._fields(choice, text))
+
+    def last_fields(self, choice: Choice) -> Json:
+        return self._fields(choice, "")
+
+    def _fields(self, choice: Choice, text: str) -> Json:
+        request, scored = choice.generation.request, list[tuple[int, Score | None]]()
+        if self.body.echo and choice.index not in self._offsets:
+            prompt = request.known[: request.prompt_length]
+            text = self.tokenizer.decode(prompt) + text
+            scored += zip(prompt, [None, *(request.prompt_scores or [])], strict=False)
+        start = self._offsets.setdefault(choice.index, 0)
+        if self.body.logprobs is None:
+            return {"text": text, "logprobs": None}
+        scored += self.fresh_scores(choice)
+        words = [self._word(token) for token, _ in scored]
+        *offsets, self._offsets[choice.index] = accumulate(map(len, words), initial=start)
+        logprobs = {
+            "tokens": words,
+            "text_offset": offsets,
+            "token_logprobs": [score and score.logprob for _, score in scored],
+            "top_logprobs": [score and self._alternatives(token, score) for token, score in scored],
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _alternatives(self, token: int, score: Score) -> dict[str, float]:
+        """Parts of characters share a spelling, which the likeliest of them keeps."""
+        ranked = [*score.likeliest[: self.body.logprobs], (token, score.logprob)]
+        alternatives: dict[str, float] = {}
+        for other, logprob in ranked:
+            alternatives.setdefault(self._word(other), logprob)
+        return alternatives
+
+    def _word(self, token: int) -> str:
+        return self.bytes_of(token).decode(errors="replace")

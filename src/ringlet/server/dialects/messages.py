@@ -1,0 +1,120 @@
+"""Anthropic's messages."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ringlet.server.ask import Ask, Body, Content, Piece, Shape, flattened, function_call
+from ringlet.server.dialects.base import Choice, Dialect, Event
+from ringlet.server.problems import HttpError, Json, anthropic_shape
+from ringlet.text import Block
+
+# Claude Code opens its system prompt with a line that changes on every request, and would defeat the cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens"}
+
+
+class Part(Piece):
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Content | Json = None
+    is_error: bool | None = None
+
+
+class Message(Shape):
+    role: str
+    content: str | list[Part]
+
+    def plain(self) -> Iterator[Json]:
+        """Each result of a tool is a message of its own."""
+        parts = [Part(text=self.content)] if isinstance(self.content, str) else self.content
+        results = [part for part in parts if part.type == "tool_result"]
+        for result in results:
+            text = "" if isinstance(result.content, dict) else flattened(result.content, "\n")
+            content = "Error: " * bool(result.is_error) + text
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+        if len(results) < len(parts) or not results:
+            yield {
+                "role": self.role,
+                "content": flattened([part for part in parts if part.type not in _NOT_TEXT], "\n"),
+                "reasoning_content": "".join(part.thinking or "" for part in parts) or None,
+                "tool_calls": [function_call(p.id, p.name, p.input) for p in parts if p.type == "tool_use"],
+            }
+
+
+class MessagesBody(Body):
+    messages: list[Message]
+    system: Content = None
+    stop_sequences: list[str] | None = None
+
+
+class Messages(Dialect):
+    shape = MessagesBody
+    body: MessagesBody
+
+    def ask(self) -> Ask:
+        body = self.body
+        system = _BILLING_LINE.sub("", flattened(body.system, "\n"))
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [plain for message in body.messages for plain in message.plain()]
+        return Ask(body.options(stop=body.stop_sequences), messages, body.chat_options())
+
+    def whole(self) -> Json:
+        return self._message([_content(block, block.text) for block in self.first.blocks]) | self._ending()
+
+    def opening(self) -> Iterator[Event]:
+        yield {"type": "message_start", "message": self._message([])}
+
+    def opened(self, choice: Choice, block: Block) -> Iterator[Event]:
+        yield {"type": "content_block_start", "index": choice.block, "content_block": _content(block, "")}
+
+    def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
+        kind, field = _DELTAS[block.kind]
+        yield {"type": "content_block_delta", "index": choice.block, "delta": {"type": kind, field: text}}
+
+    def closed(self, choice: Choice, block: Block) -> Iterator[Event]:
+        yield {"type": "content_block_stop", "index": choice.block}
+
+    def closing(self) -> Iterator[Event]:
+        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: HttpError) -> Event:
+        return anthropic_shape(error)
+
+    def _message(self, content: list[Json]) -> Json:
+        return {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _ending(self) -> Json:
+        stop, reason = self.first.text.stop, _STOP_REASONS[self.first.reply().finish_reason]
+        return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
+
+    def _usage(self) -> Json:
+        """Here the input does not count what was cached."""
+        cached = self.first.cached_tokens
+        return {
+            "input_tokens": self.first.prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": len(self.first.tokens),
+        }
+
+
+_DELTAS = {"text": ("text_delta", "text")}
+
+
+def _content(block: Block, text: str) -> Json:
+    return {"type": "text", "text": text}

@@ -1,0 +1,147 @@
+"""OpenAI's responses. Nothing is stored, so each request carries its whole history."""
+
+import json
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from ringlet.errors import InputError
+from ringlet.server.ask import Ask, Body, Content, Shape, flattened, function_call
+from ringlet.server.dialects.base import Choice, Dialect, Event
+from ringlet.server.problems import HttpError, Json
+from ringlet.text import Block
+
+
+class Item(Shape):
+    type: str = "message"
+    role: str = "user"
+    content: Content = None
+    summary: Content = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: Any = None
+    output: Content | Json = None
+
+
+class ResponsesBody(Body):
+    input: str | list[Item]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    previous_response_id: str | None = None
+
+
+class Responses(Dialect):
+    shape = ResponsesBody
+    body: ResponsesBody
+
+    def ask(self) -> Ask:
+        body, self._numbers = self.body, count()
+        if body.previous_response_id:
+            raise InputError("No response is stored; leave out previous_response_id and send the history.")
+        messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        for item in [Item(content=body.input)] if isinstance(body.input, str) else body.input:
+            _add(item, messages)
+        return Ask(body.options(body.max_output_tokens), messages, body.chat_options())
+
+    def whole(self) -> Json:
+        first, cut = self.first, self.first.finish_reason == "length"
+        return self._response("incomplete" if cut else "completed") | {
+            "output": [self._item(block) for block in first.blocks],
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "usage": {
+                "input_tokens": first.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": first.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": len(first.tokens),
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": first.prompt_tokens + len(first.tokens),
+            },
+        }
+
+    def opening(self) -> Iterator[Event]:
+        for name in "created", "in_progress":
+            yield self._event(name, response=self._response("in_progress"))
+
+    def opened(self, choice: Choice, block: Block) -> Iterator[Event]:
+        yield self._event("output_item.added", output_index=choice.block, item=self._item(block, begun=True))
+        yield self._within(choice, block, "content_part.added", part=_part(block, ""))
+
+    def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
+        yield self._within(choice, block, f"{_STREAMS[block.kind]}.delta", delta=text, logprobs=[])
+
+    def closed(self, choice: Choice, block: Block) -> Iterator[Event]:
+        done = f"{_STREAMS[block.kind]}.done"
+        yield self._within(choice, block, done, text=block.text, logprobs=[])
+        yield self._within(choice, block, "content_part.done", part=_part(block, block.text))
+        yield self._event("output_item.done", output_index=choice.block, item=self._item(block))
+
+    def closing(self) -> Iterator[Event]:
+        response = self.whole()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: HttpError) -> Event:
+        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        return self._event("failed", response=self._response("failed") | {"error": cause})
+
+    def _response(self, status: str) -> Json:
+        return {
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "status": status,
+            "output": [],
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": True,
+        }
+
+    def _item(self, block: Block, begun: bool = False) -> Json:
+        cut = self.first.finish_reason == "length" and block is self.first.blocks[-1]
+        item = {"id": block.id, "status": "in_progress" if begun else "incomplete" if cut else "completed"}
+        content = [] if begun else [_part(block, block.text)]
+        return item | {"type": "message", "role": "assistant", "content": content}
+
+    def _event(self, name: str, /, **fields: object) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _within(self, choice: Choice, block: Block, name: str, /, **fields: object) -> Json:
+        return self._event(name, item_id=block.id, output_index=choice.block, content_index=0, **fields)
+
+
+_STREAMS = {"text": "output_text"}
+
+
+def _part(block: Block, text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": []}
+
+
+def _flat_name(namespace: str | None, name: str | None) -> str:
+    return "__".join(filter(None, [namespace, name]))
+
+
+def _add(item: Item, messages: list[Json]) -> None:
+    """The assistant's items in a row are one message. Those of hosted tools are skipped."""
+
+    def turn() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": "", "tool_calls": []})
+        return messages[-1]
+
+    match item.type:
+        case "message" if item.role == "assistant":
+            turn()["content"] += flattened(item.content)
+        case "message":
+            messages.append({"role": item.role, "content": flattened(item.content, "\n")})
+        case "reasoning":
+            turn()["reasoning_content"] = flattened(item.content or item.summary)
+        case "function_call" | "custom_tool_call":
+            arguments = item.arguments if item.input is None else {"input": item.input}
+            name = _flat_name(item.namespace, item.name)
+            turn()["tool_calls"].append(function_call(item.call_id, name, arguments))
+        case "function_call_output" | "custom_tool_call_output":
+            output = (
+                json.dumps(item.output) if isinstance(item.output, dict) else flattened(item.output, "\n")
+            )
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})

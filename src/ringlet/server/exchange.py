@@ -1,0 +1,114 @@
+"""One request for text, from its body to the last byte of its answer."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from ringlet.llm.generation import Task
+from ringlet.server.dialects.base import Dialect, Event
+from ringlet.server.guards import parse_body, refusal
+from ringlet.server.problems import as_http_error
+from ringlet.server.service import Service
+from ringlet.server.worker import Job
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the stream back
+]
+
+
+class Exchange(Response):
+    """Does its work as it is sent, and stops as soon as the client leaves, streamed or not."""
+
+    def __init__(self, service: Service, dialect: type[Dialect], body: bytes) -> None:
+        super().__init__()
+        self._service, self._dialect, self._body = service, dialect, body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def client_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        tasks = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(client_leaves())
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
+        try:
+            service.check_room()
+            dialect, tasks = await asyncio.to_thread(self._read)
+            with service.running(tasks) as job:
+                await _next_change(job)  # so that a prompt that is too long gets its own status
+                dialect.begin(job.generations)
+                if dialect.streams:
+                    await self._stream(dialect, job, send)
+                    return
+                while not job.finished:
+                    await _next_change(job)
+                _check(job)
+            response = await asyncio.to_thread(lambda: JSONResponse(dialect.whole()))
+        except Exception as error:
+            response = refusal(as_http_error(error), scope["path"])
+        await response(scope, receive, send)
+
+    def _read(self) -> tuple[Dialect, list[Task]]:
+        service = self._service
+        dialect = self._dialect(parse_body(self._body), service.name, service.pipeline.tokenizer)
+        return dialect, service.tasks(dialect.ask())
+
+    async def _stream(self, dialect: Dialect, job: Job, send: Send) -> None:
+        clock, interval = job.loop.time, self._service.config.ping_seconds
+        due = clock() + interval
+
+        async def write(text: str, more: bool = True) -> None:
+            nonlocal due
+            if text or not more:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+                due = clock() + interval
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            await write(_framed(dialect.opening()))
+            while not job.finished:
+                await write(_framed(dialect.news()) or ": ping\n\n" * (clock() >= due))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(due):
+                        await _next_change(job)
+            _check(job)
+            last = _framed([*dialect.news(), *dialect.closing()])
+        except Exception as error:
+            last = _framed([dialect.failure(as_http_error(error))])
+        await write(last, more=False)
+
+
+async def _next_change(job: Job) -> None:
+    await job.changed.wait()
+    job.changed.clear()
+    _check(job)
+
+
+def _check(job: Job) -> None:
+    for error in job.error, *(generation.error for generation in job.generations):
+        if error:
+            raise error
+
+
+def _framed(events: Iterable[Event]) -> str:
+    """An event with a `type` is named by it. JSON's escapes keep line breaks of any kind out of a frame."""
+    return "".join(
+        f"data: {event}\n\n"
+        if isinstance(event, str)
+        else f"event: {event.get('type')}\n" * ("type" in event) + f"data: {json.dumps(event)}\n\n"
+        for event in events
+    )

@@ -1,0 +1,127 @@
+"""Who may ask, and how much."""
+
+import ipaddress
+import json
+import re
+import secrets
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ringlet.server.problems import HttpError, Json, shaped
+
+MOST_BODY_BYTES = 32 << 20
+MOST_DEPTH = 64  # of the body's JSON, and so of any schema in it
+
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Access:
+    keys: Collection[str] = ()
+    origins: Collection[str] = ()  # other sites whose pages may call; "*" is all
+    host: str = "127.0.0.1"
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def refusal(error: HttpError, path: str) -> JSONResponse:
+    return JSONResponse(
+        shaped(error, path), error.status, {"Retry-After": "1"} if error.status == 429 else {}
+    )
+
+
+class Guard:
+    """Refuses pages of other sites, and without a key all but `open_paths`."""
+
+    def __init__(self, app: ASGIApp, access: Access, open_paths: Collection[str]) -> None:
+        self._app, self._access, self._open_paths = app, access, open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope["type"] == "http":
+            headers, path = Headers(scope=scope), scope["path"]
+            if not self._allows_origin(headers):
+                answer = refusal(HttpError(403, "This site may not call; name it in --cors-origins."), path)
+            elif path not in self._open_paths and not self._has_key(headers):
+                message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
+                answer = refusal(HttpError(401, message), path)
+        await answer(scope, receive, send)
+
+    def _allows_origin(self, headers: Headers) -> bool:
+        """Withholding CORS headers would only hide the answer: the work would still be done."""
+        origin, access = headers.get("origin"), self._access
+        if origin is None or origin in access.origins or "*" in access.origins:
+            return True
+        try:
+            site = urlsplit(origin)
+        except ValueError:
+            return False
+        # Any site can point its own name at 127.0.0.1.
+        rebound = is_loopback(access.host) and not access.keys and not is_loopback(site.hostname or "")
+        return site.netloc == headers.get("host") and not rebound
+
+    def _has_key(self, headers: Headers) -> bool:
+        offered = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
+        return not self._access.keys or any(
+            secrets.compare_digest(given.encode("latin-1"), key.encode())
+            for given in offered
+            for key in self._access.keys
+        )
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = HttpError(413, f"The body is over {MOST_BODY_BYTES >> 20} MiB; send less.")
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MOST_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def parse_body(body: bytes) -> Json:
+    try:
+        value = json.loads(body, parse_constant=_refuse_constant)
+    except ValueError as error:
+        raise HttpError(400, f"The body is not JSON: {error}.") from None
+    except RecursionError:
+        _refuse_depth()
+    if not isinstance(value, dict):
+        raise HttpError(400, "The body is not a JSON object.")
+    mended: Json = _mended(value, MOST_DEPTH)
+    return mended
+
+
+def _mended(value: Any, depth: int) -> Any:
+    """JavaScript clients that cut a long text can leave half an emoji, which becomes U+FFFD."""
+    if isinstance(value, str):
+        return value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)
+    if not isinstance(value, dict | list):
+        return value
+    if not depth:
+        _refuse_depth()
+    if isinstance(value, list):
+        return [_mended(item, depth - 1) for item in value]
+    return {_mended(key, 0): _mended(item, depth - 1) for key, item in value.items()}
+
+
+def _refuse_depth() -> NoReturn:
+    raise HttpError(400, f"The body nests deeper than {MOST_DEPTH} levels; flatten its schemas.") from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it holds {name}")

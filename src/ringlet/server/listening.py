@@ -1,0 +1,38 @@
+"""The socket, and uvicorn on it."""
+
+import os
+import socket
+
+import uvicorn
+
+from ringlet.errors import InputError
+from ringlet.server.app import make_app
+from ringlet.server.guards import Access
+from ringlet.server.service import Service
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Bound before the model loads, so that a taken port is known at once. It does not listen yet."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # asyncio turns Nagle's delay off only where the protocol is named.
+    reserved = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    if os.name == "posix":  # on Windows it would let two servers share the port
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        reserved.bind((host, port))
+    except (OSError, TypeError) as error:
+        reserved.close()
+        raise InputError(f"Cannot listen on {host}:{port} ({error}). Change --host or --port.") from None
+    return reserved
+
+
+def url_of(reserved: socket.socket) -> str:
+    host, port, *_ = reserved.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def make_server(service: Service, access: Access) -> uvicorn.Server:
+    """At SIGTERM or Ctrl-C it stops listening, and lets running replies finish."""
+    app = make_app(service, access)
+    # Idle connections outlast the clients' own limits, or a request could meet one as it closes.
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=120))

@@ -1,0 +1,48 @@
+"""What `/metrics` tells Prometheus, and the log's line for each reply."""
+
+from collections.abc import Callable
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+
+from ringlet.engine import Occupancy
+from ringlet.llm.generation import Generation
+from ringlet.server.problems import log
+
+_COUNTED: dict[str, tuple[str, Callable[[Generation], float]]] = {
+    "replies": ("Replies, cancelled ones included", lambda g: 1),
+    "prompt_tokens": ("Prompt tokens, cached ones included", lambda g: g.prompt_tokens),
+    "cached_tokens": ("Prompt tokens that the cache served", lambda g: g.cached_tokens),
+    "generated_tokens": ("Tokens in replies", lambda g: len(g.tokens)),
+    "prefill_seconds": ("Time that replies spent reading their prompts", lambda g: g.prefill_seconds),
+    "decode_seconds": ("Time from replies' first tokens to their last", lambda g: g.decode_seconds),
+}
+
+
+class Metrics:
+    def __init__(self, occupancy: Callable[[], Occupancy], compile_seconds: Callable[[], float]) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._counters = [
+            (Counter(f"ringlet_{name}", meaning, registry=registry), measure)
+            for name, (meaning, measure) in _COUNTED.items()
+        ]
+        gauges: dict[str, Callable[[], float]] = {
+            name: partial(lambda field: getattr(occupancy(), field), name) for name in Occupancy._fields
+        }
+        for name, read in {**gauges, "compile_seconds": compile_seconds}.items():
+            Gauge(f"ringlet_{name}", name.replace("_", " ").capitalize(), registry=registry).set_function(
+                read
+            )
+
+    def record(self, generation: Generation) -> None:
+        for counter, measure in self._counters:
+            counter.inc(max(measure(generation), 0))
+        log.info(
+            "prompt: %d tokens, %d cached, %.2f s; reply: %d tokens, %.2f s, %s",
+            *(generation.prompt_tokens, generation.cached_tokens, generation.prefill_seconds),
+            *(len(generation.tokens), generation.decode_seconds, generation.finish_reason or "cancelled"),
+        )
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)

@@ -1,0 +1,98 @@
+"""The routes that answer without running the model."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+
+from ringlet.server.ask import Shape
+from ringlet.server.dialects import Chat, Dialect, Messages
+from ringlet.server.problems import Json
+from ringlet.server.service import Service
+
+
+class TokenizeBody(Shape):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Shape):
+    tokens: list[int]
+
+
+def tokenize(service: Service, body: Json) -> Json:
+    wish, tokenizer = TokenizeBody.model_validate(body), service.pipeline.tokenizer
+    ids = tokenizer.encode_bare(wish.content, controls=wish.parse_special)
+    if wish.add_special:
+        ids = (ids if ids[:1] == tokenizer.opening else tokenizer.opening + ids) + tokenizer.closing
+
+    def piece(token: int) -> str | list[int]:
+        spelling = tokenizer.vocabulary.bytes_of(token)
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return list(spelling)
+
+    return {"tokens": [{"id": token, "piece": piece(token)} for token in ids] if wish.with_pieces else ids}
+
+
+def detokenize(service: Service, body: Json) -> Json:
+    return {"content": service.pipeline.tokenizer.decode(DetokenizeBody.model_validate(body).tokens)}
+
+
+def apply_template(service: Service, body: Json) -> Json:
+    return {"prompt": service.pipeline.tokenizer.decode(_prompt(service, Chat, body))}
+
+
+def count_tokens(service: Service, body: Json) -> Json:
+    return {"input_tokens": len(_prompt(service, Messages, body))}
+
+
+def _prompt(service: Service, dialect: type[Dialect], body: Json) -> list[int]:
+    return list(service.tasks(dialect(body, service.name, service.pipeline.tokenizer).ask())[0].prompt)
+
+
+def health(service: Service) -> Json:
+    return {"status": "ok"}
+
+
+def model(service: Service) -> Json:
+    """Clients look for the served context under several names."""
+    context = service.pipeline.context
+    sizes = {"context_length": context, "max_model_len": context, "meta": {"n_ctx": context}}
+    return {"id": service.name, "object": "model", "created": service.started, "owned_by": "ringlet", **sizes}
+
+
+def models(service: Service) -> Json:
+    return {"object": "list", "data": [model(service)]}
+
+
+def props(service: Service) -> Json:
+    pipeline = service.pipeline
+    sampling = asdict(pipeline.settings(service.config.options).sampling)
+    return {
+        "default_generation_settings": {"n_ctx": pipeline.context, "params": sampling},
+        "total_slots": service.slots,
+        "model_alias": service.name,
+        "model_path": pipeline.path.name.encode(errors="replace").decode(),
+        "hardware": pipeline.hardware,
+        "chat_template": pipeline.chat_format.source,
+        "modalities": {"vision": False, "audio": False},
+        "is_sleeping": service.worker.asleep,
+    }
+
+
+GETS: dict[str, Callable[[Service], Json]] = {
+    "/health": health,
+    "/v1/health": health,
+    "/v1/models": models,
+    "/models": models,
+    "/v1/models/{name:path}": model,
+    "/props": props,
+}
+POSTS: dict[str, Callable[[Service, Json], Json]] = {
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
+    "/apply-template": apply_template,
+    "/v1/messages/count_tokens": count_tokens,
+}

@@ -1,0 +1,112 @@
+"""The thread that owns the engine. The event loop hands it jobs, and is woken when their replies grow."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ringlet.llm.generation import Generation, Task
+from ringlet.llm.pipeline import Pipeline
+from ringlet.server.problems import log
+
+
+@dataclass(eq=False)
+class Job:
+    """Made in the event loop. Its first change is that it has `generations`, or an `error`."""
+
+    tasks: Sequence[Task]
+    generations: list[Generation] = field(default_factory=list)
+    error: Exception | None = None
+    abandoned: bool = False
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    progress: int = -1  # as last announced
+
+    @property
+    def finished(self) -> bool:
+        return all(generation.finish_reason for generation in self.generations)
+
+
+class Worker:
+    """After `idle_seconds` with no job it frees the model's memory, until the next one."""
+
+    def __init__(self, pipeline: Pipeline, idle_seconds: float | None, wake: Callable[[], None]) -> None:
+        self.asleep = False
+        self._driver, self._idle_seconds, self._wake = pipeline.driver, idle_seconds, wake
+        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: list[Job] = []
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        self._inbox.put(job)
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+        self._driver.close()
+
+    def _work(self) -> None:
+        while True:
+            while not (self._jobs and self._inbox.empty()):
+                try:
+                    job = self._inbox.get(timeout=None if self.asleep else self._idle_seconds)
+                except queue.Empty:
+                    self.asleep = True
+                    self._driver.close()
+                    log.info("Idle: the model's memory is free until the next request.")
+                    continue
+                if job is None:
+                    return
+                self._start(job)
+            self._step()
+
+    def _start(self, job: Job) -> None:
+        try:
+            if self.asleep:
+                self._wake()
+                self.asleep = False
+            for task in job.tasks:
+                job.generations.append(self._driver.submit(task))
+        except Exception as error:
+            job.error = error
+        self._jobs.append(job)
+        _announce([job])
+
+    def _step(self) -> None:
+        self._drop_ended()
+        try:
+            self._driver.advance()
+        except Exception as error:
+            # The others resume by themselves. If the step fails again, the next youngest goes.
+            started = [j for j in self._jobs if any(g.request.reused is not None for g in j.generations)]
+            for job in (started or self._jobs)[-1:]:
+                job.error = error
+        changed = []
+        for job in self._jobs:
+            progress = sum(len(g.tokens) + bool(g.finish_reason) for g in job.generations)
+            if job.error or progress != job.progress:
+                job.progress = progress
+                changed.append(job)
+        _announce(changed)
+        self._jobs = [job for job in self._jobs if not job.finished]
+
+    def _drop_ended(self) -> None:
+        for job in [job for job in self._jobs if job.abandoned or job.error]:
+            self._jobs.remove(job)
+            for generation in job.generations:
+                generation.abandoned = True
+
+
+def _announce(jobs: list[Job]) -> None:
+    """One call into the event loop for a whole step."""
+
+    def set_all() -> None:
+        for job in jobs:
+            job.changed.set()
+
+    if jobs:
+        with suppress(RuntimeError):  # the loop has closed
+            jobs[0].loop.call_soon_threadsafe(set_all)

@@ -1,0 +1,63 @@
+"""The messages that clients send, into those that templates accept.
+
+A refused message stays in a client's history and ends its conversation, so what can be mended is mended.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ringlet.text.chat import Message, checked_messages, text_of
+
+Turn = dict[str, Any]
+
+
+def normalized(messages: Sequence[Message], *, late_system: bool) -> list[Turn]:
+    """Leading system messages become one. Later ones stay in place, so that the prompt's start holds.
+
+    Without `late_system` those are the user's.
+    """
+    turns: list[Turn] = []
+    for message in checked_messages(messages):
+        turn = {key: value for key, value in message.items() if value is not None}
+        turn["content"] = text_of(turn.get("content", ""))
+        turn["role"] = {"developer": "system", "function": "tool"}.get(turn["role"], turn["role"])
+        if calls := turn.pop("tool_calls", None):
+            turn["tool_calls"] = [*map(_with_parsed_arguments, calls)] if isinstance(calls, list) else calls
+        if turn["role"] == "system" and turns:
+            if [earlier["role"] for earlier in turns] == ["system"]:
+                turns[0]["content"] += f"\n\n{turn['content']}"
+                continue
+            turn["role"] = "system" if late_system else "user"
+        turns.append(turn)
+    return turns
+
+
+def alternating(turns: Sequence[Turn], *, system: bool) -> list[Turn]:
+    """For templates that want the user to begin, and then no role to speak twice in a row."""
+    joined: list[Turn] = []
+    for turn in turns:
+        role = "user" if turn["role"] == "system" and (joined or not system) else turn["role"]
+        last = joined[-1] if joined else {"role": "system"}
+        if last["role"] == "system" and role not in ("system", "user"):
+            joined.append({"role": "user", "content": ""})
+        if joined and last["role"] == role != "tool" and "tool_calls" not in last:
+            joined[-1] = last | turn | {"role": role, "content": f"{last['content']}\n\n{turn['content']}"}
+        else:
+            joined.append(turn | {"role": role})
+    return joined + [{"role": "user", "content": ""}] * (joined[-1]["role"] == "system")
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """APIs carry arguments as JSON text, and templates want a mapping. A call that was cut short has none."""
+    if not (isinstance(call, Mapping) and isinstance(function := call.get("function"), Mapping)):
+        return call
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+            json.dumps(arguments, ensure_ascii=False).encode()  # escapes can spell half a character
+        except (ValueError, RecursionError):
+            arguments = function["arguments"]
+    parsed = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
+    return {**call, "function": {**function, "arguments": parsed}}
