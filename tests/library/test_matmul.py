@@ -25,7 +25,8 @@ def random_weight(name, rows, width, place, rotation=None):
 
 def rounding(place, tokens):
     """The tolerance of the operand that packed weights meet."""
-    return INT8 if tokens == 1 or device_of(place).kernels == "numba" else FP16
+    device = device_of(place)
+    return INT8 if device.kernels == "numba" or tokens <= device.target.dp4a_max_batch else FP16
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -66,7 +67,7 @@ def test_odd_lengths_with_ragged_rows(place):
     (weight, values), x = random_weight("Q4_0", 5, 32, place), normal(130, 32)
     # The interpreter is slow, so it takes only the edges of the tiles.
     interpreted = device_of(place).name == "interpreter"
-    for tokens in (1, 2, 15, 16, 17, 33, 65, 129) if interpreted else range(1, 131):
+    for tokens in (1, 2, 5, 15, 16, 17, 33, 65, 129) if interpreted else range(1, 131):
         held = pad(x[:tokens], (0, 16, 0, 1), value=torch.nan).to(place)
         y = ops.matmul(held[:tokens, :32], weight)
         assert relative_error(y, exact(x[:tokens]) @ values.T) < rounding(place, tokens), tokens

@@ -34,6 +34,7 @@ def gpu(target, **options):
         (gpu("sm_75"), "BF16", [GEMV, GEMM, GEMM, BLAS, BLAS]),
         (gpu("sm_75", matmul="packed"), "Q2_0", [GEMV, DP4A, DP4A, DP4A, DP4A]),
         (gpu("sm_75", blas_min_batch=1024), "Q2_0", [GEMV, DP4A, DP4A, DP4A, BLAS]),
+        (gpu("sm_90"), "Q4_K", [GEMV, DP4A, GEMM, GEMM, BLAS]),
         (gpu("gfx1100"), "Q4_K", [GEMV, GEMM, GEMM, GEMM, GEMM]),
         (gpu("sm_86", blas_min_batch=63), "Q4_K", [GEMV, GEMM, BLAS, BLAS, BLAS]),
         (gpu("sm_86", matmul="packed", blas_min_batch=2), "Q4_K", [GEMV, GEMM, GEMM, GEMM, GEMM]),

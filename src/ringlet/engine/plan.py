@@ -15,6 +15,7 @@ from ringlet.ops.packed_matmul import Matmul, policy
 from ringlet.weights import WeightFile
 
 LEAST_PREFILL = 16  # the narrowest tile of a matrix core
+PREFILL_STEP = 256
 LEAST_HEAD_ROWS = 32
 
 
@@ -24,7 +25,9 @@ def round_up(count: int) -> int:
 
 
 def bucket_for(decodes: int, prefill_tokens: int) -> Bucket:
-    return Bucket(round_up(decodes), prefill_tokens and max(round_up(prefill_tokens), LEAST_PREFILL))
+    """Long prefills round more finely, because cuBLAS multiplies the padding too."""
+    rounded = min(round_up(prefill_tokens), -(-prefill_tokens // PREFILL_STEP) * PREFILL_STEP)
+    return Bucket(round_up(decodes), prefill_tokens and max(rounded, LEAST_PREFILL))
 
 
 def most_head_rows(slots: int) -> int:

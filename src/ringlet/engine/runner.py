@@ -120,7 +120,7 @@ class Runner:
     def bind_all(self, advance: Callable[[float], None]) -> None:
         """Compiles and records every shape of step, so that no request waits for that."""
         slots, tokens = self.budget.slots, self.budget.prefill_tokens
-        buckets = {bucket_for(d, p) for d in _sizes_up_to(slots) for p in _sizes_up_to(tokens) if d or p}
+        buckets = {bucket_for(d, p) for d in _sizes_up_to(slots) for p in range(tokens + 1) if d or p}
         for bucket in sorted(buckets, reverse=True):
             self.trunks(bucket)
             advance(1 / len(buckets))

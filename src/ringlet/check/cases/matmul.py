@@ -14,6 +14,7 @@ from ringlet.quant import TYPES
 from ringlet.weights import Rotation
 
 BLAS: dict[str, Any] = {"settings": {"matmul": "blas"}}
+PACKED: dict[str, Any] = {"settings": {"matmul": "packed"}}
 SLICED: dict[str, Any] = {"settings": {"matmul": "blas", "blas_scratch_mib": 1}}
 DP4A: dict[str, Any] = {"settings": {"matmul": "packed"}, "target": "sm_75"}
 
@@ -68,7 +69,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     for name, kind in TYPES.items():
         width = max(kind.block, 32) * 9  # ends inside a tile and, for blocks of 32, inside a unit
         yield f"gemv {name}", product(name, 13, width, 1, **exact)
-        yield f"gemm {name}", product(name, 70, width, 3)
+        yield f"gemm {name}", product(name, 70, width, 5)
         yield f"blas {name}", product(name, 19, width, 3, **BLAS)
         yield f"embed {name}", lookup(name, width)
         if kind.dtype is None:
@@ -77,7 +78,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "gemv, long rows", product("Q2_0", 9, 64 * 150, 1)
     yield "gemv, many float rows", product("F16", 67, 1100, 1, tolerance=FP32)
     yield "gemm, ragged tiles", product("Q4_K", 131, 512, 130, demanding=True)
-    yield "gemm, split", product("Q2_0", 20, 64 * 50, 20, settings={"matmul": "packed"})
+    yield "gemm, split", product("Q2_0", 20, 64 * 50, 20, **PACKED)
     yield "gemm, tiles capped at 96", product("Q4_0", 20, 128, 70, settings={"max_tile": 96})
     yield "dp4a, ragged tiles", product("Q4_K", 3, 2304, 11, **exact, **DP4A)
     yield "blas, in slices", product("F16", 150, 2112, 65, **SLICED)
@@ -86,15 +87,17 @@ def cases() -> Iterator[tuple[str, Case]]:
         for size in huge, tiny:
             case = product("Q4_0", 9, 1088, tokens, make_input=size, **options)
             yield f"{method}, {size.__name__} activations", case
+    # Several programs share each of so few rows, and must leave their tally clear for the next launch.
+    yield "gemm, huge activations in shared rows", product("Q4_0", 9, 2112, 9, make_input=huge, replays=2)
 
     # A race between wgmma and the unpacking showed only on a warm GPU.
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
-    for tokens in 1, 16, 32, 64, 128, 300:
+    for tokens in 1, 4, 16, 32, 64, 128, 300:
         for name in TYPES:
             yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm)
         yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
     yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)
     yield "warm dp4a", product("Q4_K", 2100, 4096, 30, **warm, **DP4A)
-    for method, options in ("gemm", {}), ("dp4a", DP4A), ("blas", BLAS):
+    for method, options in ("gemm", PACKED), ("dp4a", DP4A), ("blas", BLAS):
         yield f"{method}, past 32-bit offsets", wide_logits(**options)
         yield f"{method}, 70,000 tokens", product("Q8_0", 40, 128, 70_000, gpu_only=True, **options)

@@ -55,7 +55,7 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"head norm + swiglu + regroup, {count}", gated_heads(count)
     yield "add + norm into matmuls, unfused", replace(add_norm_into_matmuls(1, 1088), rules=())
     yield "head norm + swiglu + regroup, unfused", replace(gated_heads(1), rules=())
-    yield "norm past fp16", add_norm_into_matmuls(2, 128, gain_scale=1e5)
+    yield "norm past fp16", add_norm_into_matmuls(5, 128, gain_scale=1e5)
     yield "sigmoid gate", StepCase(sigmoid_gate, [77, 77], rows(2))
     yield "swiglu + hadamard 64", swiglu_hadamard(576, Rotation(64))
     yield "swiglu + hadamard 1024", swiglu_hadamard(3072, random_rotation(3072, 1024))

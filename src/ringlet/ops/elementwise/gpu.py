@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -67,11 +68,11 @@ def _compute(source: Source, FORMULA: tl.constexpr, row: tl.tensor, columns: tl.
 
 @triton.jit
 def _emit_tiles(
-    source: Source, FORMULA: tl.constexpr, outlet: Outlet, row: tl.tensor, scale: tl.tensor,
+    source: Source, FORMULA: tl.constexpr, outlet: Outlet, row: tl.tensor, scale: tl.tensor, first: tl.tensor,
     COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     peaks = tl.zeros([COLUMNS], tl.float32)
-    for start in range(tl.program_id(1) * COLUMNS, source.WIDTH, PROGRAMS * COLUMNS):
+    for start in range(first * COLUMNS, source.WIDTH, PROGRAMS * COLUMNS):
         x = _compute(source, FORMULA, row, start + tl.arange(0, COLUMNS))
         emit(outlet, x, row, start, scale, source.WIDTH)
         peaks = tl.maximum(peaks, tl.abs(x))
@@ -79,8 +80,20 @@ def _emit_tiles(
 
 
 @triton.jit
+def _join_peaks(Tally: tl.tensor, peak: tl.tensor, PROGRAMS: tl.constexpr) -> tl.tensor:
+    """The last of a row's programs to arrive gets the row's peak, and clears the tally. The others get 0."""
+    tl.atomic_max(Tally, peak.to(tl.int32, bitcast=True), sem="relaxed")  # magnitudes order as their bits do
+    tl.debug_barrier()  # all of this program's stores are behind its arrival
+    bits = 0
+    if tl.atomic_add(Tally + 1, 1) == PROGRAMS - 1:
+        bits = tl.atomic_xchg(Tally, 0, sem="relaxed")
+        tl.store(Tally + 1, 0)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def elementwise(
-    source: Source, FORMULA: tl.constexpr, outlet: Outlet, Live: tl.tensor,
+    source: Source, FORMULA: tl.constexpr, outlet: Outlet, Live: tl.tensor, Tallies: tl.tensor,
     COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """An fp16 row is written unscaled, and again in the rare case that it turns out to need a scale."""
@@ -89,15 +102,15 @@ def elementwise(
     live = tl.load(Live)
     await_previous()
     if row < live:
-        peaks = _emit_tiles(source, FORMULA, outlet, row, tl.full([], 1.0, tl.float32), COLUMNS, PROGRAMS)
+        scale = tl.full([], 1.0, tl.float32)
+        peaks = _emit_tiles(source, FORMULA, outlet, row, scale, tl.program_id(1), COLUMNS, PROGRAMS)
         if outlet.data.dtype.element_ty == tl.float16:
-            if PROGRAMS > 1:
-                for start in tl.static_range(0, source.WIDTH, COLUMNS):
-                    x = _compute(source, FORMULA, row, start + tl.arange(0, COLUMNS))
-                    peaks = tl.maximum(peaks, tl.abs(x))
-            scale = half_scale(outlet, tl.max(peaks, 0))
+            peak = tl.max(peaks, 0)
+            if Tallies is not None:
+                peak = _join_peaks(Tallies + 2 * row, peak, PROGRAMS)
+            scale = half_scale(outlet, peak)
             if scale != 1.0:
-                _emit_tiles(source, FORMULA, outlet, row, scale, COLUMNS, PROGRAMS)
+                _emit_tiles(source, FORMULA, outlet, row, scale, 0, COLUMNS, 1)
 
 
 def bind(context: Context, op: Elementwise, inputs: Sequence[Tensor], out: Tensor) -> list[Launch]:
@@ -107,9 +120,15 @@ def bind(context: Context, op: Elementwise, inputs: Sequence[Tensor], out: Tenso
     shape = map(tl.constexpr, (width, head, *(op.sink.regroup or (1, 1))))
     source = Source(Strided.of(inputs[0]), Strided.of(inputs[-1]), gain, eps, *shape)
     tile = tile_rows(rows, width, (op.sink.block, head), context.device)
+    outlet, tallies = bind_outlet(context, op.sink, out), None
+    if tile.programs > 1:  # unlike a norm's, these programs read only their own tiles
+        tile = tile._replace(programs=triton.cdiv(width, tile.columns))
+        if outlet.data.dtype == torch.float16:
+            tallies = context.store.keep(
+                ("tallies", rows), lambda: out.new_zeros(2 * rows, dtype=torch.int32)
+            )
     launch = KernelLaunch(
         elementwise, (rows, tile.programs), context.device, source, FORMULAS[op.formula],
-        bind_outlet(context, op.sink, out), context.batch.live, tile.columns, tile.programs,
-        num_warps=tile.warps,
+        outlet, context.batch.live, tallies, tile.columns, tile.programs, num_warps=tile.warps,
     )  # fmt: skip
     return [launch]

@@ -1,4 +1,4 @@
-"""A few tokens times a matrix where `tl.dot` has no matrix cores: `gemv`'s threads, reusing each weight."""
+"""Too few tokens for the matrix cores, or no such cores: `gemv`'s threads, reusing each weight."""
 
 import triton
 import triton.language as tl
@@ -8,9 +8,9 @@ from ringlet.ops.intrinsics import await_previous, release_next
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.op import Context, Launch
 from ringlet.ops.packed_matmul.decode import Weights, load_parts, load_sides
-from ringlet.ops.packed_matmul.gemv import dot_units
+from ringlet.ops.packed_matmul.gemv import dot_units, packed_tile
 
-ROWS, MOST_TOKENS = 4, 8  # a thread keeps a sum for each pair of them
+MOST_TOKENS = 8  # a thread keeps a sum for each of them and each of its rows
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -48,6 +48,7 @@ def dp4a_gemm(
 def bind(context: Context, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
     device, tokens = context.device, len(y)
     tile = min(triton.next_power_of_2(tokens), MOST_TOKENS)
-    grid = (triton.cdiv(tokens, tile) * triton.cdiv(w.rows, ROWS),)
-    arguments = w, x, scales, y, context.batch.live, tokens, ROWS, tile, device.target.lanes
-    return [KernelLaunch(dp4a_gemm, grid, device, *arguments, num_warps=1, num_stages=1)]
+    rows, units, warps = packed_tile(w, device)
+    grid = (triton.cdiv(tokens, tile) * triton.cdiv(w.rows, rows),)
+    arguments = w, x, scales, y, context.batch.live, tokens, rows, tile, units
+    return [KernelLaunch(dp4a_gemm, grid, device, *arguments, num_warps=warps, num_stages=1)]
