@@ -1,6 +1,6 @@
 """The mean KL divergence of a file's logits from those of the same file run in fp32.
 
-python -m benchmarks.accuracy MODEL.gguf          on the GPU: in one pass, token by token, by cache type
+python -m benchmarks.accuracy MODEL.gguf          in one pass, token by token, by cache type
 python -m benchmarks.accuracy MODEL.gguf --peer   in llama.cpp on the CPU (llama-cpp-python==0.3.38)
 
 With --memory GB the process may take only so much of the GPU, and the layers that do not fit run on the CPU.
@@ -50,7 +50,7 @@ def our_logits(runner: Runner, ids: list[int], step: int) -> Tensor:
     return out
 
 
-def main(path: Path, peer: bool, memory: float | None, caches: list[str], tokens: int) -> None:
+def main(path: Path, peer: bool, device: str, memory: float | None, caches: list[str], tokens: int) -> None:
     file = WeightFile(path)
     ids = Tokenizer(file.metadata).encode(TEXT)[:tokens]
     oracle = our_logits(load(file, CPU, len(ids)), ids, len(ids))
@@ -60,7 +60,7 @@ def main(path: Path, peer: bool, memory: float | None, caches: list[str], tokens
     if memory:
         torch.cuda.set_per_process_memory_fraction(memory * 1e9 / torch.cuda.mem_get_info()[1])
     for cache in caches:
-        runner = load(file, pick_device("cuda", Settings(cache_type_k=cache, cache_type_v=cache)), len(ids))
+        runner = load(file, pick_device(device, Settings(cache_type_k=cache, cache_type_v=cache)), len(ids))
         whole, singly = (mean_kl(oracle, our_logits(runner, ids, step)) for step in (len(ids), 1))
         print(
             f"{cache} cache, {runner.plan.gpu_layers} of {runner.plan.depth} layers on the GPU, "
@@ -73,6 +73,7 @@ if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     cli.add_argument("path", type=Path)
     cli.add_argument("--peer", action="store_true")
+    cli.add_argument("--device", default="auto")
     cli.add_argument("--memory", type=float, metavar="GB")
     cli.add_argument("--caches", nargs="+", choices=CACHE_TYPE_NAMES, default=["f16", "q8_0", "q4_0"])
     cli.add_argument("--tokens", type=int, default=256)

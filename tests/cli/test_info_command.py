@@ -31,7 +31,7 @@ def test_a_plain_file(info, scripted_file):
         "chat template yes",
         "layers 1",
         "trained context 2,048 tokens",
-        "keys and values: 0.52 MB",
+        "keys and values: 524.29 kB",
     } <= set(info(scripted_file))
 
 

@@ -52,7 +52,7 @@ class Workspace:
                 for op, cache in stage.caches.items()
             }
             sizes = stage.arena_sizes(budget.slots, budget.prefill_tokens)
-            self._arenas = {graph: torch.empty(size, device=place) for graph, size in sizes.items()}
+            self._arenas = {graph: torch.empty(size, dtype=torch.float32, device=place) for graph, size in sizes.items()}
             self.latest = torch.zeros(budget.slots, dtype=torch.int32, device=place)
 
     def copy(self, copy: Copy) -> None:

@@ -125,8 +125,10 @@ class Program:
             table = self._table[first : first + self._stride]
             # Fresh counters: a helper that arrives after the run finds every task claimed.
             work = partial(_work, table, np.zeros(len(table) * COUNTERS, np.int64), self._scratch)
-            _helpers.start([partial(work, thread, YIELD) for thread in range(1, self._threads)])
-            work(0, YIELD)
+            try:
+                _helpers.start([partial(work, thread, YIELD) for thread in range(1, self._threads)])
+            finally:  # even after a Ctrl-C, helpers must not outlive the buffers
+                work(0, YIELD)
         self._stride = max(int(len(self._table) * DEAF_SECONDS / (time.perf_counter() - start)), 1)
 
 

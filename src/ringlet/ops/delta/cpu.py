@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ringlet.device import Device
+from ringlet.errors import DeviceError
 from ringlet.ops.batch import SPAN_FIELDS
 from ringlet.ops.batch_cpu import read_span
 from ringlet.ops.cpu.arithmetic import Rows, copy, sigmoid, sum_of_squares
@@ -129,6 +130,8 @@ def _scan(
 
 
 def bind(context: Context, op: GatedDelta, inputs: Sequence[Tensor], out: Tensor) -> list[Launch]:
+    if op.dim % LANES:
+        raise DeviceError(f"The delta rule has no kernel for heads of {op.dim}; choose another model.")
     (mixed, alpha, beta), (rings, states), device = inputs, context.caches[op], context.device
     spans, keys = context.batch.spans, op.key_heads * op.dim
     x, g, b = context.store.scratch(*((like.shape, torch.float32) for like in inputs))
