@@ -21,7 +21,7 @@ def test_every_kernel_compiles_for_sm_90():
     assert {build.kernel for build in builds} == KERNELS
     assert [build for build in builds if build.faults] == []
     assert {build.kernel for build in builds if build.on_matrix_cores} == ON_MATRIX_CORES
-    assert max(build.barriers for build in builds if build.kernel == "packed_gemv") <= 3  # the final sum's
+    assert max(build.barriers for build in builds if build.kernel == "packed_gemv") == 0
 
 
 def faults(name="gemm", target="sm_90", ptx="wgmma.mma_async", shared=0, grid=(1,), **options):

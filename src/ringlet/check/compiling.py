@@ -29,7 +29,7 @@ class Compiled(NamedTuple):
     case: str
     faults: list[str]
     shared_memory: int = 0
-    barriers: int = 0  # in PTX
+    barriers: int = 0  # in PTX, before the last dp4a
     on_matrix_cores: bool = False
 
 
@@ -137,7 +137,7 @@ def _compile(launch: Any, target: Target, case: str) -> Compiled:
         case,
         faults,
         kernel.metadata.shared,
-        code.count("bar.sync"),
+        code.rpartition("dp4a.u32")[0].count("bar.sync"),
         on_matrix_cores,
     )
 

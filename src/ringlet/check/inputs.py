@@ -1,5 +1,6 @@
 """Seeded inputs for the cases."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -59,7 +60,7 @@ def random_signs(width: int) -> Tensor:
 
 def lower_triangular(count: int, n: int) -> Tensor:
     diagonal = (1 + normal(count, n, seed=2).abs()) * normal(count, n, seed=3).sign()
-    return normal(count, n, n).tril(-1) * n**-0.5 + diagonal.diag_embed()
+    return normal(count, n, n).tril(-1) / math.sqrt(n) + diagonal.diag_embed()
 
 
 def delta_inputs(

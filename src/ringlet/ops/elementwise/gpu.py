@@ -84,7 +84,7 @@ def _join_peaks(Tally: tl.tensor, peak: tl.tensor, PROGRAMS: tl.constexpr) -> tl
     """The last of a row's programs to arrive gets the row's peak, and clears the tally. The others get 0."""
     tl.atomic_max(Tally, peak.to(tl.int32, bitcast=True), sem="relaxed")  # magnitudes order as their bits do
     tl.debug_barrier()  # all of this program's stores are behind its arrival
-    bits = 0
+    bits = tl.full([], 0, tl.int32)
     if tl.atomic_add(Tally + 1, 1) == PROGRAMS - 1:
         bits = tl.atomic_xchg(Tally, 0, sem="relaxed")
         tl.store(Tally + 1, 0)
