@@ -80,13 +80,13 @@ def test_narrow_float_weights(width, place):
 
 
 def test_tokens_and_weights_in_slices(place, monkeypatch):
-    monkeypatch.setattr(products, "MOST_TOKENS", 4)
+    monkeypatch.setattr(products, "MOST_TOKENS", 6)
     monkeypatch.setattr(products, "SLICE_WEIGHTS", 4 * 64)
-    (weight, values), x = random_weight("Q4_0", 9, 64, place), normal(9, 64).to(place).requires_grad_()
+    (weight, values), x = random_weight("Q4_0", 9, 64, place), normal(11, 64).to(place).requires_grad_()
     y = ops.matmul(x, weight)
     y.sum().backward()
-    assert error(y, exact(x) @ values.T) < rounding(place, 9)
-    assert error(x.grad, values.sum(0).expand(9, 64)) < FP16
+    assert error(y, exact(x) @ values.T) < rounding(place, 5)
+    assert error(x.grad, values.sum(0).expand(11, 64)) < FP16
 
 
 @pytest.mark.parametrize("target, setting, method", [("sm_90", "blas", "BLAS"), ("sm_75", "auto", "dp4a")])
