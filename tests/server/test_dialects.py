@@ -48,6 +48,7 @@ def test_a_padding_token_is_never_drawn(served):
     assert served.post("/v1/completions", prompt="!", temperature=1).json()["choices"][0]["text"] == "."
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_take_batches_of_text_and_ids(served):
     reply = served.openai.completions.create(model="any", prompt=[[97], [98]], max_tokens=3, echo=True)
     assert [(c.text, c.finish_reason) for c in reply.choices] == [("abab", "length"), ("baba", "length")]
@@ -139,7 +140,7 @@ def test_an_image_becomes_a_remark_even_in_a_tool_result(served, monkeypatch):
     ]
     for reply, task in zip(replies, prompts, strict=True):
         assert reply.status_code == 200
-        assert "An image was left out" in served.service.pipeline.tokenizer.decode(task.prompt)
+        assert "An image was left out" in served.service.pipeline.tokenizer.decode(task.prompt.ids)
 
 
 def test_an_overflow_is_worded_as_agents_expect(served):

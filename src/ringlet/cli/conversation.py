@@ -12,6 +12,7 @@ from ringlet.llm.generation import Generation
 from ringlet.llm.options import Settings
 from ringlet.llm.pipeline import Pipeline
 from ringlet.progress import note
+from ringlet.text import Prompt
 
 
 class Conversation:
@@ -48,7 +49,10 @@ class Conversation:
     def _write_reply(self, prompt: list[int]) -> str:
         """Only `chat` lets Ctrl-C through as KeyboardInterrupt. What was written by then is the reply."""
         driver = self._pipeline.driver
-        with driver.generating([prompt], self._settings) as (generation,), suppress(KeyboardInterrupt):
+        with (
+            driver.generating([Prompt(prompt)], self._settings) as (generation,),
+            suppress(KeyboardInterrupt),
+        ):
             write_as_it_comes(driver.pieces(generation))
         if generation.finish_reason == "length" and len(generation.tokens) != self._settings.max_tokens:
             note(

@@ -46,7 +46,7 @@ _SPELLINGS = {
     "-ub --ubatch-size": _same("--ubatch-size"),
     "-ngl --gpu-layers --n-gpu-layers": Flag(1, _gpu_layers),
     "-dev --device": Flag(1, _device),
-    "-t --threads": Flag(1),
+    "-t --threads": _unless("--threads", "-1", "0"),
     "-ctk --cache-type-k": _same("--cache-type-k"),
     "-ctv --cache-type-v": _same("--cache-type-v"),
     "-cram --cache-ram": _same("--cache-ram"),
@@ -54,6 +54,8 @@ _SPELLINGS = {
     "-s --seed": _unless("--seed", "-1"),
     "--temp --temperature": _same("--temp"),
     "--sleep-idle-seconds": _unless("--sleep-idle-seconds", "-1"),
+    "-rea --reasoning": _same("--reasoning"),
+    "--reasoning-effort": _unless("--reasoning-effort", "default"),
     "--api-key": _same("--api-key"),
     "--ssl-key-file --ssl-cert-file": _unsafe_to_ignore("TLS; put a proxy before it"),
     "--lora --lora-scaled --control-vector --control-vector-scaled": _unsafe_to_ignore("adapters"),
@@ -86,7 +88,8 @@ _SPELLINGS = {
     --fit-ctx --tags -hft --hf-token --path --api-prefix --cors-methods --cors-headers --ui-config
     --webui-config --ui-config-file --webui-config-file --tools -to --timeout --sse-ping-interval
     --models-dir --models-preset --models-max --chat-template --reasoning-budget-message --log-file
-    --log-colors -lv --verbosity --log-verbosity -lcs --lookup-cache-static -lcd --lookup-cache-dynamic
+    --reasoning-format --log-colors -lv --verbosity --log-verbosity -lcs --lookup-cache-static
+    -lcd --lookup-cache-dynamic
     --spec-type -md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf -ngld
     --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft -td --threads-draft -cd
     --ctx-size-draft -ctkd --cache-type-k-draft -ctvd --cache-type-v-draft --spec-draft-n-max

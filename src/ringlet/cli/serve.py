@@ -6,13 +6,13 @@ import signal
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 from typer.core import TyperCommand
 
 from ringlet.cli.llama_flags import resolve
-from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ValueType
+from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals, handling
 from ringlet.errors import InputError
 from ringlet.progress import note
@@ -70,6 +70,16 @@ def serve(
     warmup: Annotated[bool, Option(help="Compile every shape of step before listening.")] = True,
     chat_template_file: Annotated[Path | None, _option(metavar="FILE", help="Replaces the model's.")] = None,
     chat_template_kwargs: Annotated[str, _option(metavar="JSON", help="Variables of the template.")] = "{}",
+    reasoning: Annotated[
+        Literal["on", "off", "auto"], Option(help="Thinking; a request overrides it.")
+    ] = "auto",
+    reasoning_effort: Annotated[
+        str | None, _option(metavar="LEVEL", help="none, low, medium, high...")
+    ] = None,
+    reasoning_budget: Annotated[int | None, _option(metavar="N", help="Most tokens of thinking.")] = None,
+    reasoning_preserve: Annotated[
+        bool | None, Option(help="Keep earlier turns' thinking, if the template can.", show_default=False)
+    ] = None,
     max_tokens: Annotated[
         int | None, _option("-n", "--max-tokens", min=1, metavar="N", help="For requests that set none.")
     ] = None,
@@ -84,6 +94,7 @@ def serve(
     seed: int | None = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
+    threads: Threads = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
 ) -> None:
@@ -100,19 +111,27 @@ def serve(
     variables = _json_object(chat_template_kwargs)
     template = chat_template_file.read_text("utf-8", "replace") if chat_template_file else None
 
-    from ringlet.llm.options import ChatOptions, Options, settle
+    from ringlet.llm.options import Options, settle
     from ringlet.llm.pipeline import Pipeline
     from ringlet.server.guards import Access, is_loopback
     from ringlet.server.listening import make_server, reserve, url_of
     from ringlet.server.problems import log
     from ringlet.server.service import Config, Service
+    from ringlet.text import ChatOptions, settle_wishes
 
     options = Options(
         max_tokens=max_tokens, temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed,
         repeat_penalty=repeat_penalty, presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
         repeat_last_n=repeat_last_n, cache_prompt=cache_prompt,
     )  # fmt: skip
-    chat = ChatOptions(chat_template_kwargs=variables)
+    chat = ChatOptions(
+        thinking={"on": True, "off": False}.get(reasoning),
+        reasoning_effort=reasoning_effort,
+        reasoning_budget=reasoning_budget,
+        chat_template_kwargs=({} if reasoning_preserve is None else {"preserve_thinking": reasoning_preserve})
+        | variables,
+    )
+    settle_wishes(chat)
     settle(options)  # refuses a bad option before any download
     if not (keys or is_loopback(host)):
         note(f"Warning: anyone who can reach {host} may use this server. Set --api-key.")
@@ -122,7 +141,7 @@ def serve(
             device=device,
             context=context,
             gpu_layers=gpu_layers,
-            device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v},
+            device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads},
             template=template,
             sequences=parallel,
             step_tokens=min(filter(None, [batch_size, ubatch_size]), default=None),

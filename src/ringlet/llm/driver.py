@@ -14,7 +14,7 @@ from ringlet.engine import Engine
 from ringlet.errors import InputError
 from ringlet.llm.generation import Generation, Task
 from ringlet.llm.options import Settings
-from ringlet.text import ReplyText, Vocabulary
+from ringlet.text import Prompt, Vocabulary
 
 
 class Driver:
@@ -26,7 +26,7 @@ class Driver:
         self._turnstile = threading.Lock()
 
     @contextmanager
-    def generating(self, prompts: Sequence[Sequence[int]], settings: Settings) -> Iterator[list[Generation]]:
+    def generating(self, prompts: Sequence[Prompt], settings: Settings) -> Iterator[list[Generation]]:
         """Submits one batch. Whatever is unfinished on leaving is cancelled before the next step."""
         batch: list[Generation] = []
         try:
@@ -57,6 +57,8 @@ class Driver:
                 yield generation.pieces[sent]
                 sent += 1
             elif finished:
+                if generation.error:
+                    raise generation.error
                 return
             else:
                 with self._turn():
@@ -92,7 +94,8 @@ class Driver:
         return self._engine
 
     def _submit(self, task: Task) -> Generation:
-        prompt, settings, ends = task.prompt, task.settings, self._vocabulary.end_tokens
+        prompt, settings, ends = task.prompt.ids, task.settings, self._vocabulary.end_tokens
+        guide = task.prompt.new_guide() if task.prompt.new_guide else None
         request = self.open_engine().submit(
             prompt,
             settings.sampling,
@@ -102,10 +105,12 @@ class Driver:
             boundaries=[at + 1 for at, token in enumerate(prompt) if token in ends]
             if settings.cache_prompt
             else None,
+            constraint=guide,
             scores=task.scores,
             prompt_scores=task.prompt_scores,
         )
-        generation = Generation(request, ReplyText(self._vocabulary, settings.stops), settings.max_tokens)
+        text = task.prompt.new_reply(self._vocabulary, settings.stops)
+        generation = Generation(request, text, settings.max_tokens, guide)
         self._running.append(generation)
         return generation
 

@@ -1,14 +1,16 @@
 """One reply, while it is being written and when it is done."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ringlet.engine import Request
 from ringlet.llm.options import Settings
-from ringlet.text import Block, ReplyText
+from ringlet.text import Block, Prompt, ReplyText
 
-FinishReason = Literal["stop", "length"]
+if TYPE_CHECKING:
+    from ringlet.text.guide import Guide
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,17 @@ class Reply:
     tokens: list[int]
     """The ids drawn, without the end token. Those that spell a stop string are included."""
     finish_reason: FinishReason
-    """"stop" at an end token or a stop string; "length" at `max_tokens` or the end of the context."""
+    """"stop" at an end token or a stop string, or "tool_calls" if there are any; else "length"."""
+    reasoning: str = ""
+    """What a chat model thought before it answered."""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's form, which a later message may carry. Each one's arguments are JSON text."""
 
 
 class Task(NamedTuple):
     """All that it takes to start one reply."""
 
-    prompt: Sequence[int]
+    prompt: Prompt
     settings: Settings
     scores: bool = False
     prompt_scores: bool = False
@@ -37,14 +43,23 @@ class Generation:
     request: Request
     text: ReplyText
     max_tokens: int | None
-    blocks: list[Block] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
+    guide: "Guide | None" = None
     tokens: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: Exception | None = None  # what ended this reply alone
+    thinking_tokens: int = 0
     abandoned: bool = False
     prefill_seconds: float = 0.0  # up to the first token
     decode_seconds: float = 0.0  # from the first token to the last
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.text.transcript.blocks
+
+    @property
+    def pieces(self) -> list[str]:
+        """Of the answer, without thinking and calls."""
+        return self.text.transcript.answer
 
     @property
     def prompt_tokens(self) -> int:
@@ -61,22 +76,37 @@ class Generation:
             self.prefill_seconds += 0 if self.request.reused is None else seconds  # not while it waits
         elif fresh or not self.request.finish_reason:
             self.decode_seconds += seconds
+        try:
+            self._read(fresh)
+        except Exception as error:
+            self.error, self.finish_reason = error, "length"
+
+    def _read(self, fresh: list[int]) -> None:
+        if self.guide and self.guide.failure:
+            raise self.guide.failure
         for token in fresh:
             self.tokens.append(token)
-            self._append(self.text.add(token))
+            self.text.add(token)
+            self.thinking_tokens += bool(self.blocks) and self.blocks[-1].kind == "thinking"
             if self.text.stopped:
-                self.finish_reason = "stop"
-                return
-        if self.request.finish_reason:
-            self._append(self.text.finish())
-            self.finish_reason = "stop" if self.request.finish_reason == "stop" else "length"
+                break
+        if self.text.stopped or self.request.finish_reason:
+            self.text.finish()
+            self._end(self.text.stopped or self.request.finish_reason == "stop")
 
     def reply(self) -> Reply:
         assert self.finish_reason is not None
-        return Reply("".join(self.pieces), self.tokens, self.finish_reason)
+        if self.error:
+            raise self.error
+        thoughts = "".join(block.text for block in self.blocks if block.kind == "thinking")
+        calls = [as_tool_call(block, block.text) for block in self.blocks if block.kind == "call"]
+        return Reply("".join(self.pieces), self.tokens, self.finish_reason, thoughts, calls)
 
-    def _append(self, piece: str) -> None:
-        if piece:
-            if not self.blocks:
-                self.blocks.append(Block("text", self.pieces))
-            self.pieces.append(piece)
+    def _end(self, stopped: bool) -> None:
+        calls = any(block.kind == "call" for block in self.blocks)
+        self.finish_reason = "length" if not stopped else "tool_calls" if calls else "stop"
+
+
+def as_tool_call(block: Block, arguments: str) -> dict[str, Any]:
+    function = {"name": block.name, "arguments": arguments}
+    return {"id": f"call_{block.id}", "type": "function", "function": function}

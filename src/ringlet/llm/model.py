@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ringlet.errors import InputError
 from ringlet.llm.generation import Reply
-from ringlet.llm.options import Options
+from ringlet.llm.options import ChatCallOptions, Options, split_options
 from ringlet.llm.pipeline import Pipeline
 from ringlet.settings import SettingArguments
-from ringlet.text import Message
+from ringlet.text import Message, settle_wishes
+from ringlet.text import Prompt as Encoded
 
 Prompt = str | Sequence[int]
 
@@ -41,7 +42,9 @@ class Model:
     """A loaded model, made by `load`. Threads may share it; calls that overlap run as one batch.
 
     `generate`, `chat` and `stream` take the options `max_tokens`, `stop`, `temperature`, `top_k`, `top_p`,
-    `min_p`, `repeat_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n` and `seed`.
+    `min_p`, `repeat_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `seed` and
+    `cache_prompt`. A chat also takes `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
+    `grammar`, `thinking`, `reasoning_effort`, `reasoning_budget` and `chat_template_kwargs`.
     Sampling settings that a call leaves out come from the file, else from llama.cpp's defaults.
     """
 
@@ -58,18 +61,20 @@ class Model:
             return self._replies([self._encode(each) for each in prompt], options)
         return self._replies([self._encode(prompt)], options)[0]
 
-    def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Reply:
+    def chat(self, messages: Sequence[Message], **options: Unpack[ChatCallOptions]) -> Reply:
         """Answers messages such as `{"role": "user", "content": "Hello"}`, by the file's chat template."""
-        return self._replies([self._pipeline.chat_format.encode(messages)], options)[0]
+        prompt, sampling = self._chat_prompt(messages, options)
+        return self._replies([prompt], sampling)[0]
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], **options: Unpack[Options]
+        self, prompt: Prompt | Sequence[Message], **options: Unpack[ChatCallOptions]
     ) -> Generator[str, None, None]:
         """Yields a reply's text as it is written: that of `chat` for messages, else that of `generate`."""
         messages: Any = prompt
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
-        ids = self._pipeline.chat_format.encode(messages) if is_chat else self._encode(prompt)
-        pieces = self._pieces(ids, options)
+        pieces = self._pieces(
+            *(self._chat_prompt(messages, options) if is_chat else (self._encode(prompt), options))
+        )
         next(pieces)  # submits now, so that a bad call fails here rather than at the first read
         return pieces
 
@@ -101,10 +106,17 @@ class Model:
         pipeline = self._pipeline
         return f"<ringlet.Model {pipeline.path.name} on {pipeline.hardware}, context {pipeline.context}>"
 
-    def _encode(self, prompt: object) -> list[int]:
-        return self.tokenize(prompt) if isinstance(prompt, str) else _as_ids(prompt)
+    def _encode(self, prompt: object) -> Encoded:
+        return Encoded(self.tokenize(prompt) if isinstance(prompt, str) else _as_ids(prompt))
 
-    def _replies(self, prompts: list[list[int]], options: Options) -> list[Reply]:
+    def _chat_prompt(self, messages: Sequence[Message], options: ChatCallOptions) -> tuple[Encoded, Options]:
+        """A cached prompt is rounded a little differently, so a seed turns the cache off."""
+        sampling, chat = split_options(options)
+        if sampling.get("cache_prompt") is None:
+            sampling["cache_prompt"] = sampling.get("seed") is None
+        return self._pipeline.prompter.chat(messages, settle_wishes(chat)), sampling
+
+    def _replies(self, prompts: list[Encoded], options: Options) -> list[Reply]:
         driver = self._pipeline.driver
         with driver.generating(prompts, self._pipeline.settings(options)) as batch:
             for generation in batch:
@@ -112,7 +124,7 @@ class Model:
                     pass
         return [generation.reply() for generation in batch]
 
-    def _pieces(self, prompt: list[int], options: Options) -> Generator[str, None, None]:
+    def _pieces(self, prompt: Encoded, options: Options) -> Generator[str, None, None]:
         """Yields an empty string once the prompt is submitted, then the reply."""
         driver = self._pipeline.driver
         with driver.generating([prompt], self._pipeline.settings(options)) as (generation,):

@@ -1,12 +1,13 @@
 """A call's options. Sampling settings come from the call, else the file, else llama.cpp's defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
 from ringlet.engine import Sampling
 from ringlet.errors import InputError
 from ringlet.gguf import Metadata
+from ringlet.text import ChatOptions
 
 
 class Options(TypedDict, total=False):
@@ -26,10 +27,8 @@ class Options(TypedDict, total=False):
     cache_prompt: bool | None
 
 
-class ChatOptions(TypedDict, total=False):
-    """Those that only a chat has."""
-
-    chat_template_kwargs: Mapping[str, Any] | None
+class ChatCallOptions(Options, ChatOptions, total=False):
+    """All that `chat` takes."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,13 @@ def settle(*layers: Options) -> Settings:
     max_tokens, stops = chosen.pop("max_tokens", None), _stops(chosen.pop("stop", ()))
     cache_prompt = bool(chosen.pop("cache_prompt", False))
     return Settings(Sampling(**chosen), max_tokens, stops, cache_prompt)
+
+
+def split_options(options: ChatCallOptions) -> tuple[Options, ChatOptions]:
+    chat = {name: value for name, value in options.items() if name in ChatOptions.__optional_keys__}
+    return cast(Options, {name: value for name, value in options.items() if name not in chat}), cast(
+        ChatOptions, chat
+    )
 
 
 def _stops(value: object) -> tuple[str, ...]:

@@ -1,16 +1,15 @@
 """Everything between a model's name and its replies, put together once."""
 
 import os
-from collections.abc import Sequence
 from functools import partial
 
 from ringlet.device import pick_device
 from ringlet.engine import Engine
 from ringlet.hub import locate_model
 from ringlet.llm.driver import Driver
-from ringlet.llm.options import ChatOptions, Options, Settings, recommended_options, settle
+from ringlet.llm.options import Options, Settings, recommended_options, settle
 from ringlet.settings import SettingArguments, read_settings
-from ringlet.text import ChatFormat, Message, Prompter, Tokenizer
+from ringlet.text import ChatFormat, Prompter, Tokenizer
 from ringlet.weights import WeightFile
 
 
@@ -34,7 +33,7 @@ class Pipeline:
         self.path = file.path
         self.tokenizer = Tokenizer(file.metadata)
         self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
-        self._prompter = Prompter(self.chat_format, self.tokenizer)
+        self.prompter = Prompter(self.chat_format, self.tokenizer)
         self._recommended = recommended_options(file.metadata)
         vocabulary = self.tokenizer.vocabulary
         self._make_engine = partial(
@@ -55,7 +54,3 @@ class Pipeline:
 
     def settings(self, *layers: Options) -> Settings:
         return settle(self._recommended, *layers)
-
-    def chat_prompt(self, messages: Sequence[Message], *layers: ChatOptions) -> list[int]:
-        variables = {k: v for layer in layers for k, v in (layer.get("chat_template_kwargs") or {}).items()}
-        return self._prompter.prompt(messages, variables)

@@ -6,8 +6,9 @@ from typing import Any, cast
 
 from pydantic import BaseModel, ConfigDict
 
-from ringlet.llm.options import ChatOptions, Options
+from ringlet.llm.options import Options
 from ringlet.server.problems import Json
+from ringlet.text import ChatOptions
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Ask:
     options: Options
     messages: list[Json] | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
+    continues: bool = False  # a last message of the assistant's
     prompts: list[str | list[int]] = field(default_factory=list)
     copies: int = 1  # replies to each prompt
     scores: bool = False
@@ -47,6 +49,11 @@ class Body(Shape):
     seed: int | None = None
     cache_prompt: bool | None = None
     chat_template_kwargs: Json | None = None
+    thinking_budget_tokens: int | None = None
+    reasoning_effort: str | None = None
+    response_format: Json | None = None
+    json_schema: Json | None = None
+    grammar: str | None = None
 
     def options(self, max_tokens: int | None = None, stop: list[str] | None = None) -> Options:
         """The arguments are a dialect's own spellings. As in llama.cpp, -1 is no limit, and no seed."""
@@ -61,6 +68,12 @@ class Body(Shape):
     def chat_options(self, **own: Any) -> ChatOptions:
         shared = {
             "chat_template_kwargs": self.chat_template_kwargs,
+            "reasoning_budget": self.thinking_budget_tokens,
+            "reasoning_effort": self.reasoning_effort,
+            "response_format": self.response_format
+            if self.json_schema is None
+            else schema_format(self.json_schema),
+            "grammar": self.grammar,
         }
         return cast(ChatOptions, shared | {name: value for name, value in own.items() if value is not None})
 
@@ -84,6 +97,14 @@ def flattened(content: str | Sequence[Piece] | None, separator: str = "") -> str
 
 def _left_out(kind: str) -> str:
     return f"[{'An image' if 'image' in kind else 'An attachment'} was left out: this model reads only text.]"
+
+
+def schema_format(schema: object) -> Json:
+    return {"type": "json_schema", "schema": schema}
+
+
+def named_choice(name: str | None) -> Json:
+    return {"type": "function", "function": {"name": name}}
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:

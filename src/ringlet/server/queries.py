@@ -49,7 +49,7 @@ def count_tokens(service: Service, body: Json) -> Json:
 
 
 def _prompt(service: Service, dialect: type[Dialect], body: Json) -> list[int]:
-    return list(service.tasks(dialect(body, service.name, service.pipeline.tokenizer).ask())[0].prompt)
+    return list(service.tasks(dialect(body, service.name, service.pipeline.tokenizer).ask())[0].prompt.ids)
 
 
 def health(service: Service) -> Json:

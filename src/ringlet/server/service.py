@@ -6,14 +6,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from ringlet.engine import Occupancy
-from ringlet.errors import InputError
+from ringlet.errors import InputError, RingletError
 from ringlet.llm.generation import Task
-from ringlet.llm.options import ChatOptions, Options
+from ringlet.llm.options import Options
 from ringlet.llm.pipeline import Pipeline
 from ringlet.server.ask import Ask
 from ringlet.server.metrics import Metrics
 from ringlet.server.problems import HttpError
 from ringlet.server.worker import Job, Worker
+from ringlet.text import ChatOptions, settle_wishes
 
 MOST_REPLIES = 512  # running and waiting
 MOST_CHOICES = 128  # of one request
@@ -42,16 +43,21 @@ class Service:
 
     def tasks(self, ask: Ask) -> list[Task]:
         """Renders and tokenizes, so it is not for the event loop."""
-        pipeline, config = self.pipeline, self.config
+        pipeline, config, prompter = self.pipeline, self.config, self.pipeline.prompter
         if ask.copies * max(len(ask.prompts), 1) > MOST_CHOICES:
             raise InputError(f"A request may ask for {MOST_CHOICES} replies at most; split it.")
         settings = pipeline.settings(Options(cache_prompt=True), config.options, ask.options)
         if len(settings.stops) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in settings.stops):
             raise InputError(f"Give at most {MOST_STOPS} stop strings, of {LONGEST_STOP} characters each.")
         if ask.messages is not None:
-            prompts = [pipeline.chat_prompt(ask.messages, config.chat, ask.chat)]
+            prompts = [
+                prompter.chat(ask.messages, settle_wishes(config.chat, ask.chat), continues=ask.continues)
+            ]
         else:
-            prompts = [pipeline.tokenizer.encode(p) if isinstance(p, str) else p for p in ask.prompts]
+            wishes, encode = settle_wishes(ask.chat), pipeline.tokenizer.encode
+            prompts = [
+                prompter.completion(encode(p) if isinstance(p, str) else p, wishes) for p in ask.prompts
+            ]
         seed = settings.sampling.seed
         samplings = [
             replace(settings.sampling, seed=None if seed is None else seed + i) for i in range(ask.copies)
@@ -97,3 +103,6 @@ class Service:
     def _warm_up(self) -> None:
         if self.config.warm_up:
             self.pipeline.driver.open_engine().warm_up()
+            with suppress(RingletError):  # a request that needs what failed will be told
+                wishes = settle_wishes({"response_format": {"type": "json_object"}})
+                self.pipeline.prompter.chat([{"role": "user", "content": ""}], wishes)

@@ -2,9 +2,22 @@
 
 from ringlet.text.blocks import Block
 from ringlet.text.chat import ChatFormat, Message
+from ringlet.text.prompt import Prompt
 from ringlet.text.prompter import Prompter
 from ringlet.text.reply import ReplyText
 from ringlet.text.tokenizer import Tokenizer
 from ringlet.text.vocabulary import Vocabulary
+from ringlet.text.wishes import ChatOptions, settle_wishes
 
-__all__ = ["Block", "ChatFormat", "Message", "Prompter", "ReplyText", "Tokenizer", "Vocabulary"]
+__all__ = [
+    "Block",
+    "ChatFormat",
+    "ChatOptions",
+    "Message",
+    "Prompt",
+    "Prompter",
+    "ReplyText",
+    "Tokenizer",
+    "Vocabulary",
+    "settle_wishes",
+]

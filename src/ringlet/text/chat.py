@@ -46,11 +46,17 @@ class ChatFormat:
         prepared = {"messages": [self._prepared(message) for message in checked_messages(messages)]}
         return render(self.source, defaults | _quoted(variables, self._controls) | prepared)
 
+    def quote(self, text: str) -> str:
+        """An assistant's words, to follow what `render` gave."""
+        return self._controls.quote(text)
+
     def _prepared(self, message: Message) -> Any:
         fields = {key: value for key, value in message.items() if value is not None}
         fields["content"] = text_of(fields.get("content", ""))
         if "reasoning" in fields:
             fields.setdefault("reasoning_content", fields["reasoning"])
+        if "reasoning_content" in fields and not fields["content"]:  # gpt-oss refuses the two together
+            fields.setdefault("thinking", fields["reasoning_content"])
         writes_tags = fields["role"] in _ROLES_THAT_WRITE_TAGS
         return _quoted(fields, self._controls if writes_tags else self._controls_and_tags)
 

@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ringlet.errors import InputError
 from ringlet.text.chat import Message, checked_messages, text_of
 
 Turn = dict[str, Any]
@@ -23,7 +24,9 @@ def normalized(messages: Sequence[Message], *, late_system: bool) -> list[Turn]:
         turn["content"] = text_of(turn.get("content", ""))
         turn["role"] = {"developer": "system", "function": "tool"}.get(turn["role"], turn["role"])
         if calls := turn.pop("tool_calls", None):
-            turn["tool_calls"] = [*map(_with_parsed_arguments, calls)] if isinstance(calls, list) else calls
+            turn["tool_calls"] = [
+                *map(_with_parsed_arguments, calls if isinstance(calls, Sequence) else [calls])
+            ]
         if turn["role"] == "system" and turns:
             if [earlier["role"] for earlier in turns] == ["system"]:
                 turns[0]["content"] += f"\n\n{turn['content']}"
@@ -48,10 +51,23 @@ def alternating(turns: Sequence[Turn], *, system: bool) -> list[Turn]:
     return joined + [{"role": "user", "content": ""}] * (joined[-1]["role"] == "system")
 
 
+def one_call_each(turns: Sequence[Turn]) -> list[Turn]:
+    """For templates that show one call in a message: each further call moves to just before its result."""
+    spread, later = list[Turn](), list[Any]()
+    for turn in turns:
+        if turn["role"] == "tool" and later and spread[-1]["role"] == "tool":
+            spread.append({"role": "assistant", "content": "", "tool_calls": [later.pop(0)]})
+        elif turn["role"] != "tool":
+            later = turn.get("tool_calls", [])[1:]
+        spread.append(turn | {"tool_calls": turn["tool_calls"][:1]} if "tool_calls" in turn else turn)
+    return spread
+
+
 def _with_parsed_arguments(call: Any) -> Any:
     """APIs carry arguments as JSON text, and templates want a mapping. A call that was cut short has none."""
-    if not (isinstance(call, Mapping) and isinstance(function := call.get("function"), Mapping)):
-        return call
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise InputError('Write each of tool_calls as {"function": {"name": ..., "arguments": ...}}.')
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:

@@ -1,32 +1,130 @@
-"""A chat and its wishes, into a prompt."""
+"""A chat and its wishes, into a prompt. What a template can do is learnt from the template itself."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ringlet.errors import InputError
 from ringlet.text import history
 from ringlet.text.chat import ChatFormat, Message
 from ringlet.text.history import Turn
+from ringlet.text.prompt import Prompt
+from ringlet.text.syntaxes import FALLBACK, Start, syntax_of
+from ringlet.text.taught_tools import with_lesson
 from ringlet.text.tokenizer import Tokenizer
+from ringlet.text.wishes import EFFORTS, Wishes, settle_wishes
+
+if TYPE_CHECKING:
+    from ringlet.text.grammars import Grammars
 
 
 class Prompter:
     def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer) -> None:
-        self._format, self._tokenizer = chat_format, tokenizer
+        self._format, self._tokenizer, source = chat_format, tokenizer, chat_format.source
+        self._syntax = syntax_of(source) or FALLBACK
+        self._may_think = (
+            self._syntax.end_think in source or self._syntax.think in tokenizer.vocabulary.markers
+        )
+        quoted = [effort for effort in EFFORTS if re.search(f"['\"]{effort}['\"]", source)]
+        self._efforts = quoted if len(quoted) > 1 else ["low", "medium", "high"]
 
-    def prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
-        return self._encode(history.normalized(messages, late_system=self._takes_late_system), variables)
+    def chat(self, messages: Sequence[Message], wishes: Wishes, *, continues: bool = False) -> Prompt:
+        """With `continues`, a last message of the assistant's is the beginning of the reply."""
+        turns = history.normalized(messages, late_system=self._takes_late_system)
+        begun = ""
+        if (
+            continues
+            and len(turns) > 1
+            and turns[-1]["role"] == "assistant"
+            and "tool_calls" not in turns[-1]
+        ):
+            begun = turns.pop()["content"]
+        text, start = self._settle_thinking(self._render(turns, wishes), wishes, bool(begun))
+        if begun:
+            text, start = text + self._syntax.answer_header + self._format.quote(begun), "continuing"
+        prompt = Prompt(self._tokenizer.encode_quoted(text), self._syntax, start, wishes.callable)
+        return self._guided(prompt, wishes)
 
-    def _encode(self, turns: list[Turn], variables: Mapping[str, Any]) -> list[int]:
+    def completion(self, ids: Sequence[int], wishes: Wishes) -> Prompt:
+        """Only a format or a grammar applies."""
+        prompt = Prompt(ids, start="continuing")
+        return self._guided(prompt, wishes) if wishes.binds_answer else prompt
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        """Made on first use, which takes a second or two for a large vocabulary."""
+        from ringlet.text.grammars import Grammars
+
+        return Grammars(self._tokenizer, self._syntax)
+
+    def _guided(self, prompt: Prompt, wishes: Wishes) -> Prompt:
+        budgeted = wishes.budget is not None and prompt.start in ("thinking", "either")
+        bans_calls = bool(wishes.listed) and self._opener_is_a_token
+        if not (wishes.callable or wishes.binds_answer or budgeted or bans_calls):
+            return prompt
+        from ringlet.text.guide import Guide
+
+        grammars, start = self.grammars, prompt.start
+        matcher = grammars.matcher(wishes, start) if wishes.callable or wishes.binds_answer else None
+
+        def new_guide() -> Guide:
+            return Guide(self._syntax, grammars.spelling, wishes, start, matcher and matcher.deep_copy())
+
+        return prompt._replace(new_guide=new_guide)
+
+    def _render(self, turns: list[Turn], wishes: Wishes) -> str:
+        # Tools that may not be called stay in the prompt, and so in the cache, if one ban can stop a call.
+        tools = wishes.listed if wishes.callable or self._opener_is_a_token else []
+        variables: dict[str, Any] = dict(wishes.variables)
+        if wishes.thinking is not None:
+            variables["enable_thinking"] = wishes.thinking
+        if wishes.effort:
+            variables["reasoning_effort"] = self._nearest_effort(wishes.effort)
+        if not self._knows_tools:
+            turns = with_lesson(turns, tools)
+        else:
+            turns = history.one_call_each(turns) if self._syntax.one_call else turns
+            variables |= {"tools": tools} if tools else {}
         try:
-            return self._format.encode(turns, **variables)
+            return self._format.render(turns, **variables)
         except InputError:
             for system in True, False:
                 with suppress(InputError):
-                    return self._format.encode(history.alternating(turns, system=system), **variables)
+                    return self._format.render(history.alternating(turns, system=system), **variables)
             raise
+
+    def _settle_thinking(self, text: str, wishes: Wishes, skip: bool) -> tuple[str, Start]:
+        """Closes the thinking where the template has no switch, and opens it where a grammar must know."""
+        syntax, end = self._syntax, text.rstrip()
+        if not self._may_think or end.endswith(syntax.end_think):
+            return text, "answer"
+        off = skip or wishes.thinking is False
+        if not end.endswith(syntax.think):
+            optional = "enable_thinking" in self._format.source
+            if not (syntax.always_thinks or (optional and (wishes.binds_answer or skip))):
+                return text, "answer" if wishes.binds_answer else "either"
+            text += syntax.think + syntax.padding
+        return (
+            (text + syntax.padding + syntax.end_think + syntax.gap, "answer") if off else (text, "thinking")
+        )
+
+    def _nearest_effort(self, effort: str) -> str:
+        """Of two as near, the higher."""
+        return min(
+            reversed(self._efforts), key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort))
+        )
+
+    @cached_property
+    def _opener_is_a_token(self) -> bool:
+        return self._syntax.opener in self._tokenizer.vocabulary.markers
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        tools = settle_wishes({"tools": [{"type": "function", "function": {"name": "probe_tool"}}]}).listed
+        turns = [{"role": "user", "content": "probe"}]
+        return bool(syntax_of(self._format.source)) and self._shows("probe_tool", turns, tools=tools)
 
     @cached_property
     def _takes_late_system(self) -> bool:

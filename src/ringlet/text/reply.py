@@ -1,42 +1,54 @@
-"""A reply's text as its tokens arrive: whole characters only, and no part of a stop string."""
+"""A reply as its tokens arrive: whole characters only, sorted into blocks by a parser."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from ringlet.text.blocks import Transcript
+from ringlet.text.scanner import Reading, Scanner
 from ringlet.text.vocabulary import Vocabulary
+
+Parser = Callable[[Scanner, Transcript], Reading[object]]
+
+
+def _all_text(scanner: Scanner, out: Transcript) -> Reading[object]:
+    return scanner.until([], out.write)
 
 
 class ReplyText:
-    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str] = ()) -> None:
-        self.stop: str | None = None  # the stop string that was met
-        self._vocabulary = vocabulary
-        self._stops = stops
+    """Control tokens are dropped, but for the `controls` that the parser reads."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stops: Sequence[str] = (),
+        parser: Parser = _all_text,
+        controls: Collection[str] = (),
+        *,
+        calls_may_follow: bool = False,
+    ) -> None:
+        self.transcript = Transcript(stops, calls_may_follow=calls_may_follow)
+        self._vocabulary, self._controls = vocabulary, controls
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""  # text that may yet turn out to begin a stop string
+        self._scanner = Scanner()
+        self._parsing = parser(self._scanner, self.transcript)
 
     @property
     def stopped(self) -> bool:
-        return self.stop is not None
+        return self.transcript.stops.met is not None
 
     def add(self, token: int) -> str:
-        """The text that this token makes final."""
-        if self.stopped or self._vocabulary.is_control(token):
-            return ""
-        text = self._held + self._utf8.decode(self._vocabulary.bytes_of(token))
-        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            (start, self.stop), self._held = min(found), ""
-            return text[:start]
-        final = self._start_of_possible_stop(text)
-        self._held = text[final:]
-        return text[:final]
+        """The part of the answer that this token makes final."""
+        vocabulary, before = self._vocabulary, len(self.transcript.answer)
+        if not self.stopped and (
+            not vocabulary.is_control(token) or vocabulary.tokens[token] in self._controls
+        ):
+            self._scanner.text += self._utf8.decode(vocabulary.bytes_of(token))
+            next(self._parsing, None)
+        return "".join(self.transcript.answer[before:])
 
     def finish(self) -> str:
         """What was held back, now that no token follows. A character cut short is dropped."""
-        held, self._held = self._held, ""
-        return held
-
-    def _start_of_possible_stop(self, text: str) -> int:
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)
+        before, self._scanner.ended = len(self.transcript.answer), True
+        next(self._parsing, None)
+        self.transcript.finish()
+        return "".join(self.transcript.answer[before:])

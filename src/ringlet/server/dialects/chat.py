@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from ringlet.engine import MOST_ALTERNATIVES
+from ringlet.llm.generation import as_tool_call
 from ringlet.server.ask import Ask, Content, Shape, flattened, function_call
 from ringlet.server.dialects.base import Choice, Event
 from ringlet.server.dialects.choices import ChoicesBody, WithChoices
@@ -39,6 +40,9 @@ class Message(Shape):
 class ChatBody(ChoicesBody):
     messages: list[Message]
     max_completion_tokens: int | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
 
@@ -53,7 +57,9 @@ class Chat(WithChoices):
         return Ask(
             body.options(body.max_completion_tokens),
             [message.plain() for message in body.messages],
-            body.chat_options(),
+            body.chat_options(
+                tools=body.tools, tool_choice=body.tool_choice, parallel_tool_calls=body.parallel_tool_calls
+            ),
             copies=body.n or 1,
             scores=bool(body.logprobs),
         )
@@ -61,14 +67,25 @@ class Chat(WithChoices):
     def whole_choice(self, choice: Choice) -> Json:
         reply = choice.generation.reply()
         message: Json = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message |= {"content": reply.text or None, "tool_calls": reply.tool_calls}
         return {"message": message, "logprobs": self._logprobs(choice)}
 
     def opening(self) -> Iterator[Event]:
         for choice in self.choices:
             yield self.chunk(choice, {"delta": {"role": "assistant", "content": ""}})
 
+    def opened(self, choice: Choice, block: Block) -> Iterator[Event]:
+        if block.kind == "call":
+            yield self.chunk(choice, {"delta": _call_delta(choice, as_tool_call(block, ""))})
+
     def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
-        delta: Json = {"content": text}
+        if block.kind == "call":
+            delta = _call_delta(choice, {"function": {"arguments": text}})
+        else:
+            delta = {"content" if block.kind == "text" else "reasoning_content": text}
         yield self.chunk(choice, {"delta": delta, "logprobs": self._logprobs(choice)})
 
     def last_fields(self, choice: Choice) -> Json:
@@ -87,3 +104,8 @@ class Chat(WithChoices):
             for token, score in self.fresh_scores(choice)
         ]
         return {"content": content}
+
+
+def _call_delta(choice: Choice, fields: Json) -> Json:
+    index = sum(block.kind == "call" for block in choice.generation.blocks[: choice.block])
+    return {"tool_calls": [{"index": index, **fields}]}

@@ -37,6 +37,7 @@ class Completions(WithChoices):
         self._offsets: dict[int, int] = {}  # characters in the tokens sent, for each choice that has begun
         return Ask(
             body.options(),
+            chat=body.chat_options(),
             prompts=prompt if is_batch else [prompt],
             copies=body.n or 1,
             scores=scores,

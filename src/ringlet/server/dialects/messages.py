@@ -1,10 +1,22 @@
 """Anthropic's messages."""
 
+import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
-from ringlet.server.ask import Ask, Body, Content, Piece, Shape, flattened, function_call
+from ringlet.server.ask import (
+    Ask,
+    Body,
+    Content,
+    Piece,
+    Shape,
+    flattened,
+    function_call,
+    function_tool,
+    named_choice,
+)
 from ringlet.server.dialects.base import Choice, Dialect, Event
 from ringlet.server.problems import HttpError, Json, anthropic_shape
 from ringlet.text import Block
@@ -12,7 +24,13 @@ from ringlet.text import Block
 # Claude Code opens its system prompt with a line that changes on every request, and would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _NOT_TEXT = ("thinking", "redacted_thinking", "tool_use", "tool_result")
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "thinking": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
 
 
 class Part(Piece):
@@ -46,10 +64,36 @@ class Message(Shape):
             }
 
 
+class Tool(Shape):
+    name: str = ""
+    description: str | None = None
+    input_schema: Json | None = None  # a hosted tool has none
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Shape):
+    type: str
+    budget_tokens: int | None = None
+
+
+class OutputConfig(Shape):
+    effort: str | None = None
+    format: Json | None = None
+
+
 class MessagesBody(Body):
     messages: list[Message]
     system: Content = None
     stop_sequences: list[str] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
 
 
 class Messages(Dialect):
@@ -61,7 +105,18 @@ class Messages(Dialect):
         system = _BILLING_LINE.sub("", flattened(body.system, "\n"))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [plain for message in body.messages for plain in message.plain()]
-        return Ask(body.options(stop=body.stop_sequences), messages, body.chat_options())
+        choice, output = body.tool_choice or ToolChoice(), body.output_config or OutputConfig()
+        tools = [tool for tool in body.tools or [] if tool.input_schema is not None]
+        chat = body.chat_options(
+            tools=[function_tool(tool.name, tool.description, tool.input_schema) for tool in tools],
+            tool_choice=_CHOICES.get(choice.type, named_choice(choice.name)),
+            parallel_tool_calls=False if choice.disable_parallel_tool_use else None,
+            thinking=body.thinking and body.thinking.type != "disabled",
+            reasoning_budget=body.thinking and body.thinking.budget_tokens,
+            reasoning_effort=output.effort,
+            response_format=output.format,
+        )
+        return Ask(body.options(stop=body.stop_sequences), messages, chat, continues=True)
 
     def whole(self) -> Json:
         return self._message([_content(block, block.text) for block in self.first.blocks]) | self._ending()
@@ -99,7 +154,7 @@ class Messages(Dialect):
         }
 
     def _ending(self) -> Json:
-        stop, reason = self.first.text.stop, _STOP_REASONS[self.first.reply().finish_reason]
+        stop, reason = self.first.text.transcript.stops.met, _STOP_REASONS[self.first.reply().finish_reason]
         return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
@@ -113,8 +168,12 @@ class Messages(Dialect):
         }
 
 
-_DELTAS = {"text": ("text_delta", "text")}
-
-
 def _content(block: Block, text: str) -> Json:
-    return {"type": "text", "text": text}
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    if block.kind == "thinking":
+        return {"type": "thinking", "thinking": text, "signature": ""}
+    call: Json = {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": {}}
+    with suppress(ValueError, RecursionError):  # a call that was cut short has no input
+        call["input"] = json.loads(text)
+    return call

@@ -6,7 +6,16 @@ from itertools import count
 from typing import Any
 
 from ringlet.errors import InputError
-from ringlet.server.ask import Ask, Body, Content, Shape, flattened, function_call
+from ringlet.server.ask import (
+    Ask,
+    Body,
+    Content,
+    Shape,
+    flattened,
+    function_call,
+    function_tool,
+    named_choice,
+)
 from ringlet.server.dialects.base import Choice, Dialect, Event
 from ringlet.server.problems import HttpError, Json
 from ringlet.text import Block
@@ -25,11 +34,37 @@ class Item(Shape):
     output: Content | Json = None
 
 
+class Tool(Shape):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: Json | None = None
+    tools: "list[Tool] | None" = None  # of a namespace
+
+
+class ToolChoice(Shape):
+    name: str | None = None
+    namespace: str | None = None
+
+
+class Reasoning(Shape):
+    effort: str | None = None
+
+
+class Text(Shape):
+    format: Json | None = None
+
+
 class ResponsesBody(Body):
     input: str | list[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
     previous_response_id: str | None = None
+    tools: list[Tool] | None = None
+    tool_choice: str | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Reasoning | None = None
+    text: Text | None = None
 
 
 class Responses(Dialect):
@@ -43,7 +78,27 @@ class Responses(Dialect):
         messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
         for item in [Item(content=body.input)] if isinstance(body.input, str) else body.input:
             _add(item, messages)
-        return Ask(body.options(body.max_output_tokens), messages, body.chat_options())
+        self._functions = {
+            _flat_name(namespace, tool.name): (namespace, tool)
+            for outer in body.tools or []
+            for namespace, tool in (
+                [(outer.name, t) for t in outer.tools] if outer.tools else [(None, outer)]
+            )
+            if tool.type == "function"
+        }
+        choice = body.tool_choice
+        chat = body.chat_options(
+            tools=[
+                function_tool(name, t.description, t.parameters) for name, (_, t) in self._functions.items()
+            ],
+            tool_choice=named_choice(_flat_name(choice.namespace, choice.name))
+            if isinstance(choice, ToolChoice)
+            else choice,
+            parallel_tool_calls=body.parallel_tool_calls,
+            reasoning_effort=body.reasoning and body.reasoning.effort,
+            response_format=body.text and body.text.format,
+        )
+        return Ask(body.options(body.max_output_tokens), messages, chat)
 
     def whole(self) -> Json:
         first, cut = self.first, self.first.finish_reason == "length"
@@ -54,7 +109,7 @@ class Responses(Dialect):
                 "input_tokens": first.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": first.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": len(first.tokens),
-                "output_tokens_details": {"reasoning_tokens": 0},
+                "output_tokens_details": {"reasoning_tokens": first.thinking_tokens},
                 "total_tokens": first.prompt_tokens + len(first.tokens),
             },
         }
@@ -65,15 +120,19 @@ class Responses(Dialect):
 
     def opened(self, choice: Choice, block: Block) -> Iterator[Event]:
         yield self._event("output_item.added", output_index=choice.block, item=self._item(block, begun=True))
-        yield self._within(choice, block, "content_part.added", part=_part(block, ""))
+        if block.kind != "call":
+            yield self._within(choice, block, "content_part.added", part=_part(block, ""))
 
     def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
         yield self._within(choice, block, f"{_STREAMS[block.kind]}.delta", delta=text, logprobs=[])
 
     def closed(self, choice: Choice, block: Block) -> Iterator[Event]:
         done = f"{_STREAMS[block.kind]}.done"
-        yield self._within(choice, block, done, text=block.text, logprobs=[])
-        yield self._within(choice, block, "content_part.done", part=_part(block, block.text))
+        if block.kind == "call":
+            yield self._within(choice, block, done, name=self._names(block)["name"], arguments=block.text)
+        else:
+            yield self._within(choice, block, done, text=block.text, logprobs=[])
+            yield self._within(choice, block, "content_part.done", part=_part(block, block.text))
         yield self._event("output_item.done", output_index=choice.block, item=self._item(block))
 
     def closing(self) -> Iterator[Event]:
@@ -100,8 +159,17 @@ class Responses(Dialect):
     def _item(self, block: Block, begun: bool = False) -> Json:
         cut = self.first.finish_reason == "length" and block is self.first.blocks[-1]
         item = {"id": block.id, "status": "in_progress" if begun else "incomplete" if cut else "completed"}
+        if block.kind == "call":
+            call = {"call_id": f"call_{block.id}", "arguments": "" if begun else block.text}
+            return item | {"type": "function_call"} | call | self._names(block)
         content = [] if begun else [_part(block, block.text)]
+        if block.kind == "thinking":
+            return item | {"type": "reasoning", "summary": [], "content": content}
         return item | {"type": "message", "role": "assistant", "content": content}
+
+    def _names(self, call: Block) -> Json:
+        namespace, tool = self._functions.get(call.name, (None, None))
+        return {"namespace": namespace, "name": tool.name} if namespace and tool else {"name": call.name}
 
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
@@ -110,11 +178,11 @@ class Responses(Dialect):
         return self._event(name, item_id=block.id, output_index=choice.block, content_index=0, **fields)
 
 
-_STREAMS = {"text": "output_text"}
+_STREAMS = {"text": "output_text", "thinking": "reasoning_text", "call": "function_call_arguments"}
 
 
 def _part(block: Block, text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": []}
+    return {"type": _STREAMS[block.kind], "text": text, "annotations": []}
 
 
 def _flat_name(namespace: str | None, name: str | None) -> str:

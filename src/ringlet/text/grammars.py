@@ -1,0 +1,120 @@
+"""Wishes into llguidance's matchers. These report their errors by a flag, and never raise."""
+
+import json
+from collections.abc import Collection
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import any_to_lark
+
+from ringlet.errors import InputError
+from ringlet.text.lark import json_value, literal
+from ringlet.text.syntaxes import Start, Syntax
+from ringlet.text.tokenizer import Tokenizer
+from ringlet.text.wishes import Wishes
+
+MOST_CHARACTERS = 1 << 20  # of GBNF, which is converted in Python. llguidance has limits of its own
+_SPECIAL = b"\xff"  # begins the bytes of a token that no text matches
+
+
+class Spelling:
+    """A vocabulary as llguidance wants it. The syntax's own control tokens count as the text they spell."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
+        self._tokenizer, self._has_controls, vocabulary = tokenizer, bool(controls), tokenizer.vocabulary
+        self.tokens = [
+            _SPECIAL * (vocabulary.is_control(token) and text not in controls) + vocabulary.bytes_of(token)
+            for token, text in enumerate(vocabulary.tokens)
+        ]
+        self.ends = sorted(vocabulary.end_tokens)
+        if not self.ends:
+            raise InputError(
+                "This model has no end token, so no grammar can end. Leave out tools and formats."
+            )
+        for token in self.ends:
+            self.tokens[token] = _SPECIAL + self.tokens[token].removeprefix(_SPECIAL)
+        self.eos_token_id = self.ends[0]
+        self._ids = {spelling: token for token, spelling in enumerate(self.tokens)}
+        self._longest = max(map(len, self.tokens))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The model's own ids, unless they spell something else, as SentencePiece's added space does."""
+        ids = self._tokenizer.encode_bare(text.decode(errors="replace"), controls=self._has_controls)
+        return ids if b"".join(self.tokens[token] for token in ids) == text else self._longest_first(text)
+
+    def text_of(self, token: int) -> bytes:
+        return b"" if self.tokens[token].startswith(_SPECIAL) else self.tokens[token]
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        ids = []
+        while text:
+            size = next((n for n in range(min(len(text), self._longest), 0, -1) if text[:n] in self._ids), 0)
+            ids += [self._ids[text[:size]]] if size else []
+            text = text[size or 1 :]
+        return ids
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, syntax: Syntax) -> None:
+        self.spelling, self._syntax = Spelling(tokenizer, syntax.controls), syntax
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self.spelling), eos_token=self.spelling.ends)
+        self._compiled = lru_cache(maxsize=8)(self._compile)  # an agent sends the same tools on every turn
+
+    def matcher(self, wishes: Wishes, start: Start) -> LLMatcher:
+        """For the whole answer if the wishes bind it, else from a call's opener on. Copy it before use."""
+        tools = wishes.callable
+        if len(wishes.gbnf or "") > MOST_CHARACTERS:
+            raise InputError(f"The grammar has over {MOST_CHARACTERS:,} characters. Shorten it.")
+        matcher = self._compiled(self._grammar(wishes, start, ()))
+        if matcher.is_error() and tools:
+            unsound = [
+                name for name in tools if self._fails(self._syntax.call_rules("start", name, tools[name]))
+            ]
+            matcher = self._compiled(self._grammar(wishes, start, unsound))
+        if matcher.is_error() and tools:  # each may be sound, and all together too large
+            matcher = self._compiled(self._grammar(wishes, start, tools))
+        if matcher.is_error():
+            raise InputError(
+                f"The grammar or schema cannot be enforced ({first_line(matcher)}). Simplify it."
+            )
+        return matcher
+
+    def _grammar(self, wishes: Wishes, start: Start, framed: Collection[str]) -> str:
+        """Tools in `framed` may take any arguments."""
+        syntax, answers, rules, others = self._syntax, [], [], []
+        if tools := wishes.callable:
+            for i, (name, parameters) in enumerate(tools.items()):
+                rules.append(syntax.call_rules(f"tool{i}", name, None if name in framed else parameters))
+            rules.append(f"call: {' | '.join(f'tool{i}' for i in range(len(tools)))}")
+            opening = _sequence(syntax.call_header + syntax.opener) if wishes.binds_answer else ""
+            more = f"({_sequence(chr(10) + syntax.opener)} call)*" * (wishes.parallel and not syntax.one_call)
+            answers.append(f"{opening} call {more}")
+        if wishes.binds_answer and not wishes.must_call:
+            answers.append(f"{_sequence('' if start == 'continuing' else syntax.answer_header)} @own")
+            others.append({"name": "own", "lark_grammar": _own_lark(wishes)})
+        gap = _sequence(syntax.gap) if wishes.binds_answer and start == "thinking" else ""
+        lark = "\n".join([f"start: {gap} ({' | '.join(answers)})", *rules])
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *others]})
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+    def _fails(self, lark: str) -> bool:
+        return self._compile(lark).is_error()
+
+
+def first_line(matcher: LLMatcher) -> str:
+    return matcher.get_error().partition("\n")[0][:300]
+
+
+def _sequence(text: str) -> str:
+    return literal(text) if text else ""
+
+
+def _own_lark(wishes: Wishes) -> str:
+    try:
+        return any_to_lark(wishes.gbnf) if wishes.gbnf else f"start: {json_value(wishes.schema or {})}"
+    except Exception as error:  # the converter raises plain ones
+        raise InputError(f"The grammar or schema cannot be read ({str(error)[:300]}). Correct it.") from None

@@ -1,0 +1,28 @@
+"""Text cut before a stop string, no part of which gets out."""
+
+from collections.abc import Sequence
+
+from ringlet.text.scanner import start_of_possible
+
+
+class Stops:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.met: str | None = None
+        self._stops = stops
+        self._held = ""  # text that may yet turn out to begin one
+
+    def add(self, text: str) -> str:
+        """The text that this makes final."""
+        if self.met:
+            return ""
+        text = self._held + text
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            (start, self.met), self._held = min(found), ""
+            return text[:start]
+        final = start_of_possible(self._stops, text)
+        self._held = text[final:]
+        return text[:final]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

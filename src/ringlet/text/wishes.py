@@ -1,0 +1,143 @@
+"""What a chat may ask for besides sampling: tools, a format, and thinking. The spellings are OpenAI's."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from ringlet.errors import InputError
+
+Schema = Mapping[str, Any]
+Tools = Mapping[str, Schema]  # each one's parameters, by its name
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+MOST_TOOLS = 1024
+
+
+class ChatOptions(TypedDict, total=False):
+    """None leaves an option unset."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    response_format: Mapping[str, Any] | None
+    grammar: str | None
+    thinking: bool | None
+    reasoning_effort: str | None
+    reasoning_budget: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Wishes:
+    listed: list[dict[str, Any]]  # the tools that the model is told of
+    callable: Tools
+    must_call: bool
+    parallel: bool
+    schema: Schema | None
+    gbnf: str | None
+    thinking: bool | None
+    effort: str | None
+    budget: int | None
+    variables: dict[str, Any]
+
+    @property
+    def binds_answer(self) -> bool:
+        """From its first token, rather than from where a call opens."""
+        return self.must_call or self.schema is not None or self.gbnf is not None
+
+
+def settle_wishes(*layers: ChatOptions) -> Wishes:
+    """Checks the options. Later layers override earlier ones."""
+    chosen: dict[str, Any] = {}
+    variables: dict[str, Any] = {}
+    for layer in layers:
+        own = {name: value for name, value in layer.items() if value is not None}
+        if not isinstance(kwargs := own.pop("chat_template_kwargs", {}), Mapping):
+            raise InputError("chat_template_kwargs is not a mapping. Give names with their values.")
+        variables |= {k: v for k, v in kwargs.items() if k not in ("enable_thinking", "reasoning_effort")}
+        chosen |= own | _thinking(own, kwargs)
+    listed = _functions(chosen.get("tools", []))
+    tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in listed}
+    callable, must_call = _choice(chosen.get("tool_choice", "auto"), tools)
+    schema, gbnf = _schema(chosen.get("response_format", {"type": "text"})), chosen.get("grammar") or None
+    if gbnf is not None and (schema is not None or not isinstance(gbnf, str)):
+        raise InputError("Give grammar as GBNF text, and not together with response_format.")
+    parallel = chosen.get("parallel_tool_calls", not isinstance(chosen.get("tool_choice"), Mapping))
+    thinking, effort, budget = map(chosen.get, ("thinking", "reasoning_effort", "reasoning_budget"))
+    return Wishes(
+        listed, callable, must_call, bool(parallel), schema, gbnf, thinking, effort, budget, variables
+    )
+
+
+def _thinking(own: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Its many spellings in one layer. An effort or a budget turns it on or off too."""
+    effort, budget = own.get("reasoning_effort", kwargs.get("reasoning_effort")), own.get("reasoning_budget")
+    if effort not in (None, "none", *EFFORTS):
+        raise InputError(f"reasoning_effort cannot be {effort!r}; give none, {', '.join(EFFORTS)}.")
+    if budget is not None and not (isinstance(budget, int) and budget >= -1):
+        raise InputError(f"The thinking budget cannot be {budget!r}; give a number of tokens, or -1 for any.")
+    switch = own.get("thinking", kwargs.get("enable_thinking"))
+    if not isinstance(switch, bool | None):
+        raise InputError(f"Thinking cannot be {switch!r}; give true or false.")
+    if switch is False or effort == "none" or budget == 0:
+        switch = False
+    elif effort:
+        switch = True
+    settled: dict[str, Any] = {} if switch is None else {"thinking": switch}
+    if effort:
+        settled["reasoning_effort"] = None if effort == "none" else effort
+    if budget is not None:
+        settled["reasoning_budget"] = budget if budget > 0 else None
+    return settled
+
+
+def _functions(tools: Any) -> list[dict[str, Any]]:
+    """Tools that a provider would host are skipped. Templates count on a description and parameters."""
+    try:
+        tools = json.loads(json.dumps(tools, allow_nan=False))
+    except (TypeError, ValueError):
+        tools = None
+    if not isinstance(tools, list) or len(tools) > MOST_TOOLS:
+        raise InputError(f"Give tools as a list of at most {MOST_TOOLS}, made of JSON's types.")
+    functions = []
+    for tool in tools:
+        match tool:
+            case {"type": str(kind)} if kind != "function":
+                continue
+            case {"function": {"name": str(name)} as function} if re.fullmatch(r'[^\s"<>\\]+', name):
+                function["description"] = function.get("description") or ""
+                function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
+                if isinstance(function["parameters"], dict):
+                    functions.append(tool)
+                    continue
+        raise InputError(
+            'Write each tool as {"type": "function", "function": {"name": ..., "parameters": {...}}}, '
+            "with no space or quote in its name."
+        )
+    return functions
+
+
+def _choice(choice: Any, tools: Tools) -> tuple[Tools, bool]:
+    match choice:
+        case "auto" | "none":
+            return tools if choice == "auto" else {}, False
+        case "required" if tools:
+            return tools, True
+        case {"function": {"name": str(name)}} if name in tools:
+            return {name: tools[name]}, True
+    raise InputError("tool_choice must be auto or none; or, with tools, required or one of their functions.")
+
+
+def _schema(wish: Any) -> Schema | None:
+    match wish:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+        case {"type": "json_schema" | "json_object", "schema": dict(schema)}:
+            return schema
+        case {"type": "json_object"}:
+            return {"type": "object"}
+    raise InputError("response_format must be of type text, json_object, or json_schema with its schema.")

@@ -1,0 +1,336 @@
+"""Prompts, guides and parsers together. A test plays the model, and may say only what the masks allow."""
+
+import json
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ringlet.errors import InputError
+from ringlet.gguf import Metadata
+from ringlet.text import ChatFormat, Prompter, Tokenizer, settle_wishes
+from ringlet.text.blocks import Transcript
+from ringlet.text.grammars import Spelling
+from ringlet.text.scanner import Scanner
+from ringlet.text.syntaxes import SYNTAXES
+from tests.support.templates import CLOCK, TEMPLATES, WEATHER, marked_vocabulary, tool
+from tests.support.vocabularies import END, END_THINK, sentencepiece
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TOKENIZER = Tokenizer(Metadata(marked_vocabulary(None)))
+TOOLS = [WEATHER, CLOCK]
+PARIS = ("weather", {"city": "Paris"})
+CALLS = {
+    "xml": "<tool_call>\n<function=weather>\n<parameter=city>\nParis\n</parameter>\n"
+    "</function>\n</tool_call>",
+    "hermes": '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>',
+    "llama3": '{"name": "weather", "parameters": {"city": "Paris"}}',
+    "harmony": '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Paris"}',
+}
+CALLS["taught"] = CALLS["hermes"]
+THOUGHTS = {
+    "xml": "Hm.\n</think>\n\n",
+    "hermes": "<think>\nHm.\n</think>\n\n",
+    "harmony": "Hm.<|end|><|start|>assistant",
+}
+
+
+class ForbiddenError(Exception):
+    pass
+
+
+@cache
+def prompter(template):
+    return Prompter(ChatFormat(Metadata(marked_vocabulary(template)), TOKENIZER), TOKENIZER)
+
+
+def prompt_for(syntax, messages=HELLO, *layers, **options):
+    return prompter(TEMPLATES.get(syntax, syntax)).chat(messages, settle_wishes(*layers, options))
+
+
+def text_for(*arguments, **options):
+    return TOKENIZER.decode(prompt_for(*arguments, **options).ids)
+
+
+def summary(transcript):
+    return [(b.name, json.loads(b.text)) if b.kind == "call" else (b.kind, b.text) for b in transcript.blocks]
+
+
+def play(syntax, text, stops=(), **options):
+    """`text`, then the end token."""
+    prompt = prompt_for(syntax, **options)
+    guide, reply = prompt.new_guide and prompt.new_guide(), prompt.new_reply(TOKENIZER.vocabulary, stops)
+    ids = TOKENIZER.encode_bare(text, controls=True) if isinstance(text, str) else text
+    for at, token in enumerate([*ids, END]):
+        if guide:
+            if (mask := guide.mask()) is not None and not mask[token]:
+                raise ForbiddenError(TOKENIZER.decode(ids[:at]))
+            guide.accept(token)
+        reply.add(token)
+    reply.finish()
+    return summary(reply.transcript)
+
+
+def babble(syntax, seed, **options):
+    """A model that picks at random among what is allowed, and likes to close things."""
+    prompt, chance = prompt_for(syntax, **options), random.Random(seed)
+    guide, reply = prompt.new_guide(), prompt.new_reply(TOKENIZER.vocabulary, ())
+    weights = np.ones(len(TOKENIZER.vocabulary))
+    weights[[END, *b'"}],']] = 100
+    for _ in range(2000):
+        mask = guide.mask()
+        (token,) = chance.choices(range(len(weights)), weights if mask is None else weights * mask)
+        if token in TOKENIZER.vocabulary.end_tokens:
+            reply.finish()
+            return summary(reply.transcript)
+        guide.accept(token)
+        reply.add(token)
+    raise AssertionError("It never ends.")
+
+
+@pytest.mark.parametrize(
+    "choice", ["auto", "required", {"type": "function", "function": {"name": "weather"}}], ids=str
+)
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("syntax", TEMPLATES)
+def test_each_syntax_calls_under_each_choice(syntax, thinking, choice):
+    thoughts = THOUGHTS.get(syntax, "") * thinking
+    if syntax == "hermes" and choice != "auto":
+        thoughts = thoughts.removeprefix("<think>\n")  # the prompt has opened it
+    blocks = play(syntax, thoughts + CALLS[syntax], tools=TOOLS, tool_choice=choice, thinking=thinking)
+    assert blocks == [("thinking", "Hm.")] * bool(thoughts) + [PARIS]
+
+
+@pytest.mark.parametrize("syntax", TEMPLATES)
+def test_a_call_must_fit_its_tool(syntax):
+    for wrong in CALLS[syntax].replace("weather", "rain"), CALLS[syntax].replace("city", "town"):
+        with pytest.raises(ForbiddenError):
+            play(syntax, wrong, tools=TOOLS, thinking=False)
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("syntax", TEMPLATES)
+def test_a_babbling_model_still_makes_the_required_call(syntax, thinking):
+    pick = tool(
+        "pick", ["n", "unit"], n={"type": "integer", "minimum": 1, "maximum": 5}, unit={"enum": ["a", "b"]}
+    )
+    named = {"type": "function", "function": {"name": "pick"}}
+    for seed in range(3):
+        wishes = {"tools": [*TOOLS, pick], "tool_choice": named, "thinking": thinking, "reasoning_budget": 9}
+        ((name, arguments),) = [block for block in babble(syntax, seed, **wishes) if block[0] != "thinking"]
+        assert (name, arguments["n"] in range(1, 6), arguments["unit"] in "ab") == ("pick", True, True)
+
+
+@pytest.mark.parametrize("syntax", TEMPLATES)
+def test_a_babbling_model_still_fits_a_schema_or_a_grammar(syntax):
+    schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
+    *_, (_, text) = babble(
+        syntax, 0, response_format={"type": "json_object", "schema": schema}, reasoning_budget=5
+    )
+    assert [type(item) for item in json.loads(text)] == [bool, bool]
+    assert babble(syntax, 0, grammar='root ::= "yes" | "no"', reasoning_budget=5)[-1][1] in ("yes", "no")
+
+
+def test_text_and_several_calls():
+    text = f"Let me look.\n\n{CALLS['xml']}\n<tool_call>\n<function=clock>\n</function>\n</tool_call>"
+    assert play("xml", text, tools=TOOLS, thinking=False) == [("text", "Let me look."), PARIS, ("clock", {})]
+    with pytest.raises(ForbiddenError):
+        play("xml", text, tools=TOOLS, thinking=False, parallel_tool_calls=False)
+
+
+def test_none_bans_calls_and_keeps_the_prompt():
+    assert text_for("xml", tools=TOOLS, tool_choice="none") == text_for("xml", tools=TOOLS)
+    with pytest.raises(ForbiddenError):
+        play("xml", CALLS["xml"], tools=TOOLS, tool_choice="none", thinking=False)
+    assert "weather" not in text_for("llama3", tools=TOOLS, tool_choice="none")
+
+
+def test_harmony_reads_its_channels_and_a_recipient_before_the_channel():
+    assert play("harmony", f"{THOUGHTS['harmony']}<|channel|>final<|message|>Hi") == [
+        ("thinking", "Hm."),
+        ("text", "Hi"),
+    ]
+    rest = TOKENIZER.encode_bare('ther<|channel|>commentary json<|message|>{"city": "Paris"}', controls=True)
+    straddling = [*b" to", len(TOKENIZER.vocabulary) - 1]
+    assert play("harmony", straddling + rest, tools=TOOLS, thinking=False) == [PARIS]
+    with pytest.raises(ForbiddenError):
+        play("harmony", [*straddling, ord("x")], tools=TOOLS, thinking=False)
+
+
+def test_json_amid_llama3s_text_is_no_call():
+    assert play("llama3", text := 'See {"name": 1}', tools=TOOLS) == [("text", text)]
+
+
+def xml_call(name, **values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def test_xml_arguments_are_converted_by_their_schema_in_any_order():
+    text, optional = {"type": "string"}, {"anyOf": [{"type": "string"}, {"type": "null"}]}
+    edit = tool("edit", ["code", "id"], code=text, id=text, word=text, note=optional, zip=optional, any={})
+    edit["function"]["parameters"]["properties"]["at"] = {"$ref": "#/$defs/place"}
+    edit["function"]["parameters"]["$defs"] = {"place": {"type": "array", "items": {"type": "number"}}}
+    given = {
+        "id": "007",
+        "at": "[1, 2.5]",
+        "code": '    x = "<a>"\n',
+        "word": "None",
+        "note": "None",
+        "zip": "75001",
+        "any": "{x",
+    }
+    expected = given | {"at": [1, 2.5], "note": None}
+    assert play("xml", xml_call("edit", **given), tools=[edit], thinking=False) == [("edit", expected)]
+    with pytest.raises(ForbiddenError, match=r"7\n</parameter>\n<$"):
+        play("xml", xml_call("edit", id="7"), tools=[edit], thinking=False)
+
+
+@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+def test_a_whole_call_inside_thinking_counts_and_a_mention_does_not(syntax):
+    text = THOUGHTS[syntax].replace("Hm.", f"Use <tool_call> tags.\n{CALLS[syntax]}")
+    assert play(syntax, text, tools=TOOLS) == [("thinking", "Use <tool_call> tags."), PARIS]
+
+
+@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "maxLength": 65536},
+        {"type": "object", "properties": {}},
+        {"type": "array", "items": {"type": "string", "pattern": "^(?!x)a+$"}},
+        {"type": "array", "uniqueItems": True, "items": {"not": {"type": "null"}}},
+        {"type": "integer", "$ref": "#/nowhere"},
+        True,
+    ],
+    ids=str,
+)
+def test_no_schema_is_refused_nor_loosens_another_tool(syntax, schema):
+    wishes = {"tools": [tool("odd", ["x"], x=schema), WEATHER], "thinking": False}
+    assert play(syntax, CALLS[syntax], **wishes) == [PARIS]
+    with pytest.raises(ForbiddenError):
+        play(syntax, CALLS[syntax].replace("city", "town"), **wishes)
+
+
+@pytest.mark.parametrize(
+    "wish",
+    [
+        {"grammar": "root ::= ("},
+        {"response_format": {"type": "json_object", "schema": {"type": "nothing"}}},
+        {"response_format": {"type": "yaml"}},
+        {"tool_choice": "required"},
+        {"tools": TOOLS, "tool_choice": {"function": {"name": "rain"}}},
+        {"tools": [{"function": {"name": "a b"}}]},
+        {"reasoning_effort": "huge"},
+    ],
+    ids=str,
+)
+def test_a_wish_that_cannot_be_met_is_refused(wish):
+    with pytest.raises(InputError):
+        prompt_for("xml", **wish)
+
+
+def test_a_spent_budget_closes_the_thinking_and_the_answer_goes_on():
+    assert play("xml", "abc\n</think>\n\nHi", reasoning_budget=3) == [("thinking", "abc"), ("text", "Hi")]
+    with pytest.raises(ForbiddenError, match=r"^abc$"):
+        play("xml", "abcd", reasoning_budget=3)
+
+
+def test_stop_strings_leave_thinking_alone():
+    assert play("xml", "a.b</think>c.d", ["."]) == [("thinking", "a.b"), ("text", "c")]
+
+
+def test_efforts_map_to_the_templates_own_and_a_request_beats_the_flag():
+    assert "xhigh" in text_for("xml", reasoning_effort="high")
+    assert "low" in text_for("xml", reasoning_effort="minimal")
+    assert text_for("xml", HELLO, {"thinking": True}, reasoning_effort="none").endswith("</think>\n\n")
+    assert text_for("xml", HELLO, {"reasoning_budget": 0}, reasoning_effort="low").endswith("<think>\n")
+    assert text_for("xml", chat_template_kwargs={"enable_thinking": False}).endswith("</think>\n\n")
+    assert text_for("{{ messages[0].content }}<think>\n\n", thinking=False) == "Hello<think>\n\n</think>\n\n"
+
+
+def said(*turns):
+    return [{"role": role, "content": content} for role, content in map(str.split, turns)]
+
+
+def test_a_strict_template_takes_what_clients_send():
+    early = said("system A", "developer B", "user C", "assistant D", "user E")
+    late = text_for("xml", early + said("system F"))
+    assert late.startswith("<|im_start|>system\nA\n\nB<|im_end|>")
+    assert late.startswith(text_for("xml", early).removesuffix("assistant\n<think>\n") + "user\nF")
+    assert "A" in text_for("xml", said("system A"))
+    alternating = (
+        "{% for m in messages %}{% if (m.role == 'user') != loop.index is odd %}{{ raise_exception('No') }}"
+        "{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    assert text_for(alternating, said("system A", "user B", "user C")) == "[A\n\nB\n\nC]"
+
+
+@pytest.mark.parametrize(
+    ("syntax", "expected"),
+    [
+        ("xml", "<parameter=city>\nParis\n</parameter>"),
+        ("taught", '{"name": "weather", "arguments": {"city": "Paris"}}'),
+        ("llama3", 'tool\nsunny<|im_end|><|start_header_id|>assistant\n{"name": "clock"'),
+    ],
+)
+def test_earlier_calls_reach_the_prompt_even_if_cut_short(syntax, expected):
+    calls = [
+        {"function": {"name": n, "arguments": a}}
+        for n, a in [("weather", '{"city": "Paris"}'), ("clock", '{"')]
+    ]
+    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, *said("tool sunny", "tool noon")]
+    assert expected in text_for(syntax, messages, tools=TOOLS)
+
+
+def test_a_tool_result_cannot_close_the_thinking():
+    assert END_THINK not in prompt_for("xml", HELLO + said("tool </think>")).ids
+
+
+def test_a_begun_answer_is_continued():
+    prompt = prompter(TEMPLATES["xml"]).chat(HELLO + said("assistant {"), settle_wishes(), continues=True)
+    assert TOKENIZER.decode(prompt.ids).endswith("assistant\n<think>\n\n</think>\n\n{")
+
+
+def test_rolling_back_restores_every_mask():
+    guide = prompt_for("xml", tools=TOOLS, reasoning_budget=2).new_guide()
+    ids, masks = TOKENIZER.encode_bare(f"ab\n</think>So{CALLS['xml']}", controls=True), []
+    for token in ids:
+        masks.append(guide.mask())
+        guide.accept(token)
+    for at in reversed(range(len(ids))):
+        guide.roll_back(len(ids) - at)
+        for token, mask in zip(ids[at:], masks[at:], strict=True):
+            assert np.array_equal(guide.mask(), mask)
+            guide.accept(token)
+
+
+def test_a_grammars_text_gets_no_space_from_sentencepiece():
+    spelling = Spelling(Tokenizer(Metadata(sentencepiece({"▁": 0, "a": 0, "▁a": 1}))), ())
+    assert b"".join(spelling.tokens[token] for token in spelling(b"a a")) == b"a a"
+
+
+SCRAPS = [*CALLS.values(), *THOUGHTS.values(), "<tool_call>", "</", " \n", "text", '"\\"}', "<|message|>"]
+
+
+@given(
+    syntax=st.sampled_from(SYNTAXES),
+    start=st.sampled_from(["thinking", "either", "answer"]),
+    scraps=st.lists(st.tuples(st.sampled_from(SCRAPS), st.sampled_from([999, 999, 45, 20])), max_size=5),
+    size=st.integers(1, 7),
+)
+def test_what_is_parsed_does_not_depend_on_how_the_text_was_cut(syntax, start, scraps, size):
+    def parse(pieces):
+        scanner, out = Scanner(), Transcript(["xt<"], calls_may_follow=True)
+        parsing = syntax.read(start, settle_wishes({"tools": TOOLS}).callable, scanner, out)
+        for piece in [*pieces, ""]:
+            scanner.text, scanner.ended = scanner.text + piece, not piece
+            next(parsing, None)
+        out.finish()
+        return [(block.kind, block.name, block.text) for block in out.blocks]
+
+    text = "".join(scrap[:length] for scrap, length in scraps)
+    assert parse([text[at : at + size] for at in range(0, len(text), size)]) == parse([text])
