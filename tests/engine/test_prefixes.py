@@ -173,3 +173,14 @@ def test_a_resumed_model_scores_as_a_cold_one(tmp_path, name, sequences):
     torch.testing.assert_close(ours, expected, atol=0.02, rtol=0)
     engine.logits(PROMPT[::-1])  # writes over the first pages and the first slot
     assert answer(edited, [70]).reused == 0
+
+
+def test_states_on_the_host_stay_within_their_bytes(tmp_path):
+    file = WeightFile(Converted("qwen35").write(tmp_path))
+    engine = Engine(file, pick_device(), context=1024, sequences=1, cache_bytes=300_000)
+    for first in range(8):
+        engine.submit([first, *PROMPT], Sampling(), max_tokens=1, boundaries=[40])
+        while engine.busy:
+            engine.step()
+    states = engine.runner.workspaces[0]._host_states.values()
+    assert 150_000 < sum(tensor.nbytes for state in states for tensor in state) <= 300_000

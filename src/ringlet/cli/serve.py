@@ -98,7 +98,7 @@ def serve(
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
 ) -> None:
-    """Serve a model over the OpenAI and Anthropic APIs.
+    """Serve a model over the OpenAI and Anthropic APIs, with a chat page.
 
     It takes llama-server's flags. Those that have no effect here are named in a note.
     """

@@ -17,6 +17,7 @@ from ringlet.server.guards import Access, Guard, parse_body, read_body, refusal
 from ringlet.server.problems import HttpError, Json, as_http_error
 from ringlet.server.queries import GETS, POSTS
 from ringlet.server.service import Service
+from ringlet.server.static import FILES, page_file
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -35,16 +36,20 @@ def make_app(service: Service, access: Access) -> FastAPI:
     async def metrics(request: Request) -> Response:
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
+    async def page(path: str, request: Request) -> Response:
+        return page_file(path)
+
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     routes: list[tuple[str, str, Endpoint]] = [
         *(("GET", path, partial(get, query)) for path, query in GETS.items()),
         *(("POST", path, partial(post, query)) for path, query in POSTS.items()),
         *(("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),
+        *(("GET", path, partial(page, path)) for path in FILES),
         ("GET", "/metrics", metrics),
     ]
     for method, path, endpoint in routes:
         app.add_route(path, partial(_answered, endpoint), [method], name=path)
-    app.add_middleware(Guard, access, {"/health", "/v1/health"})
+    app.add_middleware(Guard, access, {"/health", "/v1/health", *FILES})
     if access.origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=list(access.origins), allow_methods=["*"], allow_headers=["*"]
