@@ -25,7 +25,7 @@ TARGETS = {
         Target("sm_80", 108, 163 << 10, "mma.sync"),
         Target("sm_86", 82, 99 << 10, "mma.sync"),
         Target("sm_89", 128, 99 << 10, "mma.sync"),
-        Target("sm_90", 132, 227 << 10, "mma", blas_min_batch=1024, dp4a_max_batch=4),  # wgmma or mma.sync
+        Target("sm_90", 132, 227 << 10, "mma", blas_min_batch=512, dp4a_max_batch=4),  # wgmma or mma.sync
         Target("sm_120", 170, 99 << 10, "mma.sync"),
         Target("gfx90a", 104, 64 << 10, "v_mfma", lanes=64),
         Target("gfx942", 304, 64 << 10, "v_mfma", lanes=64),

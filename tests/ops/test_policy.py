@@ -46,6 +46,11 @@ def test_methods_by_token_count(device, type_name, methods):
     assert chosen == methods
 
 
+def test_ternary_weights_stay_packed_for_longer_on_the_h100():
+    chosen = [choose(gpu("sm_90"), TYPES[name], 512, 12288, 4096).method for name in ("Q4_K", "Q2_0", "F16")]
+    assert chosen == [BLAS, GEMM, BLAS]
+
+
 @settings(max_examples=1000)
 @given(
     st.builds(

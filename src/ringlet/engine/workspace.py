@@ -22,7 +22,8 @@ def load_weights(stage: Stage, store: Store, file: WeightFile) -> None:
         with progress("Loading", stage.weight_bytes) as advance:
 
             def moved(nbytes: int) -> None:
-                file.release()  # or the process would hold its weights twice
+                if not stage.device.is_gpu:
+                    file.release()  # or the process would hold its weights twice
                 advance(nbytes)
 
             for matrix in stage.matrices:
@@ -52,7 +53,9 @@ class Workspace:
                 for op, cache in stage.caches.items()
             }
             sizes = stage.arena_sizes(budget.slots, budget.prefill_tokens)
-            self._arenas = {graph: torch.empty(size, dtype=torch.float32, device=place) for graph, size in sizes.items()}
+            self._arenas = {
+                graph: torch.empty(size, dtype=torch.float32, device=place) for graph, size in sizes.items()
+            }
             self.latest = torch.zeros(budget.slots, dtype=torch.int32, device=place)
 
     def copy(self, copy: Copy) -> None:

@@ -121,7 +121,8 @@ def _count_splits(tile: Tile, programs: int, width: int, device: Device) -> int:
     """Small tiles are bound by latency, and want many programs. Large ones want their last wave full."""
     most = min(max(width // (4 * tile.depth), 1), 16)
     if tile.tokens <= 64:
-        return min(max(9 * device.processors // programs, 1), most)
+        each = 9 if tile.tokens == 16 else 5  # more tokens make the partial sums dearer
+        return min(max(each * device.processors // programs, 1), most)
 
     def cost(splits: int) -> float:
         waves = math.ceil(programs * splits / (2 * device.processors))

@@ -89,7 +89,9 @@ def make_resident(
         planes: list[Any] = []
         row, step = 0, max(SLICE_WEIGHTS // matrix.width, 1)
         for blocks in (part for piece in matrix.pieces for part in piece.blocks.split(step)):
-            ordered = repack(Packed(matrix.type, blocks.to(store.place)))
+            # Pinning reads the file's pages on all cores, and the host need not wait for the transfer.
+            source = blocks.pin_memory() if blocks.is_cpu and store.place.type == "cuda" else blocks
+            ordered = repack(Packed(matrix.type, source.to(store.place, non_blocking=source.is_cpu)))
             planes = planes or [p if p is None else p.new_empty((matrix.rows, *p.shape[1:])) for p in ordered]
             for out, plane in zip(planes, ordered, strict=True):
                 if plane is not None:

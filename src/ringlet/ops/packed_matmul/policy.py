@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 def choose(device: Device, kind: WeightType, tokens: int, rows: int, width: int) -> Choice:
     if tokens == 1:
         return Choice(Method.GEMV, tokens, rows)
-    if _takes_blas(device, tokens, width):
+    if _takes_blas(device, tokens, width, kind):
         return Choice(Method.BLAS, *_largest_call(device, tokens, rows, width))
     in_int8 = kind.dtype is None and takes_int8(device, tokens, width)
     return Choice(Method.DP4A if in_int8 else Method.GEMM, tokens, rows)
@@ -53,11 +53,13 @@ def _bound(device: Device) -> int:
     return device.settings.blas_scratch_mib << 20
 
 
-def _takes_blas(device: Device, tokens: int, width: int) -> bool:
-    settings = device.settings
+def _takes_blas(device: Device, tokens: int, width: int, kind: WeightType | None = None) -> bool:
+    settings, own = device.settings, device.target.blas_min_batch
+    if own and device.target.matrix_instruction and kind and kind.bits == 2:
+        own *= 2  # these unpack cheaply, and keep the packed tiles ahead for longer
     if settings.matmul == "packed" or call_bytes(1, 1, width) > _bound(device):
         return False
-    least = 2 if settings.matmul == "blas" else settings.blas_min_batch or device.target.blas_min_batch
+    least = 2 if settings.matmul == "blas" else settings.blas_min_batch or own
     return least is not None and tokens >= least
 
 
