@@ -44,9 +44,10 @@ def one_request(client: httpx.Client, number: int) -> str:
     if luck < 0.1:
         status = client.post(path, content=chance.choice(MALFORMED)).status_code
         return "refused" if status == 400 else f"FAULT: status {status} for a malformed body"
-    prompt = f"Topic {chance.randrange(4)}: " * chance.randint(1, 14) + word
+    system, prompt = f"Topic {chance.randrange(4)}. " * 5, "Say it. " * chance.randint(1, 10) + word
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     leaves = luck < 0.3
-    body = {"prompt": prompt, "input": prompt, "messages": [{"role": "user", "content": prompt}]}
+    body = {"prompt": system + prompt, "input": messages, "messages": messages}
     streams = leaves or chance.random() < 0.5
     wishes = {"grammar": f'root ::= "{word}"' + "+" * leaves, "reasoning_effort": "none", "stream": streams}
     with client.stream("POST", path, json=body | wishes) as reply:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.soak import soak
+from benchmarks.soak import read_metrics, soak
 from ringlet.engine.prefixes import LEAST_GAP
 from tests.support.model_files import Converted, rewritten
 from tests.support.serving import serving
@@ -49,6 +49,7 @@ def test_a_short_soak_leaves_every_page_and_slot_free(recurrent):
     with serving(recurrent, context=256, sequences=8) as served:
         outcomes, _ = soak(served.url, requests=100, clients=16)
         assert outcomes.keys() == {"answered", "cancelled", "refused"}
+        assert read_metrics(served.http)["cached_tokens_total"] > 0
         engine = served.service.pipeline.driver.open_engine()
         engine._scheduler.cache.clear()
         left = engine.occupancy()
