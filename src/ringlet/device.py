@@ -65,9 +65,13 @@ class Device:
         try:
             with torch.cuda.device(self.place) if self.is_gpu else nullcontext():
                 yield
-        except (torch.OutOfMemoryError, MemoryError) as error:
+        except (RuntimeError, MemoryError) as error:
+            on_host = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+            if not (on_host or isinstance(error, torch.OutOfMemoryError)):
+                raise
+            name = CPU.name if on_host else self.name
             raise DeviceError(
-                f"The {self.name} ran out of memory; close other programs, or ask for a smaller context (-c)."
+                f"The {name} ran out of memory; close other programs, or ask for a smaller context (-c)."
             ) from error
 
     def synchronize(self) -> None:

@@ -1,10 +1,14 @@
+import pickle
+
 import gguf
 import pytest
 import torch
 
 import ringlet
 from ringlet.check.inputs import normal
+from ringlet.device import absent_gpu, standing_in
 from ringlet.quant import QUANTIZERS
+from ringlet.targets import TARGETS
 from tests.support.library import error
 
 
@@ -39,3 +43,11 @@ def test_rotation_tames_outliers_and_is_undone(place):
 @pytest.mark.parametrize("shape", [(0, 64), (3, 0), (2, 0, 64)], ids=str)
 def test_empty(shape, place):
     assert ringlet.quantize(torch.ones(shape, device=place), "q8_0").dequantize().shape == shape
+
+
+@pytest.mark.parametrize("shape", [(19, 64), (1, 2, 3, 64)])
+def test_a_pickle_loads_on_another_device(shape):
+    with standing_in(absent_gpu(TARGETS["sm_90"])):
+        packed = ringlet.quantize(normal(*shape), "q8_0", rotate=32)
+        stored, expected = pickle.dumps(packed), packed.dequantize()
+    assert torch.equal(pickle.loads(stored).dequantize(), expected)

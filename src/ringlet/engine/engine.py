@@ -18,7 +18,7 @@ from ringlet.engine.sampling import Sampling
 from ringlet.engine.scheduler import Scheduler, Step
 from ringlet.engine.scores import Score
 from ringlet.errors import ContextError, InputError
-from ringlet.ops.batch import Chunk, count_pages
+from ringlet.ops.batch import Bucket, Chunk, count_pages
 from ringlet.progress import progress
 from ringlet.weights import WeightFile
 
@@ -127,6 +127,8 @@ class Engine:
             raise InputError(f"max_tokens cannot be {max_tokens!r}; give a whole number, 0 or more.")
         room = self.context - len(prompt)
         limit = room if max_tokens is None else min(max_tokens, room)
+        if limit > 1 and not self._runs_ahead:  # or its compiling would show between the first two tokens
+            self.runner.trunks(Bucket(1, 0))
         request = Request(prompt, sampling, limit, end_tokens, None if prompt_scores else boundaries)
         request.constraint = constraint
         request.scores, request.prompt_scores = [] if scores else None, [] if prompt_scores else None
@@ -162,7 +164,7 @@ class Engine:
 
     def logits(self, ids: Sequence[int]) -> Tensor:
         self._check(ids, room=self.context)
-        out = torch.empty(len(ids), self.vocabulary)
+        out = torch.empty(len(ids), self.vocabulary, dtype=torch.float32, device="cpu")
         for rows, logits in zip(out.split(LOGIT_ROWS), self.logit_slices(ids), strict=True):
             rows.copy_(logits)
         return out
@@ -178,7 +180,7 @@ class Engine:
                 trunk = self.runner.forward([], [chunk])
             for start in range(0, len(chunk.tokens), LOGIT_ROWS):
                 if rows := range(max(start, first - past), min(start + LOGIT_ROWS, len(chunk.tokens))):
-                    out = torch.empty(len(rows), self.vocabulary)
+                    out = torch.empty(len(rows), self.vocabulary, dtype=torch.float32, device="cpu")
                     with self._device.in_use():
                         self.runner.logits(trunk, rows, out)
                     yield out

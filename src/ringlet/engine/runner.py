@@ -48,11 +48,9 @@ class Runner:
         self.compile_seconds = 0.0
         self.workspaces = [Workspace(stage, budget, plan.file) for stage in plan.stages]
         self._latest, place = self.workspaces[-1].latest, plan.device.place
-        allowed = (
-            torch.ones(plan.vocabulary) if drawable is None else torch.tensor(drawable[: plan.vocabulary])
-        )
+        allowed = [True] * plan.vocabulary if drawable is None else drawable[: plan.vocabulary]
         self._drawable = torch.zeros(plan.vocabulary, dtype=torch.int8, device=place)
-        self._drawable[: len(allowed)] = allowed
+        self._drawable[: len(allowed)] = self._drawable.new_tensor(allowed)
         self._banned = torch.zeros(plan.vocabulary, dtype=torch.bool, device=place)
         self._trunks: dict[Bucket, list[Trunk]] = {}
         self._heads: dict[int, Head] = {}
@@ -167,7 +165,8 @@ class Runner:
 
     def _run_head(self, trunk: Trunk, rows: Sequence[int]) -> Head:
         head = self.head(round_up(len(rows)))
-        self.device.upload(torch.tensor([*rows] + [rows[0]] * (len(head.rows) - len(rows))), head.rows)
+        padded = [*rows] + [rows[0]] * (len(head.rows) - len(rows))
+        self.device.upload(torch.tensor(padded, device="cpu"), head.rows)
         torch.index_select(trunk.hidden, 0, head.rows, out=head.hidden)
         head.segment.run()
         return head

@@ -75,7 +75,7 @@ class Workspace:
             return [t[index] for op, pools in self.caches.items() if kinds[op].paged == paged for t in pools]
         if index not in self._host_states:
             self._host_states[index] = [
-                torch.empty(t.shape, dtype=t.dtype, pin_memory=self.device.is_gpu)
+                torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=self.device.is_gpu)
                 for t in self._entry(False, 0)
             ]
         return self._host_states[index]

@@ -31,7 +31,7 @@ def load(
     `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the most tokens that a prompt and its reply
     may take together; None means as many as fit. `gpu_layers` go to the GPU and the others to the CPU; None
     means as many as fit. The settings `cache_type_k`, `cache_type_v`, `matmul`, `blas_min_batch`,
-    `blas_scratch_mib`, `max_tile`, `trace` and `no_fuse` override their `RINGLET_*` variables.
+    `blas_scratch_mib`, `max_tile`, `trace`, `no_fuse` and `threads` override their `RINGLET_*` variables.
     """
     return Model(
         Pipeline(model, device=device, context=context, gpu_layers=gpu_layers, device_settings=settings)

@@ -61,7 +61,7 @@ class Decoder(ABC):
         self.require(scaling in ("none", "linear"), f"RoPE scaling of the type {scaling!r}")
         base = self.keys.number("rope.freq_base", 10000.0)
         self.require(base >= 1, f"{base} for rope.freq_base")
-        frequencies = 1 / base ** (torch.arange(0, dims, 2) / dims)
+        frequencies = 1 / base ** (torch.arange(0, dims, 2, dtype=torch.float32, device="cpu") / dims)
         if scaling == "linear":
             frequencies /= self.keys.number("rope.scaling.factor", 1.0) or 1.0
         if "rope_freqs" in self.tensors:

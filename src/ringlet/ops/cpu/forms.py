@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, codegen, config
+from numpy._core._multiarray_umath import __cpu_features__
 
 LANES = 16  # in every vector. LLVM cuts one into as many registers as that takes
 SDOT = "llvm.aarch64.neon.sdot.v4i32.v16i8"
@@ -142,7 +143,12 @@ FORMS = {
 def _target_features() -> set[str]:
     """The host's, unless NUMBA_CPU_FEATURES restricts them."""
     listed = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    return {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+    # LLVM does not list Arm's dot product. It allows it by the processor's name, if it knows that.
+    named = config.CPU_NAME is None and binding.get_host_cpu_name() != "generic"
+    if named and config.CPU_FEATURES is None and __cpu_features__.get("ASIMDDP"):
+        features.add("dotprod")
+    return features
 
 
 FORM = next(form for form in FORMS.values() if form.features <= _target_features())

@@ -21,6 +21,7 @@ from torch import Tensor
 from ringlet.device import Device
 from ringlet.ops.cpu.forms import FORM, I32
 from ringlet.ops.cpu.values import Pointer
+from ringlet.progress import note
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 jit = numba.njit(**_OPTIONS)
@@ -37,7 +38,7 @@ class CpuLaunch:
         self.kernel, self.tasks, self.threads = kernel, tasks, device.processors
         self.args, self.scratch = args, scratch
         self.variant = kernel, _describe(args)
-        self.packed = np.array(list(_flatten(args)), np.int64)
+        self.packed = np.array(list(_flatten(args, device)), np.int64)
 
     @property
     def name(self) -> str:
@@ -58,14 +59,18 @@ def _describe(x: Any) -> Any:
     return x if isinstance(x, Constant) else float if isinstance(x, float) else int
 
 
-def _flatten(x: Any) -> Iterator[int]:
+def _flatten(x: Any, device: Device) -> Iterator[int]:
     if isinstance(x, tuple):
         for member in x:
-            yield from _flatten(member)
+            yield from _flatten(member, device)
     elif isinstance(x, float):
         yield struct.unpack("i", np.float32(x).tobytes())[0]
+    elif isinstance(x, Tensor):
+        if x.numel() and not x.is_cpu and device.place.type == "cpu":
+            raise ValueError(f"A CPU kernel was given a tensor on {x.device}")
+        yield x.data_ptr()
     else:
-        yield x.data_ptr() if isinstance(x, Tensor) else x
+        yield x
 
 
 def _numba_type(described: Any) -> Any:
@@ -120,6 +125,16 @@ def _sources() -> bytes:
 
 
 @cache
+def can_cache() -> bool:
+    try:
+        numba.njit(cache=True)(_sources.__wrapped__)  # finds a folder, and compiles nothing
+    except RuntimeError:
+        note("No folder for compiled kernels can be written, so each start compiles; set NUMBA_CACHE_DIR.")
+        return False
+    return True
+
+
+@cache
 def entry_point(kernel: Any, described: Any) -> Any:
     """`void(int64 task, float *scratch, int64 *packed)`, from the disk if it was ever compiled."""
     target = FORM.name, config.CPU_NAME, config.CPU_FEATURES, codegen.get_host_cpu_features()
@@ -133,4 +148,4 @@ def entry_point(kernel: Any, described: Any) -> Any:
     entry.__name__ = entry.__qualname__ = name
     _variants[name] = kernel, described
     signature = types.void(types.int64, types.CPointer(types.float32), types.CPointer(types.int64))
-    return numba.cfunc(signature, cache=True, error_model="numpy")(entry)
+    return numba.cfunc(signature, cache=can_cache(), error_model="numpy")(entry)

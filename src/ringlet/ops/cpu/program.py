@@ -21,7 +21,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ringlet.ops.cpu.kernel import entry_point
+from ringlet.ops.cpu.kernel import can_cache, entry_point
 from ringlet.progress import progress_if_slow
 
 CLAIMED, FINISHED, COUNTERS = 0, 16, 32  # a launch's two counters lie in cache lines of their own
@@ -62,7 +62,7 @@ def _call(_: Any, address: Any, words: Any) -> Any:
     return types.none(types.int64, words), lower
 
 
-@numba.njit("void(int64[:, ::1], int64[::1], float32[:, :], int64, int64)", nogil=True, cache=True)
+@numba.njit("void(int64[:, ::1], int64[::1], float32[:, :], int64, int64)", nogil=True, cache=can_cache())
 def _work(table: Any, counters: Any, scratch: Any, thread: int, offer_core: int) -> None:
     own = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
     for i in range(len(table)):

@@ -152,13 +152,9 @@ def bind_sequences(
     bounds: Tensor, scale: float,
 ) -> list[Launch]:  # fmt: skip
     """Over fp32 `[tokens, heads, dim]` whose heads are grouped. It updates states `[key, value]` in place."""
-    spans = torch.zeros(len(states), SPAN_FIELDS, dtype=torch.int32)
-    spans[:, 0], spans[:, 1], spans[:, 2], spans[:, 4:6] = (
-        bounds[:-1],
-        bounds.diff(),
-        1,
-        torch.arange(len(states))[:, None],
-    )
+    spans = bounds.new_zeros(len(states), SPAN_FIELDS)
+    spans[:, 0], spans[:, 1], spans[:, 2] = bounds[:-1], bounds.diff(), 1  # with a past, a state is read
+    spans[:, 4] = spans[:, 5] = torch.arange(len(states), device=spans.device)
     heads = Heads(q.shape[1], v.shape[1], v.shape[1] // q.shape[1], q.shape[2], v.shape[2])
     return [
         _scan(

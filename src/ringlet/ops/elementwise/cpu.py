@@ -80,4 +80,4 @@ def bind_blocks(
     sink = Drain(Rows.of(out), 0, block, scale)
     if signs is not None:
         sink = sink._replace(signs=signs.float(), signs_first=not signs_last, signs_last=signs_last)
-    return _launch(device, formula, inputs, Heads(), sink, torch.tensor([len(out)], dtype=torch.int32))
+    return _launch(device, formula, inputs, Heads(), sink, out.new_tensor([len(out)], dtype=torch.int32))

@@ -80,7 +80,7 @@ def bind_dense(
     """`q` and `out` are contiguous fp32 `[batch, tokens, heads, dim]`."""
     (batch, tokens, heads, dim), (kv_heads, length) = q.shape, keys.planes[0].shape[1:3]
     spans = [[i * tokens, tokens, length - tokens, i] + [0] * (SPAN_FIELDS - 4) for i in range(batch)]
-    table = torch.tensor(spans, dtype=torch.int32).flatten()
+    table = q.new_tensor(spans, dtype=torch.int32).flatten()
     caches = Vectors.of(keys, dim), Vectors.of(values, dim)
     p = Problem(q, out, *caches, heads, kv_heads, float(scoring.scale), table, table, False)
     extras = scoring.mask, scoring.alibi_slopes, scoring.softcap, scoring.window, scoring.sinks

@@ -55,5 +55,5 @@ def bind(context: Context, op: Norm, inputs: Sequence[Tensor], outputs: Sequence
 def bind_tensors(
     device: Device, inputs: Sequence[Tensor], weight: Tensor, eps: float, normed: Tensor, summed: Tensor
 ) -> list[Launch]:
-    live = torch.tensor([len(normed)], dtype=torch.int32)
+    live = normed.new_tensor([len(normed)], dtype=torch.int32)
     return _launch(device, inputs, summed, weight.float(), eps, (Drain(Rows.of(normed)),), live)

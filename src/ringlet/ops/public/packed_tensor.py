@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -55,6 +55,10 @@ class PackedTensor:
             return cls(kind, shape, rotation, signs, tuple(ATTENDED_TYPES[kind.name].pack(codes, scales)))
         return cls(kind, shape, rotation, signs, (blocks.to(place),))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As GGUF bytes, so that it loads on any device and in any release."""
+        return _from_pickle, (self.type.name, self.blocks, self.rotation)
+
     @property
     def device(self) -> torch.device:
         assert self.planes[0] is not None
@@ -104,6 +108,10 @@ class PackedTensor:
         elif self.type.dtype == torch.float32:  # a view of the blocks
             values = values.clone()
         return values.view(self.shape)
+
+
+def _from_pickle(type_name: str, blocks: Tensor, rotation: Rotation | None) -> PackedTensor:
+    return PackedTensor.from_blocks(TYPES[type_name], blocks, rotation, blocks.device)
 
 
 def ungroup(x: Tensor, heads: tuple[int, int] | None) -> Tensor:
