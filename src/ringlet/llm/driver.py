@@ -71,10 +71,10 @@ class Driver:
 
     def close(self) -> None:
         with self._turn():
-            if self._engine is not None:
+            engine, self._engine = self._engine, None  # first, for `open_engine` takes no lock
+            if engine is not None:
                 self._running.clear()
-                self._engine.close()
-                self._engine = None
+                engine.close()
 
     def reopen(self, engine: Engine) -> None:
         with self._turn():

@@ -5,6 +5,7 @@ from functools import partial
 
 from ringlet.device import pick_device
 from ringlet.engine import Engine
+from ringlet.errors import DeviceError
 from ringlet.hub import locate_model
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import Options, Settings, recommended_options, settle
@@ -46,11 +47,16 @@ class Pipeline:
         )
         engine = self._make_engine(file, self.device, context=context)
         self.context, self.hardware = engine.context, engine.hardware
+        self._slots, self._gpu_layers = engine.occupancy().slots, engine.gpu_layers
         self.driver = Driver(engine, vocabulary)
 
     def reload(self) -> None:
         """After the driver was closed. The context stays, for clients have been told it."""
-        self.driver.reopen(self._make_engine(WeightFile(self.path), self.device, context=self.context))
+        make = partial(self._make_engine, WeightFile(self.path), self.device, context=self.context)
+        try:  # left to choose, a context that fills the device would get an eighth of the slots
+            self.driver.reopen(make(sequences=self._slots, gpu_layers=self._gpu_layers))
+        except DeviceError:
+            self.driver.reopen(make())
 
     def settings(self, *layers: Options) -> Settings:
         return settle(self._recommended, *layers)
