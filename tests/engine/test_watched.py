@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ringlet import InputError
 from ringlet.device import pick_device
 from ringlet.engine import Engine, Sampling
 from ringlet.weights import WeightFile
@@ -49,6 +50,20 @@ def test_a_mask_follows_each_token_and_binds_only_its_own_request(engine):
     bound = engine.submit(PROMPT[:9], Sampling(seed=0), end_tokens={14}, constraint=Counting())
     finish(engine)
     assert (bound.tokens, bound.finish_reason, free.tokens) == ([10, 11, 12, 13], "stop", alone.tokens)
+
+
+def test_a_bias_moves_only_its_own_request_and_yields_to_a_mask(engine):
+    def submit(bias, **wishes):
+        return engine.submit(PROMPT[:9], Sampling(temperature=0, logit_bias=bias), max_tokens=3, **wishes)
+
+    alone = submit({})
+    finish(engine)
+    free, pulled, bound = submit({}), submit({7: 100, 8: 50}), submit({10: -1e6}, constraint=Counting())
+    finish(engine)
+    assert (free.tokens, pulled.tokens, bound.tokens) == (alone.tokens, [7, 7, 7], [10, 11, 12])
+    for bad in {engine.vocabulary: 1}, {"7": 1}, {7: float("nan")}, [7]:
+        with pytest.raises(InputError):
+            submit(bad)
 
 
 def test_scores_are_the_log_softmax_of_the_logits(engine):

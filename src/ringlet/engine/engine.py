@@ -82,7 +82,7 @@ class Engine:
             prefill_tokens=budget.prefill_tokens,
             host_states=min(cache_bytes // state_bytes, MOST_PREFIXES) if state_bytes else None,
         )
-        self._watched: set[Request] = set()  # those with a constraint or scores
+        self._watched: set[Request] = set()  # those with a constraint, scores or biases
         self._queued: Queued | None = None
 
     @property
@@ -125,6 +125,7 @@ class Engine:
         self._check(prompt, room=self.context - 1)
         if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 0):
             raise InputError(f"max_tokens cannot be {max_tokens!r}; give a whole number, 0 or more.")
+        self._check_ids(sampling.logit_bias)
         room = self.context - len(prompt)
         limit = room if max_tokens is None else min(max_tokens, room)
         if limit > 1 and not self._runs_ahead:  # or its compiling would show between the first two tokens
@@ -134,7 +135,7 @@ class Engine:
         request.scores, request.prompt_scores = [] if scores else None, [] if prompt_scores else None
         if not request.finish_reason:
             self._scheduler.waiting.append(request)
-            if constraint or scores or prompt_scores:
+            if constraint or scores or prompt_scores or sampling.logit_bias:
                 self._watched.add(request)
         return request
 
@@ -225,7 +226,8 @@ class Engine:
             if (mask := request.constraint.mask()) is not None
         }
         scored = [row for row, request in enumerate(requests) if request.scores is not None]
-        read, read_scores = self.runner.draw_watched(trunk, list(step.draws.values()), masks, scored)
+        biases = [request.sampling.logit_bias for request in requests]
+        read, read_scores = self.runner.draw_watched(trunk, list(step.draws.values()), masks, biases, scored)
         return Queued(requests, read, [requests[row] for row in scored], read_scores)
 
     def _score_prompt(self, request: Request, trunk: Trunk) -> None:
@@ -262,6 +264,9 @@ class Engine:
             )
             error.tokens, error.context = len(ids), self.context
             raise error
+        self._check_ids(ids)
+
+    def _check_ids(self, ids: Collection[int]) -> None:
         for token in ids:
             if not (isinstance(token, (int, Integral)) and 0 <= token < self.vocabulary):
                 raise InputError(f"There is no token {token!r}; ids run from 0 to {self.vocabulary - 1}.")

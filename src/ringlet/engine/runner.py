@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringlet.device import Device
+from ringlet.engine.biases import add_biases
 from ringlet.engine.budget import Budget
 from ringlet.engine.plan import Plan, bucket_for, most_head_rows, round_up
 from ringlet.engine.prefixes import Copy
@@ -98,12 +99,19 @@ class Runner:
         return self._sample(self._head_for(trunk, draws), draws)
 
     def draw_watched(
-        self, trunk: Trunk, draws: Sequence[Draw], masks: Mapping[int, NDArray[np.bool_]], scored: list[int]
+        self,
+        trunk: Trunk,
+        draws: Sequence[Draw],
+        masks: Mapping[int, NDArray[np.bool_]],
+        biases: Sequence[Mapping[int, float]],
+        scored: list[int],
     ) -> tuple[Callable[[], list[int]], Callable[[], list[Score]]]:
-        """Like `draw`. `masks` and `scored` go by places in `draws`. Read the tokens before the scores."""
+        """Like `draw`. The other arguments go by places in `draws`. Read the tokens before the scores."""
         head = self._head_for(trunk, draws)
         logits = head.sampler.logits
         logprobs = torch.stack([logits[row] for row in scored]).log_softmax(1) if scored else None
+        if any(biases):
+            add_biases(logits, biases, self.device)
         for row, allowed in masks.items():
             banned = np.ones(logits.shape[1], np.bool_)
             banned[: len(allowed)] = ~allowed[: len(banned)]

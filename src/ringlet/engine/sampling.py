@@ -1,10 +1,12 @@
 """How a reply's tokens are drawn."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 
 from ringlet.errors import InputError
 
+MOST_BIAS = 1e6  # finite, so that a token is left to draw when a grammar allows only banned ones
 LIMITS: dict[str, tuple[type, float, float]] = {
     "temperature": (Real, 0, 1e6),
     "top_k": (Integral, -1, 2**31 - 1),
@@ -30,6 +32,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     repeat_last_n: int = 64  # tokens that the penalties look back on, the prompt's too; -1 for all
     seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # by id; added before the penalties
 
     def __post_init__(self) -> None:
         for name, (kind, low, high) in LIMITS.items():
@@ -39,6 +42,10 @@ class Sampling:
                 raise InputError(f"{name} cannot be {value!r}; give {noun} from {low:,} to {high:,.0f}.")
         if not isinstance(self.seed, Integral | None):
             raise InputError(f"seed cannot be {self.seed!r}; give a whole number.")
+        if not isinstance(self.logit_bias, Mapping) or not all(
+            isinstance(bias, Real) and abs(bias) <= MOST_BIAS for bias in self.logit_bias.values()
+        ):
+            raise InputError(f"logit_bias must map token ids to numbers within ±{MOST_BIAS:,.0f}.")
 
     @property
     def penalizes(self) -> bool:

@@ -42,8 +42,8 @@ class Model:
     """A loaded model, made by `load`. Threads may share it; calls that overlap run as one batch.
 
     `generate`, `chat` and `stream` take the options `max_tokens`, `stop`, `temperature`, `top_k`, `top_p`,
-    `min_p`, `repeat_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `seed` and
-    `cache_prompt`. A chat also takes `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
+    `min_p`, `repeat_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `seed`, `logit_bias`
+    and `cache_prompt`. A chat also takes `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
     `grammar`, `thinking`, `reasoning_effort`, `reasoning_budget` and `chat_template_kwargs`.
     Sampling settings that a call leaves out come from the file, else from llama.cpp's defaults.
     """

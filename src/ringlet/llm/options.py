@@ -1,6 +1,6 @@
 """A call's options. Sampling settings come from the call, else the file, else llama.cpp's defaults."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     frequency_penalty: float | None
     repeat_last_n: int | None
     seed: int | None
+    logit_bias: Mapping[int, float] | None
     cache_prompt: bool | None
 
 

@@ -57,7 +57,7 @@ class Body(Shape):
 
     def options(self, max_tokens: int | None = None, stop: list[str] | None = None) -> Options:
         """The arguments are a dialect's own spellings. As in llama.cpp, -1 is no limit, and no seed."""
-        options = {name: getattr(self, name) for name in Options.__optional_keys__}
+        options = {name: getattr(self, name, None) for name in Options.__optional_keys__}
         limit = next((n for n in (max_tokens, self.max_tokens, self.n_predict) if n is not None), None)
         stops = [self.stop] if isinstance(self.stop, str) else stop or self.stop or []
         options["max_tokens"] = None if limit == -1 else limit
