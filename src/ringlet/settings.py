@@ -12,6 +12,7 @@ from ringlet.targets import TARGETS, Target
 
 RULE_NAMES = (
     "merge_projections",
+    "bias_into_attention",
     "add_into_norm",
     "head_norm_into_formula",
     "sink_into_formula",

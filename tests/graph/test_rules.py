@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from benchmarks import synth_gguf
@@ -7,6 +8,7 @@ from ringlet.check.inputs import random_gain, random_matrix, random_rotation
 from ringlet.device import CPU, absent_gpu
 from ringlet.engine.plan import Plan
 from ringlet.explain import describe, list_launches
+from ringlet.gguf import PendingTensor
 from ringlet.graph.rules import HEADS_DIFFER, READ_ELSEWHERE, RULES, fuse
 from ringlet.graph.trace import linear, norm, swiglu, trace
 from ringlet.models import open_model
@@ -14,6 +16,7 @@ from ringlet.ops.batch import Bucket
 from ringlet.settings import RULE_NAMES, read_settings
 from ringlet.targets import TARGETS
 from ringlet.weights import WeightFile
+from tests.support.model_files import rewritten
 
 ROTATED = "hadamard 256 + packed operand"
 FEED_FORWARD = [
@@ -56,7 +59,10 @@ def test_a_rotated_qwen35_layer_has_one_launch_between_matmuls(file, layer, mixe
     assert [(work, " ".join(kernels)) for work, kernels in launches] == mixer + FEED_FORWARD
 
 
-def test_each_rule_has_a_switch(file):
+def test_each_rule_has_a_switch(file, tmp_path):
+    bias = PendingTensor("blk.3.attn_v.bias", (256,), 0, 1024, [np.ones(256, "f4")])
+    file = WeightFile(rewritten(file.path, tmp_path / "biased.gguf", {}, [bias]))
+
     def count_ops(no_fuse):
         return len(Plan(file, replace(CPU, settings=read_settings({"no_fuse": no_fuse}))).ops)
 

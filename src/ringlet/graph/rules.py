@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from ringlet.graph.ir import Columns, Graph, Node, Value
 from ringlet.ops.elementwise import Elementwise
+from ringlet.ops.flash_attention import Attention
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.norm import Norm
 from ringlet.ops.packed_matmul import Matmul
@@ -35,6 +36,24 @@ def merge_projections(graph: Graph, node: Node) -> Rewrite:
     merged, starts = (Value(matrix.rows),), accumulate((m.rows for m in siblings.values()), initial=0)
     views = [Node(Columns(start), merged, old.outputs) for old, start in zip(siblings, starts, strict=False)]
     return list(siblings), [Node(Matmul(matrix), node.inputs, merged), *views]
+
+
+def bias_into_attention(graph: Graph, node: Node) -> Rewrite:
+    """Attention adds the biases of q, k and v as it loads them."""
+    if not isinstance(node.op, Attention):
+        return None
+    for i, value in enumerate(node.inputs):
+        add = graph.producer.get(value)
+        if not add or not isinstance(add.op, Elementwise) or not (bias := add.op.fixed):
+            continue
+        if add.op != Elementwise("add", fixed=bias) or node.op.biases[i] is not None:
+            continue
+        if not graph.read_only_by(value, node):
+            return READ_ELSEWHERE
+        biases, inputs = list(node.op.biases), list(node.inputs)
+        biases[i], inputs[i] = bias.values, add.inputs[0]
+        return [add, node], [Node(replace(node.op, biases=tuple(biases)), tuple(inputs), node.outputs)]
+    return None
 
 
 def add_into_norm(graph: Graph, node: Node) -> Rewrite:
@@ -123,7 +142,14 @@ def _keeps_heads(node: Node, sink: Sink) -> bool:
 
 RULES: dict[str, Callable[[Graph, Node], Rewrite]] = {
     rule.__name__: rule
-    for rule in (merge_projections, add_into_norm, head_norm_into_formula, sink_into_formula, sink_into_norm)
+    for rule in (
+        merge_projections,
+        bias_into_attention,
+        add_into_norm,
+        head_norm_into_formula,
+        sink_into_formula,
+        sink_into_norm,
+    )
 }
 
 

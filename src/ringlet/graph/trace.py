@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from ringlet.graph.ir import Columns, Graph, Node, Value
 from ringlet.ops.delta import GatedDelta
-from ringlet.ops.elementwise import Elementwise
+from ringlet.ops.elementwise import Elementwise, FixedRow
 from ringlet.ops.embed import Embed
 from ringlet.ops.flash_attention import Attention
 from ringlet.ops.matrix import Matrix
@@ -73,8 +76,30 @@ def swiglu(gate: Rows, up: Rows) -> Rows:
     return gate.through(Elementwise("swiglu"), up)
 
 
+def geglu(gate: Rows, up: Rows) -> Rows:
+    return gate.through(Elementwise("geglu"), up)
+
+
 def sigmoid_gate(gate: Rows, x: Rows) -> Rows:
     return gate.through(Elementwise("sigmoid_gate"), x)
+
+
+def add_bias(x: Rows, bias: Tensor | None) -> Rows:
+    return x if bias is None else x.through(Elementwise("add", fixed=FixedRow(bias)))
+
+
+def scale(x: Rows, factor: float) -> Rows:
+    return x if factor == 1 else _with_number("multiply", factor, x)
+
+
+def soft_cap(x: Rows, cap: float) -> Rows:
+    """cap · tanh(x / cap). A cap of 0 is none."""
+    return _with_number("soft_cap", cap, x) if cap else x
+
+
+def _with_number(formula: str, number: float, x: Rows) -> Rows:
+    row = torch.tensor(number, dtype=torch.float32, device="cpu").repeat(x.width)
+    return x.through(Elementwise(formula, fixed=FixedRow(row)))
 
 
 def attend(op: Attention, q: Rows, k: Rows, v: Rows) -> Rows:

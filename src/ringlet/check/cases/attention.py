@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ringlet.check.case import BF16, FP16, Case
 from ringlet.check.cases.steps import CROWD, RAGGED, SHORT
-from ringlet.check.inputs import Step, random_gain
+from ringlet.check.inputs import Step, chunk, normal, random_gain
 from ringlet.check.step_case import StepCase
-from ringlet.graph.trace import attend
+from ringlet.graph.trace import Rows, add_bias, attend
 from ringlet.ops.flash_attention import Attention, Rope
 from ringlet.settings import CACHE_TYPE_NAMES
 
@@ -34,6 +34,18 @@ def attention(
     return StepCase(lambda *qkv: attend(op, *qkv), widths, steps, tolerance=tolerance, **options)
 
 
+def attention_with_everything() -> StepCase:
+    """The window starts inside a tile, and leaves a whole page behind."""
+    rope = Rope(1e4 ** -(torch.arange(24) / 24), False, magnitude=1.2)
+    op = Attention(2, 1, 64, rope, random_gain(64, 1), scale=0.1, window=21, sinks=2 + normal(2))
+    steps: list[Step] = [([], [chunk(0, 90), chunk(1, 2)]), ([chunk(0, 1, 90), chunk(1, 1, 2)], [])]
+
+    def function(*qkv: Rows) -> Rows:
+        return attend(op, *(add_bias(x, normal(x.width, seed=seed)) for seed, x in enumerate(qkv)))
+
+    return StepCase(function, [128, 64, 64], steps, tolerance=FP16)
+
+
 def far_below_zero(index: int, x: Tensor) -> Tensor:
     """Every score is exactly -80,000."""
     if index < 2:
@@ -47,6 +59,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "attention, heads of 80", attention(2, 2, 80, 20, SHORT, llama=False)
     yield "attention, 16 chunks", attention(1, 1, 64, 32, CROWD, llama=True)
     yield "attention, low scores", attention(1, 1, 64, 1, SHORT, llama=True, make_input=far_below_zero)
+    yield "attention, biases, window and sinks", attention_with_everything()
     # The reference rounds its cache in the same way. Each type is met once as keys and once as values.
     for types in pairwise([*CACHE_TYPE_NAMES, CACHE_TYPE_NAMES[0]]):
         yield (

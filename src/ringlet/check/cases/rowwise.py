@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ringlet.check.case import FP16, INT8, Case
-from ringlet.check.inputs import random_gain, random_matrix, random_rotation, rows
+from ringlet.check.inputs import normal, random_gain, random_matrix, random_rotation, rows
 from ringlet.check.step_case import StepCase
-from ringlet.graph.trace import Rows, linear, norm, sigmoid_gate, swiglu
+from ringlet.graph.trace import Rows, add_bias, geglu, linear, norm, scale, sigmoid_gate, soft_cap, swiglu
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.sink import Sink
 from ringlet.weights import Rotation
@@ -57,6 +57,9 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "head norm + swiglu + regroup, unfused", replace(gated_heads(1), rules=())
     yield "norm past fp16", add_norm_into_matmuls(5, 128, gain_scale=1e5)
     yield "sigmoid gate", StepCase(sigmoid_gate, [77, 77], rows(2))
+    yield "geglu", StepCase(geglu, [77, 77], rows(2), make_input=lambda index, x: 4 * x)
+    yield "scale + bias", StepCase(lambda x: add_bias(scale(x, 0.3), normal(77)), [77], rows(2))
+    yield "soft cap", StepCase(lambda x: soft_cap(x, 30), [77], rows(2), make_input=lambda index, x: 40 * x)
     yield "swiglu + hadamard 64", swiglu_hadamard(576, Rotation(64))
     yield "swiglu + hadamard 1024", swiglu_hadamard(3072, random_rotation(3072, 1024))
     yield "swiglu + hadamard 4096", swiglu_hadamard(4096, random_rotation(4096, 4096))

@@ -16,14 +16,20 @@ from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.op import Context, Launch
 from ringlet.ops.sink.cpu import TASK_ROWS, Drain, bind_sink, drain
 
-COPY, ADD, SWIGLU, SIGMOID_GATE = range(4)
-FORMULAS = {"copy": COPY, "add": ADD, "swiglu": SWIGLU, "sigmoid_gate": SIGMOID_GATE}
+FORMULAS = "copy", "add", "swiglu", "sigmoid_gate", "geglu", "multiply", "soft_cap"
+COPY, ADD, SWIGLU, SIGMOID_GATE, GEGLU, MULTIPLY, SOFT_CAP = range(len(FORMULAS))
 
 
 @inline
 def _apply(formula: int, a: Tile, b: Tile) -> Tile:
     if formula == ADD:
         return a + b
+    if formula == MULTIPLY:
+        return a * b
+    if formula == SOFT_CAP:  # tanh u = 2 sigmoid(2u) - 1, here and in GELU
+        return a * (2.0 * sigmoid(2.0 * b / a) - 1.0)
+    if formula == GEGLU:
+        return sigmoid(a * (1.59576912 + 0.0713548163 * a * a)) * a * b
     return sigmoid(a) * (a * b if formula == SWIGLU else b)
 
 
@@ -60,7 +66,7 @@ def _launch(
     device: Device, formula: str, inputs: Sequence[Tensor], heads: Heads, sink: Drain, live: Tensor
 ) -> list[Launch]:
     rows, width = inputs[0].shape
-    arguments = FORMULAS[formula], Rows.of(inputs[0]), Rows.of(inputs[-1]), heads, sink, width, live
+    arguments = FORMULAS.index(formula), Rows.of(inputs[0]), Rows.of(inputs[-1]), heads, sink, width, live
     return [CpuLaunch(formula_rows, -(-rows // TASK_ROWS), device, *arguments, scratch=padded(width))]
 
 

@@ -36,7 +36,23 @@ def sigmoid_gate(gate: tl.tensor, x: tl.tensor) -> tl.tensor:
     return tl.sigmoid(gate) * x
 
 
-FORMULAS = {formula.__name__: formula for formula in (copy, add, swiglu, sigmoid_gate)}
+@triton.jit
+def geglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """GELU by tanh, which is a sigmoid too: (1 + tanh u) / 2 = sigmoid(2u)."""
+    return gate * tl.sigmoid(gate * (1.59576912 + 0.0713548163 * gate * gate)) * up
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@triton.jit
+def soft_cap(cap: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return cap * (2 * tl.sigmoid(2 * x / cap) - 1)
+
+
+FORMULAS = {f.__name__: f for f in (copy, add, swiglu, sigmoid_gate, geglu, multiply, soft_cap)}
 
 
 class Source(NamedTuple):

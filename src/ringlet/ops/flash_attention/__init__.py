@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache, with the norm and RoPE of its queries and keys."""
+"""Causal attention over a paged cache, with the bias, norm and RoPE of its queries and keys."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,10 +33,14 @@ class Attention(Op):
     k_norm: Gain | None = None
     key_type: str | None = None  # None: the device's setting, else f16 for kernels and f32 for the reference
     value_type: str | None = None
+    scale: float | None = None  # of the scores; None: one over the root of `dim`
+    window: int | None = None  # a query sees this many keys, its own included
+    sinks: Tensor | None = None  # [heads]: a score that has no value
+    biases: tuple[Tensor | None, ...] = (None, None, None)  # of q, k and v; a fusion puts them here
 
     @property
     def scoring(self) -> Scoring:
-        return Scoring(self.dim**-0.5)
+        return Scoring(self.scale or self.dim**-0.5, window=self.window, sinks=self.sinks)
 
     def cache(self, device: Device) -> Cache:
         """The planes of the keys, then of the values, each measured in fp16."""
@@ -55,7 +59,8 @@ class Attention(Op):
         return pool(keys, self.dim & -self.dim), pool(values, VALUE_ROTATION)
 
     def reference(self, context: Context, *inputs: Tensor) -> Sequence[Tensor]:
-        (q, k, v), (keys, values) = inputs, self.pools(context)
+        q, k, v = (x if bias is None else x + bias for x, bias in zip(inputs, self.biases, strict=True))
+        keys, values = self.pools(context)
 
         def turn(x: Tensor, norm: Gain | None, past: int) -> Tensor:
             x = norm.reference(x) if norm else x

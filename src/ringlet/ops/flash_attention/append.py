@@ -1,4 +1,4 @@
-"""Norm, RoPE and rotation of queries and keys, and the write to the cache, in one launch."""
+"""Bias, norm, RoPE and rotation of queries and keys, and the write to the cache, in one launch."""
 
 from typing import Any, NamedTuple
 
@@ -14,10 +14,19 @@ from ringlet.ops.strided import Strided, load_row
 
 class Heads(NamedTuple):
     x: Strided
+    bias: Any  # or None
     gain: Any  # of their norm, or None
     eps: Any
     BLOCK: tl.constexpr  # of the Hadamard transform
     DIM: tl.constexpr
+
+
+@triton.jit
+def _load(source: Heads, row: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    x = load_row(source.x, row, columns, wanted)
+    if source.bias is not None:
+        x += tl.load(source.bias + columns, wanted, 0.0)
+    return x
 
 
 @triton.jit
@@ -34,8 +43,8 @@ def _turn(
     cos: tl.tensor, sin: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     inside = dims < source.DIM
-    x = load_row(source.x, row, heads * source.DIM + dims, wanted & inside)
-    other = load_row(source.x, row, heads * source.DIM + partners, wanted & inside)
+    x = _load(source, row, heads * source.DIM + dims, wanted & inside)
+    other = _load(source, row, heads * source.DIM + partners, wanted & inside)
     if source.gain is not None:
         shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / source.DIM + source.eps)
         x *= shrink * tl.load(source.gain + dims, inside, 0.0)
@@ -45,8 +54,8 @@ def _turn(
 
 @triton.jit
 def rope_and_append(
-    q: Heads, k: Heads, v: Heads, Frequencies: tl.tensor, Positions: tl.tensor, Cells: tl.tensor,
-    queries: Vectors, keys: Vectors, values: Vectors,
+    q: Heads, k: Heads, v: Heads, Frequencies: tl.tensor, magnitude: tl.tensor,
+    Positions: tl.tensor, Cells: tl.tensor, queries: Vectors, keys: Vectors, values: Vectors,
     PAIRS: tl.constexpr, ADJACENT: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one token's KV head and the queries that read it."""
@@ -61,13 +70,15 @@ def rope_and_append(
     cell = tl.load(Cells + row)
     angles = tl.load(Positions + row) * tl.load(Frequencies + pairs, dims < 2 * PAIRS, 0.0)
     cos, sin = tl.cos(angles), tl.where(leads, -1.0, 1.0) * tl.sin(angles)
+    if magnitude is not None:
+        cos, sin = tl.where(dims < 2 * PAIRS, cos * magnitude, cos), sin * magnitude
     await_previous()
 
     members, live = tl.arange(0, PADDED_GROUP)[:, None], cell >= 0
     heads, ours = kv_head * GROUP + members, live & (members < GROUP)
     turned = _turn(q, row, heads, dims, partners, ours, cos, sin)
     key = _turn(k, row, kv_head, dims, partners, live, cos, sin)
-    value = _rotate(v, load_row(v.x, row, kv_head * v.DIM + dims, live & (dims < v.DIM)))
+    value = _rotate(v, _load(v, row, kv_head * v.DIM + dims, live & (dims < v.DIM)))
     store_floats(queries, index_of(queries, row, heads, 0), turned, ours)
     store_vector(keys, index_of(keys, cell // PAGE, kv_head, cell % PAGE), key, live)
     store_vector(values, index_of(values, cell // PAGE, kv_head, cell % PAGE), value, live)

@@ -10,7 +10,7 @@ from ringlet.ops.batch import SPAN_FIELDS
 from ringlet.ops.cpu.arithmetic import Rows, padded
 from ringlet.ops.cpu.kernel import CpuLaunch
 from ringlet.ops.flash_attention import Attention, cpu_flash
-from ringlet.ops.flash_attention.cpu_append import HeadNorm, Turning, append_token
+from ringlet.ops.flash_attention.cpu_append import HeadNorm, Source, Turning, append_token
 from ringlet.ops.flash_attention.cpu_cache import Vectors
 from ringlet.ops.flash_attention.cpu_flash import Problem, Rules
 from ringlet.ops.flash_attention.reference import Pool
@@ -20,7 +20,7 @@ from ringlet.ops.op import Context, Launch
 ABSENT = torch.empty(0, 0, 0, 0, dtype=torch.float32)
 
 
-def _one_query(device: Device, p: Problem) -> Launch:
+def _one_query(device: Device, p: Problem, scoring: Scoring) -> Launch:
     """Heads that share keys go together, as far as that leaves the threads equal shares."""
     all_heads, group = len(p.spans) // SPAN_FIELDS * p.heads, p.heads // p.kv_heads
 
@@ -29,7 +29,8 @@ def _one_query(device: Device, p: Problem) -> Launch:
 
     heads = min((n for n in range(1, group + 1) if group % n == 0), key=time)
     scratch = cpu_flash.one_query_scratch(padded(p.keys.dim), heads)
-    return CpuLaunch(cpu_flash.attend_one_query, all_heads // heads, device, p, heads, scratch=scratch)
+    arguments = p, _rules(scoring), heads
+    return CpuLaunch(cpu_flash.attend_one_query, all_heads // heads, device, *arguments, scratch=scratch)
 
 
 def _many_queries(device: Device, p: Problem, scoring: Scoring) -> Launch:
@@ -60,15 +61,15 @@ def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor)
     device, batch = context.device, context.batch
     keys, values = (Vectors.of(pool, op.dim) for pool in op.pools(context))
     (queries,) = context.store.scratch((out.shape, torch.float32))
-    rope = Turning(op.rope.frequencies, len(op.rope.frequencies), op.rope.adjacent)
-    appending = *map(Rows.of, (*inputs, queries)), keys, values, op.kv_heads
+    rope = Turning(op.rope.frequencies, len(op.rope.frequencies), op.rope.adjacent, float(op.rope.magnitude))
+    appending = *map(Source.of, inputs, op.biases), Rows.of(queries), keys, values, op.kv_heads
     turning = HeadNorm.of(op.q_norm), HeadNorm.of(op.k_norm), rope, batch.positions, batch.cells
     launches: list[Launch] = [
         CpuLaunch(append_token, len(out), device, *appending, *turning, scratch=2 * padded(op.dim))
     ]
     p = Problem(queries, out, keys, values, op.heads, op.kv_heads, op.scoring.scale, None, batch.pages, True)
     if batch.bucket.decodes:
-        launches.append(_one_query(device, p._replace(spans=batch.decodes)))
+        launches.append(_one_query(device, p._replace(spans=batch.decodes), op.scoring))
     if batch.bucket.prefill:
         launches.append(_many_queries(device, p._replace(spans=batch.prefills), op.scoring))
     return launches
@@ -83,6 +84,6 @@ def bind_dense(
     table = q.new_tensor(spans, dtype=torch.int32).flatten()
     caches = Vectors.of(keys, dim), Vectors.of(values, dim)
     p = Problem(q, out, *caches, heads, kv_heads, float(scoring.scale), table, table, False)
-    extras = scoring.mask, scoring.alibi_slopes, scoring.softcap, scoring.window, scoring.sinks
+    extras = scoring.mask, scoring.alibi_slopes, scoring.softcap
     plain = tokens == 1 and all(extra is None for extra in extras)
-    return [_one_query(device, p) if plain else _many_queries(device, p, scoring)]
+    return [_one_query(device, p, scoring) if plain else _many_queries(device, p, scoring)]

@@ -77,8 +77,8 @@ def one_query_scratch(width: int, heads: int) -> int:
 
 
 @jit
-def attend_one_query(task: int, scratch: Pointer, p: Problem, heads: int) -> None:
-    """A task is `heads` of a sequence, which share a KV head."""
+def attend_one_query(task: int, scratch: Pointer, p: Problem, rules: Rules, heads: int) -> None:
+    """A task is `heads` of a sequence, which share a KV head. Of the rules it knows window and sinks."""
     sequence, first_head = divmod(task * heads, p.heads)
     span, dim, width = read_span(p.spans, sequence), p.keys.dim, whole_vectors(p.keys.dim)
     if not span.tokens:
@@ -89,8 +89,11 @@ def attend_one_query(task: int, scratch: Pointer, p: Problem, heads: int) -> Non
     fill(own, heads * size, 0.0)
     for head in range(heads):
         copy(p.queries + at + head * dim, own + head * size, dim)
-        own[head * size + 2 * width + LANES] = LOWEST
-    for first in range(0, span.past + 1, LANES):
+        sums = own + head * size + 2 * width
+        sink = rules.sinks[first_head + head] if rules.has_sinks else LOWEST
+        sums[0], sums[LANES] = 1.0 if sink > LOWEST else 0.0, max(sink, LOWEST)
+    oldest = max(span.past + 1 - rules.window, 0) if rules.window else 0
+    for first in range(oldest // LANES * LANES, span.past + 1, LANES):
         count = min(span.past + 1 - first, LANES)
         _widen(p, p.keys, span, kv_head, first, count, keys)
         _widen(p, p.values, span, kv_head, first, count, values)
@@ -101,6 +104,7 @@ def attend_one_query(task: int, scratch: Pointer, p: Problem, heads: int) -> Non
             for i in range(0, width, LANES):
                 products += load_rows(keys + i, width, LANES) * load(query + i)
             scores = where(lanes() < count, totals(products) * p.scale, -np.inf)
+            scores = where(lanes() < oldest - first, -np.inf, scores)
             new_top = max(largest(scores), top[0])
             fade, top[0] = exp(zeros(1) + (top[0] - new_top)), new_top
             store(weights, exp(scores - new_top))

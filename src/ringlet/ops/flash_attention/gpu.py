@@ -52,20 +52,24 @@ def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor)
         """A span's first row stands for its page."""
         return bind_vectors([x.view(len(x), op.heads, 1, op.dim)])._replace(token_stride=op.heads)
 
-    def heads(x: Tensor, norm: Gain | None, block: int) -> Heads:
-        gain, eps = (store.constant(norm.weight), norm.eps) if norm else (None, None)
-        return Heads(Strided.of(x), gain, eps, constexpr(block), constexpr(op.dim))
+    def resident(x: Tensor | None) -> Tensor | None:
+        return None if x is None else store.constant(x)
+
+    def heads(x: Tensor, bias: Tensor | None, norm: Gain | None, block: int) -> Heads:
+        gain, eps = (resident(norm.weight), norm.eps) if norm else (None, None)
+        return Heads(Strided.of(x), resident(bias), gain, eps, constexpr(block), constexpr(op.dim))
 
     k, v = (bind_vectors(pool.planes, pool.kind) for pool in (keys, values))
-    rule = bind_rule(op.scoring, op.heads, op.kv_heads)
+    rule = bind_rule(op.scoring._replace(sinks=resident(op.sinks)), op.heads, op.kv_heads)
     p = Problem(
         device, of_rows(queries), k, v, of_rows(rotated if values.block > 1 else out), rule, batch.pages
     )
-    sources = map(heads, inputs, (op.q_norm, op.k_norm, None), (keys.block, keys.block, values.block))
+    norms, blocks = (op.q_norm, op.k_norm, None), (keys.block, keys.block, values.block)
+    rope = store.constant(op.rope.frequencies), None if op.rope.magnitude == 1 else op.rope.magnitude
     launches: list[Launch] = [
         KernelLaunch(
             rope_and_append, (len(out), op.kv_heads), device,
-            *sources, store.constant(op.rope.frequencies), batch.positions, batch.cells, p.q, k, v,
+            *map(heads, inputs, op.biases, norms, blocks), *rope, batch.positions, batch.cells, p.q, k, v,
             len(op.rope.frequencies), op.rope.adjacent, group, next_power_of_2(group), num_warps=1,
         )
     ]  # fmt: skip

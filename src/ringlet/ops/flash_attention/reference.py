@@ -19,15 +19,16 @@ SLICE_SCORES = 1 << 22  # held at a time
 class Rope:
     frequencies: Tensor  # of the n pairs that turn
     adjacent: bool  # pair i is (2i, 2i + 1), or else (i, i + n)
+    magnitude: float = 1.0  # of the cosines and sines
 
     def apply(self, x: Tensor, first_position: int) -> Tensor:
         n = len(self.frequencies)
         positions = torch.arange(first_position, first_position + len(x))
         angles = (positions[:, None, None] * self.frequencies).to(x)
         a, b = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if self.adjacent else (slice(n), slice(n, 2 * n))
-        out = x.clone()
-        out[..., a] = x[..., a] * angles.cos() - x[..., b] * angles.sin()
-        out[..., b] = x[..., b] * angles.cos() + x[..., a] * angles.sin()
+        out, cos, sin = x.clone(), angles.cos() * self.magnitude, angles.sin() * self.magnitude
+        out[..., a] = x[..., a] * cos - x[..., b] * sin
+        out[..., b] = x[..., b] * cos + x[..., a] * sin
         return out
 
 
