@@ -18,7 +18,7 @@ __all__ = ["QuantLinear", "load_linears"]
 
 
 class QuantLinear(torch.nn.Linear):
-    """`x @ weight.T + bias` for a packed weight, which is frozen. Gradients reach `x` and the bias.
+    """`scale * x @ weight.T + bias` for a packed weight, which is frozen. Gradients reach `x` and the bias.
 
     It is a `torch.nn.Linear` so that PEFT and its like find it. Moving it repacks the weight for the new
     device; casting it changes only the bias.
@@ -26,7 +26,7 @@ class QuantLinear(torch.nn.Linear):
 
     weight: PackedTensor  # type: ignore[assignment]
 
-    def __init__(self, weight: PackedTensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: PackedTensor, bias: Tensor | None = None, *, scale: float = 1.0) -> None:
         torch.nn.Module.__init__(self)  # Linear's own would allocate a float matrix
         if not isinstance(weight, PackedTensor):
             raise TypeError(f"`weight` must come from ringlet.quantize, not be a {type(weight).__name__}.")
@@ -36,6 +36,7 @@ class QuantLinear(torch.nn.Linear):
             check_tensor("bias", bias, shape=[self.out_features], device=weight.device)
             bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
         self.register_parameter("bias", bias)
+        self.weight_scale = float(scale)
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, type: str, *, rotate: int | None = None) -> Self:
@@ -45,7 +46,10 @@ class QuantLinear(torch.nn.Linear):
         return cls(quantize(linear.weight, type, rotate=rotate), linear.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        y = matmul(input, self.weight)
+        if self.weight_scale == 1:
+            y = matmul(input, self.weight)
+        else:  # the unscaled product may lie beyond fp16
+            y = (matmul(input.float(), self.weight) * self.weight_scale).to(input.dtype)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def reset_parameters(self) -> None:
@@ -62,6 +66,8 @@ class QuantLinear(torch.nn.Linear):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: value for key, value in _entries(self.weight).items()})
+        if self.weight_scale != 1:
+            destination[prefix + "weight_scale"] = torch.tensor(self.weight_scale, dtype=torch.float64)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -75,6 +81,7 @@ class QuantLinear(torch.nn.Linear):
             assigns = local_metadata.get("assign_to_params_buffers", False)
             try:
                 self.weight = _from_entries(entries, self.weight, assigns)
+                self.weight_scale = float(entries.get("weight_scale", 1))
             except InputError as error:
                 error_msgs.append(f"{prefix}weight: {error}")
         super()._load_from_state_dict(
@@ -82,7 +89,7 @@ class QuantLinear(torch.nn.Linear):
         )
 
 
-ENTRIES = ("weight", "weight_type", "rotation", "rotation_signs")
+ENTRIES = ("weight", "weight_type", "weight_scale", "rotation", "rotation_signs")
 
 
 def _entries(weight: PackedTensor) -> dict[str, Tensor]:
@@ -118,14 +125,15 @@ def _from_entries(entries: Mapping[str, Tensor], old: PackedTensor, assigns: boo
 
 
 def load_linears(path: str | os.PathLike[str]) -> dict[str, QuantLinear]:
-    """A GGUF file's matrices by tensor name, on the CPU, each with its rotation and bias if it has them."""
+    """A GGUF file's matrices by tensor name, on the CPU, each with its rotation, scale and bias, if any."""
     file, layers = WeightFile(path), {}
     for name, shape in file.shapes.items():
-        if len(shape) != 2:
+        if len(shape) != 2 or name.endswith(".scale"):
             continue
         packed, bias_name = file.packed(name), name.removesuffix(".weight") + ".bias"
         blocks = packed.blocks.clone()  # the file's map is read-only, and `state_dict` hands these out
         weight = PackedTensor.from_blocks(packed.type, blocks, file.rotation(name), blocks.device)
         has_bias = file.shapes.get(bias_name) == shape[:1]
-        layers[name] = QuantLinear(weight, file.packed(bias_name).dequantize()[0] if has_bias else None)
+        bias = file.packed(bias_name).dequantize()[0] if has_bias else None
+        layers[name] = QuantLinear(weight, bias, scale=file.scale(name))
     return layers

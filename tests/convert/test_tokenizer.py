@@ -1,5 +1,5 @@
 import pytest
-from tokenizers import pre_tokenizers, processors
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
@@ -7,6 +7,7 @@ from transformers.models.qwen3_5 import tokenization_qwen3_5
 from ringlet.convert import convert
 from ringlet.errors import ModelError
 from ringlet.gguf import GGUFFile
+from ringlet.text import Tokenizer as OurTokenizer
 from tests.support.checkpoints import (
     END_OF_TEXT,
     IM_END,
@@ -80,6 +81,21 @@ def test_other_rules_are_refused(folder, rule, named):
     tokenizer.pre_tokenizer = rule
     with pytest.raises(ModelError, match=f"split by {named}"):
         keys(folder, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize("prefixed", [True, False])
+def test_sentencepiece_keeps_its_ids(folder, prefixed):
+    """The pieces' ids are not in the order of their merges, and that order decides "abc"."""
+    merges = [("b", "c"), ("a", "b"), ("▁", "a"), ("▁a", "bc")]
+    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc", "ab", "▁a", "▁abc", "bc"]
+    ids = {text: token for token, text in enumerate(pieces)}
+    theirs = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
+    theirs.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")]
+    )
+    theirs.add_special_tokens(["<|im_end|>"])
+    ours, text = OurTokenizer(keys(folder, "", theirs)), "abc ab cabc é abc"
+    assert ours.encode(text) == theirs.encode(text).ids
 
 
 def test_more_tokens_than_rows_are_refused(folder):

@@ -78,6 +78,34 @@ def test_a_multimodal_checkpoint_gives_its_language_model(tmp_path):
     assert converted(folder).read_bytes() == converted(save_checkpoint(text, tmp_path / "text")).read_bytes()
 
 
+def test_a_published_gemma3_gives_its_language_model(tmp_path):
+    """Those are multimodal, with an older config that leaves out what is usual."""
+    folder = save_checkpoint(tiny_model("gemma3"), tmp_path)
+    expected = converted(folder).read_bytes()
+    text = json.loads((folder / "config.json").read_text())
+    for key in "rope_parameters", "layer_types", "rms_norm_eps", "hidden_activation", "tie_word_embeddings":
+        del text[key]
+    text |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 500.0}
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    own = load_file(folder / "model.safetensors")
+    moved = dict.fromkeys(own) | {f"language_model.{name}": tensor for name, tensor in own.items()}
+    update_tensors(folder, moved | {"vision_tower.vision_model.post_layernorm.bias": torch.ones(8)})
+    assert converted(folder).read_bytes() == expected
+
+
+def test_a_gemma3_whose_scores_gguf_cannot_scale(tmp_path):
+    update_json(
+        save_checkpoint(tiny_model("gemma3-capped"), tmp_path) / "config.json", query_pre_attn_scalar=9
+    )
+    assert_refused(tmp_path, "query_pre_attn_scalar is 9")
+
+
+def test_a_window_that_gguf_drops_is_noted(llama, capsys):
+    update_json(llama / "config.json", model_type="mistral", sliding_window=100)
+    converted(llama)
+    assert "results differ past 100 tokens" in capsys.readouterr().err
+
+
 def test_an_older_config_gives_the_same_file(tmp_path):
     folder = save_checkpoint(tiny_model("llama3"), tmp_path)
     expected = converted(folder).read_bytes()
@@ -118,7 +146,9 @@ def test_an_unknown_type(llama):
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE scaling 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4, "beta_fast": 16}}, "YaRN with beta_fast 16"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "factor is 0"),
         ({"quantization_config": {"bits": 4}}, "quantized already"),
         ({"hidden_size": None}, "config.json lacks hidden_size"),
         ({"hidden_size": "128"}, "hidden_size, which must be an integer"),

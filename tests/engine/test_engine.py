@@ -95,7 +95,7 @@ def synthetic(tmp_path_factory):
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        ({"blk.3.attn_q.bias": (1024,)}, "the tensor 'blk.3.attn_q.bias'"),
+        ({"blk.3.attn_norm.bias": (256,)}, "the tensor 'blk.3.attn_norm.bias'"),
         ({"blk.0.ssm_a": (1, 6)}, r"blk.0.ssm_a in the shape \(1, 6\)"),
     ],
 )

@@ -1,17 +1,22 @@
 """llama.cpp's side of the model tests. It needs `pip install llama-cpp-python==0.3.38`, which they do not.
 
-python -m tests.models.peer record                 rewrites peer_logits.npz
+python -m tests.models.peer record [NAME...]       records these files again, or those that are missing
 python -m tests.models.peer kl MODEL.gguf [ID...]  llama.cpp's mean KL divergence from our fp32 reference
+
+With LLAMA_PREFIX set to a folder that holds llama.cpp's include/ and lib/, that build serves instead.
 """
 
 import argparse
+import os
+import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tests.support.model_files import FLOAT_FILES, PACKED_FILES, PROMPT, mean_kl
+from tests.support.model_files import DENSE_FILES, FLOAT_FILES, PACKED_FILES, PROMPT, mean_kl
 
 RECORDED = Path(__file__).with_name("peer_logits.npz")
 POSITIONS = [0, 1, 4, 33, 64, 79]  # of PROMPT, whose logits are kept
@@ -26,6 +31,11 @@ def our_logits(path: Path, ids: list[int]) -> torch.Tensor:
 
 
 def peer_logits(path: Path, ids: list[int]) -> torch.Tensor:
+    if prefix := os.environ.get("LLAMA_PREFIX"):
+        command = [Path(_built_against(prefix).name, "peer"), path, *map(str, ids)]
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+        return torch.frombuffer(bytearray(output), dtype=torch.float32).view(len(ids), -1)
+
     from llama_cpp import Llama
 
     model = Llama(str(path), n_ctx=max(256, len(ids)), logits_all=True, verbose=False)
@@ -33,29 +43,38 @@ def peer_logits(path: Path, ids: list[int]) -> torch.Tensor:
     return torch.tensor(model.scores[: len(ids)])
 
 
+@cache
+def _built_against(prefix: str) -> tempfile.TemporaryDirectory:
+    folder, source = tempfile.TemporaryDirectory(), Path(__file__).with_suffix(".c")
+    linking = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama", "-lggml"]
+    subprocess.run(["cc", source, "-o", Path(folder.name, "peer"), *linking], check=True)
+    return folder
+
+
 def recorded_logits(case: object) -> torch.Tensor:
     with np.load(RECORDED) as recorded:
         return torch.from_numpy(recorded[str(case)]).float()
 
 
-def record() -> None:
+def record(names: list[str]) -> None:
+    cases = {str(case): case for case in FLOAT_FILES + PACKED_FILES + DENSE_FILES}
+    with np.load(RECORDED) as recorded:
+        logits = dict(recorded)
     with tempfile.TemporaryDirectory() as folder:
-        logits = {
-            str(case): peer_logits(case.write(Path(folder)), PROMPT)[POSITIONS].half().numpy()
-            for case in FLOAT_FILES + PACKED_FILES
-        }
+        for name in names or [name for name in cases if name not in logits]:
+            logits[name] = peer_logits(cases[name].write(Path(folder)), PROMPT)[POSITIONS].half().numpy()
     np.savez_compressed(RECORDED, **logits)
 
 
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = cli.add_subparsers(dest="command", required=True)
-    commands.add_parser("record")
+    commands.add_parser("record").add_argument("names", nargs="*")
     kl = commands.add_parser("kl")
     kl.add_argument("model", type=Path)
     kl.add_argument("ids", type=int, nargs="*", default=PROMPT)
     args = cli.parse_args()
     if args.command == "record":
-        record()
+        record(args.names)
     else:
         print(f"{mean_kl(our_logits(args.model, args.ids), peer_logits(args.model, args.ids)):.6f}")

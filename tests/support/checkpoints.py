@@ -47,12 +47,41 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,  # short, so that pairs are kept, blended and slowed
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0, "original_max_position_embeddings": 256}
+_NARROW_HEADS = _LLAMA | {"head_dim": 32}  # llama.cpp takes these architectures' heads to fill the width
+_GEMMA3 = _LLAMA | {
+    "model_type": "gemma3_text",
+    "query_pre_attn_scalar": 64,
+    "sliding_window": 21,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    },
+}
+_PHI3 = _NARROW_HEADS | {"model_type": "phi3", "pad_token_id": None}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 500.0,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 10 for pair in range(12)],
+    "long_factor": [1.5 + pair for pair in range(12)],
+}
 CONFIGS = {
     "llama": _LLAMA,
     "llama-tied": _LLAMA | {"tie_word_embeddings": True},
     "llama3": _LLAMA | {"rope_parameters": _LLAMA3_ROPE},
     "qwen35": _QWEN35,
     "qwen35-tied": _QWEN35 | {"tie_word_embeddings": True},
+    "llama-biased": _NARROW_HEADS | {"attention_bias": True, "mlp_bias": True},
+    "llama-linear": _LLAMA | {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}},
+    "llama-yarn": _LLAMA | {"rope_parameters": _YARN | {"attention_factor": 1.3}},
+    "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": None},
+    "qwen2": _NARROW_HEADS | {"model_type": "qwen2"},
+    "qwen3": _LLAMA | {"model_type": "qwen3", "tie_word_embeddings": True, "rope_parameters": _YARN},
+    "gemma3": _GEMMA3 | {"num_hidden_layers": 6},
+    "gemma3-capped": _GEMMA3 | {"sliding_window_pattern": 2, "final_logit_softcapping": 3.0},
+    "phi3": _PHI3,
+    "phi3-long": _PHI3 | {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 64},
 }
 
 
@@ -69,6 +98,8 @@ def _random_values(name: str, shape: tuple[int, ...]) -> np.ndarray:
     rng = np.random.RandomState(zlib.crc32(name.encode()))
     if "norm" in name:
         return rng.uniform(0.4, 1.2, shape)
+    if name.endswith(".bias"):
+        return rng.uniform(-0.5, 0.5, shape)
     if name.endswith("A_log"):
         return rng.uniform(-4, 0, shape)  # slow decay, so that early tokens still count at the end
     return rng.standard_normal(shape) * shape[-1] ** -0.5

@@ -1,5 +1,6 @@
 """Tiny GGUF models that regenerate from seeds, and the design's two measures of "close enough"."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +9,11 @@ from torch import Tensor
 
 from benchmarks import synth_gguf
 from ringlet.convert import convert
+from ringlet.device import CPU
+from ringlet.engine import Engine
 from ringlet.gguf import GGUFFile, PendingTensor, write_gguf
-from tests.support.checkpoints import CONFIGS, save_checkpoint, tiny_model
+from ringlet.weights import WeightFile
+from tests.support.checkpoints import save_checkpoint, tiny_model
 
 # Longer than one 64-token chunk of the delta rule.
 PROMPT = np.random.RandomState(0).randint(256, size=80).tolist()
@@ -53,6 +57,25 @@ class Synthetic:
         return folder / f"{self}.gguf"
 
 
+def tensors_of(path: Path) -> dict[str, Tensor]:
+    file = WeightFile(path)
+    return {name: file.packed(name).dequantize().view(shape).clone() for name, shape in file.shapes.items()}
+
+
+def write_floats(path: Path, metadata: Mapping, tensors: Mapping[str, Tensor]) -> Path:
+    pending = [
+        PendingTensor(name, tuple(x.shape), 0, x.nbytes, [x.contiguous().numpy()])
+        for name, x in tensors.items()
+    ]
+    write_gguf(path, metadata, pending)
+    return path
+
+
+def reference_logits(path: Path, ids: list[int] = PROMPT, *, context: int = 128) -> Tensor:
+    """By PyTorch's ops, so nothing is compiled."""
+    return Engine(WeightFile(path), CPU, context=context).logits(ids)
+
+
 def rewritten(source: Path, target: Path, changes: dict, extra=()) -> Path:
     """A copy with other metadata, where None removes a key, and with `extra` tensors."""
     file = GGUFFile(source)
@@ -64,7 +87,15 @@ def rewritten(source: Path, target: Path, changes: dict, extra=()) -> Path:
     return target
 
 
-FLOAT_FILES = [Converted(name, rotate=block) for name in CONFIGS for block in (None, 64)]
+FLOAT_FILES = [
+    Converted(name, rotate=block)
+    for name in ("llama", "llama-tied", "llama3", "qwen35", "qwen35-tied")
+    for block in (None, 64)
+]
+DENSE_FILES = [
+    *map(Converted, ["llama-biased", "llama-linear", "llama-yarn", "mistral", "qwen2", "qwen3"]),
+    *map(Converted, ["gemma3", "gemma3-capped", "phi3", "phi3-long"]),
+]
 PACKED_FILES = [
     Converted("llama3", "Q4_0"),
     Converted("llama-tied", "Q4_0", rotate=32),

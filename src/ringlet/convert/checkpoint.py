@@ -34,7 +34,8 @@ class Checkpoint:
         for shard in self._shards():
             with _open(shard) as file:
                 for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
-                    name = stored_name.replace("model.language_model.", "model.", 1)
+                    name = stored_name.removeprefix("language_model.")
+                    name = name.replace("model.language_model.", "model.", 1)
                     self.shapes[name] = tuple(file.get_slice(stored_name).get_shape())
                     self._places[name] = shard, stored_name
 

@@ -1,34 +1,27 @@
-"""Llama, and the models that share its layout."""
+"""Llama, and the models that share its layout: SmolLM, Mistral."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ringlet.convert.recipe import Decoder, Recipe, Source
+from ringlet.convert.recipe import Decoder, Recipe
 from ringlet.gguf import Metadata
 
 
 def recipe(config: Metadata) -> Recipe:
     model = Decoder(config)
-    width, queries, keys = model.width, model.heads * model.head_size, model.kv_heads * model.head_size
+    model.note_lost_window()
 
     def pair_up(rows: Tensor) -> Tensor:
         """RoPE turns row i of a head with row i + d/2 in the checkpoint, and adjacent rows in GGUF."""
-        return rows.view(-1, 2, model.head_size // 2, width).transpose(1, 2).reshape(rows.shape)
+        return torch.unflatten(rows, 0, (-1, 2, model.head_size // 2)).transpose(1, 2).reshape(rows.shape)
 
-    layer = {
-        "attn_norm.weight": Source("input_layernorm.weight", (width,)),
-        "attn_q.weight": Source("self_attn.q_proj.weight", (queries, width), pair_up),
-        "attn_k.weight": Source("self_attn.k_proj.weight", (keys, width), pair_up),
-        "attn_v.weight": Source("self_attn.v_proj.weight", (keys, width)),
-        "attn_output.weight": Source("self_attn.o_proj.weight", (width, queries)),
-        "ffn_norm.weight": Source("post_attention_layernorm.weight", (width,)),
-    }
-    stretched = model.rope_type("default", "llama3") == "llama3"
+    layer = model.norms() | model.attention(pair_up) | model.feed_forward()
+    stretched = model.rope_type("default", "linear", "yarn", "llama3") == "llama3"
     return Recipe(
         "llama",
-        model.hyperparameters(),
+        model.hyperparameters() | model.rope_scaling("llama3"),
         model.sources([layer] * model.layers),
         computed={"rope_freqs.weight": _frequency_divisors(model)} if stretched else {},
         skipped=("*.rotary_emb.inv_freq",),

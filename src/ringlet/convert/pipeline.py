@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringlet.convert import llama, qwen35
+from ringlet.convert import gemma3, llama, phi3, qwen, qwen35
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.convert.folding import rotation_keys
 from ringlet.convert.recipe import Recipe, Source
@@ -24,7 +24,13 @@ from ringlet.weights.rotation import EMBEDDING, OUTPUT, read_rotations
 
 # By `model_type` in config.json.
 RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
+    "gemma3": gemma3.recipe,
+    "gemma3_text": gemma3.recipe,
     "llama": llama.recipe,
+    "mistral": llama.recipe,
+    "phi3": phi3.recipe,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
     "qwen3_5": qwen35.recipe,
     "qwen3_5_text": qwen35.recipe,
 }
@@ -110,7 +116,7 @@ def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, An
         "general.quantization_version": 2,
         **sampling_keys(checkpoint),
         **{f"{recipe.architecture}.{key}": value for key, value in recipe.hyperparameters.items()},
-        **tokenizer_keys(checkpoint),
+        **tokenizer_keys(checkpoint, recipe.hyperparameters["vocab_size"]),
     }
 
 

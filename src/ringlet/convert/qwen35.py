@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringlet.convert.recipe import Decoder, Recipe, Source, size
+from ringlet.convert.recipe import Decoder, Recipe, Source, full_attention_period, plus_one, size
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
 
 def recipe(config: Metadata) -> Recipe:
     model, delta = Decoder(config), _DeltaNet.of(config)
-    model.rope_type("default")
-    interval = _attention_interval(config, model.layers)
+    interval = full_attention_period(model, size(config, "full_attention_interval", 4))
     # M-RoPE's sections only matter for images, but llama.cpp wants four.
     sections = [*model.rope.array("mrope_section", [11, 11, 10]), 0][:4]
-    hyperparameters = model.hyperparameters() | {
+    hyperparameters = model.hyperparameters() | model.rope_scaling()
+    hyperparameters |= {
         "rope.dimension_count": int(model.head_size * model.rope.number("partial_rotary_factor", 0.25)),
         "rope.dimension_sections": np.array(sections, np.int32),
         "full_attention_interval": interval,
@@ -27,33 +27,18 @@ def recipe(config: Metadata) -> Recipe:
         "ssm.time_step_rank": delta.value_heads,
         "ssm.inner_size": delta.value_heads * delta.head_size,
     }
-    norms = {
-        "attn_norm.weight": Source("input_layernorm.weight", (model.width,), _plus_one),
-        "post_attention_norm.weight": Source("post_attention_layernorm.weight", (model.width,), _plus_one),
+    norms = {  # only the delta rule's gated norm multiplies by plain w
+        "attn_norm.weight": Source("input_layernorm.weight", (model.width,), plus_one),
+        "post_attention_norm.weight": Source("post_attention_layernorm.weight", (model.width,), plus_one),
     }
     layers = [
-        norms | (delta.sources(model.width) if (index + 1) % interval else _attention(model))
+        norms
+        | (delta.sources(model.width) if (index + 1) % interval else _attention(model))
+        | model.feed_forward()
         for index in range(model.layers)
     ]
-    sources = model.sources(layers, norm=_plus_one)
+    sources = model.sources(layers, norm=plus_one)
     return Recipe("qwen35", hyperparameters, sources, skipped=("model.visual.*", "mtp.*", "model.mtp.*"))
-
-
-def _plus_one(weight: Tensor) -> Tensor:
-    """The checkpoint's norms multiply by 1 + w, all but the delta rule's gated one."""
-    return weight.float() + 1
-
-
-def _attention_interval(config: Metadata, layers: int) -> int:
-    if "layer_types" not in config:
-        return size(config, "full_attention_interval", 4)
-    attends = [kind == "full_attention" for kind in config.array("layer_types")]
-    interval = [*attends, True].index(True) + 1
-    if attends != [(index + 1) % interval == 0 for index in range(layers)]:
-        raise ModelError(
-            "Ringlet cannot convert these layer_types; use a model with evenly spaced attention."
-        )
-    return interval
 
 
 def _attention(model: Decoder) -> dict[str, Source]:
@@ -62,8 +47,8 @@ def _attention(model: Decoder) -> dict[str, Source]:
         "attn_q.weight": Source("self_attn.q_proj.weight", (2 * queries, width)),  # with a gate for each
         "attn_k.weight": Source("self_attn.k_proj.weight", (keys, width)),
         "attn_v.weight": Source("self_attn.v_proj.weight", (keys, width)),
-        "attn_q_norm.weight": Source("self_attn.q_norm.weight", (model.head_size,), _plus_one),
-        "attn_k_norm.weight": Source("self_attn.k_norm.weight", (model.head_size,), _plus_one),
+        "attn_q_norm.weight": Source("self_attn.q_norm.weight", (model.head_size,), plus_one),
+        "attn_k_norm.weight": Source("self_attn.k_norm.weight", (model.head_size,), plus_one),
         "attn_output.weight": Source("self_attn.o_proj.weight", (width, queries)),
     }
 

@@ -8,12 +8,19 @@ from torch import Tensor
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
+from ringlet.models.rope import yarn_magnitude
+from ringlet.progress import note
 
 Edit = Callable[[Tensor], Tensor]
 
 
 def unchanged(tensor: Tensor) -> Tensor:
     return tensor
+
+
+def plus_one(weight: Tensor) -> Tensor:
+    """For a norm that multiplies by 1 + w in the checkpoint."""
+    return weight.float() + 1
 
 
 @dataclass(frozen=True)
@@ -45,9 +52,11 @@ def size(config: Metadata, key: str, default: int | None = None) -> int:
 class Decoder:
     """The sizes in a `transformers` config, and the keys and tensors that follow from them alone."""
 
-    def __init__(self, config: Metadata) -> None:
-        if (activation := config.text("hidden_act", "silu")) != "silu":
-            raise ModelError(f"Ringlet cannot convert the activation {activation!r}; use a SiLU model.")
+    def __init__(self, config: Metadata, activation: str = "silu") -> None:
+        if (named := config.text("hidden_activation", config.text("hidden_act", activation))) != activation:
+            raise ModelError(
+                f"Ringlet cannot convert the activation {named!r}; use a model with {activation}."
+            )
         self.config = config
         self.layers = size(config, "num_hidden_layers")
         self.vocabulary = size(config, "vocab_size")
@@ -70,6 +79,35 @@ class Decoder:
             )
         return name
 
+    def rope_scaling(self, *others: str) -> dict[str, Any]:
+        """The keys of linear and YaRN scaling. `others` are the types that the caller sees to."""
+        kind = self.rope_type("default", "linear", "yarn", *others)
+        if kind not in ("linear", "yarn"):
+            return {}
+        if (factor := self.rope.number("factor")) < 1:
+            raise ModelError(f"In config.json, RoPE's factor is {factor}; restore the model's own config.")
+        keys = {"type": kind, "factor": factor} | (self._yarn(factor) if kind == "yarn" else {})
+        return {f"rope.scaling.{key}": value for key, value in keys.items()}
+
+    def _yarn(self, factor: float) -> dict[str, Any]:
+        for key, usual in {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale_all_dim": 0}.items():
+            if self.rope.get(key, usual) != usual:
+                raise ModelError(
+                    f"GGUF cannot hold YaRN with {key} {self.rope[key]}; use a model without it."
+                )
+        trained, implied = size(self.config, "max_position_embeddings"), yarn_magnitude(factor)
+        return {
+            "original_context_length": size(self.rope, "original_max_position_embeddings", trained),
+            "attn_factor": self.rope.number("attention_factor", implied) / implied,
+        }
+
+    def note_lost_window(self) -> None:
+        """For an architecture that has none in GGUF."""
+        trained = size(self.config, "max_position_embeddings")
+        window = self.config.integer("sliding_window", trained)
+        if window < trained and self.config.flag("use_sliding_window", True):
+            note(f"GGUF drops this model's sliding window, so its results differ past {window} tokens.")
+
     def hyperparameters(self) -> dict[str, Any]:
         return {
             "block_count": self.layers,
@@ -90,16 +128,59 @@ class Decoder:
         """The whole model, given each layer's own tensors under their names within the layer."""
         sources = {"token_embd.weight": Source("model.embed_tokens.weight", (self.vocabulary, self.width))}
         for index, layer in enumerate(layers):
-            for name, source in (layer | self._swiglu()).items():
+            for name, source in layer.items():
                 sources[f"blk.{index}.{name}"] = replace(source, name=f"model.layers.{index}.{source.name}")
         return sources | {
             "output_norm.weight": Source("model.norm.weight", (self.width,), norm),
             "output.weight": Source("lm_head.weight", (self.vocabulary, self.width)),
         }
 
-    def _swiglu(self) -> dict[str, Source]:
+    def norms(self, edit: Edit = unchanged) -> dict[str, Source]:
         return {
-            "ffn_gate.weight": Source("mlp.gate_proj.weight", (self.ffn, self.width)),
-            "ffn_up.weight": Source("mlp.up_proj.weight", (self.ffn, self.width)),
-            "ffn_down.weight": Source("mlp.down_proj.weight", (self.width, self.ffn)),
+            "attn_norm.weight": Source("input_layernorm.weight", (self.width,), edit),
+            "ffn_norm.weight": Source("post_attention_layernorm.weight", (self.width,), edit),
         }
+
+    def head_norms(self, edit: Edit = unchanged) -> dict[str, Source]:
+        return {
+            f"attn_{x}_norm.weight": Source(f"self_attn.{x}_norm.weight", (self.head_size,), edit)
+            for x in "qk"
+        }
+
+    def attention(self, edit_qk: Edit = unchanged, *, qkv_biases: bool = False) -> dict[str, Source]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        biased = self.config.flag("attention_bias", False) and not qkv_biases
+        return (
+            _linear("attn_q", "self_attn.q_proj", queries, self.width, biased or qkv_biases, edit_qk)
+            | _linear("attn_k", "self_attn.k_proj", keys, self.width, biased or qkv_biases, edit_qk)
+            | _linear("attn_v", "self_attn.v_proj", keys, self.width, biased or qkv_biases)
+            | _linear("attn_output", "self_attn.o_proj", self.width, queries, biased)
+        )
+
+    def feed_forward(self) -> dict[str, Source]:
+        biased = self.config.flag("mlp_bias", False)
+        return (
+            _linear("ffn_gate", "mlp.gate_proj", self.ffn, self.width, biased)
+            | _linear("ffn_up", "mlp.up_proj", self.ffn, self.width, biased)
+            | _linear("ffn_down", "mlp.down_proj", self.width, self.ffn, biased)
+        )
+
+
+def full_attention_period(model: Decoder, default: int) -> int:
+    """The last of every so many layers attends to the whole context."""
+    if "layer_types" not in model.config:
+        return default
+    attends = [kind == "full_attention" for kind in model.config.array("layer_types")]
+    period = [*attends, True].index(True) + 1
+    if attends != [(index + 1) % period == 0 for index in range(model.layers)]:
+        raise ModelError(
+            "Ringlet cannot convert these layer_types; use a model with evenly spaced attention."
+        )
+    return period
+
+
+def _linear(
+    name: str, origin: str, rows: int, width: int, biased: bool, edit: Edit = unchanged
+) -> dict[str, Source]:
+    weight = {f"{name}.weight": Source(f"{origin}.weight", (rows, width), edit)}
+    return weight | ({f"{name}.bias": Source(f"{origin}.bias", (rows,), edit)} if biased else {})

@@ -7,6 +7,8 @@ import numpy as np
 
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.errors import ModelError
+from ringlet.text.sentencepiece import SPACE
+from ringlet.text.splitting import RULES
 from ringlet.text.vocabulary import Kind
 
 _DIGIT = r"\p{N}"
@@ -20,6 +22,7 @@ SPLITTING_RULES: dict[tuple[str | None, ...], str] = {
     (_WORD_START + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "qwen2",
     (_WORD_START + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES,): "qwen35",
     (_WORD_START + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "llama-bpe",
+    **{RULES[name].patterns: name for name in ("gpt-4o", "tekken")},
 }
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name -> GGUF's
@@ -32,23 +35,19 @@ _SAMPLING: dict[str, tuple[str, Callable[[float], np.generic]]] = {
 }
 
 
-def tokenizer_keys(checkpoint: Checkpoint) -> dict[str, Any]:
+def tokenizer_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
     tokenizer = checkpoint.json("tokenizer.json")
     settings = checkpoint.json("tokenizer_config.json", required=False)
-    rule = _splitting_rule(tokenizer)
-    tokens, kinds = _vocabulary(tokenizer, checkpoint.config.integer("vocab_size"))
-    ids = _special_ids(checkpoint, settings, tokens)
-    merges = tokenizer["model"]["merges"]
-    own = {
-        "model": "gpt2",
-        "pre": rule,
-        "tokens": tokens,
-        "token_type": np.array(kinds, np.int32),
-        "merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+    is_sentencepiece = tokenizer.get("model", {}).get("byte_fallback") and "merges" in tokenizer["model"]
+    own = _sentencepiece(tokenizer, size) if is_sentencepiece else _byte_level(tokenizer, size)
+    ids = _special_ids(checkpoint, settings, own["tokens"])
+    own |= {
         "add_bos_token": "bos" in ids and (bool(settings.get("add_bos_token")) or _prepends_bos(tokenizer)),
     } | {f"{role}_token_id": token for role, token in ids.items()}
 
     keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    if is_sentencepiece and checkpoint.config.text("model_type") == "phi3":
+        keys["general.name"] = "Phi-3"  # by which runtimes know that its markers swallow spaces
     if template := _chat_template(checkpoint, settings):
         keys["tokenizer.chat_template"] = template
     return keys
@@ -62,6 +61,52 @@ def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
+def _byte_level(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
+    rule = _splitting_rule(tokenizer)
+    tokens, kinds = _vocabulary(tokenizer, size)
+    return {
+        "model": "gpt2",
+        "pre": rule,
+        "tokens": tokens,
+        "token_type": np.array(kinds, np.int32),
+        "merges": [" ".join(pair) for pair in _merges(tokenizer)],
+    }
+
+
+def _sentencepiece(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
+    """tokenizer.json has no scores. It lists its merges in the order of their results' scores."""
+    tokens, kinds = _vocabulary(tokenizer, size)
+    merges, byte_tokens = _merges(tokenizer), {f"<0x{byte:02X}>" for byte in range(256)}
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+    for token, text in enumerate(tokens):
+        if text in byte_tokens:
+            kinds[token] = Kind.BYTE
+        elif text == tokenizer["model"].get("unk_token"):
+            kinds[token] = Kind.UNKNOWN
+        elif kinds[token] == Kind.USER_DEFINED and SPACE in text:  # Gemma's runs of spaces, which merges make
+            kinds[token] = Kind.NORMAL
+    steps = _steps(tokenizer.get("normalizer"), "normalizers") + _steps(
+        tokenizer.get("pre_tokenizer"), "pretokenizers"
+    )
+    return {
+        "model": "llama",
+        "tokens": tokens,
+        "token_type": np.array(kinds, np.int32),
+        "scores": np.array([-ranks.get(text, len(merges)) for text in tokens], np.float32),
+        "add_space_prefix": any(map(_prepends_space, steps)),
+    }
+
+
+def _prepends_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return step.get("prepend_scheme") != "never" and bool(step.get("add_prefix_space", True))
+    return bool(step["type"] == "Prepend")
+
+
+def _merges(tokenizer: dict[str, Any]) -> list[list[str]]:
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer["model"]["merges"]]
+
+
 def _splitting_rule(tokenizer: dict[str, Any]) -> str:
     """GGUF stores a name in place of the rule, so the rule must be one that has a name."""
     steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
@@ -72,7 +117,7 @@ def _splitting_rule(tokenizer: dict[str, Any]) -> str:
         return SPLITTING_RULES[patterns]
     raise ModelError(
         f"Ringlet cannot convert this tokenizer ({model}, split by {' + '.join(kinds) or 'nothing'}); "
-        f"use a model with byte-level BPE under one of these rules: {', '.join(SPLITTING_RULES.values())}."
+        f"use SentencePiece BPE, or byte-level BPE under one of {', '.join(SPLITTING_RULES.values())}."
     )
 
 
@@ -81,6 +126,8 @@ def _patterns(step: dict[str, Any]) -> list[str | None]:
     match step:
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
             return [pattern]
+        case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": pattern}}:
+            return [pattern]  # the same, for a rule that leaves no gaps
         case {"type": "Digits", "individual_digits": True}:
             return [_DIGIT]
         case {"type": "ByteLevel", "add_prefix_space": False}:
@@ -102,6 +149,8 @@ def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[K
     """One token for each row of the embedding, which often has spare ones."""
     entries = {token: (text, Kind.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
     for added in tokenizer.get("added_tokens", []):
+        if added["special"] and added["id"] >= size:
+            continue  # such as an image's marker, in a model with no vision
         text = added["content"]
         is_control = added["special"] or (text.startswith("<|") and text.endswith("|>"))
         entries[added["id"]] = text, Kind.CONTROL if is_control else Kind.USER_DEFINED

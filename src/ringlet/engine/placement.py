@@ -36,7 +36,7 @@ class Placement:
             raise InputError(f"gpu_layers cannot be {gpu_layers!r}; give a whole number, 0 or more.")
         self._file, self._device, self._context, self._sequences = file, device, context, sequences
         self._asked, self._has_gpu = gpu_layers, device.kernels == "triton"
-        self.plan = self._whole = Plan(file, device)
+        self.plan = self._whole = Plan(file, device, context=context)
         self._least = context or min(self._whole.trained_context, LEAST_CONTEXT)
         if self._has_gpu:
             self.plan = self._fullest() if gpu_layers is None else self._by_hand(gpu_layers)
@@ -79,8 +79,9 @@ class Placement:
     def _split(self, gpu_layers: int) -> Plan:
         cpu = pick_device("cpu", self._device.settings)
         if not gpu_layers:
-            return Plan(self._file, cpu)
-        return Plan(self._file, self._device, ahead=[(cpu, self._whole.depth - gpu_layers)])
+            return Plan(self._file, cpu, context=self._context)
+        ahead = [(cpu, self._whole.depth - gpu_layers)]
+        return Plan(self._file, self._device, ahead=ahead, context=self._context)
 
     def _fits(self, plan: Plan, context: int) -> bool:
         return all(has_room(stage, context, self._sequences) for stage in plan.stages)

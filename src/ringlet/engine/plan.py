@@ -88,8 +88,9 @@ class Plan:
         rules: Iterable[str] = RULES,
         *,
         ahead: Sequence[tuple[Device, int]] = (),
+        context: int | None = None,
     ) -> None:
-        model = open_model(file)
+        model = open_model(file, context)
         rules = [name for name in rules if name not in device.settings.no_fuse]
         self.file, self.device, self.depth = file, device, model.depth
         self.vocabulary, self.trained_context = model.vocabulary, model.trained_context

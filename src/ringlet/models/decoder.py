@@ -1,25 +1,31 @@
 """What decoder-only models share: the embedding, a stack of layers, and the head."""
 
 from abc import ABC, abstractmethod
-
-import torch
+from collections.abc import Callable
+from dataclasses import replace
 
 from ringlet.errors import ModelError
-from ringlet.graph.trace import Rows, Tape, embed, linear, norm, swiglu
+from ringlet.graph.projection import Projection, look_up, project
+from ringlet.graph.trace import Rows, Tape, attend, norm, swiglu
+from ringlet.models import ollama, rope
 from ringlet.models.tensors import Tensors
-from ringlet.ops.flash_attention import Rope
+from ringlet.ops.flash_attention import Attention, Rope
 from ringlet.weights import WeightFile
 
 WIDEST_HEAD = 1 << 16  # RoPE's table is made before any tensor's shape can show a damaged size
+LONGEST_WINDOW = 1 << 30  # positions are int32
+CALIBRATIONS = (".input_scale", ".k_scale", ".v_scale")  # for activations and caches in fp4 or fp8
 
 
 class Decoder(ABC):
-    def __init__(self, file: WeightFile) -> None:
-        self.file, self.keys = file, file.metadata.under(f"{file.architecture}.")
+    def __init__(self, file: WeightFile, context: int | None = None) -> None:
+        """`context` is the one that was asked for, by which some models choose their RoPE."""
+        self.file, self.keys = file, ollama.usual_keys(file)
         self.tensors = Tensors(file, self.keys.number("attention.layer_norm_rms_epsilon"))
         self.blocks = self.size("block_count")
         self.depth = self.blocks - self.keys.integer("nextn_predict_layers", 0)
         self.trained_context = self.size("context_length")
+        self.context = context or self.trained_context
         self.width, self.ffn_width = self.size("embedding_length"), self.size("feed_forward_length")
         self.heads = self.size("attention.head_count")
         self.kv_heads = self.size("attention.head_count_kv", self.heads)
@@ -30,13 +36,13 @@ class Decoder(ABC):
         self.require(self.heads % self.kv_heads == 0, "heads that its KV heads do not divide")
         self.require(not self.keys.integer("expert_count", 0), "experts")
         self.vocabulary = file.packed("token_embd.weight").rows
-        self.table = self.tensors.matrix("token_embd", self.vocabulary, self.width)
+        self.table = self.tensors.table("token_embd", self.vocabulary, self.width)
 
     @abstractmethod
     def layer(self, index: int, w: Tensors, x: Rows) -> Rows: ...
 
     def embed(self, tokens: Tape) -> Rows:
-        return embed(tokens, self.table)
+        return look_up(tokens, self.table)
 
     def layers(self, x: Rows, indices: range) -> Rows:
         for index in indices:
@@ -44,29 +50,65 @@ class Decoder(ABC):
         return x
 
     def head(self, x: Rows) -> Rows:
-        w = self.tensors
-        output = w.matrix("output", self.vocabulary, self.width) if "output" in w else self.table
-        return linear(norm(x, w.gain("output_norm", self.width)), output)
+        w, x = self.tensors, norm(x, self.tensors.gain("output_norm", self.width))
+        if "output" in w:
+            return project(x, w.projection("output", self.vocabulary, self.width))
+        bias = w.floats("output.bias", self.vocabulary) if w.has("output.bias") else None
+        return project(x, replace(self.table, deltas=(), bias=bias))  # an adapter changes only the lookup
 
-    def feed_forward(self, w: Tensors, x: Rows) -> Rows:
-        gate, up = (linear(x, w.matrix(name, self.ffn_width, self.width)) for name in ("ffn_gate", "ffn_up"))
-        return linear(swiglu(gate, up), w.matrix("ffn_down", self.width, self.ffn_width))
+    def self_attention(self, w: Tensors, x: Rows, op: Attention) -> Rows:
+        wide, narrow = op.heads * op.dim, op.kv_heads * op.dim
+        qkv = w.projections("attn_qkv", {"attn_q": wide, "attn_k": narrow, "attn_v": narrow}, self.width)
+        attended = attend(op, *(project(x, each) for each in qkv))
+        return project(attended, w.projection("attn_output", self.width, wide))
+
+    def feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows] = swiglu) -> Rows:
+        gate, up = (project(x, each) for each in self.gate_and_up(w))
+        return project(gating(gate, up), w.projection("ffn_down", self.width, self.ffn_width))
+
+    def gate_and_up(self, w: Tensors) -> list[Projection]:
+        return [w.projection(name, self.ffn_width, self.width) for name in ("ffn_gate", "ffn_up")]
 
     def read_rope(self, *, adjacent: bool) -> Rope:
+        keys, w = self.keys, self.tensors
+        base, dims = self.rope_base("rope.freq_base"), self.rope_dims()
+        scaling = keys.text("rope.scaling.type", "linear")
+        self.require(
+            scaling in ("none", "linear", "yarn", "longrope"), f"RoPE scaling of the type {scaling!r}"
+        )
+        factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0.0)) or 1.0
+        original = self.size("rope.scaling.original_context_length", self.trained_context)
+        self.require(factor > 0, f"{factor} for rope.scaling.factor")
+
+        frequencies, magnitude = rope.frequencies(base, dims), keys.number("rope.scaling.attn_factor", 1.0)
+        if scaling == "yarn":
+            frequencies *= rope.yarn_slowing(base, dims, factor, original)
+            magnitude *= rope.yarn_magnitude(factor)
+        elif scaling != "none":
+            frequencies /= factor
+        if "rope_freqs" in w:  # Llama 3
+            frequencies /= w.floats("rope_freqs.weight", dims // 2)
+        if "rope_factors_long" in w:  # one choice for all positions, or cached keys would go stale
+            long, short = (w.floats(f"rope_factors_{kind}.weight", dims // 2) for kind in ("long", "short"))
+            frequencies /= long if self.context > original else short
+        return Rope(frequencies, adjacent, magnitude)
+
+    def rope_base(self, key: str) -> float:
+        base = self.keys.number(key, 10000.0)
+        self.require(base > 1, f"{base} for {key}")
+        return base
+
+    def rope_dims(self) -> int:
         dims = self.size("rope.dimension_count", self.head_dim)
         self.require(
             dims % 2 == 0 and dims <= self.head_dim, f"RoPE over {dims} dimensions of {self.head_dim}"
         )
-        scaling = self.keys.text("rope.scaling.type", "linear")
-        self.require(scaling in ("none", "linear"), f"RoPE scaling of the type {scaling!r}")
-        base = self.keys.number("rope.freq_base", 10000.0)
-        self.require(base >= 1, f"{base} for rope.freq_base")
-        frequencies = 1 / base ** (torch.arange(0, dims, 2, dtype=torch.float32, device="cpu") / dims)
-        if scaling == "linear":
-            frequencies /= self.keys.number("rope.scaling.factor", 1.0) or 1.0
-        if "rope_freqs" in self.tensors:
-            frequencies /= self.tensors.floats("rope_freqs.weight", dims // 2)
-        return Rope(frequencies, adjacent)
+        return dims
+
+    def read_window(self) -> int | None:
+        window = self.keys.integer("attention.sliding_window", 0)
+        self.require(0 <= window <= LONGEST_WINDOW, f"{window} for attention.sliding_window")
+        return window or None
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self.keys.integer(key) if default is None else self.keys.integer(key, default)
@@ -88,4 +130,8 @@ class Decoder(ABC):
                 and (index := rest.partition(".")[0]).isdecimal()
                 and self.depth <= int(index) < self.blocks
             )
-            self.require(name in self.tensors.used or drafts, f"the tensor {name!r}")
+            needless = drafts or name.startswith(ollama.OTHER_PARTS) or name.endswith(CALIBRATIONS)
+            self.require(name in self.tensors.used or needless, f"the tensor {name!r}")
+        for adapter in self.file.adapters:
+            if unused := adapter.targets - self.tensors.adapted:
+                raise adapter.refusal(f"changes {min(unused)!r}, which is no dense matrix of the model")

@@ -1,17 +1,17 @@
 """Qwen3.5 and Bonsai 2: Gated DeltaNet layers, with gated attention in every fourth."""
 
-from ringlet.graph.trace import Rows, attend, gated_delta, linear, norm, sigmoid_gate, swiglu
+from ringlet.graph.projection import project
+from ringlet.graph.trace import Rows, attend, gated_delta, norm, sigmoid_gate, swiglu
 from ringlet.models.decoder import Decoder
 from ringlet.models.tensors import Tensors
 from ringlet.ops.delta import GatedDelta
 from ringlet.ops.flash_attention import Attention
-from ringlet.ops.matrix import Matrix
 from ringlet.weights import WeightFile
 
 
 class Qwen35(Decoder):
-    def __init__(self, file: WeightFile) -> None:
-        super().__init__(file)
+    def __init__(self, file: WeightFile, context: int | None = None) -> None:
+        super().__init__(file, context)
         self.rope = self.read_rope(adjacent=False)  # for text, M-RoPE's three positions are equal
         self.key_heads, self.value_heads = self.size("ssm.group_count"), self.size("ssm.time_step_rank")
         self.delta_dim, self.taps = self.size("ssm.state_size"), self.size("ssm.conv_kernel")
@@ -28,34 +28,34 @@ class Qwen35(Decoder):
     def attention(self, w: Tensors, x: Rows) -> Rows:
         d = self.head_dim
         wide, narrow = self.heads * d, self.kv_heads * d
-        both, *others = w.matrices(
+        both, *others = w.projections(
             "attn_qkv", {"attn_q": 2 * wide, "attn_k": narrow, "attn_v": narrow}, self.width
         )
-        heads = [both.cut(row, row + d) for row in range(0, 2 * wide, d)]  # queries and gates alternate
+        heads = [range(row, row + d) for row in range(0, 2 * wide, d)]  # queries and gates alternate
         q, gate, k, v = (
-            linear(x, m) for m in (Matrix.stack(*heads[::2]), Matrix.stack(*heads[1::2]), *others)
+            project(x, each) for each in (both.take(heads[::2]), both.take(heads[1::2]), *others)
         )
         op = Attention(
             self.heads, self.kv_heads, d, self.rope, w.gain("attn_q_norm", d), w.gain("attn_k_norm", d)
         )
-        return linear(sigmoid_gate(gate, attend(op, q, k, v)), w.matrix("attn_output", self.width, wide))
+        return project(sigmoid_gate(gate, attend(op, q, k, v)), w.projection("attn_output", self.width, wide))
 
     def delta_net(self, w: Tensors, x: Rows) -> Rows:
         heads, d = self.value_heads, self.delta_dim
         channels = (2 * self.key_heads + heads) * d
         projections = (
-            *w.matrices("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": heads * d}, self.width),
-            *w.matrices("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, self.width),
+            *w.projections("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": heads * d}, self.width),
+            *w.projections("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, self.width),
         )
-        mixed, z, beta, alpha = (linear(x, matrix) for matrix in projections)
+        mixed, z, beta, alpha = (project(x, each) for each in projections)
         op = GatedDelta(
             self.key_heads,
             heads,
             d,
             taps=w.floats("ssm_conv1d.weight", channels, self.taps).T.contiguous(),
             rate=w.floats("ssm_a", heads),
-            bias=w.floats("ssm_dt.bias", heads),
+            bias=w.floats("ssm_dt" if w.has("ssm_dt") else "ssm_dt.bias", heads),  # Ollama drops the suffix
             eps=w.eps,
         )
         read = norm(gated_delta(op, mixed, alpha, beta), w.gain("ssm_norm", d))
-        return linear(swiglu(z, read), w.matrix("ssm_out", self.width, heads * d))
+        return project(swiglu(z, read), w.projection("ssm_out", self.width, heads * d))

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,11 +14,14 @@ from ringlet.gguf.layout import padded
 from ringlet.quant import TYPES, Packed, WeightType, type_name
 from ringlet.weights.rotation import Rotation, read_rotations
 
+if TYPE_CHECKING:
+    from ringlet.weights.adapter import Adapter
+
 
 class WeightFile:
     """Opening checks every tensor's type and extent, and the rotation's keys. It reads no weights."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], adapters: Sequence["Adapter"] = ()) -> None:
         self.parts = open_parts(path)
         self.path = self.parts[0].path
         self.metadata = self.parts[0].metadata
@@ -26,6 +30,9 @@ class WeightFile:
         self.shapes = {name: part.tensors[name].shape for name, part in self._part_with.items()}
         self.types = _checked_types([(part, part.tensors[name]) for name, part in self._part_with.items()])
         self._rotations = read_rotations(self.metadata, self.shapes)
+        self.adapters = adapters
+        for adapter in adapters:
+            adapter.check_suits(self)
 
     def packed(self, name: str) -> Packed:
         """A view of the map, which is read-only. Leading axes become rows; a vector is one row."""
@@ -37,6 +44,15 @@ class WeightFile:
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             blocks = torch.from_numpy(data)
         return Packed(weight_type, blocks.view(-1, weight_type.nbytes(shape[-1])))
+
+    def scale(self, name: str) -> float:
+        """What multiplies a dense matrix `X.weight`: the side tensor `X.scale`, if there is one."""
+        if (side := name.removesuffix(".weight") + ".scale") not in self.shapes:
+            return 1.0
+        value = float(self.packed(side).dequantize()) if math.prod(self.shapes[side]) == 1 else math.nan
+        if not math.isfinite(value):
+            raise ModelError(f"{self.path} is damaged: {side} is not one finite number; download it again.")
+        return value
 
     def release(self) -> None:
         for part in self.parts:

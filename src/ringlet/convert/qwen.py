@@ -1,0 +1,22 @@
+"""Qwen2 and Qwen3. Their queries and keys keep the checkpoint's order."""
+
+from ringlet.convert.recipe import Decoder, Recipe, Source
+from ringlet.gguf import Metadata
+
+
+def qwen2(config: Metadata) -> Recipe:
+    model = Decoder(config)
+    return _recipe("qwen2", model, model.attention(qkv_biases=True))
+
+
+def qwen3(config: Metadata) -> Recipe:
+    model = Decoder(config)
+    return _recipe("qwen3", model, model.attention() | model.head_norms())
+
+
+def _recipe(architecture: str, model: Decoder, attention: dict[str, Source]) -> Recipe:
+    model.note_lost_window()
+    layer = model.norms() | attention | model.feed_forward()
+    return Recipe(
+        architecture, model.hyperparameters() | model.rope_scaling(), model.sources([layer] * model.layers)
+    )

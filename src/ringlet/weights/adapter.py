@@ -1,0 +1,75 @@
+"""A LoRA adapter as llama.cpp's converter writes it: `NAME.lora_a` and `NAME.lora_b` for a model's `NAME`."""
+
+import math
+import os
+from numbers import Real
+from pathlib import Path
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ringlet.errors import InputError, ModelError
+from ringlet.quant import Packed, quantize
+from ringlet.weights.file import WeightFile
+from ringlet.weights.rotation import EMBEDDING
+
+RANK_STEP = 16  # ranks are padded with zeros to the narrowest tile of a matrix core
+
+
+class Adapter:
+    def __init__(self, path: str | os.PathLike[str], scale: float = 1.0) -> None:
+        if not (isinstance(scale, Real) and math.isfinite(scale)):
+            raise InputError(f"An adapter's scale cannot be {scale!r}; give a finite number.")
+        self._file: WeightFile = WeightFile(path)
+        self._scale: float = float(scale)
+        self.path: Path = self._file.path
+        keys, shapes = self._file.metadata, self._file.shapes
+        if (keys.text("general.type", "model"), keys.text("adapter.type", "")) != ("adapter", "lora"):
+            raise ModelError(f"{self.path} is not a LoRA adapter; make one with convert_lora_to_gguf.py.")
+        if "adapter.alora.invocation_tokens" in keys:
+            raise self.refusal("is an activated LoRA, which starts in mid-prompt", "use a plain one")
+        self._alpha: float = keys.number("adapter.lora.alpha", 0.0)
+        for name in shapes:
+            target, _, factor = name.rpartition(".")
+            if factor not in ("lora_a", "lora_b"):
+                raise self.refusal(
+                    f"has the tensor {name!r}, which is no factor of a LoRA", "use a plain one"
+                )
+            if not {f"{target}.lora_a", f"{target}.lora_b"} <= shapes.keys():
+                raise self.refusal(f"has {name!r} without its other factor", "convert it again")
+        self.targets: set[str] = {name.rpartition(".")[0] for name in shapes}
+        if not self.targets:
+            raise self.refusal("has no tensors", "convert it again")
+        self._factors: dict[str, tuple[Packed, Packed]] = {}
+
+    def check_suits(self, model: WeightFile) -> None:
+        if self._file.architecture != model.architecture:
+            raise self.refusal(f"is for {self._file.architecture!r} models, not {model.architecture!r}")
+        if EMBEDDING in self.targets and model.rotation(EMBEDDING):
+            raise self.refusal(f"changes {EMBEDDING}, which the model has rotated", "use an unrotated model")
+
+    def factors(self, target: str, rows: int, width: int) -> tuple[Packed, Packed]:
+        """Down, with the scale in it, and up. A table's down is looked up, so it has a row for each token."""
+        shapes = [self._file.shapes[f"{target}.lora_{factor}"] for factor in "ab"]
+        rank, is_table = shapes[1][-1], target == EMBEDDING
+        if shapes != ([(rows, rank), (width, rank)] if is_table else [(rank, width), (rows, rank)]):
+            raise self.refusal(f"has factors {shapes[0]} and {shapes[1]} for {target} of {(rows, width)}")
+        if target not in self._factors:
+            down, up = (self._file.packed(f"{target}.lora_{factor}").dequantize() for factor in "ab")
+            down = down * (self._scale * (self._alpha / rank if self._alpha else 1))
+            if not (down.isfinite().all() and up.isfinite().all()):
+                raise self.refusal(
+                    f"gives {target} values that are not finite", "lower its scale, or retrain it"
+                )
+            down = _padded(down) if is_table else _padded(down.T).T
+            self._factors[target] = quantize(down.contiguous(), "F32"), quantize(_padded(up), "F32")
+        return self._factors[target]
+
+    def refusal(
+        self, cause: str, remedy: str = "use an adapter that was trained on this model"
+    ) -> ModelError:
+        return ModelError(f"The adapter {self.path} {cause}; {remedy}.")
+
+
+def _padded(factor: Tensor) -> Tensor:
+    return pad(factor, (0, -factor.shape[1] % RANK_STEP))
