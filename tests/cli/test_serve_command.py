@@ -10,6 +10,7 @@ from ringlet.cli.llama_flags import resolve
 @pytest.mark.parametrize(
     ("line", "ours", "ignored"),
     [
+        ("--lora a --lora-scaled b 0.5 --lora-scaled c:2 m", "--lora=a --lora=b:0.5 --lora=c:2 m", ""),
         ("-mg 0 -m a.gguf", "--model=a.gguf", "-mg"),
         ("-fa m.gguf -fa on --flash-attn=off", "m.gguf", "-fa -fa --flash-attn"),
         ("--ctx-size 0 -ngl all -n -1 --top_k 5", "--gpu-layers=9999 --top-k 5", ""),

@@ -1,4 +1,4 @@
-// peer MODEL.gguf ID...  writes llama.cpp's logits of every position to stdout, as float32.
+// peer MODEL.gguf LORA.gguf ID...  writes llama.cpp's logits to stdout, as float32. LORA.gguf may be "".
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -9,11 +9,14 @@ static void log_errors(enum ggml_log_level level, const char *text, void *unused
 }
 
 int main(int argc, char **argv) {
-    int count = argc - 2;
+    int count = argc - 3;
     llama_log_set(log_errors, NULL);
     ggml_backend_load_all();
     struct llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
     if (!model) return 1;
+
+    struct llama_adapter_lora *lora = *argv[2] ? llama_adapter_lora_init(model, argv[2]) : NULL;
+    if (*argv[2] && !lora) return 1;
 
     struct llama_context_params options = llama_context_default_params();
     options.n_ctx = options.n_batch = count > 256 ? count : 256;
@@ -21,11 +24,11 @@ int main(int argc, char **argv) {
     options.type_k = options.type_v = GGML_TYPE_F32;  // as in our reference
     options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     struct llama_context *context = llama_init_from_model(model, options);
-    if (!context) return 1;
+    if (!context || (lora && llama_set_adapters_lora(context, &lora, 1, &(float){1}))) return 1;
 
     struct llama_batch batch = llama_batch_init(count, 0, 1);
     for (int i = 0; i < count; i++) {
-        batch.token[i] = atoi(argv[2 + i]);
+        batch.token[i] = atoi(argv[3 + i]);
         batch.pos[i] = i;
         batch.n_seq_id[i] = batch.logits[i] = 1;
         batch.seq_id[i][0] = 0;

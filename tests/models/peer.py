@@ -16,10 +16,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.support.model_files import DENSE_FILES, FLOAT_FILES, PACKED_FILES, PROMPT, mean_kl
+from tests.support.adapters import Lora
+from tests.support.model_files import DENSE_FILES, FLOAT_FILES, PACKED_FILES, PROMPT, Converted, mean_kl
 
 RECORDED = Path(__file__).with_name("peer_logits.npz")
 POSITIONS = [0, 1, 4, 33, 64, 79]  # of PROMPT, whose logits are kept
+ADAPTED = {"llama-F32-lora": (Converted("llama"), Lora(table=True))}
 
 
 def our_logits(path: Path, ids: list[int]) -> torch.Tensor:
@@ -30,15 +32,17 @@ def our_logits(path: Path, ids: list[int]) -> torch.Tensor:
     return Engine(WeightFile(path), pick_device("cpu"), context=max(256, len(ids))).logits(ids)
 
 
-def peer_logits(path: Path, ids: list[int]) -> torch.Tensor:
+def peer_logits(path: Path, ids: list[int], lora: Path | None = None) -> torch.Tensor:
     if prefix := os.environ.get("LLAMA_PREFIX"):
-        command = [Path(_built_against(prefix).name, "peer"), path, *map(str, ids)]
+        command = [Path(_built_against(prefix).name, "peer"), path, lora or "", *map(str, ids)]
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
         return torch.frombuffer(bytearray(output), dtype=torch.float32).view(len(ids), -1)
 
     from llama_cpp import Llama
 
-    model = Llama(str(path), n_ctx=max(256, len(ids)), logits_all=True, verbose=False)
+    model = Llama(
+        str(path), n_ctx=max(256, len(ids)), lora_path=lora and str(lora), logits_all=True, verbose=False
+    )
     model.eval(ids)
     return torch.tensor(model.scores[: len(ids)])
 
@@ -57,12 +61,14 @@ def recorded_logits(case: object) -> torch.Tensor:
 
 
 def record(names: list[str]) -> None:
-    cases = {str(case): case for case in FLOAT_FILES + PACKED_FILES + DENSE_FILES}
+    cases = {str(case): (case, None) for case in FLOAT_FILES + PACKED_FILES + DENSE_FILES} | ADAPTED
     with np.load(RECORDED) as recorded:
         logits = dict(recorded)
     with tempfile.TemporaryDirectory() as folder:
         for name in names or [name for name in cases if name not in logits]:
-            logits[name] = peer_logits(cases[name].write(Path(folder)), PROMPT)[POSITIONS].half().numpy()
+            case, lora = cases[name]
+            path = case.write(Path(folder))
+            logits[name] = peer_logits(path, PROMPT, lora and lora.write(path))[POSITIONS].half().numpy()
     np.savez_compressed(RECORDED, **logits)
 
 

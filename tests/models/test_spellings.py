@@ -35,6 +35,23 @@ def test_stacked_projections_and_a_draft_block_change_nothing(tmp_path):
     torch.testing.assert_close(reference_logits(apart), reference_logits(stacked))
 
 
+def test_a_stacked_projection_keeps_its_rotation(tmp_path):
+    apart = Converted("llama", rotate=64).write(tmp_path)
+    tensors, metadata = tensors_of(apart), dict(GGUFFile(apart).metadata)
+    tensors["blk.1.attn_qkv.weight"] = torch.cat([tensors.pop(f"blk.1.attn_{x}.weight") for x in "qkv"])
+    folded = [name for name in metadata["prism.hadamard.weight_names"] if name in tensors]
+    metadata["prism.hadamard.weight_names"] = [*folded, "blk.1.attn_qkv.weight"]
+    stacked = write_floats(tmp_path / "stacked.gguf", metadata, tensors)
+    torch.testing.assert_close(reference_logits(apart), reference_logits(stacked))
+
+
+def test_a_missing_part_of_a_projection_is_named(qwen2):
+    tensors = tensors_of(qwen2)
+    del tensors["blk.1.attn_k.weight"]
+    with pytest.raises(ModelError, match=r"lacks the tensor blk\.1\.attn_k\.weight"):
+        reference_logits(with_tensors(qwen2, tensors))
+
+
 def test_biases_may_be_stacked_with_their_matrices_or_stay_apart(qwen2):
     tensors = tensors_of(qwen2)
     for layer, kind in (0, "weight"), (0, "bias"), (1, "weight"):

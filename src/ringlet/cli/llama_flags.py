@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ringlet.cli.adapters import is_number
 from ringlet.errors import InputError
 
 
@@ -58,7 +59,9 @@ _SPELLINGS = {
     "--reasoning-effort": _unless("--reasoning-effort", "default"),
     "--api-key": _same("--api-key"),
     "--ssl-key-file --ssl-cert-file": _unsafe_to_ignore("TLS; put a proxy before it"),
-    "--lora --lora-scaled --control-vector --control-vector-scaled": _unsafe_to_ignore("adapters"),
+    "--lora": _same("--lora"),
+    "--lora-scaled": Flag(1, lambda *path_and_scale: [f"--lora={':'.join(path_and_scale)}"]),
+    "--control-vector --control-vector-scaled": _unsafe_to_ignore("control vectors"),
     "--control-vector-layer-range": Flag(2),
     # Always so here.
     "--jinja --metrics -cb --cont-batching -kvu --kv-unified --no-context-shift": Flag(0, list),
@@ -115,6 +118,8 @@ def resolve(words: Sequence[str]) -> tuple[list[str], list[str]]:
         count = flag.arguments
         if name in ("-fa", "--flash-attn") and "".join(words[at : at + 1]) not in _SWITCH_VALUES:
             count = 0  # older launch lines give it no value
+        if name == "--lora-scaled" and not equals and is_number("".join(words[at + 1 : at + 2])):
+            count = 2  # and they give the scale as a word of its own
         values = [attached] if equals and flag.arguments else list(words[at : at + count])
         if len(values) < count:
             raise InputError(f"{name} needs a value. See `ringlet serve --help`.")

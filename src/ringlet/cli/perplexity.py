@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ringlet.cli.adapters import Adapters, adapter_scales
 from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.texts import read_text
@@ -29,6 +30,7 @@ def perplexity(
     against: Annotated[
         str | None, Option(metavar="OTHER", help="Add the KL divergence from this model, and the agreement.")
     ] = None,
+    lora: Adapters = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
     threads: Threads = None,
@@ -43,14 +45,15 @@ def perplexity(
     from ringlet.hub import locate_model
     from ringlet.perplexity import score
     from ringlet.settings import read_settings
-    from ringlet.weights import WeightFile
+    from ringlet.weights import WeightFile, open_adapters
 
     with clean_exit_on_signals():
         settings = read_settings(
             {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads}
         )
         chosen = pick_device(device, settings)
-        file = WeightFile(locate_model(model))
+        adapters = open_adapters(adapter_scales(lora))
+        file = WeightFile(locate_model(model), adapters)
         other = None if against is None else WeightFile(locate_model(against))
         scores = score(
             file, content, chosen, context=context, most_chunks=chunks, gpu_layers=gpu_layers, against=other

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ringlet.cli.adapters import Adapters, adapter_scales
 from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.terminal import has_keyboard, piped_text
@@ -40,6 +41,7 @@ def run(
         float | None, Option(metavar="P", help="Drop tokens under P times the best; 0 is off.")
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Makes the reply repeatable.")] = None,
+    lora: Adapters = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
     threads: Threads = None,
@@ -70,6 +72,7 @@ def run(
             device=device,
             context=context,
             gpu_layers=gpu_layers,
+            lora=adapter_scales(lora),
             device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads},
         )
         with closing(pipeline.driver):

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 from typer.core import TyperCommand
 
+from ringlet.cli.adapters import Adapters, adapter_scales
 from ringlet.cli.llama_flags import resolve
 from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals, handling
@@ -92,6 +93,7 @@ def serve(
     frequency_penalty: float | None = None,
     repeat_last_n: int | None = None,
     seed: int | None = None,
+    lora: Adapters = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
     threads: Threads = None,
@@ -141,6 +143,7 @@ def serve(
             device=device,
             context=context,
             gpu_layers=gpu_layers,
+            lora=adapter_scales(lora),
             device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads},
             template=template,
             sequences=parallel,

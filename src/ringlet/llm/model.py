@@ -14,6 +14,7 @@ from ringlet.llm.pipeline import Pipeline
 from ringlet.settings import SettingArguments
 from ringlet.text import Message, settle_wishes
 from ringlet.text import Prompt as Encoded
+from ringlet.weights import AdapterScales
 
 Prompt = str | Sequence[int]
 
@@ -24,17 +25,21 @@ def load(
     device: str = "auto",
     context: int | None = None,
     gpu_layers: int | None = None,
+    lora: AdapterScales | None = None,
     **settings: Unpack[SettingArguments],
 ) -> "Model":
     """Loads a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the most tokens that a prompt and its reply
     may take together; None means as many as fit. `gpu_layers` go to the GPU and the others to the CPU; None
-    means as many as fit. The settings `cache_type_k`, `cache_type_v`, `matmul`, `blas_min_batch`,
+    means as many as fit. `lora` is a GGUF adapter's path, or a dict of such paths and their scales.
+    The settings `cache_type_k`, `cache_type_v`, `matmul`, `blas_min_batch`,
     `blas_scratch_mib`, `max_tile`, `trace`, `no_fuse` and `threads` override their `RINGLET_*` variables.
     """
     return Model(
-        Pipeline(model, device=device, context=context, gpu_layers=gpu_layers, device_settings=settings)
+        Pipeline(
+            model, device=device, context=context, gpu_layers=gpu_layers, lora=lora, device_settings=settings
+        )
     )
 
 

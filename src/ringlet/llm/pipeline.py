@@ -11,7 +11,7 @@ from ringlet.llm.driver import Driver
 from ringlet.llm.options import Options, Settings, recommended_options, settle
 from ringlet.settings import SettingArguments, read_settings
 from ringlet.text import ChatFormat, Prompter, Tokenizer
-from ringlet.weights import WeightFile
+from ringlet.weights import AdapterScales, WeightFile, open_adapters
 
 
 class Pipeline:
@@ -22,6 +22,7 @@ class Pipeline:
         device: str,
         context: int | None,
         gpu_layers: int | None = None,
+        lora: AdapterScales | None = None,
         device_settings: SettingArguments | None = None,
         template: str | None = None,
         sequences: int | None = None,
@@ -30,7 +31,8 @@ class Pipeline:
     ) -> None:
         # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
         self.device = pick_device(device, read_settings(device_settings))
-        file = WeightFile(locate_model(model))
+        self._adapters = open_adapters(lora)
+        file = WeightFile(locate_model(model), self._adapters)
         self.path = file.path
         self.tokenizer = Tokenizer(file.metadata)
         self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
@@ -52,7 +54,9 @@ class Pipeline:
 
     def reload(self) -> None:
         """After the driver was closed. The context stays, for clients have been told it."""
-        make = partial(self._make_engine, WeightFile(self.path), self.device, context=self.context)
+        make = partial(
+            self._make_engine, WeightFile(self.path, self._adapters), self.device, context=self.context
+        )
         try:  # left to choose, a context that fills the device would get an eighth of the slots
             self.driver.reopen(make(sequences=self._slots, gpu_layers=self._gpu_layers))
         except DeviceError:

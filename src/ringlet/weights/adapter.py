@@ -2,8 +2,10 @@
 
 import math
 import os
+from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import pad
@@ -12,6 +14,8 @@ from ringlet.errors import InputError, ModelError
 from ringlet.quant import Packed, quantize
 from ringlet.weights.file import WeightFile
 from ringlet.weights.rotation import EMBEDDING
+
+AdapterScales = str | os.PathLike[str] | Mapping[Any, float]  # one path at a scale of 1, or scales by path
 
 RANK_STEP = 16  # ranks are padded with zeros to the narrowest tile of a matrix core
 
@@ -69,6 +73,13 @@ class Adapter:
         self, cause: str, remedy: str = "use an adapter that was trained on this model"
     ) -> ModelError:
         return ModelError(f"The adapter {self.path} {cause}; {remedy}.")
+
+
+def open_adapters(lora: AdapterScales | None) -> list[Adapter]:
+    scales = {} if lora is None else {lora: 1.0} if isinstance(lora, str | os.PathLike) else lora
+    if not (isinstance(scales, Mapping) and all(isinstance(path, str | os.PathLike) for path in scales)):
+        raise InputError(f"lora cannot be {lora!r}; give a path, or a dict of paths and their scales.")
+    return [Adapter(path, scale) for path, scale in scales.items()]
 
 
 def _padded(factor: Tensor) -> Tensor:

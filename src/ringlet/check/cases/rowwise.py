@@ -6,6 +6,7 @@ from dataclasses import replace
 from ringlet.check.case import FP16, INT8, Case
 from ringlet.check.inputs import normal, random_gain, random_matrix, random_rotation, rows
 from ringlet.check.step_case import StepCase
+from ringlet.graph.projection import Delta, Projection, project
 from ringlet.graph.trace import Rows, add_bias, geglu, linear, norm, scale, sigmoid_gate, soft_cap, swiglu
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.sink import Sink
@@ -47,6 +48,13 @@ def swiglu_hadamard(width: int, rotation: Rotation) -> StepCase:
     )
 
 
+def adapted(tokens: int) -> StepCase:
+    """An adapter's factors are the narrowest matrices that a model has."""
+    delta = Delta(random_matrix("F32", 16, 128), random_matrix("F32", 72, 16))
+    w = Projection(random_matrix("Q4_0", 72, 128, random_rotation(128, 64)), 0.5, (delta,), normal(72))
+    return StepCase(lambda x: project(x, w), [128], rows(tokens), tolerance=INT8, gpu_only=True)
+
+
 def cases() -> Iterator[tuple[str, Case]]:
     for count in 1, 18:
         yield f"norm, {count}", StepCase(lambda x: norm(x, random_gain(1100)), [1100], rows(count))
@@ -57,6 +65,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "head norm + swiglu + regroup, unfused", replace(gated_heads(1), rules=())
     yield "norm past fp16", add_norm_into_matmuls(5, 128, gain_scale=1e5)
     yield "sigmoid gate", StepCase(sigmoid_gate, [77, 77], rows(2))
+    yield "scale + adapter + bias, 1", adapted(1)
+    yield "scale + adapter + bias, 18", adapted(18)
     yield "geglu", StepCase(geglu, [77, 77], rows(2), make_input=lambda index, x: 4 * x)
     yield "scale + bias", StepCase(lambda x: add_bias(scale(x, 0.3), normal(77)), [77], rows(2))
     yield "soft cap", StepCase(lambda x: soft_cap(x, 30), [77], rows(2), make_input=lambda index, x: 40 * x)
