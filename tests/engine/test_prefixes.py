@@ -11,6 +11,7 @@ from ringlet.device import pick_device
 from ringlet.engine import Engine, Request, Sampling
 from ringlet.engine.prefixes import LEAST_GAP, TAIL
 from ringlet.engine.scheduler import Scheduler
+from ringlet.engine.windows import count_twins
 from ringlet.ops.batch import PAGE
 from ringlet.weights import WeightFile
 from tests.support.model_files import PROMPT, Converted
@@ -20,11 +21,17 @@ from tests.support.pretend import END, PretendDevice, alone
 class Rig:
     """Reads each token one step late, as on a GPU."""
 
-    def __init__(self, host_states, pages=200, slots=4, prefill_tokens=100):
+    def __init__(self, host_states, pages=200, slots=4, prefill_tokens=100, window=0):
+        twins = window and count_twins(window, slots, prefill_tokens)
         self.scheduler = Scheduler(
-            pages=pages, slots=slots, prefill_tokens=prefill_tokens, host_states=host_states
+            pages=pages,
+            slots=slots,
+            prefill_tokens=prefill_tokens,
+            host_states=host_states,
+            window=window,
+            twins=twins,
         )
-        self.device, self._unread = PretendDevice(recurrent=host_states is not None), {}
+        self.device, self._unread = PretendDevice(recurrent=host_states is not None, window=window), {}
 
     def submit(self, messages, max_tokens=4):
         ends = [sum(map(len, messages[: i + 1])) for i in range(len(messages))]

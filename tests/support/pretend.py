@@ -17,16 +17,33 @@ def alone(prompt, max_tokens):
 
 
 class PretendDevice:
-    def __init__(self, recurrent=True):
+    def __init__(self, recurrent=True, window=0):
         self.recurrent, self.prefilled = recurrent, 0
         self.cells, self.states, self.latest = {}, {}, {}
+        self.window, self.twin_cells = window, {}
 
     def copy(self, copies):
-        for paged, source, target in copies:
-            if paged:
-                self.cells |= {(target, at): self.cells.get((source, at)) for at in range(PAGE)}
+        for kind, source, target in copies:
+            if kind != "state":
+                cells = self.cells if kind == "page" else self.twin_cells
+                cells |= {(target, at): cells.get((source, at)) for at in range(PAGE)}
             else:
                 self.states[target] = self.states[source]
+
+    def check_windows(self, chunks, seen):
+        """All rows are written before any is read, as on a device."""
+
+        def cells(chunk, first):
+            tokens = seen[chunk.write_slot]
+            places = range(max(first, 0), len(tokens))
+            return {(chunk.twins[at // PAGE], at % PAGE): (at, tokens[at]) for at in places}
+
+        for chunk in chunks:
+            self.twin_cells |= cells(chunk, chunk.past)
+        for chunk in chunks:
+            wanted = cells(chunk, chunk.past + 1 - self.window)
+            assert len(wanted) == min(chunk.past, self.window - 1) + len(chunk.tokens)
+            assert wanted.items() <= self.twin_cells.items()
 
     def run(self, step):
         seen = {}
@@ -40,6 +57,8 @@ class PretendDevice:
             if self.recurrent:
                 self.states[chunk.write_slot] = (self.states[chunk.read_slot] if chunk.past else []) + tokens
                 assert seen[chunk.write_slot] == self.states[chunk.write_slot]
+        if self.window:
+            self.check_windows(step.decodes + step.prefills, seen)
         self.copy(step.after)
         self.latest |= {draw.slot: next_token(seen[draw.slot]) for draw in step.draws.values()}
         return {request: self.latest[draw.slot] for request, draw in step.draws.items()}

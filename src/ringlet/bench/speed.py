@@ -68,7 +68,8 @@ def step_bytes(stage: Stage, case: Case) -> float:
     """Of a decode: each multiplied weight; each sequence's keys and values, and its states both ways."""
     weights = sum(op.matrix.nbytes for op in stage.ops if isinstance(op, Matmul))
     pages = (case.depth + case.generate / 2) / PAGE
-    return weights + case.batch * (pages * stage.page_bytes + 2 * stage.slot_bytes)
+    cached = pages * stage.page_bytes + min(pages, stage.window / PAGE) * stage.twin_bytes
+    return weights + case.batch * (cached + 2 * stage.slot_bytes)
 
 
 class Bench:

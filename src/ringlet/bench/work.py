@@ -1,5 +1,6 @@
 """The least that an op must do in a step: the bytes that it moves, and its matrix operations."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,8 +32,9 @@ def work_of(node: Node, stage: Stage, chunks: Sequence[Chunk]) -> Work:
         case Embed(table):
             return Work(values + rows * table.nbytes / table.rows)
         case Attention():
-            cached = sum(chunk.past + len(chunk.tokens) for chunk in chunks)
-            pairs = sum(len(c.tokens) * (c.past + (len(c.tokens) + 1) / 2) for c in chunks)
+            window = op.window or math.inf
+            cached = sum(min(chunk.past, window - 1) + len(chunk.tokens) for chunk in chunks)
+            pairs = sum(min(c.past + 1 + row, window) for c in chunks for row in range(len(c.tokens)))
             return Work(values + cached * stage.caches[op].entry_bytes / PAGE, 4 * pairs * op.heads * op.dim)
         case GatedDelta():  # its state is read and written, and meets k, the update and q
             states = 2 * len(chunks) * stage.caches[op].entry_bytes

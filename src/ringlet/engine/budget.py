@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ringlet.engine.plan import Plan, Stage
+from ringlet.engine.windows import count_twins
 from ringlet.errors import DeviceError
 from ringlet.ops.batch import PAGE, count_pages
 
@@ -25,6 +26,7 @@ class Budget:
     pages: int  # that all sequences share
     slots: int
     prefill_tokens: int  # in one step
+    twins: int = 0  # pages of the layers with a window; 0 if they have as many as the others
 
 
 class Usage(NamedTuple):
@@ -39,9 +41,10 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, stage: Stage, pages: int, slots: int, prefill_tokens: int) -> "Usage":
+        twins = min(pages, count_twins(stage.window, slots, prefill_tokens))
         return cls(
             int(stage.weight_bytes * REPACKING),
-            pages * stage.page_bytes,
+            pages * stage.page_bytes + twins * stage.twin_bytes,
             slots * stage.slot_bytes,
             4 * sum(stage.arena_sizes(slots, prefill_tokens).values()),
             stage.unpacking_bytes(slots, prefill_tokens),
@@ -51,6 +54,8 @@ class Usage(NamedTuple):
 def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequence[str] = ()) -> Budget:
     """With no `context`, the largest that fits, up to the trained one. A refusal ends with `remedies`."""
     wanted, least = context or plan.trained_context, context or min(plan.trained_context, LEAST_CONTEXT)
+    if plan.window and not sequences and all(has_room(s, wanted, MOST_SEQUENCES) for s in plan.stages):
+        sequences = MOST_SEQUENCES  # their windows cost no context
     slots = sequences or min(_count_slots(stage, least) for stage in plan.stages)
     for prefill_tokens in STEP_SIZES if all(stage.device.is_gpu for stage in plan.stages) else STEP_SIZES[1:]:
         room = {stage: _count_spare_pages(stage, slots, prefill_tokens) for stage in plan.stages}
@@ -63,7 +68,9 @@ def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequen
         raise _refusal(plan, tightest, usage, least, _largest_context(plan, least, sequences), remedies)
     context = min(wanted, pages * PAGE)
     # A part-filled page for each further sequence, where there is room.
-    return Budget(context, min(count_pages(context) + slots - 1, pages), slots, prefill_tokens)
+    pages = min(count_pages(context) + slots - 1, pages)
+    twins = count_twins(plan.window, slots, prefill_tokens)
+    return Budget(context, pages, slots, prefill_tokens, twins if plan.window and twins < pages else 0)
 
 
 def has_room(stage: Stage, context: int, sequences: int | None) -> bool:
@@ -85,13 +92,17 @@ def summarize(plan: Plan, budget: Budget) -> str:
 
 
 def _count_slots(stage: Stage, context: int) -> int:
-    """Recurrent states may take an eighth of what the weights and this context leave."""
+    """Recurrent states and windows may take an eighth of what the weights and this context leave."""
     taken = int(stage.weight_bytes * REPACKING) + RESERVE + count_pages(context) * stage.page_bytes
-    return min(max((stage.free_bytes - taken) // 8 // max(stage.slot_bytes, 1), 1), MOST_SEQUENCES)
+    each = stage.slot_bytes + count_twins(stage.window, 1, 0) * stage.twin_bytes
+    return min(max((stage.free_bytes - taken) // 8 // max(each, 1), 1), MOST_SEQUENCES)
 
 
 def _count_spare_pages(stage: Stage, slots: int, prefill_tokens: int) -> int:
-    return (stage.free_bytes - sum(Usage.of(stage, 0, slots, prefill_tokens))) // max(stage.page_bytes, 1)
+    """The first pages bring a twin each."""
+    spare = stage.free_bytes - sum(Usage.of(stage, 0, slots, prefill_tokens))
+    beyond_twins = spare - count_twins(stage.window, slots, prefill_tokens) * stage.twin_bytes
+    return max(spare // max(stage.page_bytes + stage.twin_bytes, 1), beyond_twins // max(stage.page_bytes, 1))
 
 
 def _largest_context(plan: Plan, limit: int, sequences: int | None) -> int:

@@ -81,6 +81,8 @@ class Engine:
             slots=budget.slots,
             prefill_tokens=budget.prefill_tokens,
             host_states=min(cache_bytes // state_bytes, MOST_PREFIXES) if state_bytes else None,
+            window=plan.window,
+            twins=budget.twins,
         )
         self._watched: set[Request] = set()  # those with a constraint, scores or biases
         self._queued: Queued | None = None

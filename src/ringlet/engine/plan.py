@@ -44,7 +44,10 @@ class Stage:
         self.matrices = list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices()))
         self.caches = {op: cache for op in self.ops if (cache := op.cache(device))}
         self.weight_bytes = sum(matrix.nbytes for matrix in self.matrices)
-        self.page_bytes = sum(cache.entry_bytes for cache in self.caches.values() if cache.paged)
+        paged = [cache for cache in self.caches.values() if cache.paged]
+        self.page_bytes = sum(cache.entry_bytes for cache in paged if not cache.window)
+        self.twin_bytes = sum(cache.entry_bytes for cache in paged if cache.window)
+        self.window = max((cache.window for cache in paged), default=0)
         self.slot_bytes = sum(cache.entry_bytes for cache in self.caches.values() if not cache.paged)
         self._arena_sizes: dict[tuple[Graph, int], int] = {}
 
@@ -109,5 +112,6 @@ class Plan:
         ]
         model.check_nothing_is_left()
         self.ops = [op for stage in self.stages for op in stage.ops]
+        self.window = max(stage.window for stage in self.stages)
         self.hardware = " + ".join(d.name for d in devices)
         self.gpu_layers = sum(len(stage.layers) for stage in self.stages if stage.device.kernels == "triton")

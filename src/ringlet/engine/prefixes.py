@@ -7,22 +7,25 @@ Nothing here touches a tensor. It lists copies, which must be made in their orde
 
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ringlet.engine.pages import Pages
 from ringlet.engine.request import Request
+from ringlet.engine.windows import Windows
 from ringlet.ops.batch import PAGE, count_pages
 
 MOST_PREFIXES = 256  # each new prompt is compared with all of them
 LEAST_GAP = 32  # fewer tokens are read again sooner than a state is saved
 TAIL = 256  # a long last message gets a checkpoint this far from its end
 
+Kind = Literal["page", "twin", "state"]
+
 
 class Copy(NamedTuple):
-    paged: bool  # of a page, else of a state's place
+    kind: Kind
     source: int
     target: int
 
@@ -39,7 +42,8 @@ class Prefix:
 class PrefixCache:
     """`host_states` is None for a model with no recurrent state."""
 
-    def __init__(self, pages: int, slots: int, host_states: int | None) -> None:
+    def __init__(self, pages: int, slots: int, host_states: int | None, windows: Windows | None) -> None:
+        self.windows = windows
         self.pages, self.prefixes = Pages(pages), list[Prefix]()
         self.free_slots = list(range(slots))[::-1]
         self.free_host_places = list(range(slots, slots + (host_states or 0)))[::-1]
@@ -57,12 +61,17 @@ class PrefixCache:
         partial = source.pages[length // PAGE] if source and length % PAGE else None
         if source:
             source.used = self._now
+            if self.windows:
+                self.windows.hold(shared, length)
         request.slot = self._take_slot(source, copies)
         if source and self._recurrent:
-            copies.append(Copy(False, source.place, request.slot))
+            copies.append(Copy("state", source.place, request.slot))
         self.grow(request)  # may evict the source, whose page is still copied before anything writes it
         if partial is not None:
-            copies.append(Copy(True, partial, request.pages[length // PAGE]))
+            own = request.pages[length // PAGE]
+            copies.append(Copy("page", partial, own))
+            if self.windows:
+                copies.append(Copy("twin", self.windows.twins[partial], self.windows.twin_of(own)))
         request.stops = self._stops(request, alike)
         return True
 
@@ -84,7 +93,7 @@ class PrefixCache:
                 self._drop(min(self.prefixes[:-1], key=self._worth, default=prefix))
             if self.free_slots or self.free_host_places:
                 prefix.place = (self.free_slots or self.free_host_places).pop()
-                copies.append(Copy(False, request.slot, prefix.place))
+                copies.append(Copy("state", request.slot, prefix.place))
 
     def release(self, request: Request) -> None:
         """Takes its memory back. Its last state stays where it is, as a checkpoint."""
@@ -105,9 +114,13 @@ class PrefixCache:
         if request.boundaries is None:
             return None, 0, 0
         common = self._common_lengths(np.array(request.known[:-1], np.int32))  # the last must give logits
-        usable = {p: n for p, n in common.items() if n == len(p.tokens) or (n and not self._recurrent)}
+        served = {prefix: self._resumable(prefix, length) for prefix, length in common.items()}
+        usable = {p: n for p, n in served.items() if n == len(p.tokens) or (n and not self._recurrent)}
         best = max(usable, key=usable.__getitem__, default=None)
         return best, usable[best] if best else 0, max(common.values(), default=0)
+
+    def _resumable(self, prefix: Prefix, length: int) -> int:
+        return self.windows.resumable(prefix.pages, length) if self.windows else length
 
     def _common_lengths(self, tokens: NDArray[np.int32]) -> dict[Prefix, int]:
         def common(other: NDArray[np.int32]) -> int:
@@ -145,7 +158,7 @@ class PrefixCache:
         if self._recurrent:
             if len(tokens) - (common[fallback] if fallback else 0) < LEAST_GAP:
                 return None
-        elif len(tokens) in common.values():
+        elif any(n == len(tokens) == self._resumable(prefix, n) for prefix, n in common.items()):
             return None
         prefix = Prefix(tokens, request.pages[: count_pages(len(tokens))], self._now, fallback=fallback)
         self.pages.keep(prefix.pages)
@@ -161,7 +174,7 @@ class PrefixCache:
             if self.free_host_places:
                 spilled = min((p for p in self.prefixes if p.place < self._slots), key=lambda p: p.used)
                 self.free_slots.append(spilled.place)
-                copies.append(Copy(False, spilled.place, self.free_host_places[-1]))
+                copies.append(Copy("state", spilled.place, self.free_host_places[-1]))
                 spilled.place = self.free_host_places.pop()
             else:
                 self._drop(min(self.prefixes, key=lambda p: (p is sparing, self._worth(p))))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ringlet.engine.prefixes import Copy, PrefixCache
 from ringlet.engine.request import Request
+from ringlet.engine.windows import Windows
 from ringlet.ops.batch import MAX_PREFILLS, PAGE, Chunk
 from ringlet.ops.sample import Draw
 
@@ -22,20 +23,29 @@ class Scheduler:
     """First come, first served. When pages run out the youngest sequence frees its own and waits again.
 
     `host_states` is how many recurrent states the host may hold, or None if the model has none.
+    With `twins`, layers that see only `window` tokens have a pool of that many pages.
     """
 
     def __init__(
-        self, *, pages: int, slots: int, prefill_tokens: int, host_states: int | None = None
+        self,
+        *,
+        pages: int,
+        slots: int,
+        prefill_tokens: int,
+        host_states: int | None = None,
+        window: int = 0,
+        twins: int = 0,
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self._pages, self._slots, self._prefill_tokens = pages, slots, prefill_tokens
-        self._host_states = host_states
+        self._host_states, self._window, self._twins = host_states, window, twins
         self.start_over()
 
     def start_over(self) -> None:
         """Forgets all that the device holds or was asked to draw. It trusts no list of what is free."""
-        self.cache = PrefixCache(self._pages, self._slots, self._host_states)
+        windows = Windows(self._window, self._twins) if self._twins else None
+        self.cache = PrefixCache(self._pages, self._slots, self._host_states, windows)
         self.waiting = deque(r for r in dict.fromkeys([*self.running, *self.waiting]) if not r.finish_reason)
         self.running = []
         self._refused: Request | None = None  # not looked up again until the cache has changed
@@ -47,6 +57,9 @@ class Scheduler:
         for request in [r for r in self.running if r.length > len(r.pages) * PAGE]:
             while request in self.running and request.wants_more and not self.cache.grow(request):
                 self._preempt_youngest()
+        if windows := self.cache.windows:
+            for request in self.running:
+                windows.hold(request.pages, request.cached)
         while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0], step):
             self.running.append(self.waiting.popleft())
 
@@ -65,6 +78,9 @@ class Scheduler:
                     self._refused = None
             if request.cached == request.length:
                 step.draws[request] = request.take_draw()
+        if windows:
+            for chunks in step.decodes, step.prefills:
+                chunks[:] = map(windows.with_twins, chunks)
         return step if step.decodes or step.prefills else None
 
     def remove(self, request: Request) -> None:

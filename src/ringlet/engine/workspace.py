@@ -5,12 +5,12 @@ from torch import Tensor
 
 from ringlet.engine.budget import Budget
 from ringlet.engine.plan import Stage, round_up
-from ringlet.engine.prefixes import Copy
+from ringlet.engine.prefixes import Copy, Kind
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.segment import Bound, bind
 from ringlet.ops.batch import Batch, Bucket, count_pages
-from ringlet.ops.op import Context, Store
+from ringlet.ops.op import Cache, Context, Store
 from ringlet.ops.packed_matmul import LAYOUTS
 from ringlet.progress import progress
 from ringlet.weights import WeightFile
@@ -35,19 +35,17 @@ class Workspace:
     def __init__(self, stage: Stage, budget: Budget, file: WeightFile) -> None:
         self.stage, self.device, self._store = stage, stage.device, Store(stage.device)
         self._max_pages, place = count_pages(budget.context), stage.device.place
+        self._twins = budget.twins if stage.window else 0
         self._host_states: dict[int, list[Tensor]] = {}
         with self.device.in_use():
             load_weights(stage, self._store, file)
             # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
             self._store.scratch(((stage.unpacking_bytes(budget.slots, budget.prefill_tokens),), torch.uint8))
             # Never cleared, so a CPU commits a page or a slot only when a sequence first writes it.
+            counts = {"page": budget.pages, "twin": budget.twins, "state": budget.slots}
             self.caches = {
                 op: [
-                    torch.empty(
-                        (budget.pages if cache.paged else budget.slots, *shape),
-                        dtype=cache.dtype,
-                        device=place,
-                    )
+                    torch.empty((counts[self._kind(cache)], *shape), dtype=cache.dtype, device=place)
                     for shape in cache.shapes
                 ]
                 for op, cache in stage.caches.items()
@@ -60,28 +58,31 @@ class Workspace:
 
     def copy(self, copy: Copy) -> None:
         """In the order of the device's stream, so the host does not wait."""
-        sources, targets = (self._entry(copy.paged, index) for index in (copy.source, copy.target))
+        sources, targets = (self._entry(copy.kind, index) for index in (copy.source, copy.target))
         for source, target in zip(sources, targets, strict=True):
             target.copy_(source, non_blocking=True)
 
     def host_state_bytes(self) -> int:
         """PyTorch rounds each piece of pinned memory up to a power of two."""
-        return sum(round_up(t.nbytes) if self.device.is_gpu else t.nbytes for t in self._entry(False, 0))
+        return sum(round_up(t.nbytes) if self.device.is_gpu else t.nbytes for t in self._entry("state", 0))
 
-    def _entry(self, paged: bool, index: int) -> list[Tensor]:
-        """A page or a state. Places past the slots are the host's, each allocated when first used."""
-        if paged or index < len(self.latest):
-            kinds = self.stage.caches
-            return [t[index] for op, pools in self.caches.items() if kinds[op].paged == paged for t in pools]
+    def _kind(self, cache: Cache) -> Kind:
+        return "twin" if cache.window and self._twins else "page" if cache.paged else "state"
+
+    def _entry(self, kind: Kind, index: int) -> list[Tensor]:
+        """Places past the slots are the host's, each allocated when first used."""
+        if kind != "state" or index < len(self.latest):
+            ops = [op for op, cache in self.stage.caches.items() if self._kind(cache) == kind]
+            return [pool[index] for op in ops for pool in self.caches[op]]
         if index not in self._host_states:
             self._host_states[index] = [
                 torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=self.device.is_gpu)
-                for t in self._entry(False, 0)
+                for t in self._entry("state", 0)
             ]
         return self._host_states[index]
 
     def bind(self, graph: Graph, bucket: Bucket) -> tuple[Context, Bound]:
-        batch = Batch(bucket, self.device, max_pages=self._max_pages, latest=self.latest)
+        batch = Batch(bucket, self.device, max_pages=self._max_pages, latest=self.latest, twins=self._twins)
         context = Context(self.device, self._store, batch, self.caches)
         memory = plan_memory(graph, bucket.rows, self.device)
         if memory.size > len(self._arenas[graph]):  # few rows may share less memory than many

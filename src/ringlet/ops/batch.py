@@ -40,6 +40,7 @@ class Chunk(NamedTuple):
     pages: Sequence[int]
     read_slot: int
     write_slot: int
+    twins: Sequence[int] = ()  # of `pages`, for layers with a window; those behind it are never read
 
 
 class Bucket(NamedTuple):
@@ -54,7 +55,12 @@ class Bucket(NamedTuple):
 
 
 class Batch:
-    def __init__(self, bucket: Bucket, device: Device, *, max_pages: int, latest: torch.Tensor) -> None:
+    def __init__(
+        self, bucket: Bucket, device: Device, *, max_pages: int, latest: torch.Tensor, twins: int = 0
+    ) -> None:
+        """With a pool of `twins`, layers that have a window read `sliding`: the same rows on those pages."""
+        self.sliding = Batch(bucket, device, max_pages=max_pages, latest=latest) if twins else None
+        self._twins = twins
         self.bucket, self.latest, self._device = bucket, latest, device
         self.live_rows = bucket.rows
         self.chunks: list[tuple[slice, Chunk]] = []
@@ -93,3 +99,9 @@ class Batch:
                 row, first_page = rows.stop, first_page + len(chunk.pages)
         live[0] = self.live_rows = self.chunks[-1][0].stop
         self._device.upload(torch.from_numpy(table), self._table[: len(table)])
+        if self.sliding:
+            self.sliding.load([*map(self._on_twins, decodes)], [*map(self._on_twins, prefills)])
+
+    def _on_twins(self, chunk: Chunk) -> Chunk:
+        """A lone sequence on consecutive pages need name none: it goes round the pool."""
+        return chunk._replace(pages=chunk.twins or [page % self._twins for page in chunk.pages])

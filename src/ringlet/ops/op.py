@@ -23,6 +23,7 @@ class Cache(NamedTuple):
     paged: bool
     shapes: tuple[tuple[int, ...], ...]
     dtype: torch.dtype
+    window: int = 0  # if only so many of the latest tokens are ever read
 
     @property
     def entry_bytes(self) -> int:

@@ -1,7 +1,7 @@
 """Causal attention over a paged cache, with the bias, norm and RoPE of its queries and keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ class Attention(Op):
         """The planes of the keys, then of the values, each measured in fp16."""
         planes = [plane for kind in self._types(device) for plane in kind.planes(self.dim)]
         shapes = tuple((self.kv_heads, PAGE, width * dtype.itemsize // 2) for width, dtype in planes)
-        return Cache(True, shapes, torch.float16)
+        return Cache(True, shapes, torch.float16, self.window or 0)
 
     def pools(self, context: Context) -> tuple[Pool, Pool]:
         memory = iter(context.caches[self])
@@ -71,9 +71,15 @@ class Attention(Op):
             queries = hadamard(turn(q[rows], self.q_norm, chunk.past), keys.block)
             all_keys = keys.append(chunk, turn(k[rows], self.k_norm, chunk.past))
             all_values = values.append(chunk, v[rows].reshape(-1, self.kv_heads, self.dim))
-            heads_first = (x.transpose(0, 1)[None] for x in (queries, all_keys, all_values))
+            oldest = max(chunk.past + 1 - self.window, 0) if self.window else 0  # before it may lie anything
+            heads_first = (x.transpose(0, 1)[None] for x in (queries, all_keys[oldest:], all_values[oldest:]))
             out[rows] = reference.attend(*heads_first, scoring=self.scoring)[0].transpose(0, 1)
         return [hadamard(out, values.block).flatten(1)]
+
+    def bind(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+        if self.window and context.batch.sliding:
+            context = replace(context, batch=context.batch.sliding)
+        return super().bind(context, inputs, outputs)
 
     def gpu(self, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
         from ringlet.ops.flash_attention import gpu
