@@ -9,50 +9,13 @@ replays a CUDA graph that cycles through copies of the weights, so that the L2 c
 import argparse
 from dataclasses import replace
 
-import torch
-
-from benchmarks.timing import CYCLED_BYTES, median_seconds
-from ringlet.check.inputs import random_matrix
+from benchmarks.products import bind, resident_copies, seconds
 from ringlet.device import Device, pick_device
-from ringlet.graph.segment import Segment
-from ringlet.ops.batch import Batch, Bucket
-from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.kernel import compile_all
-from ringlet.ops.matrix import Matrix
-from ringlet.ops.op import Context, Launch, Store
-from ringlet.ops.packed_matmul import Matmul, layout
-from ringlet.ops.sink import Form, Sink
+from ringlet.ops.op import Store
 
 SHAPES = [(12288, 4096), (17408, 5120)]
 METHODS = ["packed", "blas"]
-DISTINCT_ROWS = 1024
-
-
-def resident_copies(store: Store, type_name: str, rows: int, width: int) -> list[Matrix]:
-    first = Matrix.stack(*[random_matrix(type_name, DISTINCT_ROWS, width)] * (rows // DISTINCT_ROWS))
-    planes = layout.make_resident(store, first)
-    copies = [replace(first) for _ in range(CYCLED_BYTES // first.nbytes)]
-    for copy in copies:
-        store.keep(copy, lambda: layout.Resident._make(p if p is None else p.clone() for p in planes))
-    return [first, *copies]
-
-
-def bind(
-    device: Device, store: Store, matrices: list[Matrix], tokens: int
-) -> tuple[list[Launch], list[Launch]]:
-    """The launches that make the operand, and those of the products."""
-    batch = Batch(Bucket(0, tokens), device, max_pages=0, latest=torch.zeros(1, device=device.place))
-    context = Context(device, store, batch, {})
-    x, operand = torch.randn(2, tokens, matrices[0].width, device=device.place)
-    y = x.new_empty(tokens, matrices[0].rows)
-    rounding = Elementwise(sink=Sink(form=Form.for_matrix(matrices[0]))).bind(context, [x], [operand])
-    return rounding, [launch for m in matrices for launch in Matmul(m).bind(context, [operand], [y])]
-
-
-def seconds(device: Device, rounding: list[Launch], products: list[Launch]) -> float:
-    for launch in rounding:
-        launch()
-    return median_seconds(device, Segment(products, device).run)
 
 
 def report(device: Device, type_name: str, rows: int, width: int, counts: list[int]) -> None:

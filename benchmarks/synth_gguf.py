@@ -13,38 +13,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ringlet import quant
+from ringlet.check.inputs import random_packed
 from ringlet.gguf import PendingTensor, write_gguf
 
 POOL_BLOCKS = 1_000_003  # large tensors repeat a pool of random blocks; prime, so rows differ
+POOL_ROWS = 1021  # likewise, for the types that `TYPES` leaves to Ringlet's own generator
 
 
 @dataclass(frozen=True)
 class BlockType:
-    ggml_id: int
-    weights: int
     size: int
     scales: dict[int, float]  # byte offset of an fp16 field -> its value at unit variance
     ternary_codes: slice | None = None
 
 
 TYPES = {
-    "Q4_0": BlockType(2, 32, 18, {0: 1 / 4.6}),
-    "Q4_1": BlockType(3, 32, 20, {0: 1 / 4.6, 2: -7.5 / 4.6}),
-    "Q5_0": BlockType(6, 32, 22, {0: 1 / 9.2}),
-    "Q5_1": BlockType(7, 32, 24, {0: 1 / 9.2, 2: -15.5 / 9.2}),
-    "Q8_0": BlockType(8, 32, 34, {0: 1 / 74}),
-    "Q2_K": BlockType(10, 256, 84, {80: 1 / 14, 82: 1.5 / 14}),
-    "Q3_K": BlockType(11, 256, 110, {108: 1 / 43}),
-    "Q4_K": BlockType(12, 256, 144, {0: 1 / 258, 2: 7.5 / 258}),
-    "Q5_K": BlockType(13, 256, 176, {0: 1 / 527, 2: 15.5 / 527}),
-    "Q6_K": BlockType(14, 256, 210, {208: 1 / 1366}),
-    "IQ4_NL": BlockType(20, 32, 18, {0: 1 / 68}),
-    "IQ4_XS": BlockType(23, 256, 136, {0: 1 / 1250}),
-    "Q1_0": BlockType(41, 128, 18, {0: 1.0}),
-    "Q2_0": BlockType(42, 64, 18, {0: 1.22}, slice(2, 18)),
-    "PQ2_0": BlockType(142, 128, 34, {0: 1.22}, slice(2, 34)),
+    "Q4_0": BlockType(18, {0: 1 / 4.6}),
+    "Q8_0": BlockType(34, {0: 1 / 74}),
+    "Q4_K": BlockType(144, {0: 1 / 258, 2: 7.5 / 258}),
+    "Q6_K": BlockType(210, {208: 1 / 1366}),
+    "Q2_0": BlockType(18, {0: 1.22}, slice(2, 18)),
+    "PQ2_0": BlockType(34, {0: 1.22}, slice(2, 34)),
 }
-PLAIN = {"F32": 0, "F16": 1, "BF16": 30}
+PLAIN = "F32", "F16", "BF16"
 
 
 @dataclass(frozen=True)
@@ -186,10 +178,7 @@ def rotation(s: Shape, table: list[Tensor], block: int, rng: np.random.Generator
 
 
 def byte_size(shape: tuple[int, ...], kind: str) -> int:
-    count = int(np.prod(shape))
-    if kind in PLAIN:
-        return count * (4 if kind == "F32" else 2)
-    return count // TYPES[kind].weights * TYPES[kind].size
+    return quant.TYPES[kind].nbytes(int(np.prod(shape)))
 
 
 def random_blocks(t: BlockType, count: int, std: float, rng: np.random.Generator) -> np.ndarray:
@@ -225,6 +214,12 @@ def random_chunks(tensor: Tensor, pools: Pools, rng: np.random.Generator) -> Ite
     if kind in PLAIN:
         yield random_plain(tensor, rng)
         return
+    if kind not in TYPES:
+        rows = int(np.prod(dims[:-1]))
+        pool = random_packed(kind, min(rows, POOL_ROWS), dims[-1]).blocks.numpy()
+        pool = np.roll(pool, rng.integers(len(pool)), 0)
+        yield from (pool[: rows - first].ravel() for first in range(0, rows, len(pool)))
+        return
     t, size, std = TYPES[kind], byte_size(dims, kind), dims[-1] ** -0.5
     if size <= 1 << 20:
         yield random_blocks(t, size // t.size, std, rng)
@@ -247,16 +242,15 @@ def write(path: str | os.PathLike[str], shape: Shape, mix: str, rotate: int, see
     pools: Pools = {}
     pending = []
     for name, dims, kind in table:
-        type_id = PLAIN[kind] if kind in PLAIN else TYPES[kind].ggml_id
         chunks = random_chunks((name, dims, kind), pools, rng)
-        pending.append(PendingTensor(name, dims, type_id, byte_size(dims, kind), chunks))
+        pending.append(PendingTensor(name, dims, quant.TYPES[kind].id, byte_size(dims, kind), chunks))
     write_gguf(path, metadata, pending)
 
 
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     cli.add_argument("shape", choices=SHAPES)
-    cli.add_argument("type", choices=[*TYPES, *PLAIN, "Q4_K_M"])
+    cli.add_argument("type", choices=[*quant.TYPES, "Q4_K_M"])
     cli.add_argument("path")
     cli.add_argument("--rotate", type=int, default=0, metavar="BLOCK", help="Hadamard block size")
     cli.add_argument("--seed", type=int, default=0)

@@ -35,6 +35,14 @@ def kernel_device():
         yield device
 
 
+@pytest.fixture
+def model_device(kernel_device, monkeypatch):
+    """For larger work. The interpreter pays for each program, so it gets fewer and taller ones."""
+    if not kernel_device.is_gpu:
+        monkeypatch.setattr("ringlet.ops.packed_matmul.gemv.PACKED_ROWS", 256)
+    return kernel_device
+
+
 def pytest_terminal_summary(terminalreporter):
     """A GPU that PyTorch cannot see would otherwise pass for one that was tested."""
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "Triton's interpreter"

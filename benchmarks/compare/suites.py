@@ -32,7 +32,7 @@ class File:
 
     @property
     def peer_reads(self) -> bool:
-        return self.type != "PQ2_0"
+        return self.type not in ("PQ2_0", "PTQ1_0")
 
 
 @dataclass(frozen=True)
@@ -81,13 +81,22 @@ TERNARY_9B = File("9b-q2", "qwen35-9b", "Q2_0", 1024)
 SMALL = File("135m-q8", "smollm2-135m", "Q8_0", checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct")
 MEDIUM = File("1.7b-q4", "smollm2-1.7b", "Q4_0", checkpoint="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 
+
+def _every_speed(file: File) -> list[Row]:
+    return [
+        *(_speed(file, case) for case in (TG128, PP512, PP2048, Case(0, 64, DEEP))),
+        _speed(file, Case(0, 64, DEEP), "q8_0"),
+        *(_speed(file, case) for case in (Case(2048, 0, DEEP), Case(0, 64, batch=4), Case(0, 64, batch=32))),
+    ]
+
+
 GPU_ROWS = [
-    *(_speed(TERNARY, case) for case in (TG128, PP512, PP2048, Case(0, 64, DEEP))),
-    _speed(TERNARY, Case(0, 64, DEEP), "q8_0"),
-    *(_speed(TERNARY, case) for case in (Case(2048, 0, DEEP), Case(0, 64, batch=4), Case(0, 64, batch=32))),
+    *_every_speed(TERNARY),
     *(_other(TERNARY, kind, TG128) for kind in ("generate", "start", "first-start")),
     _other(TERNARY, "memory", PP2048),
-    *(_speed(PAIRED, case) for case in (TG128, PP512, PP2048)),
+    *_every_speed(PAIRED),
+    _speed(File("27b-ptq1", "qwen35-27b", "PTQ1_0", 1024), TG128),
+    _speed(File("27b-q1", "qwen35-27b", "Q1_0", 1024), TG128),
     *(
         _speed(file, case)
         for file in (

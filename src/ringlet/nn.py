@@ -11,7 +11,7 @@ from ringlet.errors import InputError
 from ringlet.ops.public.checks import check_block, check_shape, check_tensor
 from ringlet.ops.public.matmul import matmul
 from ringlet.ops.public.packed_tensor import PackedTensor, quantize
-from ringlet.quant import TYPES
+from ringlet.quant import TYPES_BY_ID
 from ringlet.weights import Rotation, WeightFile
 
 __all__ = ["QuantLinear", "load_linears"]
@@ -105,7 +105,7 @@ def _entries(weight: PackedTensor) -> dict[str, Tensor]:
 def _from_entries(entries: Mapping[str, Tensor], old: PackedTensor, assigns: bool) -> PackedTensor:
     """The shape must stay. Type and rotation belong to the blocks, and come with them."""
     type_id, (rows, width) = int(entries.get("weight_type", old.type.id)), old.shape
-    kind = next((kind for kind in TYPES.values() if kind.id == type_id), None)
+    kind = TYPES_BY_ID.get(type_id)
     if kind is None or width % kind.block:
         raise InputError(f"`weight_type` {type_id} is not a GGUF type that Ringlet can hold in this layer.")
     blocks, rotation = entries["weight"], None

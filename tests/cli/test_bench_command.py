@@ -69,7 +69,7 @@ def test_a_profile_counts_each_op_and_its_work(bench):
     (record,) = json.loads(bench("-p", 8, "-n", 0, "-d", 64, "--profile", "--json").out)
     (profile,) = record["profiles"]
     lines = {line["op"]: line for line in profile["lines"]}
-    down, attention = lines["matmul F32 [320, 320]"], lines["Attention"]
+    down, attention = lines["matmul F32 [320, 320]"], [x for x in profile["lines"] if x["op"] == "Attention"]
     assert (down["count"], down["operations"]) == (2, 2 * 2 * 8 * 320 * 320)
     assert down["nbytes"] == 2 * (4 * 320 * 320 + 8 * 320 * (2 + 4))
     assert down["floor_seconds"] == pytest.approx(
@@ -78,7 +78,7 @@ def test_a_profile_counts_each_op_and_its_work(bench):
             down["operations"] / profile["operations_per_second"],
         )
     )
-    assert attention["operations"] == 4 * 320 * sum(range(65, 73))
+    assert sum(line["operations"] for line in attention) == 4 * 320 * sum(range(65, 73))  # on the slowest
     assert all(line["seconds"] > 0 for line in lines.values())
     assert bench("-p", 0, "-n", 1, "--profile").out.splitlines()[-1].startswith("| step ")
 

@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 
@@ -9,6 +10,13 @@ from ringlet.check.cases import CASES
 from ringlet.targets import TARGETS
 
 pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def own_variables():
+    """`--as` sets one for the rest of its process."""
+    with patch.dict(os.environ):
+        yield
 
 
 def test_a_report_names_the_kernels_and_counts_the_cases(ringlet):

@@ -4,6 +4,7 @@ import pytest
 
 from ringlet.check.cases import CASES
 from ringlet.check.trial import attempt, mutate
+from tests.support.kernels import each_case
 
 MUTATED = {
     "gemm Q4_K": {"formula_rows", "packed_tiles"},
@@ -17,7 +18,7 @@ MUTATED = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.gpu_only])
+@each_case()
 def test_kernels_serve_and_agree_with_float64(name, cpu_device):
     outcome = attempt(CASES[name], cpu_device)
     assert outcome.passed and outcome.kernels, outcome

@@ -66,6 +66,20 @@ def test_the_dot_product_is_exact_up_to_the_largest_codes(name, bits):
     )
 
 
+@runnable(FORMS)
+@pytest.mark.parametrize("entries", [8, 16])
+def test_each_byte_finds_its_entry(name, entries):
+    random = np.random.default_rng(0)
+    table, codes = random.integers(256, size=entries), random.integers(entries, size=(9, 4 * LANES))
+    found = on_vectors(
+        lambda b, rows: FORMS[name].look_up(b, table.tolist(), *rows),
+        I32,
+        codes.astype(np.uint8).view(np.int32),
+        np.empty_like(codes, np.uint8),
+    )
+    assert np.array_equal(found, table[codes])
+
+
 def test_halves_without_the_hardware_round_as_it_does():
     form, halves = FORMS["portable"], np.arange(65536, dtype=np.uint16).view(np.float16).reshape(-1, LANES)
     widened = on_vectors(
@@ -105,4 +119,4 @@ def test_every_kernel_compiles_for_arm(tmp_path):
     report = run_restricted(["-m", "tests.cpu.compile_for_arm"], "generic", "", tmp_path)
     sdots = {kernel: int(count) for kernel, count in map(str.split, report.splitlines())}
     assert sdots.pop("packed_tiles") >= 32  # eight quads, in four registers
-    assert len(sdots) == 12 and not any(sdots.values())
+    assert len(sdots) == 13 and not any(sdots.values())

@@ -42,18 +42,18 @@ def greedy(engine, prompts, count):
     return [request.tokens for request in requests]
 
 
-def test_logits_and_greedy_text_in_a_batch(split, kernel_device):
+def test_logits_and_greedy_text_in_a_batch(split, model_device):
     file, gpu_layers = split
-    ours, reference = Engine(file, kernel_device, context=192, gpu_layers=gpu_layers), Engine(file, CPU)
-    assert ours.hardware == f"CPU + {kernel_device.name}"
+    ours, reference = Engine(file, model_device, context=192, gpu_layers=gpu_layers), Engine(file, CPU)
+    assert ours.hardware == f"CPU + {model_device.name}"
     assert mean_kl(reference.logits(PROMPT[:2]), ours.logits(PROMPT[:2])) < PACKED_TOLERANCE
     assert greedy(ours, PROMPTS, 2) == greedy(reference, PROMPTS, 2)
 
 
 @pytest.mark.parametrize("split", ["llama"], indirect=True)
-def test_tokens_that_the_host_has_not_read_reach_the_first_stage(split, kernel_device):
+def test_tokens_that_the_host_has_not_read_reach_the_first_stage(split, model_device):
     file, gpu_layers = split
-    placement = Placement(file, kernel_device, context=128, sequences=2, gpu_layers=gpu_layers)
+    placement = Placement(file, model_device, context=128, sequences=2, gpu_layers=gpu_layers)
     runner, logits = Runner(placement.plan, placement.budget()), torch.empty(2, 260)
 
     def decode(tokens, past):

@@ -108,11 +108,11 @@ def test_any_stages_are_the_oracle(prepare, file, counts):
     assert relative_error(oracle, logits_in_steps(runner, [5, 6, 7, 70, 79, 80], crowded=True)) < 1e-4
 
 
-def test_kernels_run_a_whole_model(tmp_path, kernel_device):
+def test_kernels_run_a_whole_model(tmp_path, model_device):
     """The smallest hybrid with both kinds of layer, for the interpreter's sake."""
     shape, path = synth_gguf.Shape("qwen35", 4, 64, 64, 1, 1, 64, 260, 2, 4, 16), tmp_path / "model.gguf"
     synth_gguf.write(path, shape, "Q2_0", 64, 0)
-    oracle, logits = (logits_in_steps(make_runner(path, device), [3, 4]) for device in (CPU, kernel_device))
+    oracle, logits = (logits_in_steps(make_runner(path, device), [3, 4]) for device in (CPU, model_device))
     assert mean_kl(oracle, logits) < PACKED_TOLERANCE
 
 
@@ -124,6 +124,20 @@ def test_kernels_are_close_enough_at_any_split_and_in_a_batch(prepare, file, dev
     for ends in SPLITS:
         for crowded in (False, True):
             assert_close_enough(file, oracle, logits_in_steps(runner, ends, crowded=crowded))
+
+
+@pytest.mark.parametrize("device", ["cpu_device", pytest.param("kernel_device", marks=needs_gpu)])
+@pytest.mark.parametrize("count", [2, 3, 4, 5])
+def test_a_few_sequences_decode_together(prepare, count, device, request):
+    """A step of decodes alone, on both sides of the count at which the matmul changes its method."""
+    path, oracle = prepare(FILES[5])
+    runner = make_runner(path, request.getfixturevalue(device))
+    out = torch.empty(8, count, runner.plan.vocabulary)
+    for past, logits in enumerate(out):
+        decodes = [chunk(slot, 1, past)._replace(tokens=[PROMPT[past]]) for slot in range(count)]
+        runner.logits(runner.forward(decodes, []), range(count), logits)
+    for logits in out.unbind(1):
+        assert_close_enough(FILES[5], oracle, logits)
 
 
 @needs_gpu

@@ -5,10 +5,10 @@ from ringlet.device import standing_in
 
 
 @pytest.fixture
-def kernel_place(kernel_device):
+def kernel_place(model_device):
     """Where to put tensors so that the Triton kernels serve them."""
-    with standing_in(kernel_device):
-        yield kernel_device.place
+    with standing_in(model_device):
+        yield model_device.place
 
 
 @pytest.fixture(params=["cpu", "kernels"])

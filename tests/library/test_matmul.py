@@ -29,8 +29,8 @@ def rounding(place, tokens):
     return INT8 if device.kernels == "numba" or tokens <= device.target.dp4a_max_batch else FP16
 
 
-@pytest.mark.parametrize("name", TYPES)
-def test_every_type_and_its_gradient(name, place):
+@pytest.mark.parametrize("name", ["F16", "Q4_K", "Q2_0"])
+def test_values_and_gradients(name, place):
     weight, values = random_weight(name, 21, 256, place)
     x, grad = normal(2, 3, 256).to(place).requires_grad_(), normal(2, 3, 21, seed=1)
     y = ops.matmul(x, weight)

@@ -14,14 +14,17 @@ pytest.importorskip("triton")
 ON_MATRIX_CORES = {"gemm", "attend_prefill", "attend_decode", "solve_chunks", "scan_chunks"}
 
 
-def test_every_kernel_compiles_for_sm_90():
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.targets)])
+def test_every_kernel_compiles_for_sm_90(quick):
     """No fault means, among other things, that gemm waits for every wgmma."""
     names = [name for name, case in CASES.items() if not case.gpu_only and not name.endswith("bf16")]
-    builds = compile_for([TARGETS["sm_90"]], names)
+    names = [name for name in names if not CASES[name].repeats or name.startswith(("gemv", "gemm"))]
+    builds = compile_for([TARGETS["sm_90"]], names, quick=quick)
     assert {build.kernel for build in builds} == KERNELS
     assert [build for build in builds if build.faults] == []
     assert {build.kernel for build in builds if build.on_matrix_cores} == ON_MATRIX_CORES
-    assert max(build.barriers for build in builds if build.kernel == "packed_gemv") == 0
+    with_barriers = {build.case for build in builds if build.kernel == "packed_gemv" and build.barriers}
+    assert with_barriers <= {"gemv PTQ1_0", "gemv TQ1_0"}  # Triton converts the layout of their last run
 
 
 def faults(name="gemm", target="sm_90", ptx="wgmma.mma_async", shared=0, grid=(1,), **options):

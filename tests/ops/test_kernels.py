@@ -8,12 +8,10 @@ import torch
 from ringlet.check.cases import CASES
 from ringlet.check.trial import attempt, mutate, obstacle
 from ringlet.targets import TARGETS
-from tests.support.kernels import KERNELS
-
-NAMES = [name for name, case in CASES.items() if torch.cuda.is_available() or not case.gpu_only]
+from tests.support.kernels import KERNELS, each_case
 
 
-@pytest.mark.parametrize("name", NAMES)
+@each_case(on_gpu=torch.cuda.is_available())
 def test_kernels_agree_with_float64(name, kernel_device):
     if reason := obstacle(CASES[name], kernel_device):
         pytest.skip(reason)
@@ -47,7 +45,9 @@ def cases_by_size(kernel_device):
     def programs(launches):
         return sum(torch.Size(getattr(launch, "grid", ())).numel() for launch in launches)
 
-    bound = [(case.launches(kernel_device), case) for case in CASES.values() if not case.gpu_only]
+    bound = [
+        (case.launches(kernel_device), case) for case in CASES.values() if not (case.gpu_only or case.repeats)
+    ]
     bound.sort(key=lambda pair: programs(pair[0]))
     return [(case, {launch.name for launch in launches}) for launches, case in bound]
 

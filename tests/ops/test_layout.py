@@ -6,7 +6,7 @@ from ringlet.device import CPU
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Store
 from ringlet.ops.packed_matmul import LAYOUTS
-from ringlet.quant import TYPES
+from ringlet.quant import TYPES, Coding
 
 pytestmark = [
     pytest.mark.parametrize("name", TYPES),
@@ -25,7 +25,8 @@ def test_repacking_is_undone_byte_for_byte(layout, name, blocks, monkeypatch):
         assert torch.equal(restored.blocks, whole.pieces[0].blocks.roll(-4, 0)[rows])
 
 
-def test_weights_stay_within_five_percent_of_the_file(layout, name):
+def test_weights_take_little_more_than_in_the_file(layout, name):
+    bound = 1.10 if TYPES[name].coding in (Coding.GRID, Coding.TRITS) else 1.05
     matrix = random_matrix(name, 16, 576 if 576 % TYPES[name].block == 0 else 768)
     planes = layout.make_resident(Store(CPU), matrix)
-    assert sum(plane.nbytes for plane in planes if plane is not None) <= 1.05 * matrix.nbytes
+    assert sum(plane.nbytes for plane in planes if plane is not None) <= bound * matrix.nbytes

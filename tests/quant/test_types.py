@@ -3,28 +3,28 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import synth_gguf
-from ringlet.quant import TYPES, Packed
+from ringlet.quant import TYPES, Coding, Packed
 
 ROWS, WIDTH = 5, 768
 BLOCK_TYPES = [name for name, entry in TYPES.items() if entry.dtype is None]
 
 
 def random_packed(name):
-    """Every bit is random, but for the fp16 fields, which are finite and of either sign."""
-    rng, entry = np.random.default_rng(0), TYPES[name]
-    blocks = rng.integers(0, 256, (ROWS * WIDTH // entry.block, entry.block_bytes), np.uint8)
-    for offset in synth_gguf.TYPES[name].scales:
-        blocks[:, offset : offset + 2] = rng.standard_normal((len(blocks), 1)).astype("<f2").view(np.uint8)
-    return Packed(entry, torch.from_numpy(blocks).view(ROWS, -1))
+    """Every bit is random, so scales have either sign, and some are not finite."""
+    entry, generator = TYPES[name], torch.Generator().manual_seed(0)
+    return Packed(
+        entry, torch.randint(256, (ROWS, entry.nbytes(WIDTH)), dtype=torch.uint8, generator=generator)
+    )
 
 
-@pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", sorted({*BLOCK_TYPES} - {"Q1_0", "Q2_0", "PQ2_0", "PTQ1_0"}))
 def test_dequantize_equals_the_gguf_package_bit_for_bit(name):
     packed = random_packed(name)
     assert gguf.GGMLQuantizationType[name] == packed.type.id
     expected = gguf.dequantize(packed.blocks.numpy(), gguf.GGMLQuantizationType[name])
-    np.testing.assert_array_equal(packed.dequantize().numpy().view(np.uint32), expected.view(np.uint32))
+    ours, theirs = (np.where(np.isnan(x), np.nan, x) for x in (packed.dequantize().numpy(), expected))
+    np.testing.assert_array_equal(ours.view(np.uint32), theirs.view(np.uint32))
 
 
 @pytest.mark.parametrize("name", ["Q2_0", "PQ2_0"])
@@ -36,25 +36,32 @@ def test_two_bit_codes_are_consecutive_and_lowest_first(name):
     assert Packed(TYPES[name], block).dequantize().tolist() == [[-0.5, 0, 0.5, 1, *zeros, 0.5, 0, 0, -0.5]]
 
 
-@pytest.mark.parametrize("name", BLOCK_TYPES)
-def test_planes_mean_what_the_table_says(name):
-    packed, entry = random_packed(name), TYPES[name]
-    planes = entry.split(packed.blocks)
-    assert (planes.codes.dtype, planes.scales.dtype) == (torch.uint8, torch.float16)
-    assert planes.codes.max() == 2**entry.bits - 1
-    assert (planes.group_scales is not None, planes.mins is not None) == (entry.two_level, entry.has_min)
+def test_a_set_bit_is_plus_the_scale():
+    block = torch.tensor([[0x00, 0x38, 0b101, *[0] * 14, 0x80]], dtype=torch.uint8)
+    assert Packed(TYPES["Q1_0"], block).dequantize().tolist() == [[0.5, -0.5, 0.5, *[-0.5] * 124, 0.5]]
 
-    def spread(plane, over, absent):
-        return absent if plane is None else plane.float().repeat_interleave(over, -1)
 
-    scale = spread(planes.scales, entry.block, 1) * spread(planes.group_scales, entry.group, 1)
-    minimum = spread(planes.mins, entry.block, 0) * spread(planes.group_mins, entry.group, 0)
-    assert torch.equal((planes.codes.float() - entry.zero) * scale - minimum, packed.dequantize())
+def test_ptq1_0_holds_base_three_fractions():
+    blocks = torch.cat([random_packed("PTQ1_0").blocks[:, :26], torch.tensor([[0, 0x38]] * ROWS).byte()], 1)
+    places = [
+        (first + j, n) for first, run in ((0, 16), (16, 8), (24, 2)) for n in range(5) for j in range(run)
+    ]
+    trits = [[row[byte] * 3**n % 256 * 3 >> 8 for byte, n in places[:128]] for row in blocks.tolist()]
+    assert torch.equal(Packed(TYPES["PTQ1_0"], blocks).dequantize(), (torch.tensor(trits) - 1) / 2)
+
+
+def test_f8_has_subnormals_and_no_infinity():
+    codes = torch.tensor([[0x01, 0x08, 0x38, 0xBC, 0x7E]], dtype=torch.uint8)
+    assert Packed(TYPES["F8_E4M3"], codes).dequantize().tolist() == [[2**-9, 2**-6, 1, -1.5, 448]]
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_join_undoes_split(name):
     entry, blocks = TYPES[name], random_packed(name).blocks
+    if entry.coding == Coding.TRITS:  # 256 bytes spell 243 numbers, and quantizers write one for each
+        planes = entry.split(blocks)
+        blocks = entry.join(planes)
+        assert torch.equal(entry.split(blocks).codes, planes.codes)
     for part in (blocks, blocks[1:2, : entry.block_bytes], blocks[:0]):
         assert torch.equal(entry.join(entry.split(part)), part)
 

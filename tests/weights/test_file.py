@@ -54,8 +54,7 @@ def test_the_two_layouts_of_id_42_are_told_apart(write, kind):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ({"type_id": 13}, "'a' as Q5_K, which Ringlet cannot read"),
-        ({"type_id": 143}, "'a' as PTQ1_0"),
+        ({"type_id": 15}, "'a' as Q8_K, which is no type of weights"),
         ({"type_id": 999}, "'a' as the unknown type 999"),
         ({"type_id": 42}, "'a' has 4,896 bytes where Q2_0 takes 1,296"),
         ({"shape": (19, 256)}, "'a' has 4,896 bytes where Q8_0 takes 5,168"),

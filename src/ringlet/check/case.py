@@ -29,6 +29,7 @@ class Case(ABC):
     settings: dict[str, Any] = field(default_factory=dict)
     int8_tolerance: float = INT8  # where a device rounds to int8 what others keep in fp16
     demanding: bool = False  # it gives its kernels their largest tiles
+    repeats: bool = False  # it takes one more type through kernels that other cases prove
     gpu_only: bool = False  # it is too large for the interpreter
     memory: int = 0  # bytes that the GPU must have free, if that is in doubt
 

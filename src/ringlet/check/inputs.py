@@ -10,7 +10,7 @@ from torch import Tensor
 from ringlet.ops.batch import Chunk, count_pages
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.norm import Gain
-from ringlet.quant import TYPES, Packed, Planes, quantize
+from ringlet.quant import TYPES, Packed, Planes, ScaleFormat
 from ringlet.weights import Rotation
 
 SLOTS, PAGES_EACH = 20, 10
@@ -22,19 +22,28 @@ def normal(*shape: int, seed: int = 0) -> Tensor:
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
+def _nearest(scales: Tensor, scale_format: ScaleFormat) -> Tensor:
+    if scale_format == ScaleFormat.FP16:
+        return scales.half()
+    rising = scale_format.widen(torch.arange(256, dtype=torch.uint8)).cummax(0).values
+    return torch.searchsorted(rising, scales).byte()
+
+
 @cache
 def random_packed(type_name: str, rows: int, width: int, seed: int = 0) -> Packed:
     """Every code and integer scale occurs, and a row has about unit length."""
     kind, generator = TYPES[type_name], torch.Generator().manual_seed(seed)
     if kind.dtype is not None:
-        return quantize(normal(rows, width, seed=seed) * width**-0.5, type_name)
+        return Packed(kind, (normal(rows, width, seed=seed) * width**-0.5).to(kind.dtype).view(torch.uint8))
     size = rows, kind.nbytes(width)
     planes = kind.split(torch.randint(256, size, dtype=torch.uint8, generator=generator))
 
     def with_scales(size: float) -> Planes:
         scales, mins = size * (0.75 + torch.rand(2, *planes.scales.shape, generator=generator) / 2)
         mins *= 2 ** (kind.bits - 1)  # which centres the weights on zero
-        return planes._replace(scales=scales.half(), mins=mins.half() if kind.has_min else None)
+        return planes._replace(
+            scales=_nearest(scales, kind.scale_format), mins=mins.half() if kind.has_min else None
+        )
 
     length = float(Packed(kind, kind.join(with_scales(1.0)))[:8].dequantize().norm(dim=-1).mean())
     return Packed(kind, kind.join(with_scales(1 / length)))

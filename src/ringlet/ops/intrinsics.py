@@ -61,14 +61,34 @@ def dp4a(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total
 
 
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Byte `i` is the one of two words' eight that nibble `i` of `selector` names."""
+    if has_ptx():
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
+        )
+    else:
+        picked = 0
+        for byte in tl.static_range(4):
+            index = selector >> 4 * byte
+            picked |= (tl.where(index & 4 == 0, low, high) >> (index & 3) * 8 & 0xFF) << 8 * byte
+    return picked
+
+
+@triton.constexpr_function
+def _loading_ptx(bits: int) -> str:
+    return f"ld.global.nc.{'b' if bits == 32 else 'u'}{bits} $0, [$1];"
+
+
 # tl.load gives a scale a layout of its own, and converting it puts barriers in the inner loop. A load
 # in assembly takes the layout of its use.
 @triton.jit
 def load_weight(pointer: tl.tensor) -> tl.tensor:
-    """Loads int16 or int32 as int32. It may move above `await_previous`, so it is for weights only."""
+    """Loads up to 32 bits as int32. It may move above `await_previous`, so it is for weights only."""
     if has_ptx():
         bits: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
-        code: tl.constexpr = "ld.global.nc.u16 $0, [$1];" if bits == 16 else "ld.global.nc.b32 $0, [$1];"
+        code: tl.constexpr = _loading_ptx(bits)
         return tl.inline_asm_elementwise(code, "=r,l", [pointer], tl.int32, True, 1)
     else:
         return tl.load(pointer).to(tl.int32)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ringlet.quant.table import WeightType
+from ringlet.quant.weight_type import WeightType
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +33,12 @@ class Packed:
         """float32 [rows, width]. For F32 it is a view of `blocks`, which may be a read-only map."""
         if self.type.dtype is not None:
             return self.blocks.view(self.type.dtype).float()
-        planes = self.type.split(self.blocks)
-        # Bytes wrap around, so the zero comes off before the codes grow fourfold.
-        values = (planes.codes - self.type.zero).view(torch.int8).float()
-        groups = torch.unflatten(values, -1, (-1, self.type.group))
-        groups *= _per_group(planes.scales, planes.group_scales)
+        kind, planes = self.type, self.type.split(self.blocks)
+        values, group_scales = kind.integers(planes).float(), planes.group_scales
+        if kind.grid and group_scales is not None:
+            group_scales = (2 * group_scales + 1) * kind.grid_factor
+        groups = torch.unflatten(values, -1, (-1, kind.group))
+        groups *= _per_group(kind.scale_format.widen(planes.scales), group_scales)
         if planes.mins is not None:
             groups -= _per_group(planes.mins, planes.group_mins)
         return values

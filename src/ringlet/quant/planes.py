@@ -7,18 +7,14 @@ from torch import Tensor
 
 
 class Planes(NamedTuple):
-    """weight = (code - zero) * scale * group_scale - min * group_min, without the planes that are None."""
+    """weight = value(code) * scale * group_scale - min * group_min, without the planes that are None."""
 
-    codes: Tensor  # uint8 [rows, width], in the weights' own order
-    scales: Tensor  # fp16 [rows, width / block]
+    codes: Tensor  # uint8 [rows, width] in the weights' own order, or a grid's indices [rows, width / span]
+    scales: Tensor  # fp16 [rows, width / block], or bytes in the type's `scale_format`
     mins: Tensor | None = None  # fp16 [rows, width / block]
     group_scales: Tensor | None = None  # int8 [rows, width / group]
     group_mins: Tensor | None = None  # int8 [rows, width / group]
+    signs: Tensor | None = None  # uint8 [rows, width / 8]: a set bit negates a grid's value
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Planes":
-        codes, scales, *optional = self
-        return Planes(
-            function(codes),
-            function(scales),
-            *(None if plane is None else function(plane) for plane in optional),
-        )
+        return Planes._make(plane if plane is None else function(plane) for plane in self)

@@ -8,7 +8,8 @@ from torch import Tensor
 from ringlet.errors import InputError
 from ringlet.quant.packed import Packed
 from ringlet.quant.planes import Planes
-from ringlet.quant.table import TYPES, WeightType
+from ringlet.quant.table import TYPES
+from ringlet.quant.weight_type import WeightType
 
 
 def quantize(tensor: Tensor, type_name: str) -> Packed:

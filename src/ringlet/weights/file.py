@@ -11,7 +11,7 @@ import torch
 from ringlet.errors import ModelError
 from ringlet.gguf import GGUFFile, TensorRecord, open_parts
 from ringlet.gguf.layout import padded
-from ringlet.quant import TYPES, Packed, WeightType, type_name
+from ringlet.quant import TYPES, TYPES_BY_ID, Packed, WeightType, type_name
 from ringlet.weights.rotation import Rotation, read_rotations
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class WeightFile:
 
 
 def _checked_types(tensors: Sequence[tuple[GGUFFile, TensorRecord]]) -> dict[str, WeightType]:
-    by_id = {entry.id: entry for entry in TYPES.values()}
+    by_id = dict(TYPES_BY_ID)
     if _has_legacy_q2(tensors):
         by_id[TYPES["Q2_0"].id] = TYPES["PQ2_0"]
     for file, record in tensors:
@@ -107,7 +107,5 @@ def _check_extent(file: GGUFFile, record: TensorRecord, weight_type: WeightType)
 
 def _unreadable_type(file: GGUFFile, record: TensorRecord) -> ModelError:
     name = type_name(record.type_id)
-    what = f"{name}, which Ringlet cannot read yet" if name else f"the unknown type {record.type_id}"
-    return ModelError(
-        f"{file.path} stores {record.name!r} as {what}; choose a file made of {', '.join(TYPES)}."
-    )
+    what = f"{name}, which is no type of weights" if name else f"the unknown type {record.type_id}"
+    return ModelError(f"{file.path} stores {record.name!r} as {what}; choose a file made for llama.cpp.")

@@ -1,6 +1,7 @@
 """Packed weights: every type through every method, and the embedding."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,8 @@ BLAS: dict[str, Any] = {"settings": {"matmul": "blas"}}
 PACKED: dict[str, Any] = {"settings": {"matmul": "packed"}}
 SLICED: dict[str, Any] = {"settings": {"matmul": "blas", "blas_scratch_mib": 1}}
 DP4A: dict[str, Any] = {"settings": {"matmul": "packed"}, "target": "sm_75"}
+# One for each way to hold codes, and each kind of scale.
+SAMPLE = "F16", "Q8_0", "Q4_K", "Q6_K", "Q2_0", "IQ4_XS", "IQ2_S", "PTQ1_0"
 
 
 def exact_in_int8(index: int, x: Tensor) -> Tensor:
@@ -27,6 +30,12 @@ def exact_in_int8(index: int, x: Tensor) -> Tensor:
 
 def huge(index: int, x: Tensor) -> Tensor:
     return x * 1e5 + 3000
+
+
+def one_outlier(index: int, x: Tensor) -> Tensor:
+    """Past fp16's range in one column of a row, and in another for each row."""
+    x[range(len(x)), range(0, 250 * len(x), 250)] = 3e6
+    return x
 
 
 def tiny(index: int, x: Tensor) -> Tensor:
@@ -68,12 +77,16 @@ def cases() -> Iterator[tuple[str, Case]]:
     exact: dict[str, Any] = {"make_input": exact_in_int8, "tolerance": FP32, "int8_tolerance": FP32}
     for name, kind in TYPES.items():
         width = max(kind.block, 32) * 9  # ends inside a tile and, for blocks of 32, inside a unit
-        yield f"gemv {name}", product(name, 13, width, 1, **exact)
-        yield f"gemm {name}", product(name, 70, width, 5)
-        yield f"blas {name}", product(name, 19, width, 3, **BLAS)
-        yield f"embed {name}", lookup(name, width)
+        methods = {
+            "gemv": product(name, 13, width, 1, **exact),
+            "gemm": product(name, 70, width, 5),
+            "blas": product(name, 19, width, 3, **BLAS),
+            "embed": lookup(name, width),
+        }
         if kind.dtype is None:
-            yield f"dp4a {name}", product(name, 5, width, 3, **exact, **DP4A)
+            methods["dp4a"] = product(name, 5, width, 3, **exact, **DP4A)
+        for method, case in methods.items():
+            yield f"{method} {name}", replace(case, repeats=name not in SAMPLE)
     yield "embed, rotated", lookup("Q2_0", 384, random_rotation(384, 128))
     yield "gemv, long rows", product("Q2_0", 9, 64 * 150, 1)
     yield "gemv, many float rows", product("F16", 67, 1100, 1, tolerance=FP32)
@@ -88,12 +101,14 @@ def cases() -> Iterator[tuple[str, Case]]:
             case = product("Q4_0", 9, 1088, tokens, make_input=size, **options)
             yield f"{method}, {size.__name__} activations", case
     # Several programs share each of so few rows, and must leave their tally clear for the next launch.
-    yield "gemm, huge activations in shared rows", product("Q4_0", 9, 2112, 9, make_input=huge, replays=2)
+    for size in huge, one_outlier:
+        case = product("Q4_0", 9, 2112, 9, make_input=size, replays=2)
+        yield f"gemm, {size.__name__.replace('_', ' ')} in shared rows", case
 
     # A race between wgmma and the unpacking showed only on a warm GPU.
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
     for tokens in 1, 4, 16, 32, 64, 128, 300:
-        for name in TYPES:
+        for name in TYPES if tokens in (1, 128) else SAMPLE:
             yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm)
         yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
     yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)

@@ -169,6 +169,8 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"ops.matmul, one token, {precision}", matmul("Q2_0", 1, precision)
         yield f"ops.attention, {precision}", attention(33, 64, precision)
         yield f"ops.attention, one query, {precision}", attention(1, 128, precision)
+    for tokens in 2, 4:  # the ends of the range in which a card with matrix cores may still take dp4a
+        yield f"ops.matmul, {tokens} tokens", matmul("Q2_0", tokens, "fp16")
     yield "ops.fwht, 8,192", fwht(8192, "fp32", demanding=True)
     yield "ops.fwht, 16,384", fwht(16384, "fp32")
     yield "ops.add_rms_norm, 17,000", add_rms_norm(17000, "fp32")

@@ -1,4 +1,4 @@
-"""All that differs between instruction sets: the int8 dot product, fp16, and how many registers there are."""
+"""All that differs between instruction sets: the int8 dot product, a table lookup, fp16, the registers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -9,9 +9,13 @@ from numba.core import cgutils, codegen, config
 from numpy._core._multiarray_umath import __cpu_features__
 
 LANES = 16  # in every vector. LLVM cuts one into as many registers as that takes
-SDOT = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+SDOT, TBL = "llvm.aarch64.neon.sdot.v4i32.v16i8", "llvm.aarch64.neon.tbl1.v16i8"
+PSHUFB = {8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}  # by a register's lanes
+PMADDUBSW = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
+PMADDWD = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
-I8, I16, I32, F16, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
+I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
 
 # Words of unsigned codes, each with the words of signed activations that it meets.
 Pairs = Sequence[tuple[Any, Any]]
@@ -30,6 +34,10 @@ def shuffle(b: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
     return b.shuffle_vector(first, second, vector(I32, len(picks))(list(picks)))
 
 
+def _cut(b: Any, picks: Sequence[int], x: Any) -> Any:
+    return shuffle(b, x, x, picks)
+
+
 def _as(b: Any, x: Any, element: Any) -> Any:
     return b.bitcast(x, vector(element, x.type.count * x.type.element.width // element.width))
 
@@ -40,13 +48,14 @@ def _vnni(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
     return total
 
 
-def _avx2(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
+def _pmadd(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
     """Sums stay in 16 bits for as long as codes of this size cannot overflow them."""
-    shorts, safe = vector(I16, 16), 32767 // (2 * 127 * (2**bits - 1))
-    products = [call(b, "llvm.x86.avx2.pmadd.ub.sw", shorts, _as(b, c, I8), _as(b, x, I8)) for c, x in pairs]
+    lanes = total.type.count
+    shorts, safe = vector(I16, 2 * lanes), 32767 // (2 * 127 * (2**bits - 1))
+    products = [call(b, PMADDUBSW[lanes], shorts, _as(b, c, I8), _as(b, x, I8)) for c, x in pairs]
     for first in range(0, len(products), safe):
         some = reduce(b.add, products[first : first + safe])
-        total = b.add(total, call(b, "llvm.x86.avx2.pmadd.wd", total.type, some, shorts(1)))
+        total = b.add(total, call(b, PMADDWD[lanes], total.type, some, shorts(1)))
     return total
 
 
@@ -75,7 +84,18 @@ class Form(NamedTuple):
     depth: int  # vectors of sums that the registers hold, twice over
     multiply: Callable[[Any, Any, Pairs, int], Any]
     most_bits: int  # in a code that `multiply` takes
+    byte_shuffle: str | None
     has_halves: bool = True
+
+    def _by_registers(self, b: Any, emit: Callable[[Callable[[Any], Any]], Any]) -> Any:
+        """`emit` gets a function that cuts one register out of a vector of words."""
+        registers = [
+            emit(partial(_cut, b, range(first, first + self.lanes))) for first in range(0, LANES, self.lanes)
+        ]
+        while len(registers) > 1:
+            halves = zip(registers[::2], registers[1::2], strict=True)
+            registers = [shuffle(b, x, y, range(2 * x.type.count)) for x, y in halves]
+        return registers[0]
 
     def dot(self, b: Any, pairs: Pairs, bits: int) -> Any:
         """Each lane's sum over its four bytes, and over the pairs."""
@@ -84,15 +104,24 @@ class Form(NamedTuple):
             low = [(b.and_(c, words(0x0F0F0F0F)), x) for c, x in pairs]
             high = [(b.and_(b.lshr(c, words(4)), words(0x0F0F0F0F)), x) for c, x in pairs]
             return b.add(self.dot(b, low, 4), b.shl(self.dot(b, high, 4), words(4)))
-        registers = []
-        for first in range(0, LANES, self.lanes):
-            cut = partial(shuffle, b, picks=range(first, first + self.lanes))
-            some = [(cut(codes, codes), cut(x, x)) for codes, x in pairs]
-            registers.append(self.multiply(b, vector(I32, self.lanes)(0), some, bits))
-        while len(registers) > 1:
-            halves = zip(registers[::2], registers[1::2], strict=True)
-            registers = [shuffle(b, x, y, range(2 * x.type.count)) for x, y in halves]
-        return registers[0]
+        zero = vector(I32, self.lanes)(0)
+        return self._by_registers(
+            b, lambda cut: self.multiply(b, zero, [(cut(codes), cut(x)) for codes, x in pairs], bits)
+        )
+
+    def look_up(self, b: Any, table: Sequence[int], words: Any) -> Any:
+        """`table[byte]` for each byte. The table has 8 or 16 entries."""
+        if (name := self.byte_shuffle) is None:
+            codes = _as(b, words, I8)
+            choices = [codes.type(entry) for entry in table]
+            for bit in range(len(table).bit_length() - 1):
+                clear = b.icmp_unsigned("==", b.and_(codes, codes.type(1 << bit)), codes.type(0))
+                choices = [b.select(clear, *pair) for pair in zip(choices[::2], choices[1::2], strict=True)]
+            return _as(b, choices[0], I32)
+        entries = vector(I8, 4 * self.lanes)([*table] * (4 * self.lanes // len(table)))
+        return self._by_registers(
+            b, lambda cut: _as(b, call(b, name, entries.type, entries, _as(b, cut(words), I8)), I32)
+        )
 
     def widen_halves(self, b: Any, halves: Any) -> Any:
         if self.has_halves:
@@ -131,11 +160,12 @@ def drop_bits(b: Any, words: Any, count: int) -> Any:
 FORMS = {
     form.name: form
     for form in (
-        Form("AVX-512 VNNI", frozenset({"avx512vnni", "avx512bw"}), 16, 8, _vnni, 8),
-        Form("AVX-VNNI", frozenset({"avxvnni", "f16c"}), 8, 4, _vnni, 8),
-        Form("AVX2", frozenset({"avx2", "f16c"}), 8, 4, _avx2, 7),
-        Form("Arm dot product", frozenset({"dotprod"}), 4, 4, _arm, 7),
-        Form("portable", frozenset(), 4, 4, _portable, 7, has_halves=False),
+        Form("AVX-512 VNNI", frozenset({"avx512vnni", "avx512bw"}), 16, 8, _vnni, 8, PSHUFB[16]),
+        Form("AVX-VNNI", frozenset({"avxvnni", "f16c"}), 8, 4, _vnni, 8, PSHUFB[8]),
+        Form("AVX-512", frozenset({"avx512bw"}), 16, 8, _pmadd, 7, PSHUFB[16]),
+        Form("AVX2", frozenset({"avx2", "f16c"}), 8, 4, _pmadd, 7, PSHUFB[8]),
+        Form("Arm dot product", frozenset({"dotprod"}), 4, 4, _arm, 7, TBL),
+        Form("portable", frozenset(), 4, 4, _portable, 7, None, has_halves=False),
     )
 }
 

@@ -120,7 +120,8 @@ def _enter(typing: Any, name: Any, task: Any, scratch: Any, packed: Any) -> Any:
 def _sources() -> bytes:
     """Numba's cache watches one file, and a kernel is made of several."""
     ops = Path(__file__).parent.parent
-    paths = sorted({*ops.glob("cpu/*.py"), *ops.glob("*/cpu*.py"), ops / "batch.py"})
+    tables = "batch.py", "packed_matmul/grid_words.py", "../quant/table.py", "../quant/weight_type.py"
+    paths = sorted({*ops.glob("cpu/*.py"), *ops.glob("*/cpu*.py"), *(ops / name for name in tables)})
     return b"".join(path.read_bytes() for path in paths)
 
 

@@ -16,6 +16,7 @@ from numba.extending import lower_builtin, register_model, type_callable
 from ringlet.ops.cpu.forms import F32, FORM, I8, I16, I32, LANES, drop_bits, shuffle, vector
 
 STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "int32": I32, "int8": I8, "uint8": I8}
+STORED["float8_e4m3fn"] = I8  # only read
 HELD = {types.float32: F32, types.int32: I32, types.boolean: ir.IntType(1)}
 
 
@@ -57,6 +58,10 @@ class Pointer(types.Type):
                 return FORM.widen_halves(b, x)
             case "bfloat16":
                 return b.bitcast(b.shl(b.zext(x, vector(I32)), vector(I32)(16)), vector(F32))
+            case "float8_e4m3fn":  # its exponent and mantissa, in an fp16 number, are 256 times too small
+                shorts = vector(I16)
+                halves = b.and_(b.shl(b.sext(x, shorts), shorts(7)), shorts(0xBFFF))
+                return b.fmul(FORM.widen_halves(b, halves), vector(F32)(256.0))
             case "int8" | "uint8":
                 return (b.sext if self.dtype == "int8" else b.zext)(x, vector(I32))
         return x

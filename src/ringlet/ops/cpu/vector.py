@@ -15,7 +15,7 @@ primitive = intrinsic(prefer_literal=True)
 FLOATS, WORDS = Tile(types.float32), Tile(types.int32)
 
 
-def _emits(result: Any, kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
+def emits(result: Any, kinds: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
     """`emit` takes the builder, then the arguments, with tiles as lists of rows; and returns likewise."""
 
     def lower(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
@@ -44,20 +44,21 @@ def _masked(action: str, p: Pointer) -> str:
 @primitive
 def view(_: Any, p: Pointer, DTYPE: Any) -> Any:
     other = Pointer(DTYPE.literal_value)
-    return _emits(other, (p, DTYPE), lambda b, at, _: b.bitcast(at, other.stored.as_pointer()))
+    return emits(other, (p, DTYPE), lambda b, at, _: b.bitcast(at, other.stored.as_pointer()))
+
+
+def fetch_ahead(b: Any, at: Any) -> None:
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(at, I8.as_pointer()), I32(0), I32(3), I32(1))
 
 
 @primitive
 def prefetch(_: Any, p: Pointer) -> Any:
-    def emit(b: Any, at: Any) -> None:
-        call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(at, I8.as_pointer()), I32(0), I32(3), I32(1))
-
-    return _emits(types.none, (p,), emit)
+    return emits(types.none, (p,), fetch_ahead)
 
 
 @primitive
 def load(_: Any, p: Pointer) -> Any:
-    return _emits(Tile(p.element), (p,), lambda b, at: [p.widen(b, b.load(_row(b, at), align=1))])
+    return emits(Tile(p.element), (p,), lambda b, at: [p.widen(b, b.load(_row(b, at), align=1))])
 
 
 @primitive
@@ -77,7 +78,7 @@ def load_some(_: Any, p: Pointer, count: Any) -> Any:
         either.add_incoming(some, some_block)
         return [p.widen(b, either)]
 
-    return _emits(Tile(p.element), (p, types.int64), emit)
+    return emits(Tile(p.element), (p, types.int64), emit)
 
 
 @primitive
@@ -85,7 +86,7 @@ def load_rows(_: Any, p: Pointer, stride: Any, DEPTH: Any) -> Any:
     def emit(b: Any, at: Any, stride: Any, _: Any) -> Any:
         return [p.widen(b, b.load(_row(b, at, stride, i), align=1)) for i in range(DEPTH.literal_value)]
 
-    return _emits(Tile(p.element, DEPTH.literal_value), (p, types.int64, DEPTH), emit)
+    return emits(Tile(p.element, DEPTH.literal_value), (p, types.int64, DEPTH), emit)
 
 
 def _spread(b: Any, at: Any, stride: Any, depth: int) -> list[Any]:
@@ -99,7 +100,7 @@ def spread(_: Any, p: Pointer, stride: Any, DEPTH: Any) -> Any:
     def emit(b: Any, at: Any, stride: Any, _: Any) -> Any:
         return [p.widen(b, row) for row in _spread(b, at, stride, DEPTH.literal_value)]
 
-    return _emits(Tile(p.element, DEPTH.literal_value), (p, types.int64, DEPTH), emit)
+    return emits(Tile(p.element, DEPTH.literal_value), (p, types.int64, DEPTH), emit)
 
 
 @primitive
@@ -110,7 +111,7 @@ def store(_: Any, p: Pointer, x: Tile) -> Any:
         for i, row in enumerate(rows):
             b.store(p.narrow(b, row), _row(b, at, I32(LANES), i), align=1)
 
-    return _emits(types.none, (p, x), emit)
+    return emits(types.none, (p, x), emit)
 
 
 @primitive
@@ -125,26 +126,26 @@ def store_some(_: Any, p: Pointer, x: Tile, count: Any) -> Any:
                     b, _masked("store", p), ir.VoidType(), stored, _row(b, at), I32(1), _first_lanes(b, count)
                 )
 
-    return _emits(types.none, (p, x, types.int64), emit)
+    return emits(types.none, (p, x, types.int64), emit)
 
 
 @primitive
 def zeros(_: Any, DEPTH: Any) -> Any:
     depth = DEPTH.literal_value
-    return _emits(Tile(types.float32, depth), (DEPTH,), lambda b, _: [vector(F32)(0.0)] * depth)
+    return emits(Tile(types.float32, depth), (DEPTH,), lambda b, _: [vector(F32)(0.0)] * depth)
 
 
 @primitive
 def lanes(_: Any) -> Any:
     """Each lane's own number."""
-    return _emits(WORDS, (), lambda b: [vector(I32)(list(range(LANES)))])
+    return emits(WORDS, (), lambda b: [vector(I32)(list(range(LANES)))])
 
 
 @primitive
 def reinterpret(_: Any, x: Tile) -> Any:
     """The bits of floats as words, or of words as floats."""
     other = Tile(types.int32 if x.element == types.float32 else types.float32, x.depth)
-    return _emits(other, (x,), lambda b, rows: [b.bitcast(row, other.llvm.element) for row in rows])
+    return emits(other, (x,), lambda b, rows: [b.bitcast(row, other.llvm.element) for row in rows])
 
 
 @primitive
@@ -169,9 +170,7 @@ def _swap(b: Any, row: Any, distance: int) -> Any:
 @primitive
 def swap(_: Any, x: Tile, DISTANCE: Any) -> Any:
     """Lane `i` gets lane `i ^ DISTANCE`."""
-    return _emits(
-        x, (x, DISTANCE), lambda b, rows, _: [_swap(b, row, DISTANCE.literal_value) for row in rows]
-    )
+    return emits(x, (x, DISTANCE), lambda b, rows, _: [_swap(b, row, DISTANCE.literal_value) for row in rows])
 
 
 def _across_lanes(x: Tile, join: Callable[[Any, Any, Any], Any]) -> Any:
@@ -179,7 +178,7 @@ def _across_lanes(x: Tile, join: Callable[[Any, Any, Any], Any]) -> Any:
         row = reduce(lambda row, distance: join(b, row, _swap(b, row, distance)), (8, 4, 2, 1), rows[0])
         return b.extract_element(row, I32(0))
 
-    return _emits(types.float32, (x,), emit)
+    return emits(types.float32, (x,), emit)
 
 
 @primitive
@@ -199,7 +198,7 @@ def add_rows(_: Any, x: Tile) -> Any:
             rows = [b.fadd(*pair, flags=["contract"]) for pair in zip(rows[::2], rows[1::2], strict=True)]
         return rows
 
-    return _emits(FLOATS, (x,), emit)
+    return emits(FLOATS, (x,), emit)
 
 
 @primitive
@@ -214,34 +213,19 @@ def totals(_: Any, x: Tile) -> Any:
             ]
         return rows
 
-    return _emits(FLOATS, (x,), emit)
+    return emits(FLOATS, (x,), emit)
 
 
 @primitive
-def dot(
-    _: Any, codes: Pointer, x: Pointer, stride: Any, DEPTH: Any, BITS: Any, FIRST: Any, QUADS: Any
-) -> Any:
-    """Integer sums of 16 rows of packed codes, a lane each, against `DEPTH` tokens that lie `stride` apart.
+def dot(_: Any, quads: Tile, x: Pointer, stride: Any, DEPTH: Any, BITS: Any) -> Any:
+    """Integer sums of 16 rows of unsigned codes, a lane each, against `DEPTH` tokens that lie `stride` apart.
 
-    A *quad* is four consecutive weights in the four bytes of a word, and quad `i` meets the word `x[i]`. It
-    takes `QUADS` of a group's eight, from the `FIRST`. `bit_fields` says where their bits lie.
+    A *quad* is four consecutive codes, of at most `BITS` bits, in the bytes of a word. Quad `i` meets `x[i]`.
     """
-    bits, depth, first = BITS.literal_value, DEPTH.literal_value, FIRST.literal_value
+    depth = DEPTH.literal_value
 
-    def emit(b: Any, codes: Any, x: Any, stride: Any, *_: Any) -> Any:
-        quads = range(first, first + QUADS.literal_value)
-        unpacked = [_unpack(b, codes, bits, quad) for quad in quads]
-        tokens = zip(*(_spread(b, b.gep(x, [I32(quad)]), stride, depth) for quad in quads), strict=True)
-        return [FORM.dot(b, list(zip(unpacked, words, strict=True)), bits) for words in tokens]
+    def emit(b: Any, quads: Any, x: Any, stride: Any, *_: Any) -> Any:
+        tokens = zip(*(_spread(b, b.gep(x, [I32(i)]), stride, depth) for i in range(len(quads))), strict=True)
+        return [FORM.dot(b, list(zip(quads, words, strict=True)), BITS.literal_value) for words in tokens]
 
-    return _emits(Tile(types.int32, depth), (codes, x, types.int64, DEPTH, BITS, FIRST, QUADS), emit)
-
-
-def _unpack(b: Any, codes: Any, bits: int, quad: int) -> Any:
-    words, unpacked, below = vector(I32), vector(I32)(0), 0
-    for width in (width for width in (8, 4, 2, 1) if bits & width):
-        word, shift = divmod(quad * width, 8)
-        field = b.lshr(b.load(_row(b, codes, I32(LANES), below + word), align=1), words(shift))
-        field = b.and_(field, words((2**width - 1) * 0x01010101))
-        unpacked, below = b.or_(unpacked, b.shl(field, words(below))), below + width
-    return unpacked
+    return emits(Tile(types.int32, depth), (quads, x, types.int64, DEPTH, BITS), emit)

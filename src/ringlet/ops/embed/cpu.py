@@ -3,23 +3,22 @@
 from torch import Tensor
 
 from ringlet.ops.cpu.forms import LANES
-from ringlet.ops.cpu.kernel import CpuLaunch, jit
+from ringlet.ops.cpu.kernel import CpuLaunch, inline, jit
 from ringlet.ops.cpu.values import Pointer
 from ringlet.ops.cpu.vector import store, view
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Launch
 from ringlet.ops.packed_matmul.cpu import Weights, bind_weights, scale_of
+from ringlet.ops.packed_matmul.cpu_decode import quads_of
+from ringlet.ops.sink.cpu import GROUP
+
+CODES, SCALES, BIASES, SCRATCH = 0, 8 * LANES, 9 * LANES, 10 * LANES  # in words
 
 
-@jit
-def _code(words: Pointer, bits: int, column: int) -> int:
-    code, below = 0, 0
-    for width in 8, 4, 2, 1:
-        if bits & width:
-            word, shift = divmod(column // 4 * width, 8)
-            code |= (words[(below + word) * LANES] >> column % 4 * 8 + shift & (1 << width) - 1) << below
-            below += width
-    return code
+@inline
+def _locate(row: int, tokens: Pointer, latest: Pointer) -> tuple[int, int]:
+    """A token's tile and lane."""
+    return divmod(tokens[row] if tokens[row] >= 0 else latest[-1 - tokens[row]], LANES)
 
 
 @jit
@@ -28,21 +27,29 @@ def look_up(
 ) -> None:
     if row >= live[0]:
         return
-    tile, lane = divmod(tokens[row] if tokens[row] >= 0 else latest[-1 - tokens[row]], LANES)
-    for column in range(w.width):
-        weight = tile * w.width + column
-        if w.BITS == 0:
-            out[row * w.width + column] = w.codes[weight * LANES + lane]
-            continue
-        if column % 16 == 0:
-            scale, bias = scale_of(w, weight)
-            store(scratch, scale)
-            store(scratch + LANES, bias)
-        code = _code(view(w.codes, "int32") + weight // 32 * w.BITS * LANES + lane, w.BITS, column % 32)
-        out[row * w.width + column] = code * scratch[lane] + scratch[LANES + lane]
+    tile, lane = _locate(row, tokens, latest)
+    for first in range(0, w.width, GROUP // 2):
+        weight = tile * w.width + first
+        scale, bias = scale_of(w, weight)
+        store(view(scratch + CODES, "int32"), quads_of(w, weight // GROUP, 0, 8))
+        store(scratch + SCALES, scale)
+        store(scratch + BIASES, bias)
+        for column in range(first, first + GROUP // 2):
+            code = view(scratch + CODES + column % GROUP // 4 * LANES + lane, "uint8")[column % 4]
+            out[row * w.width + column] = code * scratch[SCALES + lane] + scratch[BIASES + lane]
+
+
+@jit
+def look_up_floats(
+    row: int, scratch: Pointer, w: Weights, tokens: Pointer, latest: Pointer, out: Pointer, live: Pointer
+) -> None:
+    if row < live[0]:
+        tile, lane = _locate(row, tokens, latest)
+        for column in range(w.width):
+            out[row * w.width + column] = w.codes[(tile * w.width + column) * LANES + lane]
 
 
 def bind(context: Context, table: Matrix, out: Tensor) -> list[Launch]:
-    batch = context.batch
+    batch, kernel = context.batch, look_up if table.type.dtype is None else look_up_floats
     arguments = bind_weights(context, table), batch.tokens, batch.latest, out, batch.live
-    return [CpuLaunch(look_up, len(out), context.device, *arguments, scratch=2 * LANES)]
+    return [CpuLaunch(kernel, len(out), context.device, *arguments, scratch=SCRATCH)]

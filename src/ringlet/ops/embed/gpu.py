@@ -9,7 +9,15 @@ from ringlet.ops.intrinsics import await_previous, release_next
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Launch
-from ringlet.ops.packed_matmul.decode import Weights, bind_weights, codes_of, load_parts, load_sides, scale_of
+from ringlet.ops.packed_matmul.decode import (
+    Weights,
+    bind_weights,
+    codes_of,
+    load_floats,
+    load_parts,
+    load_sides,
+    scale_of,
+)
 
 UNITS = 16  # that a program unpacks
 
@@ -22,12 +30,12 @@ def embed(w: Weights, Tokens: tl.tensor, Latest: tl.tensor, Out: tl.tensor, UNIT
     Out += tl.program_id(0).to(tl.int64) * w.WIDTH
     if w.BITS == 0:
         columns = tl.program_id(1) * UNITS * 64 + tl.arange(0, UNITS * 64)
-        values = tl.load(w.codes + token.to(tl.int64) * w.WIDTH + columns, columns < w.WIDTH)
+        values = load_floats(w, token.to(tl.int64) * w.WIDTH + columns, columns < w.WIDTH)
         tl.store(Out + columns, values.to(tl.float32), columns < w.WIDTH)
     else:
         units = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[:, None]
         unit = tl.minimum(units, w.UNITS - 1)
-        parts, sides = load_parts(w, token, unit), load_sides(w, token, unit, False)
+        parts, sides = load_parts(w, token, unit, False), load_sides(w, token, unit, False)
         byte, lane = tl.arange(0, 4)[None, :, None], tl.arange(0, 4)[None, None, :]
         for run in tl.static_range(4):
             scale, bias = scale_of(w, sides, run)

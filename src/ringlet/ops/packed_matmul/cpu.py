@@ -3,6 +3,7 @@ registers; with one token that is bound by memory, and with eight by the int8 do
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ringlet.device import Device
@@ -13,42 +14,44 @@ from ringlet.ops.cpu.values import Pointer, Tile
 from ringlet.ops.cpu.vector import dot, load, prefetch, spread, store, store_some, view, zeros
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Launch
+from ringlet.ops.packed_matmul.cpu_decode import AHEAD, min_at, quads_of, scale_at
 from ringlet.ops.packed_matmul.cpu_layout import make_resident
+from ringlet.ops.packed_matmul.cpu_orders import NIBBLES
+from ringlet.ops.packed_matmul.grid_words import grid_table
 from ringlet.ops.sink.cpu import GROUP, HALF_SUMS, RECORD, SCALE, SUM, token_tile
 
 TASK_BYTES = 256 << 10  # of weights, which stay in the L2 cache while all tokens pass
-AHEAD = 4096  # bytes of codes. The hardware's own prefetch stops at the end of each page
+NO_GRID = torch.empty(0, dtype=torch.int32, device="cpu")
 
 
 class Weights(NamedTuple):
     codes: Any
     blocks: Any
     groups: Any
+    grid: Any
     rows: int
     width: int
-    BITS: Constant
+    TYPE: Constant  # its id
+    BITS: Constant  # in a decoded code; 0 for a float type
     ZERO: Constant
-    BLOCK: Constant
+    STEP: Constant
     GROUP: Constant
     HAS_MIN: Constant
 
 
 def bind_weights(context: Context, matrix: Matrix) -> Weights:
     kind = matrix.type
-    facts = map(Constant, (kind.bits, kind.zero, kind.block, kind.group, kind.has_min))
-    return Weights(*make_resident(context.store, matrix), matrix.rows, matrix.width, *facts)
+    grid = grid_table(kind, NIBBLES, NO_GRID.device) if kind.grid else NO_GRID
+    bits = (max(kind.levels) + kind.offset).bit_length() if kind.levels else kind.bits
+    facts = map(Constant, (kind.id, bits, kind.offset, kind.step, kind.group, kind.has_min))
+    return Weights(*make_resident(context.store, matrix), grid, matrix.rows, matrix.width, *facts)
 
 
 @inline
 def scale_of(w: Weights, weight: int) -> tuple[Tile, Tile]:
     """`value = code * scale + bias`, at this place among the weights of all tiles' first rows."""
-    block = w.blocks + weight // w.BLOCK * (1 + w.HAS_MIN) * LANES
-    group = w.groups + weight // w.GROUP * (1 + w.HAS_MIN) * LANES
-    scale = load(block) * load(group) if w.GROUP < w.BLOCK else load(block)
-    if not w.HAS_MIN:
-        return scale, scale * -w.ZERO
-    least = load(block + LANES) * load(group + LANES) if w.GROUP < w.BLOCK else load(block + LANES)
-    return scale, 0.0 - least
+    scale = scale_at(w, weight)
+    return scale * w.STEP, 0.0 - min_at(w, weight) if w.HAS_MIN else scale * -w.ZERO
 
 
 @inline
@@ -58,6 +61,34 @@ def _add_group(
     scale, bias = scale_of(w, weight)
     sums += bias * spread(records + field, RECORD, TOKENS)
     return sums + scale * (dots * spread(records + SCALE, RECORD, TOKENS))
+
+
+@inline
+def packed_sums(w: Weights, tile: int, records: Pointer, TOKENS: Constant) -> Tile:
+    """A tile of rows times a tile of tokens, whose records begin here."""
+    sums, groups = zeros(TOKENS), w.width // GROUP
+    for group in range(tile * groups, (tile + 1) * groups):
+        x, weight = view(records, "int32"), group * GROUP
+        if w.GROUP >= GROUP:
+            dots = dot(quads_of(w, group, 0, 8), x, RECORD, TOKENS, w.BITS)
+            sums = _add_group(sums, w, weight, dots, records, SUM, TOKENS)
+        else:
+            dots = dot(quads_of(w, group, 0, 4), x, RECORD, TOKENS, w.BITS)
+            sums = _add_group(sums, w, weight, dots, records, HALF_SUMS, TOKENS)
+            dots = dot(quads_of(w, group, 4, 4), x + 4, RECORD, TOKENS, w.BITS)
+            sums = _add_group(sums, w, weight + GROUP // 2, dots, records, HALF_SUMS + 1, TOKENS)
+        records = records + TOKENS * RECORD
+    return sums
+
+
+@inline
+def float_sums(w: Weights, tile: int, x: Pointer, stride: int, TOKENS: Constant) -> Tile:
+    sums = zeros(TOKENS)
+    for column in range(w.width):
+        weights = w.codes + (tile * w.width + column) * LANES
+        prefetch(view(weights, "int8") + AHEAD)
+        sums += load(weights) * spread(x + column, stride, TOKENS)
+    return sums
 
 
 @inline
@@ -78,25 +109,9 @@ def _write(sums: Tile, scratch: Pointer, y: Pointer, w: Weights, tile: int, firs
 def packed_tiles(
     task: int, scratch: Pointer, w: Weights, x: Rows, y: Pointer, live: Pointer, tasks: int, TOKENS: Constant
 ) -> None:
-    groups = w.width // GROUP
     for first in range(0, live[0], TOKENS):
         for tile in _share(task, tasks, w):
-            sums, records = zeros(TOKENS), x.start + first * groups * RECORD
-            for group in range(tile * groups, (tile + 1) * groups):
-                codes, quads = w.codes + group * w.BITS * LANES, view(records, "int32")
-                for word in range(w.BITS):
-                    prefetch(codes + word * LANES + AHEAD // 4)
-                if w.GROUP >= GROUP:
-                    dots = dot(codes, quads, RECORD, TOKENS, w.BITS, 0, 8)
-                    sums = _add_group(sums, w, group * GROUP, dots, records, SUM, TOKENS)
-                else:
-                    dots = dot(codes, quads, RECORD, TOKENS, w.BITS, 0, 4)
-                    sums = _add_group(sums, w, group * GROUP, dots, records, HALF_SUMS, TOKENS)
-                    dots = dot(codes, quads, RECORD, TOKENS, w.BITS, 4, 4)
-                    sums = _add_group(
-                        sums, w, group * GROUP + GROUP // 2, dots, records, HALF_SUMS + 1, TOKENS
-                    )
-                records = records + TOKENS * RECORD
+            sums = packed_sums(w, tile, x.start + first * (w.width // GROUP) * RECORD, TOKENS)
             _write(sums, scratch, y, w, tile, first, min(first + TOKENS, live[0]))
 
 
@@ -108,11 +123,7 @@ def float_tiles(
     for next_first in range(0, live[0], TOKENS):
         first = max(min(next_first, live[0] - TOKENS), 0)
         for tile in _share(task, tasks, w):
-            sums = zeros(TOKENS)
-            for column in range(w.width):
-                weights = w.codes + (tile * w.width + column) * LANES
-                prefetch(view(weights, "int8") + AHEAD)
-                sums += load(weights) * spread(x.start + first * x.stride + column, x.stride, TOKENS)
+            sums = float_sums(w, tile, x.start + first * x.stride, x.stride, TOKENS)
             _write(sums, scratch, y, w, tile, first, min(first + TOKENS, live[0]))
 
 

@@ -6,81 +6,132 @@ import torch
 import triton
 import triton.language as tl
 
-from ringlet.ops.intrinsics import load_weight
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context
-from ringlet.ops.packed_matmul import layout
+from ringlet.ops.packed_matmul.decoders import (
+    grid_run,
+    levels_run,
+    linear_run,
+    load_whole_parts,
+    load_word,
+    load_words,
+    place_of,
+    trits_run,
+)
+from ringlet.ops.packed_matmul.grid_words import count_words, grid_table
+from ringlet.ops.packed_matmul.layout import make_resident
+from ringlet.ops.packed_matmul.orders import NIBBLES, UNIT, count_units
+from ringlet.quant import Coding, ScaleFormat, WeightType
+
+LEVELS, TRITS, GRID = (tl.constexpr(coding.value) for coding in (Coding.LEVELS, Coding.TRITS, Coding.GRID))
+E8M0, E4M3 = (tl.constexpr(kind.value) for kind in (ScaleFormat.E8M0, ScaleFormat.E4M3))
+WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}  # by the bytes that a unit reads
 
 
 class Weights(NamedTuple):
     """A resident matrix as a kernel's argument."""
 
     codes: Any
-    blocks: Any  # fp16 bits: an int32 holds a scale and a min, or the scales of a unit's two blocks
-    groups: Any
+    blocks: Any  # as words, each of which holds all or half of a unit's scales and mins
+    groups: Any  # likewise
+    grid: Any
     rows: Any
     WIDTH: tl.constexpr
     UNITS: tl.constexpr
-    BITS: tl.constexpr  # 0 for a float type
+    ROW_WORDS: tl.constexpr
+    CODING: tl.constexpr
+    BITS: tl.constexpr  # 0 for a float type, and 8 where codes decode to bytes
     ZERO: tl.constexpr
+    LEVELS: tl.constexpr  # plus ZERO, a byte each
     BLOCK: tl.constexpr
+    SCALE_FORMAT: tl.constexpr
+    GROUP: tl.constexpr
+    GROUP_BITS: tl.constexpr
     HAS_MIN: tl.constexpr
+    SPAN: tl.constexpr  # from here on, of a grid
+    HALF_WORDS: tl.constexpr  # in half a unit
+    HIGH_BITS: tl.constexpr  # in an index, above its byte
+    SIGN_BIT: tl.constexpr  # in a code; 0 for no signs
+    FACTOR: tl.constexpr
+
+
+def _facts(kind: WeightType) -> tuple[float, ...]:
+    bits = kind.bits if kind.coding == Coding.LINEAR else 8
+    levels = int.from_bytes([level + kind.offset for level in kind.levels], "little")
+    scales = kind.scale_span, kind.scale_format.value, kind.group, kind.group_bits, kind.has_min
+    grid = 0, 0, 0, 0, 0.0
+    if kind.grid:
+        sign_bit = (len(kind.levels).bit_length() - 2) * kind.grid.has_signs
+        grid = kind.grid.span, sum(count_words(kind)[:2]), kind.bits - 8, sign_bit, kind.grid_factor
+    return kind.coding.value, bits, kind.offset, levels, *scales, *grid
 
 
 def bind_weights(context: Context, matrix: Matrix) -> Weights:
-    codes, blocks, groups = layout.make_resident(context.store, matrix)
-    kind, units = matrix.type, layout.count_units(matrix.width)
-    facts = (0, 0, 0, False)
+    (codes, blocks, groups), kind = make_resident(context.store, matrix), matrix.type
+    if kind.dtype == torch.float8_e4m3fn:  # a type that Triton knows only on recent cards
+        codes = codes.view(torch.uint8)
     if blocks is not None:
-        facts = kind.bits, kind.zero, kind.block, kind.has_min
-        blocks = blocks.view(torch.int32 if kind.has_min or kind.block < layout.UNIT else torch.int16)
-    groups = groups if groups is None else groups.view(torch.int32)
-    return Weights(codes, blocks, groups, matrix.rows, *map(tl.constexpr, (matrix.width, units, *facts)))
+        blocks = blocks.view(WORDS[blocks[0, : max(UNIT // kind.scale_span, 1)].nbytes])
+    if groups is not None:
+        groups = groups.view(WORDS[groups.shape[-1]])
+    grid = grid_table(kind, NIBBLES, context.store.place) if kind.grid else None
+    constants = matrix.width, count_units(matrix.width), codes.shape[1], *_facts(kind)
+    return Weights(codes, blocks, groups, grid, matrix.rows, *map(tl.constexpr, constants))
 
 
 @triton.jit
-def load_parts(w: Weights, row: tl.tensor, unit: tl.tensor) -> tl.tuple:
-    """`row` and `unit` broadcast to two axes. Each part adds a third, its four lanes."""
-    PARTS: tl.constexpr = w.BITS // 2
-    first = (row.to(tl.int64) * (PARTS * w.UNITS) + unit)[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
-    parts: tl.tuple = ()
-    for part in tl.static_range(PARTS):
-        parts += (tl.load(w.codes + first + part * w.UNITS * 4),)
-    return parts
+def _widen_e4m3(byte: tl.tensor) -> tl.tensor:
+    """Its exponent and mantissa, placed in an fp16 number, are 256 times too small."""
+    byte = byte.to(tl.int32)
+    return _half((byte & 0x80) << 8 | (byte & 0x7F) << 7, 0) * 256.0
 
 
 @triton.jit
-def _load_side(pointer: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tensor:
-    if BY_ASSEMBLY:
-        return load_weight(pointer)
+def load_floats(w: Weights, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The weights of a float type, or zero."""
+    weights = tl.load(w.codes + offsets, mask, 0)
+    if weights.dtype == tl.uint8:
+        return _widen_e4m3(weights)
     else:
-        return tl.load(pointer).to(tl.int32)
+        return weights
+
+
+@triton.jit
+def load_parts(w: Weights, row: tl.tensor, unit: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tuple:
+    """The words from which `codes_of` takes a unit's codes. `row` and `unit` broadcast to two axes."""
+    if w.CODING == GRID:
+        return load_words(w, row, unit, 2 * w.HALF_WORDS, 64 // w.SPAN * w.HIGH_BITS, BY_ASSEMBLY)
+    elif w.CODING == TRITS:
+        return load_words(w, row, unit, 3, 8, BY_ASSEMBLY)
+    else:
+        return load_whole_parts(w, row, unit, 4 if w.CODING == LEVELS else w.BITS)
 
 
 @triton.jit
 def load_sides(w: Weights, row: tl.tensor, unit: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tuple:
     """The words from which `scale_of` takes a unit's scales."""
     SHARING: tl.constexpr = (w.BLOCK + 63) // 64  # units in a block
-    sides: tl.tuple = (_load_side(w.blocks + row * (w.UNITS // SHARING) + unit // SHARING, BY_ASSEMBLY),)
+    if w.HAS_MIN and w.BLOCK == 32:
+        first = w.blocks + 2 * (row * w.UNITS + unit)
+        sides: tl.tuple = (load_word(first, BY_ASSEMBLY), load_word(first + 1, BY_ASSEMBLY))
+    else:
+        sides = (load_word(w.blocks + row * (w.UNITS // SHARING) + unit // SHARING, BY_ASSEMBLY),)
     if w.groups is not None:
-        sides += (_load_side(w.groups + row * w.UNITS + unit, BY_ASSEMBLY),)
+        sides += (load_word(w.groups + row * w.UNITS + unit, BY_ASSEMBLY),)
     return sides
-
-
-@triton.constexpr_function
-def place_of(bits: int, run: int) -> int:
-    """The lowest bit of a run's codes in the bytes that `codes_in_place` gives."""
-    return 0 if bits == 6 else run * bits % 8
 
 
 @triton.jit
 def codes_in_place(w: Weights, parts: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
-    """A run's codes in unsigned bytes, four to a lane's word."""
-    if w.BITS == 6:
-        return parts[RUN // 2] >> RUN % 2 * 4 & 0x0F0F0F0F | (parts[2] >> RUN * 2 & 0x03030303) << 4
+    """A run's codes in unsigned bytes, four to a lane's word, from the bit that `place_of` names."""
+    if w.CODING == GRID:
+        return grid_run(w, parts, RUN)
+    elif w.CODING == TRITS:
+        return trits_run(parts, RUN)
+    elif w.CODING == LEVELS:
+        return levels_run(w, parts, RUN)
     else:
-        MASK: tl.constexpr = (2**w.BITS - 1) * 2 ** place_of(w.BITS, RUN) * 0x01010101
-        return parts[RUN * w.BITS // 8] & MASK - MASK // 2**31 * 2**32  # as a signed word
+        return linear_run(w, parts, RUN)
 
 
 @triton.jit
@@ -96,25 +147,37 @@ def _half(word: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _byte(word: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
-    return ((word << 24 - 8 * INDEX) >> 24).to(tl.float32)
+def _block_scale(w: Weights, word: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    if w.SCALE_FORMAT == E8M0:
+        return (tl.maximum((word >> 8 * INDEX & 0xFF) - 1, 0) << 23).to(tl.float32, bitcast=True)
+    elif w.SCALE_FORMAT == E4M3:
+        byte = word >> 8 * INDEX & 0x7F
+        return tl.where(byte == 0x7F, 0.0, _widen_e4m3(byte) * 0.5)
+    else:
+        return _half(word, INDEX)
 
 
-@triton.constexpr_function
-def runs_per_scale(has_groups: bool, has_min: bool) -> int:
-    """Activations have a scale for every two runs, so no more than two can be summed as integers."""
-    return 1 if has_groups and not has_min else 2
+@triton.jit
+def _group_scale(w: Weights, word: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    if w.GROUP_BITS == 8:
+        return ((word << 24 - 8 * INDEX) >> 24).to(tl.float32)
+    elif w.CODING == GRID:
+        return (word >> 4 * INDEX & 15).to(tl.float32) * (2 * w.FACTOR) + w.FACTOR
+    else:
+        return (word >> 4 * INDEX & 15).to(tl.float32)
 
 
 @triton.jit
 def scale_of(w: Weights, sides: tl.tuple, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A run's scale and bias."""
+    GROUP: tl.constexpr = RUN * 16 // w.GROUP
     bias = tl.zeros(sides[0].shape, tl.float32)
-    if w.groups is None:
-        scale = _half(sides[0], RUN * 16 // w.BLOCK)
+    if w.groups is not None:
+        scale = _half(sides[0], 0) * _group_scale(w, sides[1], GROUP)
+        if w.HAS_MIN:
+            bias = -_half(sides[0], 1) * _group_scale(w, sides[1], 64 // w.GROUP + GROUP)
     elif w.HAS_MIN:
-        scale = _half(sides[0], 0) * _byte(sides[1], RUN // 2)
-        bias = -_half(sides[0], 1) * _byte(sides[1], 2 + RUN // 2)
+        scale, bias = _half(sides[GROUP], 0), -_half(sides[GROUP], 1)
     else:
-        scale = _half(sides[0], 0) * _byte(sides[1], RUN)
+        scale = _block_scale(w, sides[0], GROUP)
     return scale, bias

@@ -33,7 +33,7 @@ def dp4a_gemm(
         for first_unit in range(0, w.UNITS, UNITS):
             units = first_unit + tl.arange(0, UNITS)[:, None]
             unit = tl.minimum(units, w.UNITS - 1)
-            parts, sides = load_parts(w, row, unit), load_sides(w, row, unit, True)
+            parts, sides = load_parts(w, row, unit, True), load_sides(w, row, unit, True)
             updated: tl.tuple = ()
             for i in tl.static_range(TOKENS):
                 before = tl.minimum(first_token + i, live - 1) * w.UNITS  # units of the earlier tokens

@@ -12,7 +12,7 @@ from ringlet.device import Device
 from ringlet.ops.intrinsics import await_previous, release_next, settle, widen_bytes
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.op import Context, Launch
-from ringlet.ops.packed_matmul.decode import Weights, codes_of, load_parts, load_sides, scale_of
+from ringlet.ops.packed_matmul.decode import Weights, codes_of, load_floats, load_parts, load_sides, scale_of
 
 
 @triton.jit
@@ -27,12 +27,12 @@ def load_tile(w: Weights, row: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr) 
     """fp16 `[rows, DEPTH]`. Columns past the end are finite."""
     if w.BITS == 0:
         columns = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        return tl.load(w.codes + row.to(tl.int64) * w.WIDTH + columns, columns < w.WIDTH, 0.0).to(tl.float16)
+        return load_floats(w, row.to(tl.int64) * w.WIDTH + columns, columns < w.WIDTH).to(tl.float16)
     else:
         unit = step * (DEPTH // 64) + tl.arange(0, DEPTH // 64)[None, :]
         if w.UNITS * 64 % DEPTH:
             unit = tl.minimum(unit, w.UNITS - 1)
-        parts, sides = load_parts(w, row, unit), load_sides(w, row, unit, False)
+        parts, sides = load_parts(w, row, unit, False), load_sides(w, row, unit, False)
         tile = tl.join(
             tl.join(_widen_run(w, parts, sides, 0), _widen_run(w, parts, sides, 1)),
             tl.join(_widen_run(w, parts, sides, 2), _widen_run(w, parts, sides, 3)),

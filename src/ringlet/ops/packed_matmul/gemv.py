@@ -13,12 +13,14 @@ from ringlet.ops.op import Launch
 from ringlet.ops.packed_matmul.decode import (
     Weights,
     codes_in_place,
+    load_floats,
     load_parts,
     load_sides,
-    place_of,
-    runs_per_scale,
     scale_of,
 )
+from ringlet.ops.packed_matmul.decoders import place_of
+
+PACKED_ROWS = 4  # for each program
 
 
 @triton.jit
@@ -41,7 +43,7 @@ def dot_units(
     w: Weights, parts: tl.tuple, sides: tl.tuple, X: tl.tensor, Scales: tl.tensor, unit: tl.tensor
 ) -> tl.tensor:
     """At 2 bits arithmetic is the limit, so codes are masked where they stand, and their sums shifted."""
-    RUNS: tl.constexpr = runs_per_scale(w.groups is not None, w.HAS_MIN)
+    RUNS: tl.constexpr = 1 if w.GROUP == 16 else 2  # summed as integers: x has a scale for every two
     x_scales = load_pair(Scales + 2 * unit)
     total = tl.zeros(sides[0].shape, tl.float32)
     for first in tl.static_range(0, 4, RUNS):
@@ -73,7 +75,7 @@ def packed_gemv(
     for first in tl.static_range(0, w.UNITS, UNITS):
         units = first + tl.arange(0, UNITS)[:, None]
         unit = tl.minimum(units, w.UNITS - 1)
-        parts, sides = load_parts(w, row, unit), load_sides(w, row, unit, True)
+        parts, sides = load_parts(w, row, unit, True), load_sides(w, row, unit, True)
         if first == 0:  # the first weights are already on their way
             await_previous()
         total += tl.where(units < w.UNITS, dot_units(w, parts, sides, X, Scales, unit), 0.0)
@@ -88,7 +90,7 @@ def float_gemv(w: Weights, X: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, COLUM
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in tl.static_range(0, w.WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)[None, :]
-        weights = tl.load(w.codes + starts + columns, columns < w.WIDTH, 0.0)
+        weights = load_floats(w, starts + columns, columns < w.WIDTH)
         if start == 0:
             await_previous()
         total += weights.to(tl.float32) * tl.load(X + columns, columns < w.WIDTH, 0.0)
@@ -104,7 +106,7 @@ class Tile(NamedTuple):
 def packed_tile(w: Weights, device: Device) -> Tile:
     """A thread to a unit. A second warp shares the long rows of a short matrix, to fill the device."""
     warps = 2 if w.rows <= 64 * device.processors and w.UNITS.value > 128 else 1
-    return Tile(4, warps * device.target.lanes, warps)
+    return Tile(PACKED_ROWS, warps * device.target.lanes, warps)
 
 
 def bind_packed(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:

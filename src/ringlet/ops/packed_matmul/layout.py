@@ -1,12 +1,4 @@
-"""The one order in which a GPU holds a weight matrix, for every token count. Each step has an inverse.
-
-A row is cut into *units* of 64 weights, and a unit into four *runs* of 16. A *part* is 16 bytes of a
-unit, and holds one bit field for each of its runs: 8-bit codes take four parts, 4-bit codes two,
-2-bit codes one, and 6-bit codes two for their low bits and one for the rest.
-
-Within a run, word `lane` of a part holds weights `2 * lane + (0, 1, 8, 9)`: those that this lane feeds
-to a matrix core. The int8 activations are stored in the same order, so the word also feeds `dp4a`.
-"""
+"""The one order in which a GPU holds a weight matrix, for every token count. Each step has an inverse."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,21 +9,18 @@ from torch.nn.functional import pad
 
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Store
+from ringlet.ops.packed_matmul.grid_words import grid_table
+from ringlet.ops.packed_matmul.orders import NIBBLES, ORDERS, UNIT, count_units
 from ringlet.quant import Packed, Planes, WeightType
+from ringlet.quant.bits import pack, unpack
 
-UNIT, RUN = 64, 16
-FIELDS = {2: (2,), 4: (4,), 6: (4, 2), 8: (8,)}  # a code's bit fields, lowest first
 SLICE_WEIGHTS = 1 << 25  # repacked at a time
 
 
 class Resident(NamedTuple):
-    codes: Tensor  # int32 [rows, parts, units, 4 lanes]; for a float type, the matrix itself
-    blocks: Tensor | None  # fp16 [rows, blocks] scales; [rows, blocks, 2] with mins
-    groups: Tensor | None  # int8 [rows, units, 4]: four scales, or two scales and two mins
-
-
-def count_units(width: int) -> int:
-    return -(-width // UNIT)
+    codes: Tensor  # int32 [rows, words], as `orders.py` has them; for a float type, the matrix itself
+    blocks: Tensor | None  # [rows, blocks] scales; [rows, blocks, 2] with mins
+    groups: Tensor | None  # uint8 [rows, units, bytes]: a unit's group scales, then its group mins
 
 
 def repack(packed: Packed) -> Resident:
@@ -39,41 +28,29 @@ def repack(packed: Packed) -> Resident:
     if kind.dtype is not None:
         return Resident(packed.blocks.view(kind.dtype), None, None)
     planes, units = kind.split(packed.blocks), count_units(packed.width)
-    spare = units * UNIT - packed.width
-    codes = pad(planes.codes, (0, spare)).view(-1, units, 4, 2, 4, 2)  # row, unit, run, pair, lane, element
-    codes = codes.permute(0, 2, 1, 4, 3, 5).reshape(-1, 4, units, RUN)
-    parts = []
-    for bits in FIELDS[kind.bits]:
-        fields = (codes & (1 << bits) - 1).unflatten(1, (-1, 8 // bits)).unbind(2)
-        parts.append(sum((field << i * bits for i, field in enumerate(fields[1:], 1)), fields[0]))
-        codes = codes >> bits
-    blocks = pad(planes.scales, (0, spare // kind.block))
+    codes = torch.cat([part.flatten(1) for part in ORDERS[kind.coding].pack(planes, kind)], 1)
+    spare = -packed.width % UNIT // kind.scale_span
+    blocks = pad(planes.scales, (0, spare))
     if planes.mins is not None:
-        blocks = torch.stack([blocks, planes.mins], -1)
+        blocks = torch.stack([blocks, pad(planes.mins, (0, spare))], -1)
     integers = [
         p.reshape(packed.rows, units, -1) for p in (planes.group_scales, planes.group_mins) if p is not None
     ]
-    groups = torch.cat(integers, -1) if integers else None
-    return Resident(torch.cat(parts, 1).view(torch.int32), blocks, groups)
+    groups = pack(torch.cat(integers, -1).view(torch.uint8), kind.group_bits) if integers else None
+    return Resident(codes.view(torch.int32), blocks, groups)
 
 
 def restore(resident: Resident, kind: WeightType, width: int) -> Packed:
     if resident.blocks is None:
         return Packed(kind, resident.codes.view(torch.uint8))
-    rows, _, units, _ = resident.codes.shape
-    widths = FIELDS[kind.bits]
-    codes, shift = resident.codes.new_zeros((rows, 4, units, RUN), dtype=torch.uint8), 0
-    for bits, parts in zip(
-        widths, resident.codes.view(torch.uint8).split([b // 2 for b in widths], 1), strict=True
-    ):
-        fields = torch.stack([parts >> i & (1 << bits) - 1 for i in range(0, 8, bits)], 2)
-        codes, shift = codes | fields.flatten(1, 2) << shift, shift + bits
-    codes = codes.view(rows, 4, units, 4, 2, 2).permute(0, 2, 1, 4, 3, 5).reshape(rows, -1)
-    scales, mins = resident.blocks.unbind(-1) if kind.has_min else (resident.blocks, None)
-    groups: list[Tensor | None] = [None, None]
+    planes = ORDERS[kind.coding].unpack(resident.codes.view(torch.uint8), kind, count_units(width))
+    planes["codes"] = planes["codes"][:, :width]
+    blocks = resident.blocks[:, : width // kind.scale_span]
+    planes |= zip(("scales", "mins"), blocks.unbind(-1) if kind.has_min else [blocks], strict=False)
     if resident.groups is not None:
-        groups[: 1 + kind.has_min] = [g.flatten(1) for g in resident.groups.chunk(1 + kind.has_min, -1)]
-    return Packed(kind, kind.join(Planes(codes[:, :width], scales[:, : width // kind.block], mins, *groups)))
+        sides = unpack(resident.groups, kind.group_bits).chunk(1 + kind.has_min, -1)
+        planes |= zip(("group_scales", "group_mins"), (side.flatten(1) for side in sides), strict=False)
+    return Packed(kind, kind.join(Planes(**planes)))
 
 
 def restore_rows(planes: Sequence[Any], kind: WeightType, width: int, rows: slice) -> Packed:
@@ -86,6 +63,8 @@ def make_resident(
     """Copies the file's bytes to the device, once, and orders them there a slice at a time."""
 
     def load() -> Resident:
+        if matrix.type.grid:  # now, because its first use may be inside a CUDA graph
+            grid_table(matrix.type, NIBBLES, store.place)
         planes: list[Any] = []
         row, step = 0, max(SLICE_WEIGHTS // matrix.width, 1)
         for blocks in (part for piece in matrix.pieces for part in piece.blocks.split(step)):

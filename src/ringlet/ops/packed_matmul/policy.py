@@ -4,7 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from ringlet.device import Device
-from ringlet.quant import WeightType
+from ringlet.quant import Coding, WeightType
 
 ROW_MULTIPLE = 128  # of a slice, where that many fit: whole tiles for cuBLAS
 
@@ -55,7 +55,7 @@ def _bound(device: Device) -> int:
 
 def _takes_blas(device: Device, tokens: int, width: int, kind: WeightType | None = None) -> bool:
     settings, own = device.settings, device.target.blas_min_batch
-    if own and device.target.matrix_instruction and kind and kind.bits == 2:
+    if own and device.target.matrix_instruction and kind and (kind.coding, kind.bits) == (Coding.LINEAR, 2):
         own *= 2  # these unpack cheaply, and keep the packed tiles ahead for longer
     if settings.matmul == "packed" or call_bytes(1, 1, width) > _bound(device):
         return False

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ringlet.device import Device
 from ringlet.ops.op import Context
-from ringlet.ops.packed_matmul.layout import UNIT, count_units
+from ringlet.ops.packed_matmul.orders import UNIT, count_units
 from ringlet.ops.packed_matmul.policy import takes_int8
 from ringlet.ops.sink import Form, Sink
 from ringlet.ops.solve.inverse import log2
