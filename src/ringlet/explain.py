@@ -18,6 +18,7 @@ from ringlet.graph.rules import RULES, fuse
 from ringlet.ops.batch import PAGE, Batch, Bucket
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.embed import Embed
+from ringlet.ops.experts import FanIn, FanOut, Route
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.norm import Norm
 from ringlet.ops.op import Context, Launch, Op, Store
@@ -85,6 +86,11 @@ def describe(node: Node) -> str:
     match node.op:
         case Matmul(matrix):
             return f"matmul {matrix.type.name} [{matrix.rows}, {matrix.width}]"
+        case Route(router):
+            return f"route to {router.slots} of {router.experts} experts"
+        case FanOut(router, bank) | FanIn(router, bank):
+            shape = f"{router.experts}, {bank.parts * bank.height}, {bank.matrix.width}"
+            return f"experts {bank.matrix.type.name} [{shape}]{' + shared' * (len(node.inputs) > 2)}"
         case Embed(table):
             return f"embed {table.type.name} [{table.rows}, {table.width}]"
         case Norm(_, sinks):

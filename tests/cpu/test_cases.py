@@ -9,6 +9,7 @@ from tests.support.kernels import each_case
 MUTATED = {
     "gemm Q4_K": {"formula_rows", "packed_tiles"},
     "gemv F16": {"formula_rows", "float_tiles"},
+    "experts, fan-in": {"formula_rows", "rank_experts", "batch_pairs", "packed_batches", "mix_rows"},
     "embed Q2_0": {"look_up"},
     "add + norm, 18": {"add_norm_rows", "formula_rows"},
     "attention, heads of 80": {"append_token", "attend_many_queries", "attend_one_query"},

@@ -118,5 +118,5 @@ def test_every_case_passes_in_this_form(name, tmp_path):
 def test_every_kernel_compiles_for_arm(tmp_path):
     report = run_restricted(["-m", "tests.cpu.compile_for_arm"], "generic", "", tmp_path)
     sdots = {kernel: int(count) for kernel, count in map(str.split, report.splitlines())}
-    assert sdots.pop("packed_tiles") >= 32  # eight quads, in four registers
-    assert len(sdots) == 13 and not any(sdots.values())
+    assert min(sdots.pop("packed_tiles"), sdots.pop("packed_batches")) >= 32  # eight quads, in four registers
+    assert len(sdots) == 17 and not any(sdots.values())

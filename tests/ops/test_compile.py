@@ -11,7 +11,7 @@ from tests.support.kernels import KERNELS
 
 pytest.importorskip("triton")
 
-ON_MATRIX_CORES = {"gemm", "attend_prefill", "attend_decode", "solve_chunks", "scan_chunks"}
+ON_MATRIX_CORES = {"gemm", "grouped_gemm", "attend_prefill", "attend_decode", "solve_chunks", "scan_chunks"}
 
 
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.targets)])

@@ -10,6 +10,7 @@ from ringlet.ops.batch import PAGE, Chunk
 from ringlet.ops.delta import GatedDelta
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.embed import Embed
+from ringlet.ops.experts import FanIn, FanOut, Route
 from ringlet.ops.flash_attention import Attention
 from ringlet.ops.norm import Norm
 from ringlet.ops.packed_matmul import Matmul
@@ -29,6 +30,12 @@ def work_of(node: Node, stage: Stage, chunks: Sequence[Chunk]) -> Work:
         case Matmul(matrix):
             operand = 2 * rows * matrix.width
             return Work(matrix.nbytes + values - operand, operand * matrix.rows)
+        case Route(router):
+            return Work(4 * rows * (router.experts + 2 * router.slots))
+        case FanOut(router, bank) | FanIn(router, bank):
+            values -= rows * (4 * router.width + 2 * node.inputs[0].width)
+            products = rows * router.slots * bank.parts * bank.height * bank.matrix.width
+            return Work(bank.matrix.nbytes * router.share_chosen(rows) + values, 2 * products)
         case Embed(table):
             return Work(values + rows * table.nbytes / table.rows)
         case Attention():

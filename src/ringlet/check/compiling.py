@@ -156,5 +156,5 @@ def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:
         yield "uses bf16 instructions"
     if target.capability and launch.name in ("packed_gemv", "dp4a_gemm") and "dp4a.u32" not in code:
         yield "multiplies int8 without dp4a"
-    if launch.name == "gemm" and re.search(r"wgmma\.wait_group\S* +[1-9]", code):
+    if launch.name in ("gemm", "grouped_gemm") and re.search(r"wgmma\.wait_group\S* +[1-9]", code):
         yield "leaves wgmma reading registers that the next turn overwrites"

@@ -7,7 +7,7 @@ from ringlet.check.case import Case, relative_error
 from ringlet.check.watch import poisoning, run_doubled, watching
 from ringlet.device import Device
 
-IN_INT8 = {"dp4a_gemm", "packed_tiles"}
+IN_INT8 = {"dp4a_gemm", "packed_tiles", "packed_batches"}
 
 
 class Outcome(NamedTuple):

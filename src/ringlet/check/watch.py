@@ -57,7 +57,8 @@ def poisoning() -> Iterator[None]:
 
 
 def run_doubled(launch: Any, run: Callable[[], None]) -> bool:
-    """A launch's output is whatever it changes: its floats or, if it writes none, its integers.
+    """A launch's output is whatever it changes: its floats, and its integers but for bytes, which are codes
+    under a float's scale. Integers may be indices, so they are halved instead.
 
     Returns whether it had any.
     """
@@ -65,11 +66,11 @@ def run_doubled(launch: Any, run: Callable[[], None]) -> bool:
     before = [x.clone() for x in arguments]
     run()
     changes = [(x, (x != old) & ~x.isnan()) for x, old in zip(arguments, before, strict=True)]
-    outputs = [(x, changed) for x, changed in changes if changed.any()]
-    floats = [(x, changed) for x, changed in outputs if x.is_floating_point()]
+    outputs = [(x, changed) for x, changed in changes if changed.any() and x.itemsize > 1]
     # All are read before any is written, since two arguments may be the same memory.
-    for x, doubled in [(x, torch.where(changed, 2 * x, x)) for x, changed in floats or outputs]:
-        x.copy_(doubled)
+    spoiled = [torch.where(changed, 2 * x if x.is_floating_point() else x // 2, x) for x, changed in outputs]
+    for (x, _), values in zip(outputs, spoiled, strict=True):
+        x.copy_(values)
     return bool(outputs)
 
 

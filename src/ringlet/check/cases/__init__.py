@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from ringlet.check.case import Case
-from ringlet.check.cases import attention, delta, matmul, public, rowwise, sample
+from ringlet.check.cases import attention, delta, experts, matmul, public, rowwise, sample
 from ringlet.errors import InputError
 
 CASES: dict[str, Case] = {
     name: case
-    for module in (matmul, rowwise, attention, delta, sample, public)
+    for module in (matmul, experts, rowwise, attention, delta, sample, public)
     for name, case in module.cases()
 }
 

@@ -1,0 +1,119 @@
+"""Mixtures of experts. The router's logits are an input, so that rounding cannot change a choice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ringlet.check.case import FP16, FP32, INT8, Case
+from ringlet.check.cases.matmul import exact_in_int8
+from ringlet.check.inputs import Step, chunk, normal, random_matrix, random_rotation, rows
+from ringlet.check.step_case import StepCase
+from ringlet.graph.mixture import Choice
+from ringlet.graph.trace import Rows, swiglu
+from ringlet.ops.experts import Bank, Router
+from ringlet.quant import TYPES
+
+PADDED: list[Step] = [([chunk(0), chunk(1), chunk(2)], [chunk(3, 19)])]  # the fourth row keeps its NaN
+
+
+def random_bank(
+    type_name: str,
+    slabs: int,
+    height: int,
+    width: int,
+    *,
+    biased: bool = False,
+    block: int = 0,
+    seed: int = 0,
+) -> Bank:
+    rotation = random_rotation(width, block) if block else None
+    matrix = random_matrix(type_name, slabs * height, width, rotation, seed)
+    bias = normal(matrix.rows, seed=seed + 20) if biased else None
+    return Bank(matrix, 1 + 0.3 * normal(slabs, seed=seed + 30), bias)
+
+
+def random_router(experts: int, slots: int) -> Router:
+    return Router(normal(experts, seed=40), slots)  # which makes some experts crowded, and leaves some idle
+
+
+def fan_out(type_name: str, width: int, steps: Sequence[Step], **options: Any) -> StepCase:
+    """Gate and up alternate in one tensor, with biases."""
+
+    def function(x: Rows, logits: Rows) -> Rows:
+        bank = replace(random_bank(type_name, 10, 16, width, biased=True), parts=2, alternating=True)
+        return swiglu(*Choice(random_router(5, 2), logits).fan_out(x, bank))
+
+    return StepCase(function, [width, 5], steps, **options)
+
+
+def fan_in(type_name: str, width: int, steps: Sequence[Step], **options: Any) -> StepCase:
+    """With biases and a shared expert."""
+
+    def function(x: Rows, logits: Rows, *shared: Rows) -> Rows:
+        bank = random_bank(type_name, 5, 16, width, biased=True)
+        return Choice(random_router(5, 3), logits).fan_in(x, bank, shared)
+
+    return StepCase(function, [3 * width, 5, 1, 16], steps, **options)
+
+
+def layer(
+    types: str, experts: int, slots: int, width: int, inner: int, tokens: int, *, biased: bool = False,
+    block: int = 0, **options: Any,
+) -> StepCase:  # fmt: skip
+    """`types` are those of gate, up and down."""
+
+    def function(x: Rows, logits: Rows) -> Rows:
+        shapes = zip(types.split(), (inner, inner, width), (width, width, inner), strict=True)
+        gate, up, down = (
+            random_bank(name, experts, *shape, biased=biased, block=block, seed=seed)
+            for seed, (name, *shape) in enumerate(shapes)
+        )
+        choice = Choice(random_router(experts, slots), logits)
+        return choice.fan_in(swiglu(*choice.fan_out(x, *gate.joined(up))), down)
+
+    options.setdefault("tolerance", 2 * (INT8 if tokens <= 4 else FP16))
+    return StepCase(function, [width, experts], rows(tokens), int8_tolerance=2 * INT8, **options)
+
+
+def exact_operand(index: int, x: Tensor) -> Tensor:
+    """Small, so that biases and the shared expert count."""
+    return x if index else exact_in_int8(index, x) / 64
+
+
+def huge_operand(index: int, x: Tensor) -> Tensor:
+    return x if index else x * 1e5 + 3000
+
+
+def cases() -> Iterator[tuple[str, Case]]:
+    exact: dict[str, Any] = {"make_input": exact_operand, "tolerance": FP32, "int8_tolerance": FP32}
+    batched: dict[str, Any] = {"make_input": exact_operand, "tolerance": FP16, "int8_tolerance": FP32}
+    huge: dict[str, Any] = {"make_input": huge_operand, "tolerance": FP16}
+    two: list[Step] = [([chunk(0), chunk(1)], [])]
+    yield "experts, fan-out", fan_out("Q4_K", 256, rows(1), **exact)
+    yield "experts, fan-out by floats", fan_out("F16", 64 * 33, two, **huge)
+    yield "experts, fan-out in batches", fan_out("Q4_K", 256, PADDED, **batched, demanding=True)
+    yield "experts, fan-in", fan_in("Q4_K", 1536, two, **exact)
+    yield "experts, fan-in in batches", fan_in("F16", 192, PADDED, **huge)
+    yield "experts, rotated", layer("Q4_0 Q4_0 Q4_0", 3, 2, 64, 64, 9, block=32)
+
+    warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
+    for tokens in 1, 4, 32, 300, 2048:
+        yield (
+            f"experts of Qwen3.5, {tokens} tokens",
+            layer("Q4_K Q4_K Q6_K", 256, 8, 2048, 512, tokens, **warm),
+        )
+    for tokens in 1, 300:
+        yield (
+            f"experts of gpt-oss, {tokens} tokens",
+            layer("MXFP4 MXFP4 MXFP4", 32, 4, 2880, 2880, tokens, biased=True, **warm),
+        )
+        yield (
+            f"experts of Mixtral, {tokens} tokens",
+            layer("Q4_K Q6_K Q6_K", 4, 2, 4096, 14336, tokens, **warm),
+        )
+        for name in TYPES:
+            yield f"experts in {name}, {tokens} tokens", layer(f"{name} " * 3, 9, 3, 768, 256, tokens, **warm)
+    yield "experts on Turing", layer("Q4_K Q4_K Q6_K", 9, 3, 768, 256, 300, target="sm_75", **warm)
+    yield "experts, 80,000 pairs", layer("Q8_0 Q8_0 Q8_0", 16, 8, 128, 64, 10_000, gpu_only=True)
