@@ -1,7 +1,8 @@
 """Write a GGUF model with random weights at a published model's true shapes.
 
 A dense model's speed does not depend on its weights' values, so these files time the
-same as the real ones, in any engine. They say nothing about text quality.
+same as the real ones, in any engine. A random router may spread a batch over its experts
+otherwise than a trained one. The files say nothing about text quality.
 
     python benchmarks/synth_gguf.py qwen35-27b Q2_0 model.gguf --rotate 1024
 """
@@ -16,6 +17,7 @@ import numpy as np
 from ringlet import quant
 from ringlet.check.inputs import random_packed
 from ringlet.gguf import PendingTensor, write_gguf
+from ringlet.weights.rotation import FOLDABLE
 
 POOL_BLOCKS = 1_000_003  # large tensors repeat a pool of random blocks; prime, so rows differ
 POOL_ROWS = 1021  # likewise, for the types that `TYPES` leaves to Ringlet's own generator
@@ -53,11 +55,15 @@ class Shape:
     delta_v_heads: int = 0
     delta_dim: int = 128
     tied: bool = False
+    experts: int = 0  # each as wide as `ffn`, as is one more that every token takes
+    used: int = 0  # of the experts, by a token
 
 
 SHAPES = {
     "qwen35-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, 248320, 16, 48),
     "qwen35-9b": Shape("qwen35", 32, 4096, 12288, 16, 4, 256, 248320, 16, 32),
+    "qwen35-35b-a3b": Shape("qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 16, 32, experts=256, used=8),
+    "qwen35moe-tiny": Shape("qwen35moe", 4, 256, 256, 2, 1, 256, 512, 2, 6, experts=8, used=2),
     "qwen35-tiny": Shape("qwen35", 4, 256, 512, 2, 1, 256, 512, 2, 6),
     "llama-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256),
     "smollm2-1.7b": Shape("llama", 24, 2048, 8192, 32, 32, 64, 49152, tied=True),
@@ -66,15 +72,13 @@ SHAPES = {
 }
 
 Tensor = tuple[str, tuple[int, ...], str]  # name, shape (rows first), type
-FOLDED = ("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "attn_output",
-          "ffn_gate", "ffn_up", "ffn_down", "ssm_out", "output")  # fmt: skip
 
 
 def tensors(s: Shape, mix: str) -> Iterator[Tensor]:
     """Q4_K_M keeps the head, and half of the V and down projections, in Q6_K."""
     base = "Q4_K" if mix == "Q4_K_M" else mix
     wide = "Q6_K" if mix == "Q4_K_M" else mix
-    hybrid = s.arch == "qwen35"
+    hybrid = s.delta_v_heads > 0
     yield "token_embd.weight", (s.vocab, s.width), wide if s.tied else base
     yield "output_norm.weight", (s.width,), "F32"
     if not s.tied:
@@ -104,9 +108,13 @@ def tensors(s: Shape, mix: str) -> Iterator[Tensor]:
                 yield b + "attn_q_norm.weight", (s.head_dim,), "F32"
                 yield b + "attn_k_norm.weight", (s.head_dim,), "F32"
         yield b + ("post_attention_norm" if hybrid else "ffn_norm") + ".weight", (s.width,), "F32"
-        yield b + "ffn_gate.weight", (s.ffn, s.width), base
-        yield b + "ffn_up.weight", (s.ffn, s.width), base
-        yield b + "ffn_down.weight", (s.width, s.ffn), some
+        if s.experts:
+            yield b + "ffn_gate_inp.weight", (s.experts, s.width), "F32"
+            yield b + "ffn_gate_inp_shexp.weight", (s.width,), "F32"
+        for end, count in [("_exps", (s.experts,)), ("_shexp", ())] if s.experts else [("", ())]:
+            yield b + f"ffn_gate{end}.weight", (*count, s.ffn, s.width), base
+            yield b + f"ffn_up{end}.weight", (*count, s.ffn, s.width), base
+            yield b + f"ffn_down{end}.weight", (*count, s.width, s.ffn), some
 
 
 def byte_vocabulary(size: int) -> dict[str, object]:
@@ -145,7 +153,11 @@ def hyperparameters(s: Shape) -> dict[str, object]:
         "rope.freq_base": 1e7,
         "rope.dimension_count": s.head_dim,
     }
-    if s.arch == "qwen35":
+    if s.experts:
+        own["expert_feed_forward_length"] = own["expert_shared_feed_forward_length"] = s.ffn
+        own |= {"expert_count": s.experts, "expert_used_count": s.used}
+        del own["feed_forward_length"]
+    if s.delta_v_heads:
         own |= {
             "rope.dimension_count": s.head_dim // 4,
             "rope.dimension_sections": np.array([11, 11, 10, 0], "<i4"),
@@ -160,7 +172,7 @@ def hyperparameters(s: Shape) -> dict[str, object]:
 
 
 def rotation(s: Shape, table: list[Tensor], block: int, rng: np.random.Generator) -> dict:
-    folded = [t for t in table if t[0].endswith(".weight") and t[0].split(".")[-2] in FOLDED]
+    folded = [t for t in table if FOLDABLE.fullmatch(t[0])]
     widths = sorted({shape[-1] for _, shape, _ in folded})
     own = {
         "version": 1,
@@ -172,7 +184,7 @@ def rotation(s: Shape, table: list[Tensor], block: int, rng: np.random.Generator
         "inverse_weight_names": ["token_embd.weight"],
         "sign_widths": np.array(widths, "<i4"),
         "sign_values": rng.choice([-1, 1], sum(widths)).astype("<i4"),
-        "gdn_v_grouped": s.arch == "qwen35",
+        "gdn_v_grouped": s.delta_v_heads > 0,
     }
     return {f"prism.hadamard.{k}": v for k, v in own.items()}
 

@@ -136,7 +136,7 @@ def _memory(stage: Stage, budget: Budget) -> Iterator[tuple[str, str, str]]:
         (usage.keys_and_values, "keys and values", f"{budget.pages * PAGE} tokens"),
         (usage.states, "recurrent states", f"{budget.slots} sequences"),
         (usage.activations, "activations", f"{budget.prefill_tokens} prompt tokens in a step"),
-        (usage.unpacking, "BLAS scratch", "unpacked weights"),
+        (usage.scratch, "scratch", "weights unpacked for BLAS, or experts' products"),
         (usage.reserve, "reserve", "other scratch, kernels and their recordings"),
         (
             sum(usage),

@@ -72,7 +72,7 @@ def _memory(plan: Plan, context: int) -> Iterator[Fact]:
     yield "", f"keys and values: {_size(usage.keys_and_values)}"
     if usage.states:
         yield "", f"recurrent state: {_size(usage.states)}"
-    yield "", f"working: {_size(usage.activations + usage.unpacking + usage.reserve)}"
+    yield "", f"working: {_size(usage.activations + usage.scratch + usage.reserve)}"
     yield "", f"{verdict} the {stage.device.name}, which has {_size(stage.free_bytes)} free"
 
 

@@ -128,7 +128,7 @@ def load_linears(path: str | os.PathLike[str]) -> dict[str, QuantLinear]:
     """A GGUF file's matrices by tensor name, on the CPU, each with its rotation, scale and bias, if any."""
     file, layers = WeightFile(path), {}
     for name, shape in file.shapes.items():
-        if len(shape) != 2 or name.endswith(".scale"):
+        if len(shape) != 2 or name.endswith((".scale", ".bias")):
             continue
         packed, bias_name = file.packed(name), name.removesuffix(".weight") + ".bias"
         blocks = packed.blocks.clone()  # the file's map is read-only, and `state_dict` hands these out

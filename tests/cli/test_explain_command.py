@@ -24,7 +24,7 @@ def test_launches_fusions_and_memory(ringlet, path):
     assert "4 x matmul Q2_0 [1024, 256] unpack_rows, blas, rescale_tokens" in said
     assert "add_into_norm 7 ops fewer" in said
     assert "1 x hadamard 256 it follows Embed, which cannot rotate or round its result" in said
-    assert "1.0 MB BLAS scratch unpacked weights" in said
+    assert "1.0 MB scratch weights unpacked for BLAS, or experts' products" in said
     *parts, total = (float(size[1]) for line in said if (size := re.match(r"([0-9.]+) MB", line)))
     assert total == pytest.approx(sum(parts), abs=0.3)
 

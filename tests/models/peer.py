@@ -17,7 +17,16 @@ import numpy as np
 import torch
 
 from tests.support.adapters import Lora
-from tests.support.model_files import DENSE_FILES, FLOAT_FILES, PACKED_FILES, PROMPT, Converted, mean_kl
+from tests.support.model_files import (
+    DENSE_FILES,
+    FLOAT_FILES,
+    MIXTURE_FILES,
+    PACKED_FILES,
+    PACKED_MIXTURE,
+    PROMPT,
+    Converted,
+    mean_kl,
+)
 
 RECORDED = Path(__file__).with_name("peer_logits.npz")
 POSITIONS = [0, 1, 4, 33, 64, 79]  # of PROMPT, whose logits are kept
@@ -61,7 +70,8 @@ def recorded_logits(case: object) -> torch.Tensor:
 
 
 def record(names: list[str]) -> None:
-    cases = {str(case): (case, None) for case in FLOAT_FILES + PACKED_FILES + DENSE_FILES} | ADAPTED
+    files = FLOAT_FILES + PACKED_FILES + DENSE_FILES + MIXTURE_FILES + [PACKED_MIXTURE]
+    cases = {str(case): (case, None) for case in files} | ADAPTED
     with np.load(RECORDED) as recorded:
         logits = dict(recorded)
     with tempfile.TemporaryDirectory() as folder:

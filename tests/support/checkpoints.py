@@ -66,6 +66,17 @@ _LONG_ROPE = {
     "short_factor": [1 + pair / 10 for pair in range(12)],
     "long_factor": [1.5 + pair for pair in range(12)],
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_GPT_OSS = _LLAMA | {
+    "model_type": "gpt_oss",
+    "intermediate_size": 64,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "sliding_window": 21,
+    # YaRN's ramp then runs from pair 0 to 11.998, so it hardly matters that llama.cpp rounds its ends.
+    "rope_parameters": _YARN
+    | {"rope_theta": 488.0, "factor": 8.0, "original_max_position_embeddings": 64, "truncate": False},
+}
 CONFIGS = {
     "llama": _LLAMA,
     "llama-tied": _LLAMA | {"tie_word_embeddings": True},
@@ -82,6 +93,12 @@ CONFIGS = {
     "gemma3-capped": _GEMMA3 | {"sliding_window_pattern": 2, "final_logit_softcapping": 3.0},
     "phi3": _PHI3,
     "phi3-long": _PHI3 | {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 64},
+    "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 192},
+    "qwen3moe": _LLAMA | _EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen35moe": _QWEN35
+    | _EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 192},
+    "gpt-oss": _GPT_OSS,
 }
 
 
@@ -100,6 +117,8 @@ def _random_values(name: str, shape: tuple[int, ...]) -> np.ndarray:
         return rng.uniform(0.4, 1.2, shape)
     if name.endswith(".bias"):
         return rng.uniform(-0.5, 0.5, shape)
+    if name.endswith("gate_up_proj_bias"):
+        return rng.uniform(-8, 8, shape)  # so that gpt-oss clamps some
     if name.endswith("A_log"):
         return rng.uniform(-4, 0, shape)  # slow decay, so that early tokens still count at the end
     return rng.standard_normal(shape) * shape[-1] ** -0.5

@@ -96,6 +96,8 @@ DENSE_FILES = [
     *map(Converted, ["llama-biased", "llama-linear", "llama-yarn", "mistral", "qwen2", "qwen3"]),
     *map(Converted, ["gemma3", "gemma3-capped", "phi3", "phi3-long"]),
 ]
+MIXTURE_FILES = [*map(Converted, ["mixtral", "qwen3moe", "qwen35moe", "gpt-oss"])]
+PACKED_MIXTURE = Synthetic("qwen35moe-tiny", "Q4_K_M")
 PACKED_FILES = [
     Converted("llama3", "Q4_0"),
     Converted("llama-tied", "Q4_0", rotate=32),

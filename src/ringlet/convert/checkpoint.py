@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ringlet.convert.joining import CODES, SCALES, Stored, join_mxfp4, stack_experts
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
@@ -22,31 +24,27 @@ class Checkpoint:
             raise ModelError(f"{folder} is not a folder; name one with config.json and safetensors weights.")
         self.folder = folder
         config = self.json("config.json")
-        if config.get("quantization_config"):
+        if config.get("quantization_config") and not _is_mxfp4(config):
             raise ModelError(f"{folder} is quantized already; convert the model's 16-bit checkpoint.")
         self.config = self._settings("config.json", config | (config.get("text_config") or {}))
         self.generation = self._settings(
             "generation_config.json", self.json("generation_config.json", required=False)
         )
 
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
+        pieces = {}
         for shard in self._shards():
             with _open(shard) as file:
                 for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
                     name = stored_name.removeprefix("language_model.")
                     name = name.replace("model.language_model.", "model.", 1)
-                    self.shapes[name] = tuple(file.get_slice(stored_name).get_shape())
-                    self._places[name] = shard, stored_name
+                    shape = tuple(file.get_slice(stored_name).get_shape())
+                    pieces[name] = Stored(shape, partial(_read, shard, stored_name))
+        self._tensors = join_mxfp4(stack_experts(pieces))
+        self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
     def tensor(self, name: str) -> Tensor:
         """In the dtype that it is stored in."""
-        shard, stored_name = self._places[name]
-        with _open(shard) as file:
-            if (dtype := file.get_slice(stored_name).get_dtype()) not in FLOAT_DTYPES:
-                raise ModelError(f"{shard} stores {name} as {dtype}; convert the model's 16-bit checkpoint.")
-            tensor: Tensor = file.get_tensor(stored_name)
-            return tensor
+        return self._tensors[name].read()
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.folder / name
@@ -75,6 +73,19 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from _flattened(value, f"{prefix}{key}.")
         elif value is not None:
             yield prefix + key, value
+
+
+def _is_mxfp4(config: dict[str, Any]) -> bool:
+    return dict(_flattened(config)).get("quantization_config.quant_method") == "mxfp4"
+
+
+def _read(shard: Path, name: str) -> Tensor:
+    dtypes = ("U8",) if name.endswith((CODES, SCALES)) else FLOAT_DTYPES
+    with _open(shard) as file:
+        if (dtype := file.get_slice(name).get_dtype()) not in dtypes:
+            raise ModelError(f"{shard} stores {name} as {dtype}; convert the model's 16-bit checkpoint.")
+        tensor: Tensor = file.get_tensor(name)
+        return tensor
 
 
 def _open(shard: Path) -> safe_open:

@@ -1,16 +1,24 @@
-"""Llama, and the models that share its layout: SmolLM, Mistral."""
+"""Llama, and the models that share its layout: SmolLM, Mistral, Mixtral."""
 
 import math
 
 import torch
 from torch import Tensor
 
+from ringlet.convert.mixture import Mixtral
 from ringlet.convert.recipe import Decoder, Recipe
 from ringlet.gguf import Metadata
 
 
 def recipe(config: Metadata) -> Recipe:
-    model = Decoder(config)
+    return _recipe(Decoder(config))
+
+
+def mixtral(config: Metadata) -> Recipe:
+    return _recipe(Mixtral(config))
+
+
+def _recipe(model: Decoder) -> Recipe:
     model.note_lost_window()
 
     def pair_up(rows: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringlet.convert import gemma3, llama, phi3, qwen, qwen35
+from ringlet.convert import gemma3, gpt_oss, llama, phi3, qwen, qwen35
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.convert.folding import rotation_keys
 from ringlet.convert.recipe import Recipe, Source
@@ -26,13 +26,18 @@ from ringlet.weights.rotation import EMBEDDING, OUTPUT, read_rotations
 RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "gemma3": gemma3.recipe,
     "gemma3_text": gemma3.recipe,
+    "gpt_oss": gpt_oss.recipe,
     "llama": llama.recipe,
     "mistral": llama.recipe,
+    "mixtral": llama.mixtral,
     "phi3": phi3.recipe,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_5": qwen35.recipe,
+    "qwen3_5_moe": qwen35.with_experts,
+    "qwen3_5_moe_text": qwen35.with_experts,
     "qwen3_5_text": qwen35.recipe,
+    "qwen3_moe": qwen.qwen3moe,
 }
 
 # The types that both we and llama.cpp can use, with their values of `general.file_type`.
@@ -77,7 +82,7 @@ def _recipe(checkpoint: Checkpoint) -> Recipe:
 
 def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
     """The recipe's tensors, less a tied output. None may be missing, misshapen or left over."""
-    sources = dict(recipe.sources)
+    sources = {name: origin.among(checkpoint.shapes) for name, origin in recipe.sources.items()}
     expected = {origin.name for origin in sources.values()}
     for name in checkpoint.shapes:
         if name not in expected and not any(fnmatchcase(name, pattern) for pattern in recipe.skipped):
@@ -88,10 +93,10 @@ def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source
     if _is_tied(checkpoint, sources[EMBEDDING].name, sources[OUTPUT].name):
         del sources[OUTPUT]
     for origin in sources.values():
-        shape = checkpoint.shapes.get(origin.name)
-        if shape is None or _squeezed(shape) != _squeezed(origin.shape):
+        shape, wanted = checkpoint.shapes.get(origin.name), origin.stored or origin.shape
+        if shape is None or _squeezed(shape) != _squeezed(wanted):
             raise ModelError(
-                f"{checkpoint.folder} should have {origin.name} of shape {origin.shape}, by its config.json, "
+                f"{checkpoint.folder} should have {origin.name} of shape {wanted}, by its config.json, "
                 f"but has {shape or 'none'}; download the checkpoint again."
             )
     return sources
@@ -121,7 +126,8 @@ def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, An
 
 
 def _choose_types(sources: dict[str, Source], wanted: WeightType) -> dict[str, WeightType]:
-    matrices = [name for name, origin in sources.items() if len(origin.shape) > 1 and not origin.exact]
+    kept = {name: TYPES[origin.packed_as] for name, origin in sources.items() if origin.packed_as}
+    matrices = [name for name, x in sources.items() if len(x.shape) > 1 and not x.exact and name not in kept]
     misfits = [name for name in matrices if sources[name].shape[-1] % wanted.block]
     if misfits:
         note(f"{len(misfits)} matrices stay F16: {wanted.name} needs widths that {wanted.block} divides.")
@@ -131,6 +137,7 @@ def _choose_types(sources: dict[str, Source], wanted: WeightType) -> dict[str, W
         dict.fromkeys(sources, TYPES["F32"])
         | dict.fromkeys(matrices, wanted)
         | dict.fromkeys(misfits, TYPES["F16"])
+        | kept
     )
 
 
@@ -148,8 +155,12 @@ def _chunks(
     advance: Callable[[float], None],
 ) -> Iterator[NDArray[np.uint8]]:
     width = origin.shape[-1]
-    matrix = origin.edit(checkpoint.tensor(origin.name).view(origin.shape)).reshape(-1, width)
-    for rows in torch.split(matrix, math.ceil(CHUNK_WEIGHTS / width)):
+    tensor = origin.edit(checkpoint.tensor(origin.name).view(origin.stored or origin.shape))
+    if origin.packed_as:
+        yield tensor.contiguous().numpy()
+        advance(math.prod(origin.shape))
+        return
+    for rows in torch.split(tensor.reshape(-1, width), math.ceil(CHUNK_WEIGHTS / width)):
         # The rotation R is orthogonal, so w·x = R(w)·R(x): folding is the input's own transform, on each row.
         values = rotation.forward(rows.float()) if rotation else rows
         yield quantize(values, weight_type.name).blocks.numpy()

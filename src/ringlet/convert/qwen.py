@@ -1,5 +1,6 @@
 """Qwen2 and Qwen3. Their queries and keys keep the checkpoint's order."""
 
+from ringlet.convert.mixture import Mixture
 from ringlet.convert.recipe import Decoder, Recipe, Source
 from ringlet.gguf import Metadata
 
@@ -12,6 +13,11 @@ def qwen2(config: Metadata) -> Recipe:
 def qwen3(config: Metadata) -> Recipe:
     model = Decoder(config)
     return _recipe("qwen3", model, model.attention() | model.head_norms())
+
+
+def qwen3moe(config: Metadata) -> Recipe:
+    model = Mixture(config)
+    return _recipe("qwen3moe", model, model.attention() | model.head_norms())
 
 
 def _recipe(architecture: str, model: Decoder, attention: dict[str, Source]) -> Recipe:

@@ -6,13 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ringlet.convert.mixture import SharingMixture
 from ringlet.convert.recipe import Decoder, Recipe, Source, full_attention_period, plus_one, size
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
 
 def recipe(config: Metadata) -> Recipe:
-    model, delta = Decoder(config), _DeltaNet.of(config)
+    return _recipe("qwen35", Decoder(config))
+
+
+def with_experts(config: Metadata) -> Recipe:
+    return _recipe("qwen35moe", SharingMixture(config))
+
+
+def _recipe(architecture: str, model: Decoder) -> Recipe:
+    config, delta = model.config, _DeltaNet.of(model.config)
     interval = full_attention_period(model, size(config, "full_attention_interval", 4))
     # M-RoPE's sections only matter for images, but llama.cpp wants four.
     sections = [*model.rope.array("mrope_section", [11, 11, 10]), 0][:4]
@@ -38,7 +47,7 @@ def recipe(config: Metadata) -> Recipe:
         for index in range(model.layers)
     ]
     sources = model.sources(layers, norm=plus_one)
-    return Recipe("qwen35", hyperparameters, sources, skipped=("model.visual.*", "mtp.*", "model.mtp.*"))
+    return Recipe(architecture, hyperparameters, sources, skipped=("model.visual.*", "mtp.*", "model.mtp.*"))
 
 
 def _attention(model: Decoder) -> dict[str, Source]:

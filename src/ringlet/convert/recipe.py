@@ -1,6 +1,6 @@
 """How an architecture describes its conversion, and the parts that all decoders share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,8 +29,20 @@ class Source:
 
     name: str  # in the checkpoint
     shape: tuple[int, ...]  # as the config implies it
-    edit: Edit = unchanged  # keeps the shape
+    edit: Edit = unchanged  # from the stored shape into `shape`
     exact: bool = False  # a small, sensitive matrix that stays F32, as vectors do
+    stored: tuple[int, ...] | None = None  # its shape in the checkpoint, if that is another
+    packed_as: str | None = None  # the checkpoint holds it in this weight type, which it keeps
+    otherwise: "Source | None" = None  # in checkpoints that spell it another way
+
+    def under(self, prefix: str) -> "Source":
+        other = self.otherwise and self.otherwise.under(prefix)
+        return replace(self, name=prefix + self.name, otherwise=other)
+
+    def among(self, names: Container[str]) -> "Source":
+        """The spelling that a checkpoint has, or else the first."""
+        other = self.otherwise
+        return other if other and self.name not in names and other.name in names else self
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,9 @@ def size(config: Metadata, key: str, default: int | None = None) -> int:
 class Decoder:
     """The sizes in a `transformers` config, and the keys and tensors that follow from them alone."""
 
+    ffn_key = "intermediate_size"
+    yarn_truncates = True
+
     def __init__(self, config: Metadata, activation: str = "silu") -> None:
         if (named := config.text("hidden_activation", config.text("hidden_act", activation))) != activation:
             raise ModelError(
@@ -61,7 +76,7 @@ class Decoder:
         self.layers = size(config, "num_hidden_layers")
         self.vocabulary = size(config, "vocab_size")
         self.width = size(config, "hidden_size")
-        self.ffn = size(config, "intermediate_size")
+        self.ffn = size(config, self.ffn_key)
         self.heads = size(config, "num_attention_heads")
         self.kv_heads = size(config, "num_key_value_heads", self.heads)
         self.head_size = size(config, "head_dim", self.width // self.heads)
@@ -90,11 +105,10 @@ class Decoder:
         return {f"rope.scaling.{key}": value for key, value in keys.items()}
 
     def _yarn(self, factor: float) -> dict[str, Any]:
-        for key, usual in {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale_all_dim": 0}.items():
-            if self.rope.get(key, usual) != usual:
-                raise ModelError(
-                    f"GGUF cannot hold YaRN with {key} {self.rope[key]}; use a model without it."
-                )
+        defaults = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale_all_dim": 0}
+        for key, fixed in (defaults | {"truncate": self.yarn_truncates}).items():
+            if (value := self.rope.get(key, defaults[key])) != fixed:
+                raise ModelError(f"GGUF cannot hold YaRN with {key} {value}; use a model without it.")
         trained, implied = size(self.config, "max_position_embeddings"), yarn_magnitude(factor)
         return {
             "original_context_length": size(self.rope, "original_max_position_embeddings", trained),
@@ -129,7 +143,7 @@ class Decoder:
         sources = {"token_embd.weight": Source("model.embed_tokens.weight", (self.vocabulary, self.width))}
         for index, layer in enumerate(layers):
             for name, source in layer.items():
-                sources[f"blk.{index}.{name}"] = replace(source, name=f"model.layers.{index}.{source.name}")
+                sources[f"blk.{index}.{name}"] = source.under(f"model.layers.{index}.")
         return sources | {
             "output_norm.weight": Source("model.norm.weight", (self.width,), norm),
             "output.weight": Source("lm_head.weight", (self.vocabulary, self.width)),

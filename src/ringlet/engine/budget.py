@@ -36,7 +36,7 @@ class Usage(NamedTuple):
     keys_and_values: int
     states: int
     activations: int
-    unpacking: int
+    scratch: int
     reserve: int = RESERVE
 
     @classmethod
@@ -47,7 +47,7 @@ class Usage(NamedTuple):
             pages * stage.page_bytes + twins * stage.twin_bytes,
             slots * stage.slot_bytes,
             4 * sum(stage.arena_sizes(slots, prefill_tokens).values()),
-            stage.unpacking_bytes(slots, prefill_tokens),
+            stage.scratch_bytes(slots, prefill_tokens),
         )
 
 

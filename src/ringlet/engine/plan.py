@@ -11,7 +11,6 @@ from ringlet.graph.rules import RULES, fuse
 from ringlet.graph.trace import trace
 from ringlet.models import open_model
 from ringlet.ops.batch import Bucket
-from ringlet.ops.packed_matmul import Matmul, policy
 from ringlet.weights import WeightFile
 
 LEAST_PREFILL = 16  # the narrowest tile of a matrix core
@@ -63,15 +62,9 @@ class Stage:
             self._arena_sizes[step] = plan_memory(*step, self.device).size
         return {graph: self._arena_sizes[graph, rows] for graph, rows in steps}
 
-    def unpacking_bytes(self, slots: int, prefill_tokens: int) -> int:
-        """The scratch into which weights are unpacked for cuBLAS, if any step does that."""
-        sizes = (
-            policy.scratch_bytes(self.device, op.matrix.type, tokens, op.matrix.rows, op.matrix.width)
-            for graph, tokens in self._most_rows(slots, prefill_tokens)
-            for op in graph.ops()
-            if isinstance(op, Matmul)
-        )
-        return max(sizes, default=0) if self.device.kernels == "triton" else 0
+    def scratch_bytes(self, slots: int, prefill_tokens: int) -> int:
+        steps = self._most_rows(slots, prefill_tokens)
+        return max(op.scratch_bytes(rows, self.device) for graph, rows in steps for op in graph.ops())
 
     def _most_rows(self, slots: int, prefill_tokens: int) -> set[tuple[Graph, int]]:
         rows = bucket_for(slots, prefill_tokens).rows, most_head_rows(slots)

@@ -40,7 +40,7 @@ class Workspace:
         with self.device.in_use():
             load_weights(stage, self._store, file)
             # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
-            self._store.scratch(((stage.unpacking_bytes(budget.slots, budget.prefill_tokens),), torch.uint8))
+            self._store.scratch(((stage.scratch_bytes(budget.slots, budget.prefill_tokens),), torch.uint8))
             # Never cleared, so a CPU commits a page or a slot only when a sequence first writes it.
             counts = {"page": budget.pages, "twin": budget.twins, "state": budget.slots}
             self.caches = {

@@ -1,14 +1,10 @@
 """The words in which a mixture of experts is written."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ringlet.graph.ir import Columns
-from ringlet.graph.trace import Rows
-from ringlet.ops.elementwise import Elementwise
+from ringlet.graph.trace import Rows, operand
 from ringlet.ops.experts import Bank, FanIn, FanOut, Route, Router
-from ringlet.ops.matrix import Matrix
-from ringlet.ops.sink import Form, Sink
 
 
 class Choice:
@@ -22,19 +18,11 @@ class Choice:
         parts: list[Rows] = []
         for bank in banks:
             op, width = FanOut(self.router, bank), self.router.slots * bank.height
-            whole = _operand(x, bank.matrix).through(op, self.routes, width=bank.parts * width)
+            whole = operand(x, bank.matrix).through(op, self.routes, width=bank.parts * width)
             parts += [x.tape.record(Columns(start), width, whole) for start in range(0, whole.width, width)]
         return parts
 
     def fan_in(self, x: Rows, bank: Bank, shared: Sequence[Rows] = ()) -> Rows:
         """`shared` is a gate and an expert's answer, and adds `sigmoid(gate) * answer`."""
         op = FanIn(self.router, bank)
-        return _operand(x, bank.matrix).through(op, self.routes, *shared, width=bank.height)
-
-
-def _operand(x: Rows, matrix: Matrix) -> Rows:
-    """Where several slots share a row, each gets the matrix's rotation."""
-    if rotation := matrix.rotation:
-        signs = rotation.signs and rotation.signs * (x.width // matrix.width)
-        x = x.through(Elementwise(sink=Sink(replace(rotation, signs=signs))))
-    return x.through(Elementwise(sink=Sink(form=Form.for_matrix(matrix))))
+        return operand(x, bank.matrix).through(op, self.routes, *shared, width=bank.height)

@@ -1,7 +1,7 @@
 """The words in which models are written. Each call notes a node and computes nothing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -59,12 +59,19 @@ def embed(tokens: Tape, table: Matrix) -> Rows:
     return x.through(Elementwise(sink=Sink(table.rotation, inverse=True))) if table.rotation else x
 
 
+def operand(x: Rows, matrix: Matrix) -> Rows:
+    """A rotated matrix brings its rotation, so no model can forget it.
+
+    A row of `x` may hold the inputs of several experts, side by side.
+    """
+    if rotation := matrix.rotation:
+        signs = rotation.signs and rotation.signs * (x.width // matrix.width)
+        x = x.through(Elementwise(sink=Sink(replace(rotation, signs=signs))))
+    return x.through(Elementwise(sink=Sink(form=Form.for_matrix(matrix))))
+
+
 def linear(x: Rows, matrix: Matrix) -> Rows:
-    """A rotated matrix brings its rotation, so no model can forget it."""
-    if matrix.rotation:
-        x = x.through(Elementwise(sink=Sink(matrix.rotation)))
-    operand = x.through(Elementwise(sink=Sink(form=Form.for_matrix(matrix))))
-    return operand.through(Matmul(matrix), width=matrix.rows)
+    return operand(x, matrix).through(Matmul(matrix), width=matrix.rows)
 
 
 def norm(x: Rows, gain: Gain) -> Rows:
@@ -74,6 +81,10 @@ def norm(x: Rows, gain: Gain) -> Rows:
 
 def swiglu(gate: Rows, up: Rows) -> Rows:
     return gate.through(Elementwise("swiglu"), up)
+
+
+def clamped_swiglu(gate: Rows, up: Rows) -> Rows:
+    return gate.through(Elementwise("clamped_swiglu"), up)
 
 
 def geglu(gate: Rows, up: Rows) -> Rows:

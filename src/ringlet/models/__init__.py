@@ -1,9 +1,12 @@
 """One file for each architecture, written in the words of `graph.trace`. Private."""
 
+from collections.abc import Callable
+
 from ringlet.errors import ModelError
 from ringlet.models.decoder import Decoder
 from ringlet.models.gemma3 import Gemma3
-from ringlet.models.llama import Llama
+from ringlet.models.gpt_oss import GptOss
+from ringlet.models.mixture import Qwen3Moe, Qwen35Moe, llama_or_mixtral
 from ringlet.models.phi3 import Phi3
 from ringlet.models.qwen import Qwen2, Qwen3
 from ringlet.models.qwen35 import Qwen35
@@ -11,13 +14,16 @@ from ringlet.weights import WeightFile
 
 __all__ = ["Decoder", "open_model"]
 
-ARCHITECTURES: dict[str, type[Decoder]] = {
+ARCHITECTURES: dict[str, Callable[[WeightFile, int | None], Decoder]] = {
     "gemma3": Gemma3,
-    "llama": Llama,
+    "gpt-oss": GptOss,
+    "llama": llama_or_mixtral,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3moe": Qwen3Moe,
     "qwen35": Qwen35,
+    "qwen35moe": Qwen35Moe,
 }
 
 

@@ -26,7 +26,7 @@ class Decoder(ABC):
         self.depth = self.blocks - self.keys.integer("nextn_predict_layers", 0)
         self.trained_context = self.size("context_length")
         self.context = context or self.trained_context
-        self.width, self.ffn_width = self.size("embedding_length"), self.size("feed_forward_length")
+        self.width = self.size("embedding_length")
         self.heads = self.size("attention.head_count")
         self.kv_heads = self.size("attention.head_count_kv", self.heads)
         self.head_dim = self.size("attention.key_length", self.width // self.heads)
@@ -34,9 +34,13 @@ class Decoder(ABC):
         self.require(0 < self.depth <= self.blocks, "a nextn_predict_layers that its blocks do not allow")
         self.require(self.head_dim <= WIDEST_HEAD, f"heads of {self.head_dim} dimensions")
         self.require(self.heads % self.kv_heads == 0, "heads that its KV heads do not divide")
-        self.require(not self.keys.integer("expert_count", 0), "experts")
         self.vocabulary = file.packed("token_embd.weight").rows
         self.table = self.tensors.table("token_embd", self.vocabulary, self.width)
+
+    @property
+    def ffn_width(self) -> int:
+        """A file whose layers all have experts may lack it."""
+        return self.size("feed_forward_length")
 
     @abstractmethod
     def layer(self, index: int, w: Tensors, x: Rows) -> Rows: ...
@@ -63,13 +67,14 @@ class Decoder(ABC):
         return project(attended, w.projection("attn_output", self.width, wide))
 
     def feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows] = swiglu) -> Rows:
+        self.require(not self.keys.integer("expert_count", 0), "experts")
         gate, up = (project(x, each) for each in self.gate_and_up(w))
         return project(gating(gate, up), w.projection("ffn_down", self.width, self.ffn_width))
 
     def gate_and_up(self, w: Tensors) -> list[Projection]:
         return [w.projection(name, self.ffn_width, self.width) for name in ("ffn_gate", "ffn_up")]
 
-    def read_rope(self, *, adjacent: bool) -> Rope:
+    def read_rope(self, *, adjacent: bool, whole_pairs: bool = True) -> Rope:
         keys, w = self.keys, self.tensors
         base, dims = self.rope_base("rope.freq_base"), self.rope_dims()
         scaling = keys.text("rope.scaling.type", "linear")
@@ -82,7 +87,7 @@ class Decoder(ABC):
 
         frequencies, magnitude = rope.frequencies(base, dims), keys.number("rope.scaling.attn_factor", 1.0)
         if scaling == "yarn":
-            frequencies *= rope.yarn_slowing(base, dims, factor, original)
+            frequencies *= rope.yarn_slowing(base, dims, factor, original, whole_pairs)
             magnitude *= rope.yarn_magnitude(factor)
         elif scaling != "none":
             frequencies /= factor

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ringlet.errors import ModelError
 from ringlet.graph.projection import Delta, Projection
+from ringlet.ops.experts import Bank
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.norm import Gain
 from ringlet.quant import Packed
@@ -44,6 +45,21 @@ class Tensors:
 
     def table(self, name: str, rows: int, width: int) -> Projection:
         return replace(self._scaled(name, rows, width), deltas=self._deltas(name, rows, width))
+
+    def row(self, name: str, width: int) -> Projection:
+        """With one output. Files store it as a vector or as a matrix."""
+        if len(self.file.shapes.get(f"{self.prefix}{name}.weight", ())) > 1:
+            return self.projection(name, 1, width)
+        return self._with_additions(name, Projection(Matrix((self._take(f"{name}.weight", (width,)),))))
+
+    def bank(self, name: str, experts: int, rows: int, width: int, parts: int = 1) -> Bank:
+        """Each expert has so many `parts` of so many `rows`."""
+        shape, full_name = (experts, parts * rows), f"{self.prefix}{name}.weight"
+        packed = self._take(f"{name}.weight", (*shape, width))
+        self.used.add(f"{self.prefix}{name}.scale")
+        scales = self.file.scales(full_name, experts).repeat_interleave(parts)
+        bias = self.floats(f"{name}.bias", *shape).flatten() if self.has(f"{name}.bias") else None
+        return Bank(Matrix((packed,), self.file.rotation(full_name)), scales, bias, parts, alternating=True)
 
     def floats(self, full_name: str, *shape: int) -> Tensor:
         return self._take(full_name, shape).dequantize().reshape(shape).clone()

@@ -79,6 +79,10 @@ class Op(ABC):
     def cache(self, device: Device) -> Cache | None:
         return None
 
+    def scratch_bytes(self, most_rows: int, device: Device) -> int:
+        """Of a scratch that is too large to be left to the budget's reserve."""
+        return 0
+
     def may_overwrite(self, output: int, rows: int, device: Device) -> tuple[int, ...]:
         """The inputs whose very elements `output` may take."""
         return ()

@@ -47,12 +47,18 @@ class WeightFile:
 
     def scale(self, name: str) -> float:
         """What multiplies a dense matrix `X.weight`: the side tensor `X.scale`, if there is one."""
+        return float(self.scales(name, 1))
+
+    def scales(self, name: str, experts: int) -> torch.Tensor:
+        """Likewise, for each expert. The side tensor may hold one number for all."""
         if (side := name.removesuffix(".weight") + ".scale") not in self.shapes:
-            return 1.0
-        value = float(self.packed(side).dequantize()) if math.prod(self.shapes[side]) == 1 else math.nan
-        if not math.isfinite(value):
-            raise ModelError(f"{self.path} is damaged: {side} is not one finite number; download it again.")
-        return value
+            return torch.ones(experts, dtype=torch.float32, device="cpu")
+        if math.prod(self.shapes[side]) in (1, experts):
+            values = self.packed(side).dequantize().flatten()
+            if values.isfinite().all():
+                return values.expand(experts).clone()
+        each = " for each expert" * (experts > 1)
+        raise ModelError(f"{self.path} is damaged: {side} is not one finite number{each}; download it again.")
 
     def release(self) -> None:
         for part in self.parts:

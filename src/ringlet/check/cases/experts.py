@@ -7,27 +7,20 @@ from typing import Any
 from torch import Tensor
 
 from ringlet.check.case import FP16, FP32, INT8, Case
-from ringlet.check.cases.matmul import exact_in_int8
+from ringlet.check.cases.matmul import DP4A, SAMPLE, exact_in_int8
 from ringlet.check.inputs import Step, chunk, normal, random_matrix, random_rotation, rows
 from ringlet.check.step_case import StepCase
 from ringlet.graph.mixture import Choice
-from ringlet.graph.trace import Rows, swiglu
+from ringlet.graph.trace import Rows, clamped_swiglu, swiglu
 from ringlet.ops.experts import Bank, Router
-from ringlet.quant import TYPES
 
 PADDED: list[Step] = [([chunk(0), chunk(1), chunk(2)], [chunk(3, 19)])]  # the fourth row keeps its NaN
 
 
 def random_bank(
-    type_name: str,
-    slabs: int,
-    height: int,
-    width: int,
-    *,
-    biased: bool = False,
-    block: int = 0,
-    seed: int = 0,
-) -> Bank:
+    type_name: str, slabs: int, height: int, width: int, *,
+    biased: bool = False, block: int = 0, seed: int = 0,
+) -> Bank:  # fmt: skip
     rotation = random_rotation(width, block) if block else None
     matrix = random_matrix(type_name, slabs * height, width, rotation, seed)
     bias = normal(matrix.rows, seed=seed + 20) if biased else None
@@ -52,10 +45,10 @@ def fan_in(type_name: str, width: int, steps: Sequence[Step], **options: Any) ->
     """With biases and a shared expert."""
 
     def function(x: Rows, logits: Rows, *shared: Rows) -> Rows:
-        bank = random_bank(type_name, 5, 16, width, biased=True)
-        return Choice(random_router(5, 3), logits).fan_in(x, bank, shared)
+        bank = random_bank(type_name, 6, 16, width, biased=True)
+        return Choice(random_router(6, 3), logits).fan_in(x, bank, shared)
 
-    return StepCase(function, [3 * width, 5, 1, 16], steps, **options)
+    return StepCase(function, [3 * width, 6, 1, 16], steps, **options)
 
 
 def layer(
@@ -91,29 +84,26 @@ def cases() -> Iterator[tuple[str, Case]]:
     batched: dict[str, Any] = {"make_input": exact_operand, "tolerance": FP16, "int8_tolerance": FP32}
     huge: dict[str, Any] = {"make_input": huge_operand, "tolerance": FP16}
     two: list[Step] = [([chunk(0), chunk(1)], [])]
+    yield "clamped swiglu", StepCase(clamped_swiglu, [77, 77], rows(2), make_input=lambda index, x: 8 * x)
     yield "experts, fan-out", fan_out("Q4_K", 256, rows(1), **exact)
     yield "experts, fan-out by floats", fan_out("F16", 64 * 33, two, **huge)
     yield "experts, fan-out in batches", fan_out("Q4_K", 256, PADDED, **batched, demanding=True)
-    yield "experts, fan-in", fan_in("Q4_K", 1536, two, **exact)
+    yield "experts, fan-in", fan_in("Q4_K", 1536, two, **exact, **DP4A)
     yield "experts, fan-in in batches", fan_in("F16", 192, PADDED, **huge)
-    yield "experts, rotated", layer("Q4_0 Q4_0 Q4_0", 3, 2, 64, 64, 9, block=32)
 
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
-    for tokens in 1, 4, 32, 300, 2048:
-        yield (
-            f"experts of Qwen3.5, {tokens} tokens",
-            layer("Q4_K Q4_K Q6_K", 256, 8, 2048, 512, tokens, **warm),
-        )
+    for tokens in 1, 4, 32, 300, 2048:  # with the models' widths and fewer experts, which are slow to draw
+        qwen35 = layer("Q4_K Q4_K Q6_K", 12, 8, 2048, 512, tokens, **warm)
+        yield f"experts of Qwen3.5, {tokens} tokens", qwen35
     for tokens in 1, 300:
-        yield (
-            f"experts of gpt-oss, {tokens} tokens",
-            layer("MXFP4 MXFP4 MXFP4", 32, 4, 2880, 2880, tokens, biased=True, **warm),
-        )
-        yield (
-            f"experts of Mixtral, {tokens} tokens",
-            layer("Q4_K Q6_K Q6_K", 4, 2, 4096, 14336, tokens, **warm),
-        )
-        for name in TYPES:
+        gpt_oss = layer("MXFP4 " * 3, 5, 4, 2880, 2880, tokens, biased=True, **warm)
+        mixtral = layer("Q4_K Q6_K Q6_K", 3, 2, 256, 14336, tokens, **warm)
+        yield f"experts of gpt-oss, {tokens} tokens", gpt_oss
+        yield f"experts of Mixtral, {tokens} tokens", mixtral
+        yield f"experts, 256 of them, {tokens} tokens", layer("Q8_0 " * 3, 256, 8, 128, 64, tokens, **warm)
+        rotated = layer("Q2_0 " * 3, 9, 3, 768, 256, tokens, block=128, **warm)
+        yield f"experts, rotated, {tokens} tokens", rotated
+        for name in SAMPLE:
             yield f"experts in {name}, {tokens} tokens", layer(f"{name} " * 3, 9, 3, 768, 256, tokens, **warm)
     yield "experts on Turing", layer("Q4_K Q4_K Q6_K", 9, 3, 768, 256, 300, target="sm_75", **warm)
     yield "experts, 80,000 pairs", layer("Q8_0 Q8_0 Q8_0", 16, 8, 128, 64, 10_000, gpu_only=True)

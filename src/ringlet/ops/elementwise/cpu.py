@@ -11,13 +11,13 @@ from ringlet.ops.cpu.arithmetic import Rows, copy, normalize, padded, sigmoid
 from ringlet.ops.cpu.forms import LANES
 from ringlet.ops.cpu.kernel import CpuLaunch, inline, jit
 from ringlet.ops.cpu.values import Pointer, Tile
-from ringlet.ops.cpu.vector import load_some, store_some
+from ringlet.ops.cpu.vector import load_some, store_some, where
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.op import Context, Launch
 from ringlet.ops.sink.cpu import TASK_ROWS, Drain, bind_sink, drain
 
-FORMULAS = "copy", "add", "swiglu", "sigmoid_gate", "geglu", "multiply", "soft_cap"
-COPY, ADD, SWIGLU, SIGMOID_GATE, GEGLU, MULTIPLY, SOFT_CAP = range(len(FORMULAS))
+FORMULAS = "copy", "add", "swiglu", "sigmoid_gate", "geglu", "multiply", "soft_cap", "clamped_swiglu"
+COPY, ADD, SWIGLU, SIGMOID_GATE, GEGLU, MULTIPLY, SOFT_CAP, CLAMPED_SWIGLU = range(len(FORMULAS))
 
 
 @inline
@@ -30,6 +30,9 @@ def _apply(formula: int, a: Tile, b: Tile) -> Tile:
         return a * (2.0 * sigmoid(2.0 * b / a) - 1.0)
     if formula == GEGLU:
         return sigmoid(a * (1.59576912 + 0.0713548163 * a * a)) * a * b
+    if formula == CLAMPED_SWIGLU:
+        a, b = where(a > 7.0, 7.0, a), where(b > 7.0, 7.0, where(b < -7.0, -7.0, b))
+        return a * sigmoid(1.702 * a) * (b + 1.0)
     return sigmoid(a) * (a * b if formula == SWIGLU else b)
 
 

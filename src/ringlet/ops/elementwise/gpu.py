@@ -52,7 +52,15 @@ def soft_cap(cap: tl.tensor, x: tl.tensor) -> tl.tensor:
     return cap * (2 * tl.sigmoid(2 * x / cap) - 1)
 
 
-FORMULAS = {f.__name__: f for f in (copy, add, swiglu, sigmoid_gate, geglu, multiply, soft_cap)}
+@triton.jit
+def clamped_swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    gate = tl.minimum(gate, 7.0)
+    return gate * tl.sigmoid(1.702 * gate) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1)
+
+
+FORMULAS = {
+    f.__name__: f for f in (copy, add, swiglu, sigmoid_gate, geglu, multiply, soft_cap, clamped_swiglu)
+}
 
 
 class Source(NamedTuple):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ringlet.device import Device
 from ringlet.ops.experts import reference
 from ringlet.ops.experts.bank import SIDE_MULTIPLE, Bank
 from ringlet.ops.experts.routes import Router
@@ -75,9 +76,9 @@ class FanIn(Op):
     def matrices(self) -> tuple[Matrix, ...]:
         return (self.bank.matrix,)
 
-    def scratch_bytes(self, rows: int) -> int:
+    def scratch_bytes(self, most_rows: int, device: Device) -> int:
         """Of the pairs' products, before they are summed."""
-        return 4 * rows * self.router.slots * self.bank.height
+        return 4 * most_rows * self.router.slots * self.bank.height
 
     def reference(self, context: Context, *inputs: Tensor) -> Sequence[Tensor]:
         return [reference.fan_in(self.router, self.bank, *inputs)]

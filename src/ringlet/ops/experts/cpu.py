@@ -143,11 +143,10 @@ def _bind_products(
     strides = x.stride(0), matrix.width if x.shape[1] > matrix.width else 0
     pairs = Pairs(routes.order, routes.batches, router.slots, x, *strides, token_tile(len(x)), matrix.width)
     tokens = token_tile(-(-len(x) * router.slots // router.experts))  # that an expert gets, on average
-    return CpuLaunch(
-        packed_batches if matrix.type.dtype is None else float_batches,
-        count_batches(router, len(x)) * shares, context.device, bind_weights(context, matrix), slabs, pairs, y,
-        Constant(tokens), scratch=tokens * (LANES + matrix.width),
-    )  # fmt: skip
+    kernel = packed_batches if matrix.type.dtype is None else float_batches
+    arguments = bind_weights(context, matrix), slabs, pairs, y, Constant(tokens)
+    tasks, scratch = count_batches(router, len(x)) * shares, tokens * (LANES + matrix.width)
+    return CpuLaunch(kernel, tasks, context.device, *arguments, scratch=scratch)
 
 
 def bind_fan_out(

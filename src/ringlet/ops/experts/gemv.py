@@ -21,11 +21,11 @@ ROWS = 4  # of a program, as in a dense matmul
 
 @triton.jit
 def _multiply(
-    w: Weights, wide: Weights, row: tl.tensor, unit: tl.tensor,
+    w: Weights, wide: Weights, row: tl.tensor, own: tl.tensor, unit: tl.tensor,
     X: tl.tensor, Scales: tl.tensor, token: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """`[units, rows]`. A token's operand is as long as a row of `wide`, and `unit` counts along that."""
-    own, before = unit % w.UNITS, token.to(tl.int64) * wide.UNITS
+    """`[units, rows]`. `own` counts along a row of `w`, and `unit` along the operand, a row of `wide`."""
+    before = token.to(tl.int64) * wide.UNITS
     if w.BITS == 0:
         within = tl.arange(0, 64)[None, None, :]
         weights = load_floats(w, (row.to(tl.int64) * w.UNITS + own)[:, :, None] * 64 + within, within < 64)
@@ -57,8 +57,8 @@ def fan_out_gemv(
         row, total = slab * slabs.HEIGHT + rows[None, :], tl.zeros([UNITS, ROWS], tl.float32)
         for first in tl.static_range(0, w.UNITS, UNITS):
             units = first + tl.arange(0, UNITS)[:, None]
-            products = _multiply(w, w, row, tl.minimum(units, w.UNITS - 1), X, Scales, token)
-            total += tl.where(units < w.UNITS, products, 0.0)
+            unit = tl.minimum(units, w.UNITS - 1)
+            total += tl.where(units < w.UNITS, _multiply(w, w, row, unit, unit, X, Scales, token), 0.0)
         tl.store(Y + run.to(tl.int64) * slabs.HEIGHT + rows, finish(slabs, slab, rows, tl.sum(total, 0)))
 
 
@@ -80,16 +80,17 @@ def fan_in_gemv(
         total = tl.zeros([UNITS, ROWS], tl.float32)
         for first in tl.static_range(0, wide.UNITS, UNITS):
             units = first + tl.arange(0, UNITS)[:, None]
+            unit = tl.minimum(units, wide.UNITS - 1)
             # Scalar loads and selects: a gather would take a layout of its own, and cost barriers.
-            slab, share = tl.zeros(units.shape, tl.int32), tl.zeros(units.shape, tl.float32)
+            # Nor is `own` a remainder, which Triton 3.6 has got wrong for so small an index.
+            slab, share, own = tl.zeros(units.shape, tl.int32), tl.zeros(units.shape, tl.float32), unit
             for slot in tl.static_range(
                 first // w.UNITS, (min(first + UNITS, wide.UNITS) - 1) // w.UNITS + 1
             ):
                 expert, reached = tl.load(Chosen + slot), units >= slot * w.UNITS
-                slab = tl.where(reached, expert, slab)
+                slab, own = tl.where(reached, expert, slab), tl.where(reached, unit - slot * w.UNITS, own)
                 share = tl.where(reached, tl.load(Shares + slot) * tl.load(slabs.scales + expert), share)
-            row, unit = slab * slabs.HEIGHT + rows[None, :], tl.minimum(units, wide.UNITS - 1)
-            products = _multiply(w, wide, row, unit, X, Scales, token)
+            products = _multiply(w, wide, slab * slabs.HEIGHT + rows[None, :], own, unit, X, Scales, token)
             total += tl.where(units < wide.UNITS, share * products, 0.0)
         mixed = tl.sum(total, 0)
         if slabs.bias is not None:

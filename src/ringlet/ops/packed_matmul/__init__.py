@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ringlet.device import Device
 from ringlet.ops.matrix import Matrix
 from ringlet.ops.op import Context, Launch, Op
-from ringlet.ops.packed_matmul import cpu_layout, layout, reference
+from ringlet.ops.packed_matmul import cpu_layout, layout, policy, reference
 
 LAYOUTS = {"triton": layout, "numba": cpu_layout}  # each has `make_resident` and `restore_rows`
 
@@ -20,6 +21,12 @@ class Matmul(Op):
 
     def matrices(self) -> tuple[Matrix, ...]:
         return (self.matrix,)
+
+    def scratch_bytes(self, most_rows: int, device: Device) -> int:
+        """Into which weights are unpacked for cuBLAS, if any step does that."""
+        if device.kernels != "triton":
+            return 0
+        return policy.scratch_bytes(device, self.matrix.type, most_rows, self.matrix.rows, self.matrix.width)
 
     def reference(self, context: Context, *inputs: Tensor) -> Sequence[Tensor]:
         return [reference.matmul(inputs[0], self.matrix)]

@@ -1,0 +1,61 @@
+"""Tensors that a checkpoint stores in pieces, each shown as one. Nothing is read until it is wanted."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringlet.errors import ModelError
+from ringlet.quant.bits import pack, unpack
+
+ONE_EXPERT = re.compile(r"(.*\.experts)\.[0-9]+(\..*)")
+CODES, SCALES = "_blocks", "_scales"  # the ends of an MXFP4 tensor's two names
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+def stack_experts(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """`experts.0.X`, `experts.1.X` and so on become `experts.X`."""
+    joined, counts = dict(tensors), dict[tuple[str, str], int]()
+    for match in filter(None, map(ONE_EXPERT.fullmatch, tensors)):
+        counts[match[1], match[2]] = counts.get((match[1], match[2]), 0) + 1
+    for (before, after), count in counts.items():
+        names = [f"{before}.{expert}{after}" for expert in range(count)]
+        for name in names:
+            if name not in tensors or tensors[name].shape != tensors[names[0]].shape:
+                raise _damaged(name)
+        experts = [joined.pop(name) for name in names]
+        joined[before + after] = Stored((count, *experts[0].shape), partial(_read_stack, experts))
+    return joined
+
+
+def join_mxfp4(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """`X_blocks` takes in `X_scales`, and its rows become those of GGUF's MXFP4."""
+    joined = dict(tensors)
+    for name, codes in tensors.items():
+        if name.endswith(CODES):
+            scales = joined.pop(other := name.removesuffix(CODES) + SCALES, None)
+            if scales is None or not scales.shape or codes.shape != (*scales.shape, 16):
+                raise _damaged(other)
+            *rows, blocks = scales.shape
+            joined[name] = Stored((*rows, 17 * blocks), partial(_read_mxfp4, codes, scales))
+    return joined
+
+
+def _read_stack(experts: Sequence[Stored]) -> Tensor:
+    return torch.stack([expert.read() for expert in experts])
+
+
+def _read_mxfp4(codes: Stored, scales: Stored) -> Tensor:
+    """A byte holds neighbours in the checkpoint, and codes 16 apart in GGUF."""
+    return torch.cat([scales.read()[..., None], pack(unpack(codes.read(), 4), 4, run=16)], -1).flatten(-2)
+
+
+def _damaged(name: str) -> ModelError:
+    return ModelError(f"The checkpoint lacks {name}, or has it in a wrong shape; download it again.")
