@@ -13,6 +13,7 @@ from ringlet.engine.budget import Budget, Usage
 from ringlet.engine.placement import Placement
 from ringlet.engine.plan import Plan, Stage, bucket_for
 from ringlet.errors import DeviceError
+from ringlet.graph.errand import Away
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.rules import RULES, fuse
 from ringlet.ops.batch import PAGE, Batch, Bucket
@@ -91,6 +92,8 @@ def describe(node: Node) -> str:
         case FanOut(router, bank) | FanIn(router, bank):
             shape = f"{router.experts}, {bank.parts * bank.height}, {bank.matrix.width}"
             return f"experts {bank.matrix.type.name} [{shape}]{' + shared' * (len(node.inputs) > 2)}"
+        case Away():
+            return "experts, by way of the host"
         case Embed(table):
             return f"embed {table.type.name} [{table.rows}, {table.width}]"
         case Norm(_, sinks):

@@ -33,6 +33,7 @@ class Settings:
     cache_type_k: str | None = None  # None: the device's own
     cache_type_v: str | None = None
     threads: int | None = None  # None: a thread for each core
+    n_cpu_moe: int = 0  # the first layers whose routed experts stay on the CPU
 
 
 class SettingArguments(TypedDict, total=False):
@@ -45,6 +46,7 @@ class SettingArguments(TypedDict, total=False):
     cache_type_k: str | None
     cache_type_v: str | None
     threads: int | None
+    n_cpu_moe: int | None
 
 
 class Parser(NamedTuple):
@@ -59,6 +61,12 @@ def _one_of(choices: Mapping[str, object]) -> Parser:
 
 def _positive(value: object) -> int:
     if (number := int(str(value))) < 1:
+        raise ValueError
+    return number
+
+
+def _count(value: object) -> int:
+    if (number := int(str(value))) < 0:
         raise ValueError
     return number
 
@@ -86,6 +94,7 @@ PARSERS = {
     "cache_type_k": _one_of({name: name for name in CACHE_TYPE_NAMES}),
     "cache_type_v": _one_of({name: name for name in CACHE_TYPE_NAMES}),
     "threads": Parser(_thread_count, f"a whole number from 1 to {MOST_THREADS}"),
+    "n_cpu_moe": Parser(_count, "a whole number of layers, 0 or more"),
 }
 
 

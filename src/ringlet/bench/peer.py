@@ -57,6 +57,7 @@ class Peer:
             layers = 999 if gpu_layers is None else gpu_layers and gpu_layers + 1  # llama.cpp counts the head
             placement = ["--n-gpu-layers", str(layers), "--split-mode", "none"]
             placement += ["--main-gpu", str(device.place.index)]
+            placement += ["--n-cpu-moe", str(settings.n_cpu_moe)] if settings.n_cpu_moe else []
         return [
             *("--model", str(path), "--threads", str(self._threads), *_SETTINGS, *placement),
             *("--cache-type-k", settings.cache_type_k or "f16"),

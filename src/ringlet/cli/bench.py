@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
+from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.errors import InputError
 from ringlet.progress import note
@@ -30,6 +30,7 @@ def bench(
     ] = 5,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
+    n_cpu_moe: CpuExperts = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
     profile: Annotated[
@@ -63,13 +64,20 @@ def bench(
     cases = [Case(p, n, depth, batch) for batch in batches for depth in depths for p, n in lengths]
     with clean_exit_on_signals():
         settings = read_settings(
-            {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads}
+            {
+                "cache_type_k": cache_type_k,
+                "cache_type_v": cache_type_v,
+                "n_cpu_moe": n_cpu_moe,
+                "threads": threads,
+            }
         )
         chosen, threads = pick_device(device, settings), pick_device("cpu", settings).processors
         torch.set_num_threads(threads)  # which measure the limits
         llama_cpp = Peer(peer, chosen, threads) if peer else None
         placement = place(path := locate_model(model), cases, chosen, gpu_layers)
         plan, budget = placement.plan, placement.budget()
+        if profile and plan.stages[0].errands:
+            raise InputError("--profile cannot follow experts to the CPU. Leave it out, or --n-cpu-moe.")
         placement.announce(budget)
         # The peer goes first, while this process holds no weights on the device.
         layers = plan.gpu_layers if plan.gpu_layers < plan.depth else None

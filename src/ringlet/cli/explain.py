@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ringlet.cli.parameters import (
+    CpuExperts,
     DeviceName,
     GpuLayers,
     KeyType,
@@ -30,6 +31,7 @@ def explain(
     cache_type_v: ValueType = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
+    n_cpu_moe: CpuExperts = None,
     imitate: TargetName = None,
 ) -> None:
     """Print a step's launches, what was fused, what was not and why, and the memory budget."""
@@ -46,7 +48,9 @@ def explain(
     from ringlet.weights import WeightFile
 
     with clean_exit_on_signals():
-        settings = read_settings({"cache_type_k": cache_type_k, "cache_type_v": cache_type_v})
+        settings = read_settings(
+            {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "n_cpu_moe": n_cpu_moe}
+        )
         chosen = pick_device(device, settings)
         if target:
             name = f"{chosen.name} as {target.name}"

@@ -46,6 +46,8 @@ _SPELLINGS = {
     "-b --batch-size": _same("--batch-size"),
     "-ub --ubatch-size": _same("--ubatch-size"),
     "-ngl --gpu-layers --n-gpu-layers": Flag(1, _gpu_layers),
+    "-ncmoe --n-cpu-moe": _same("--n-cpu-moe"),
+    "-cmoe --cpu-moe": Flag(0, lambda: ["--n-cpu-moe=9999"]),
     "-dev --device": Flag(1, _device),
     "-t --threads": _unless("--threads", "-1", "0"),
     "-ctk --cache-type-k": _same("--cache-type-k"),
@@ -69,7 +71,7 @@ _SPELLINGS = {
     --context-shift -nocb --no-cont-batching --cache-idle-slots --no-cache-idle-slots --perf --no-perf
     -e --escape --no-escape -sp --special --spm-infill --ignore-eos -bs --backend-sampling -kvo --kv-offload
     -nkvo --no-kv-offload --repack -nr --no-repack --no-host --mmproj-auto --no-mmproj --no-mmproj-auto
-    --mmproj-offload --no-mmproj-offload -cmoe --cpu-moe -cmoed --cpu-moe-draft --check-tensors --op-offload
+    --mmproj-offload --no-mmproj-offload -cmoed --cpu-moe-draft --check-tensors --op-offload
     --no-op-offload --reuse-port --ui --webui --no-ui --no-webui --ui-mcp-proxy --webui-mcp-proxy --embedding
     --embeddings --rerank --reranking --props --slots --no-slots --prefill-assistant --no-prefill-assistant
     --skip-chat-parsing --log-disable --log-jsonl -v --verbose --log-verbose --log-prefix --no-log-prefix
@@ -86,7 +88,7 @@ _SPELLINGS = {
     --json-schema-file --pooling --embd-normalize --rope-scaling --rope-scale --rope-freq-base
     --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast
     -mm --mmproj -mmu --mmproj-url --image-min-tokens --image-max-tokens --media-path --rpc -lm --load-mode
-    -lzm --lazy-mode -ot --override-tensor --override-kv -ncmoe --n-cpu-moe -ncffn --n-cpu-ffn
+    -lzm --lazy-mode -ot --override-tensor --override-kv -ncffn --n-cpu-ffn
     --moe-cache-mib -sm --split-mode -ts --tensor-split -mg --main-gpu -fit --fit -fitt --fit-target -fitc
     --fit-ctx --tags -hft --hf-token --path --api-prefix --cors-methods --cors-headers --ui-config
     --webui-config --ui-config-file --webui-config-file --tools -to --timeout --sse-ping-interval

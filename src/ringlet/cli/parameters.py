@@ -27,6 +27,12 @@ GpuLayers = Annotated[
         help="The other layers run on the CPU.  [default: what fits]",
     ),
 ]
+CpuExperts = Annotated[
+    int | None,
+    typer.Option(
+        "-ncmoe", "--n-cpu-moe", min=0, metavar="N", help="The first N layers' experts run on the CPU."
+    ),
+]
 Threads = Annotated[
     int | None, typer.Option("-t", "--threads", min=1, metavar="N", help="On a CPU.  [default: its cores]")
 ]

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
-from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
+from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.texts import read_text
 
@@ -33,6 +33,7 @@ def perplexity(
     lora: Adapters = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
+    n_cpu_moe: CpuExperts = None,
     threads: Threads = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
@@ -49,7 +50,12 @@ def perplexity(
 
     with clean_exit_on_signals():
         settings = read_settings(
-            {"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads}
+            {
+                "cache_type_k": cache_type_k,
+                "cache_type_v": cache_type_v,
+                "n_cpu_moe": n_cpu_moe,
+                "threads": threads,
+            }
         )
         chosen = pick_device(device, settings)
         adapters = open_adapters(adapter_scales(lora))

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
-from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
+from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.terminal import has_keyboard, piped_text
 from ringlet.errors import InputError
@@ -44,6 +44,7 @@ def run(
     lora: Adapters = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
+    n_cpu_moe: CpuExperts = None,
     threads: Threads = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
@@ -73,7 +74,12 @@ def run(
             context=context,
             gpu_layers=gpu_layers,
             lora=adapter_scales(lora),
-            device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads},
+            device_settings={
+                "cache_type_k": cache_type_k,
+                "cache_type_v": cache_type_v,
+                "n_cpu_moe": n_cpu_moe,
+                "threads": threads,
+            },
         )
         with closing(pipeline.driver):
             conversation = Conversation(pipeline, pipeline.settings(options), system)

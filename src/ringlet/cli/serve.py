@@ -13,7 +13,7 @@ from typer.core import TyperCommand
 
 from ringlet.cli.adapters import Adapters, adapter_scales
 from ringlet.cli.llama_flags import resolve
-from ringlet.cli.parameters import DeviceName, GpuLayers, KeyType, Threads, ValueType
+from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals, handling
 from ringlet.errors import InputError
 from ringlet.progress import note
@@ -96,6 +96,7 @@ def serve(
     lora: Adapters = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
+    n_cpu_moe: CpuExperts = None,
     threads: Threads = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
@@ -144,7 +145,12 @@ def serve(
             context=context,
             gpu_layers=gpu_layers,
             lora=adapter_scales(lora),
-            device_settings={"cache_type_k": cache_type_k, "cache_type_v": cache_type_v, "threads": threads},
+            device_settings={
+                "cache_type_k": cache_type_k,
+                "cache_type_v": cache_type_v,
+                "n_cpu_moe": n_cpu_moe,
+                "threads": threads,
+            },
             template=template,
             sequences=parallel,
             step_tokens=min(filter(None, [batch_size, ubatch_size]), default=None),

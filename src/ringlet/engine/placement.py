@@ -2,7 +2,7 @@
 
 The CPU takes the embedding and the first layers, and the GPU the last ones and the head. So a step crosses
 the bus once, the GPU holds no table of which it would read one row, and the widest matmul and the draw run
-on it. A tied table lies on both sides.
+on it. A tied table lies on both sides. On request the CPU also takes routed experts of the GPU's layers.
 """
 
 from bisect import bisect_left
@@ -12,6 +12,7 @@ from ringlet.device import Device, pick_device
 from ringlet.engine.budget import LEAST_CONTEXT, Budget, fit, has_room, summarize
 from ringlet.engine.plan import Plan
 from ringlet.errors import InputError
+from ringlet.ops.experts import FanIn
 from ringlet.progress import note
 from ringlet.weights import WeightFile
 
@@ -39,6 +40,8 @@ class Placement:
         self.plan = self._whole = Plan(file, device, context=context)
         self._least = context or min(self._whole.trained_context, LEAST_CONTEXT)
         if self._has_gpu:
+            if device.settings.n_cpu_moe and any(isinstance(op, FanIn) for op in self._whole.ops):
+                self._whole = self._split(self._whole.depth)
             self.plan = self._fullest() if gpu_layers is None else self._by_hand(gpu_layers)
 
     def budget(self) -> Budget:
@@ -54,6 +57,10 @@ class Placement:
             cause = "" if self._asked is not None and self._asked < plan.depth else "For lack of memory, "
             rest = "the rest" if plan.gpu_layers < plan.depth else "the embedding"
             note(f"{cause}{plan.gpu_layers} of {plan.depth} layers run on the {gpu}, and {rest} on the CPU.")
+        if errands := plan.stages[0].errands:
+            note(f"The experts of {len(errands)} of the {gpu}'s layers run on the CPU.")
+        elif self._device.settings.n_cpu_moe:
+            note("No layer on a GPU has experts to give to the CPU, so --n-cpu-moe has no effect.")
         note(summarize(plan, budget))
         if budget.context > plan.trained_context:
             note(f"The model was trained on {plan.trained_context} tokens; its text will suffer past them.")

@@ -5,8 +5,10 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from ringlet.device import Device
+from ringlet.graph.errand import Away
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
+from ringlet.graph.offload import send_experts_away
 from ringlet.graph.rules import RULES, fuse
 from ringlet.graph.trace import trace
 from ringlet.models import open_model
@@ -34,12 +36,17 @@ def most_head_rows(slots: int) -> int:
 
 
 class Stage:
-    """A run of layers on one device. The first stage also has the embedding, and the last the head."""
+    """A run of layers on one device. The first stage also has the embedding, and the last the head.
 
-    def __init__(self, device: Device, layers: range, trunk: Graph, head: Graph | None) -> None:
+    `errands` are the parts of a later stage that run here.
+    """
+
+    def __init__(
+        self, device: Device, layers: range, trunk: Graph, head: Graph | None, errands: Sequence[Graph] = ()
+    ) -> None:
         self.device, self.layers, self.trunk, self.head = device, layers, trunk, head
-        self.graphs = [trunk, head] if head else [trunk]
-        self.ops = [op for graph in self.graphs for op in graph.ops()]
+        self.graphs, self.errands = [trunk, head] if head else [trunk], errands
+        self.ops = [op for graph in (*self.graphs, *errands) for op in graph.ops()]
         self.matrices = list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices()))
         self.caches = {op: cache for op in self.ops if (cache := op.cache(device))}
         self.weight_bytes = sum(matrix.nbytes for matrix in self.matrices)
@@ -56,11 +63,14 @@ class Stage:
         return self.device.free_memory()
 
     def arena_sizes(self, slots: int, prefill_tokens: int) -> dict[Graph, int]:
-        """In fp32 elements, for the largest step."""
+        """In fp32 elements, for the largest step. All errands share the arena of the first."""
         steps = self._most_rows(slots, prefill_tokens)
         for step in steps - self._arena_sizes.keys():
             self._arena_sizes[step] = plan_memory(*step, self.device).size
-        return {graph: self._arena_sizes[graph, rows] for graph, rows in steps}
+        sizes = {graph: self._arena_sizes[graph, rows] for graph, rows in steps}
+        if self.errands:
+            sizes[self.errands[0]] = max(map(sizes.pop, self.errands))
+        return sizes
 
     def scratch_bytes(self, slots: int, prefill_tokens: int) -> int:
         steps = self._most_rows(slots, prefill_tokens)
@@ -68,13 +78,14 @@ class Stage:
 
     def _most_rows(self, slots: int, prefill_tokens: int) -> set[tuple[Graph, int]]:
         rows = bucket_for(slots, prefill_tokens).rows, most_head_rows(slots)
-        return set(zip(self.graphs, rows, strict=False))
+        return set(zip(self.graphs, rows, strict=False)) | {(errand, rows[0]) for errand in self.errands}
 
 
 class Plan:
     """The stages' trunks run in turn on all of a step's tokens; the head only on those that need logits.
 
     Each device `ahead` takes its count of layers. `device` takes the others, and the head.
+    The first device ahead also takes the routed experts that the setting `n_cpu_moe` gives it.
     """
 
     def __init__(
@@ -94,13 +105,17 @@ class Plan:
         def trunk(layers: range, first: bool) -> Graph:
             if first:
                 return fuse(trace(lambda tokens: model.layers(model.embed(tokens), layers)), rules)
-            return fuse(trace(lambda x: model.layers(x, layers), model.width), rules)
+            graph = trace(lambda x: model.layers(x, layers), model.width)
+            mixtures = max(device.settings.n_cpu_moe - layers.start, 0)
+            return fuse(send_experts_away(graph, mixtures, rules), rules)
 
         devices, cuts = [*(d for d, _ in ahead), device], [0, *accumulate(n for _, n in ahead), model.depth]
         runs = [range(start, stop) for start, stop in pairwise(cuts)]
         self.head = fuse(trace(model.head, model.width), rules)
+        trunks = [trunk(layers, first=i == 0) for i, layers in enumerate(runs)]
+        errands = [op.graph for graph in trunks[1:] for op in graph.ops() if isinstance(op, Away)]
         self.stages = [
-            Stage(devices[i], layers, trunk(layers, first=i == 0), self.head if i == len(ahead) else None)
+            Stage(devices[i], layers, trunks[i], self.head if i == len(ahead) else None, () if i else errands)
             for i, layers in enumerate(runs)
         ]
         model.check_nothing_is_left()

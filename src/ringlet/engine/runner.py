@@ -47,7 +47,8 @@ class Runner:
     def __init__(self, plan: Plan, budget: Budget, drawable: Sequence[bool] | None = None) -> None:
         self.plan, self.budget, self.device = plan, budget, plan.device
         self.compile_seconds = 0.0
-        self.workspaces = [Workspace(stage, budget, plan.file) for stage in plan.stages]
+        first = Workspace(plan.stages[0], budget, plan.file, None)
+        self.workspaces = [first, *(Workspace(stage, budget, plan.file, first) for stage in plan.stages[1:])]
         self._latest, place = self.workspaces[-1].latest, plan.device.place
         allowed = [True] * plan.vocabulary if drawable is None else drawable[: plan.vocabulary]
         self._drawable = torch.zeros(plan.vocabulary, dtype=torch.int8, device=place)

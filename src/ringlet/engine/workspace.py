@@ -1,11 +1,14 @@
 """One stage's memory on its device: weights, caches and arenas."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from ringlet.engine.budget import Budget
 from ringlet.engine.plan import Stage, round_up
 from ringlet.engine.prefixes import Copy, Kind
+from ringlet.graph.errand import Errand
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.segment import Bound, bind
@@ -32,7 +35,9 @@ def load_weights(stage: Stage, store: Store, file: WeightFile) -> None:
 
 
 class Workspace:
-    def __init__(self, stage: Stage, budget: Budget, file: WeightFile) -> None:
+    def __init__(self, stage: Stage, budget: Budget, file: WeightFile, host: "Workspace | None") -> None:
+        """`host` runs this stage's errands."""
+        self._host = host
         self.stage, self.device, self._store = stage, stage.device, Store(stage.device)
         self._max_pages, place = count_pages(budget.context), stage.device.place
         self._twins = budget.twins if stage.window else 0
@@ -84,7 +89,25 @@ class Workspace:
     def bind(self, graph: Graph, bucket: Bucket) -> tuple[Context, Bound]:
         batch = Batch(bucket, self.device, max_pages=self._max_pages, latest=self.latest, twins=self._twins)
         context = Context(self.device, self._store, batch, self.caches)
-        memory = plan_memory(graph, bucket.rows, self.device)
-        if memory.size > len(self._arenas[graph]):  # few rows may share less memory than many
-            self._arenas[graph] = self._arenas[graph].new_empty(memory.size)
-        return context, bind(graph, context, memory, self._arenas[graph])
+        bound = self._place(graph, context, graph)
+        if self._host and (errands := [launch for launch in bound.launches if isinstance(launch, Errand)]):
+            self._host.connect(errands, bucket)
+        return context, bound
+
+    def connect(self, errands: Sequence[Errand], bucket: Bucket) -> None:
+        """They run one at a time, so they share their memory."""
+        from ringlet.ops.cpu.program import Program
+
+        batch = Batch(bucket, self.device, max_pages=0, latest=self.latest)
+        context, program = Context(self.device, self._store, batch, {}), None
+        for errand in errands:
+            launches, inputs, outputs, _ = self._place(errand.graph, context, self.stage.errands[0])
+            program = Program(launches, after=program)
+            errand.connect(program.run, batch.live, inputs, outputs)
+
+    def _place(self, graph: Graph, context: Context, owner: Graph) -> Bound:
+        """In the arena of `owner`."""
+        memory = plan_memory(graph, context.batch.bucket.rows, self.device)
+        if memory.size > len(self._arenas[owner]):  # few rows may share less memory than many
+            self._arenas[owner] = self._arenas[owner].new_empty(memory.size)
+        return bind(graph, context, memory, self._arenas[owner])

@@ -1,14 +1,16 @@
 """A graph bound to buffers: a flat list of launches, replayed as a CUDA graph or by native threads."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ringlet.device import Device
+from ringlet.graph.errand import Errand
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.memory import MemoryPlan
 from ringlet.ops.op import Context, Launch, Op
@@ -37,17 +39,25 @@ def bind(graph: Graph, context: Context, plan: MemoryPlan, arena: Tensor) -> Bou
 
 
 class Segment:
-    """Making one compiles and records its launches, and runs none of them."""
+    """Making one compiles and records its launches, and runs none of them. An errand cuts the recording."""
 
     def __init__(self, launches: Sequence[Launch], device: Device) -> None:
         self.launches = launches  # they keep their buffers alive
-        self.run: Callable[[], None] = partial(_run_each, launches)
-        if device.is_gpu:
-            self.run = _record(launches, device).replay
-        elif device.kernels == "numba":
-            from ringlet.ops.cpu.program import Program
+        runs = list[Launch]()
+        for away, group in groupby(launches, lambda launch: isinstance(launch, Errand)):
+            some = list(group)
+            runs += some if away else [_replayable(some, device)]
+        self.run = runs[0] if len(runs) == 1 else partial(_run_each, runs)
 
-            self.run = Program(launches).run
+
+def _replayable(launches: Sequence[Launch], device: Device) -> Launch:
+    if device.is_gpu:
+        return _record(launches, device).replay
+    if device.kernels == "numba":
+        from ringlet.ops.cpu.program import Program
+
+        return Program(launches).run
+    return partial(_run_each, launches)
 
 
 def _run_each(launches: Sequence[Launch]) -> None:

@@ -107,7 +107,8 @@ if sys.platform != "win32":
 
 
 class Program:
-    def __init__(self, launches: Sequence[Any]) -> None:
+    def __init__(self, launches: Sequence[Any], after: "Program | None" = None) -> None:
+        """It takes the scratch of a program that it only runs `after`, if that is as large as its own."""
         self.launches = launches  # they keep their arguments alive
         variants = dict.fromkeys(launch.variant for launch in launches)
         for variant in progress_if_slow("Compiling kernels, once for this model and CPU", variants):
@@ -116,7 +117,9 @@ class Program:
         self._table = np.array(rows, np.int64)
         self._stride = FIRST_STRIDE
         self._threads = max(min(launch.threads, launch.tasks) for launch in launches) or 1
-        self._scratch = _aligned(self._threads, max(launch.scratch for launch in launches))
+        self._scratch: Any = _aligned(self._threads, max(launch.scratch for launch in launches))
+        if after and after._scratch.shape == self._scratch.shape:
+            self._scratch = after._scratch
 
     def run(self) -> None:
         """Returns to Python now and then, which alone can see a Ctrl-C."""
