@@ -18,7 +18,7 @@ run: .venv/installed
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # Each CPU kernel in each form. Each GPU kernel for each architecture, on the installed Triton and the newest.
 targets: .venv/installed-dev

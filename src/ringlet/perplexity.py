@@ -16,7 +16,6 @@ from ringlet.engine import Engine
 from ringlet.errors import InputError, ModelError
 from ringlet.progress import progress
 from ringlet.text import Tokenizer
-from ringlet.text.vocabulary import Kind
 from ringlet.weights import WeightFile
 
 
@@ -100,11 +99,7 @@ def _chunks(tokenizer: Tokenizer, text: str, context: int) -> list[list[int]]:
 def _shared_width(tokenizer: Tokenizer, against: WeightFile) -> int:
     """The ids that both have. Two files of one model may pad their vocabularies differently."""
     vocabularies = tokenizer.vocabulary, Tokenizer(against.metadata).vocabulary
-    ours, theirs = (
-        {token: text for token, text in enumerate(each.tokens) if each.kinds[token] != Kind.UNUSED}
-        for each in vocabularies
-    )
-    if ours != theirs:
+    if not vocabularies[0].matches(vocabularies[1]):
         raise InputError(f"{against.path} has another vocabulary. Compare two files of the same model.")
     return min(map(len, vocabularies))
 

@@ -20,6 +20,15 @@ RULE_NAMES = (
 )
 CACHE_TYPE_NAMES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
 MOST_THREADS = 1024
+SPEC_TYPES = {  # with llama.cpp's names
+    "none": "none",
+    "auto": "auto",
+    **dict.fromkeys(
+        ["lookup", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"], "lookup"
+    ),
+    **dict.fromkeys(["model", "draft-simple"], "model"),
+    **dict.fromkeys(["mtp", "draft-mtp", "draft-eagle3"], "lacking"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,9 @@ class Settings:
     cache_type_v: str | None = None
     threads: int | None = None  # None: a thread for each core
     n_cpu_moe: int = 0  # the first layers whose routed experts stay on the CPU
+    spec_type: str = "auto"
+    spec_draft_n_max: int = 15
+    model_draft: str | None = None
 
 
 class SettingArguments(TypedDict, total=False):
@@ -47,6 +59,9 @@ class SettingArguments(TypedDict, total=False):
     cache_type_v: str | None
     threads: int | None
     n_cpu_moe: int | None
+    spec_type: str | None
+    spec_draft_n_max: int | None
+    model_draft: str | os.PathLike[str] | None
 
 
 class Parser(NamedTuple):
@@ -95,6 +110,9 @@ PARSERS = {
     "cache_type_v": _one_of({name: name for name in CACHE_TYPE_NAMES}),
     "threads": Parser(_thread_count, f"a whole number from 1 to {MOST_THREADS}"),
     "n_cpu_moe": Parser(_count, "a whole number of layers, 0 or more"),
+    "spec_type": _one_of(SPEC_TYPES),
+    "spec_draft_n_max": Parser(_count, "a whole number of tokens, 0 or more"),
+    "model_draft": Parser(os.fspath, "a model's path or name"),
 }
 
 

@@ -11,6 +11,7 @@ from ringlet.cli.llama_flags import resolve
     ("line", "ours", "ignored"),
     [
         ("--lora a --lora-scaled b 0.5 --lora-scaled c:2 m", "--lora=a --lora=b:0.5 --lora=c:2 m", ""),
+        ("-md s --draft-max 4 --spec-type a,b", "--model-draft=s --spec-draft-n-max=4 --spec-type=a", ""),
         ("-mg 0 -m a.gguf", "--model=a.gguf", "-mg"),
         ("-fa m.gguf -fa on --flash-attn=off", "m.gguf", "-fa -fa --flash-attn"),
         ("--ctx-size 0 -ngl all -n -1 --top_k 5", "--gpu-layers=9999 --top-k 5", ""),

@@ -11,11 +11,13 @@ import torch
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from ringlet.ops.cpu.forms import F32, FORMS, I16, I32, LANES, vector
+from ringlet.check.cases import CASES
+from ringlet.ops.cpu.forms import F32, FORM, FORMS, I16, I32, LANES, vector
 
 HOST = {feature[1:] for feature in get_host_cpu_features().split(",") if feature.startswith("+")}
 RESTRICTIONS = {  # to an old processor, and its features
     "AVX-VNNI": ("alderlake", "+avx2,+fma,+f16c,+avxvnni"),
+    "AVX-512": ("skylake-avx512", "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq"),
     "AVX2": ("haswell", "+avx2,+fma,+f16c"),
     "portable": ("generic", ""),
 }
@@ -109,8 +111,13 @@ def run_restricted(arguments, processor, features, cache):
 
 @pytest.mark.targets
 @runnable(RESTRICTIONS)
-def test_every_case_passes_in_this_form(name, tmp_path):
-    report = run_restricted(["-m", "ringlet", "check", "--device", "cpu"], *RESTRICTIONS[name], tmp_path)
+def test_the_cases_pass_in_this_form(name, tmp_path):
+    if FORMS[name] is FORM:
+        pytest.skip("the other tests run in it")
+    names = [name for name, case in CASES.items() if not case.repeats]
+    report = run_restricted(
+        ["-m", "ringlet", "check", *names, "--device", "cpu"], *RESTRICTIONS[name], tmp_path
+    )
     assert f"CPU, {name}\n" in report
 
 

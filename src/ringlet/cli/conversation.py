@@ -68,7 +68,9 @@ def _speed(generation: Generation) -> str:
     read = generation.prompt_tokens - generation.cached_tokens
     prompt = _rate(read if drawn or generation.finish_reason else 0, generation.prefill_seconds)
     reply = _rate(drawn - 1, generation.decode_seconds)
-    return f"prompt: {generation.prompt_tokens} tokens{prompt}; reply: {drawn} tokens{reply}"
+    request = generation.request
+    drafts = f"; drafts: {request.accepted} of {request.drafted} accepted" if request.drafted else ""
+    return f"prompt: {generation.prompt_tokens} tokens{prompt}; reply: {drawn} tokens{reply}{drafts}"
 
 
 def _rate(tokens: int, seconds: float) -> str:

@@ -60,6 +60,9 @@ _SPELLINGS = {
     "-rea --reasoning": _same("--reasoning"),
     "--reasoning-effort": _unless("--reasoning-effort", "default"),
     "--api-key": _same("--api-key"),
+    "--spec-type": Flag(1, lambda listed: [f"--spec-type={listed.partition(',')[0]}"]),
+    "--spec-draft-n-max --draft --draft-n --draft-max": _same("--spec-draft-n-max"),
+    "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf": _same("--model-draft"),
     "--ssl-key-file --ssl-cert-file": _unsafe_to_ignore("TLS; put a proxy before it"),
     "--lora": _same("--lora"),
     "--lora-scaled": Flag(1, lambda *path_and_scale: [f"--lora={':'.join(path_and_scale)}"]),
@@ -94,11 +97,10 @@ _SPELLINGS = {
     --webui-config --ui-config-file --webui-config-file --tools -to --timeout --sse-ping-interval
     --models-dir --models-preset --models-max --chat-template --reasoning-budget-message --log-file
     --reasoning-format --log-colors -lv --verbosity --log-verbosity -lcs --lookup-cache-static
-    -lcd --lookup-cache-dynamic
-    --spec-type -md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf -ngld
+    -lcd --lookup-cache-dynamic -ngld
     --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft -td --threads-draft -cd
-    --ctx-size-draft -ctkd --cache-type-k-draft -ctvd --cache-type-v-draft --spec-draft-n-max
-    --spec-draft-n-min --spec-draft-p-min --draft --draft-n --draft-max --draft-min --draft-n-min
+    --ctx-size-draft -ctkd --cache-type-k-draft -ctvd --cache-type-v-draft
+    --spec-draft-n-min --spec-draft-p-min --draft-min --draft-n-min
     --draft-p-min --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits --spec-ngram-mod-n-min
     --spec-ngram-mod-n-max --spec-ngram-mod-n-match""": Flag(1),
 }

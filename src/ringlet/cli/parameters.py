@@ -43,6 +43,16 @@ KeyType = Annotated[
 ValueType = Annotated[
     str | None, typer.Option("-ctv", "--cache-type-v", metavar="TYPE", help="Likewise of cached values.")
 ]
+SpecType = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="Of drafts: none, lookup or model.  [default: lookup on a CPU]"),
+]
+MostDrafts = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="Most drafts in a step.  [default: 15]")
+]
+DraftModel = Annotated[
+    str | None, typer.Option("-md", "--model-draft", metavar="MODEL", help="A small model that drafts.")
+]
 TargetName = Annotated[
     str | None, typer.Option("--as", metavar="TARGET", help=f"Take the choices of {', '.join(TARGETS)}.")
 ]

@@ -6,7 +6,18 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
-from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
+from ringlet.cli.parameters import (
+    CpuExperts,
+    DeviceName,
+    DraftModel,
+    GpuLayers,
+    KeyType,
+    ModelName,
+    MostDrafts,
+    SpecType,
+    Threads,
+    ValueType,
+)
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.terminal import has_keyboard, piped_text
 from ringlet.errors import InputError
@@ -48,6 +59,9 @@ def run(
     threads: Threads = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
+    spec_type: SpecType = None,
+    spec_draft_n_max: MostDrafts = None,
+    model_draft: DraftModel = None,
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none.
 
@@ -79,6 +93,9 @@ def run(
                 "cache_type_v": cache_type_v,
                 "n_cpu_moe": n_cpu_moe,
                 "threads": threads,
+                "spec_type": spec_type,
+                "spec_draft_n_max": spec_draft_n_max,
+                "model_draft": model_draft,
             },
         )
         with closing(pipeline.driver):

@@ -13,7 +13,17 @@ from typer.core import TyperCommand
 
 from ringlet.cli.adapters import Adapters, adapter_scales
 from ringlet.cli.llama_flags import resolve
-from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, Threads, ValueType
+from ringlet.cli.parameters import (
+    CpuExperts,
+    DeviceName,
+    DraftModel,
+    GpuLayers,
+    KeyType,
+    MostDrafts,
+    SpecType,
+    Threads,
+    ValueType,
+)
 from ringlet.cli.signals import clean_exit_on_signals, handling
 from ringlet.errors import InputError
 from ringlet.progress import note
@@ -100,6 +110,9 @@ def serve(
     threads: Threads = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
+    spec_type: SpecType = None,
+    spec_draft_n_max: MostDrafts = None,
+    model_draft: DraftModel = None,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs, with a chat page.
 
@@ -150,6 +163,9 @@ def serve(
                 "cache_type_v": cache_type_v,
                 "n_cpu_moe": n_cpu_moe,
                 "threads": threads,
+                "spec_type": spec_type,
+                "spec_draft_n_max": spec_draft_n_max,
+                "model_draft": model_draft,
             },
             template=template,
             sequences=parallel,

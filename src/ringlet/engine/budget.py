@@ -45,7 +45,7 @@ class Usage(NamedTuple):
         return cls(
             int(stage.weight_bytes * REPACKING),
             pages * stage.page_bytes + twins * stage.twin_bytes,
-            slots * stage.slot_bytes,
+            (slots + stage.spare_slots) * stage.slot_bytes,
             4 * sum(stage.arena_sizes(slots, prefill_tokens).values()),
             stage.scratch_bytes(slots, prefill_tokens),
         )

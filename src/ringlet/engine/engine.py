@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import NamedTuple
 
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from ringlet.device import CPU, Device
 from ringlet.engine.constraint import Constraint
+from ringlet.engine.drafts import Drafter, Drafting, Lookup, SmallModel, kind_of_drafts
+from ringlet.engine.draws import Draws, Queued
 from ringlet.engine.placement import Placement
 from ringlet.engine.prefixes import MOST_PREFIXES
 from ringlet.engine.request import Request
-from ringlet.engine.runner import Runner, Trunk
+from ringlet.engine.runner import Runner
 from ringlet.engine.sampling import Sampling
-from ringlet.engine.scheduler import Scheduler, Step
-from ringlet.engine.scores import Score
+from ringlet.engine.scheduler import Scheduler
+from ringlet.engine.speculation import Speculation
 from ringlet.errors import ContextError, InputError
 from ringlet.ops.batch import Bucket, Chunk, count_pages
 from ringlet.progress import progress
@@ -24,13 +27,6 @@ from ringlet.weights import WeightFile
 
 LOGIT_ROWS = 128  # divides every size of step
 MOST_CACHE_BYTES = 8 << 30  # for states on the host, unless a quarter of its free memory is less
-
-
-class Queued(NamedTuple):
-    requests: list[Request]
-    read: Callable[[], list[int]]
-    scored: Sequence[Request] = ()
-    read_scores: Callable[[], list[Score]] = list
 
 
 class Occupancy(NamedTuple):
@@ -48,6 +44,7 @@ class Engine:
     """Not for two threads at once. `drawable` says which ids may be drawn; those past its end never are.
 
     `step_tokens` caps the prompt tokens in a step, and `cache_bytes` the checkpoints in the host's memory.
+    `draft_file` is a small model with the same vocabulary.
     """
 
     def __init__(
@@ -61,7 +58,13 @@ class Engine:
         sequences: int | None = None,
         step_tokens: int | None = None,
         cache_bytes: int | None = None,
+        draft_file: WeightFile | None = None,
     ) -> None:
+        self._small = None
+        if draft_file:  # first, so that the budget below counts its memory
+            plain = replace(device, settings=replace(device.settings, spec_type="none", n_cpu_moe=0))
+            window = min(context or SmallModel.CONTEXT, SmallModel.CONTEXT)
+            self._small = Engine(draft_file, plain, context=window, drawable=drawable, sequences=2)
         placement = Placement(file, device, context=context, sequences=sequences, gpu_layers=gpu_layers)
         plan, budget = placement.plan, placement.budget()
         if step_tokens:
@@ -84,8 +87,10 @@ class Engine:
             window=plan.window,
             twins=budget.twins,
         )
-        self._watched: set[Request] = set()  # those with a constraint, scores or biases
-        self._queued: Queued | None = None
+        self._draws, self._speculation = Draws(self.runner, self._scheduler), None
+        if kind_of_drafts(plan.device):
+            drafting = Drafting(plan.device, self._drafters(), routed=plan.routes)
+            self._speculation = Speculation(self.runner, self._scheduler, self._draws, drafting)
 
     @property
     def busy(self) -> bool:
@@ -93,7 +98,7 @@ class Engine:
 
     @property
     def compile_seconds(self) -> float:
-        return self.runner.compile_seconds
+        return self.runner.compile_seconds + (self._small.compile_seconds if self._small else 0)
 
     def occupancy(self) -> Occupancy:
         scheduler, cache, budget = self._scheduler, self._scheduler.cache, self.runner.budget
@@ -106,6 +111,10 @@ class Engine:
     def warm_up(self) -> None:
         with progress("Warming up", 1) as advance:
             self.runner.bind_all(advance)
+            if self._speculation:
+                _ = self._speculation.verifier
+        if self._small:
+            self._small.warm_up()
         # Some code is loaded or compiled only when it first runs.
         self.submit([0, 0][: self.context - 1], Sampling(), max_tokens=2, scores=True)
         while self.busy:
@@ -138,7 +147,7 @@ class Engine:
         if not request.finish_reason:
             self._scheduler.waiting.append(request)
             if constraint or scores or prompt_scores or sampling.logit_bias:
-                self._watched.add(request)
+                self._draws.watched.add(request)
         return request
 
     def step(self) -> list[Request]:
@@ -150,20 +159,20 @@ class Engine:
         try:
             advanced: list[Request] = []
             with self._device.in_use():
+                if self._speculation and self._speculation.step(advanced):
+                    return advanced
                 queued = self._queue_step(advanced)
             if self._runs_ahead:
-                queued, self._queued = self._queued, queued
-            return advanced + self._collect(queued) if queued else advanced
+                queued, self._draws.queued = self._draws.queued, queued
+            return advanced + self._draws.collect(queued) if queued else advanced
         except BaseException:
             # A step cut short leaves the caches unknown. Every sequence starts over from its tokens.
-            self._queued = None
+            self._draws.queued = None
             self._scheduler.start_over()
             raise
 
     def cancel(self, request: Request) -> None:
-        request.finish_reason = request.finish_reason or "cancelled"
-        self._watched.discard(request)
-        self._scheduler.remove(request)
+        self._draws.cancel(request)
 
     def logits(self, ids: Sequence[int]) -> Tensor:
         self._check(ids, room=self.context)
@@ -192,8 +201,17 @@ class Engine:
         for request in [*self._scheduler.running, *self._scheduler.waiting]:
             self.cancel(request)
         self._device.synchronize()  # the last stage ends last
-        self.__dict__.pop("runner", None)
+        for holder in "runner", "_draws", "_speculation":
+            self.__dict__.pop(holder, None)
+        if self._small:
+            self._small.close()
         torch.cuda.empty_cache()
+
+    def _drafters(self) -> Callable[[Request], Drafter]:
+        if not (small := self._small):
+            return lambda request: Lookup(request.prompt_length)
+        theirs, ours = (sum(s.weight_bytes for s in engine.runner.plan.stages) for engine in (small, self))
+        return partial(SmallModel, small, 2 * theirs / ours)  # a small model is further from its floor
 
     def _queue_step(self, advanced: list[Request]) -> Queued | None:
         if not (step := self._scheduler.schedule()):
@@ -203,58 +221,7 @@ class Engine:
         trunk = self.runner.forward(step.decodes, step.prefills)
         if step.after:
             self.runner.copy(step.after)
-        if self._watched:
-            return self._draw_watched(step, trunk, advanced)
-        return (
-            Queued(list(step.draws), self.runner.draw(trunk, list(step.draws.values())))
-            if step.draws
-            else None
-        )
-
-    def _draw_watched(self, step: Step, trunk: Trunk, advanced: list[Request]) -> Queued | None:
-        """A mask needs the last token. The host waits for that while the device runs the forward pass."""
-        for request in self._watched:
-            self._score_prompt(request, trunk)
-        if not step.draws:
-            return None
-        if self._queued and any(request.constraint for request in step.draws):
-            earlier, self._queued = self._queued, None
-            advanced += self._collect(earlier)
-        requests = list(step.draws)
-        masks = {
-            row: mask
-            for row, request in enumerate(requests)
-            if request.constraint and not request.finish_reason
-            if (mask := request.constraint.mask()) is not None
-        }
-        scored = [row for row, request in enumerate(requests) if request.scores is not None]
-        biases = [request.sampling.logit_bias for request in requests]
-        read, read_scores = self.runner.draw_watched(trunk, list(step.draws.values()), masks, biases, scored)
-        return Queued(requests, read, [requests[row] for row in scored], read_scores)
-
-    def _score_prompt(self, request: Request, trunk: Trunk) -> None:
-        """Only the rows that are new: a request that was preempted reads its prompt again."""
-        if (scores := request.prompt_scores) is not None:
-            for rows, chunk in trunk.batch.chunks:
-                stop = min(chunk.past + len(chunk.tokens), request.prompt_length - 1)
-                if chunk.write_slot == request.slot and len(scores) < stop:
-                    fresh = [rows.start + at - chunk.past for at in range(len(scores), stop)]
-                    scores += self.runner.score(trunk, fresh, request.known[len(scores) + 1 : stop + 1])
-
-    def _collect(self, queued: Queued) -> list[Request]:
-        advanced, tokens = [], queued.read()
-        for request, score in zip(queued.scored, queued.read_scores(), strict=True):
-            if request.scores is not None and not request.finish_reason:
-                request.scores.append(score)
-        for request, token in zip(queued.requests, tokens, strict=True):
-            if not request.finish_reason:
-                request.accept(token)
-                advanced.append(request)
-                if request.finish_reason:
-                    self.cancel(request)
-                elif request.constraint:
-                    request.constraint.accept(token)
-        return advanced
+        return self._draws.after(step, trunk, advanced)
 
     def _check(self, ids: Sequence[int], *, room: int) -> None:
         if not len(ids):

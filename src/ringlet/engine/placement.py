@@ -12,7 +12,6 @@ from ringlet.device import Device, pick_device
 from ringlet.engine.budget import LEAST_CONTEXT, Budget, fit, has_room, summarize
 from ringlet.engine.plan import Plan
 from ringlet.errors import InputError
-from ringlet.ops.experts import FanIn
 from ringlet.progress import note
 from ringlet.weights import WeightFile
 
@@ -40,7 +39,7 @@ class Placement:
         self.plan = self._whole = Plan(file, device, context=context)
         self._least = context or min(self._whole.trained_context, LEAST_CONTEXT)
         if self._has_gpu:
-            if device.settings.n_cpu_moe and any(isinstance(op, FanIn) for op in self._whole.ops):
+            if device.settings.n_cpu_moe and self._whole.routes:
                 self._whole = self._split(self._whole.depth)
             self.plan = self._fullest() if gpu_layers is None else self._by_hand(gpu_layers)
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 
 from ringlet.device import Device
+from ringlet.engine.drafts import kind_of_drafts
 from ringlet.graph.errand import Away
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
@@ -13,6 +14,7 @@ from ringlet.graph.rules import RULES, fuse
 from ringlet.graph.trace import trace
 from ringlet.models import open_model
 from ringlet.ops.batch import Bucket
+from ringlet.ops.experts import FanIn
 from ringlet.weights import WeightFile
 
 LEAST_PREFILL = 16  # the narrowest tile of a matrix core
@@ -55,6 +57,7 @@ class Stage:
         self.twin_bytes = sum(cache.entry_bytes for cache in paged if cache.window)
         self.window = max((cache.window for cache in paged), default=0)
         self.slot_bytes = sum(cache.entry_bytes for cache in self.caches.values() if not cache.paged)
+        self.spare_slots = 1 if kind_of_drafts(device) else 0  # takes the states after unchecked drafts
         self._arena_sizes: dict[tuple[Graph, int], int] = {}
 
     @cached_property
@@ -121,5 +124,6 @@ class Plan:
         model.check_nothing_is_left()
         self.ops = [op for stage in self.stages for op in stage.ops]
         self.window = max(stage.window for stage in self.stages)
+        self.routes = any(isinstance(op, FanIn) for op in self.ops)  # tokens to experts
         self.hardware = " + ".join(d.name for d in devices)
         self.gpu_layers = sum(len(stage.layers) for stage in self.stages if stage.device.kernels == "triton")

@@ -75,9 +75,9 @@ class PrefixCache:
         request.stops = self._stops(request, alike)
         return True
 
-    def grow(self, request: Request) -> bool:
+    def grow(self, request: Request, drafts: int = 0) -> bool:
         """Gives it the pages that its length needs, if running sequences leave that many."""
-        needed = count_pages(request.length) - len(request.pages)
+        needed = count_pages(request.length + drafts) - len(request.pages)
         if needed > self.pages.unused:
             return False
         for _ in range(needed):

@@ -39,11 +39,16 @@ class Request:
         self.stops: list[int] = []  # where its prefill leaves checkpoints, last first
         self.slot = -1
         self.pages: list[int] = []
-        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self.drafted = self.accepted = 0
+        self.seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
 
     @property
     def length(self) -> int:
         return len(self.known) + self.unread
+
+    @property
+    def latest(self) -> list[int]:
+        return self.ending or self.known[-1:]
 
     @property
     def wants_more(self) -> bool:
@@ -53,12 +58,17 @@ class Request:
         past, self.cached = self.cached, self.cached + count
         return Chunk(self._span(past, self.cached), past, tuple(self.pages), self.slot, self.slot)
 
+    def draft_chunk(self, drafts: Sequence[int]) -> Chunk:
+        """The last token and these after it, none of which counts as cached yet."""
+        self.drafted += len(drafts)
+        return Chunk([self.known[-1], *drafts], self.cached, tuple(self.pages), self.slot, self.slot)
+
     def take_draw(self) -> Draw:
         """Its random number depends on the seed and its place alone, not on neighbours or restarts."""
         s = self.sampling
         first = 0 if s.repeat_last_n < 0 else max(self.length - s.repeat_last_n, 0)
         history = self._span(first, self.length) if s.penalizes else []
-        uniform = random.Random(f"{self._seed} {self.length}").random()
+        uniform = random.Random(f"{self.seed} {self.length}").random()
         self.unread += 1
         return Draw(
             self.slot, history, uniform, s.temperature, max(s.top_k, 0), s.top_p, s.min_p,

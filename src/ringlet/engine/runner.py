@@ -59,7 +59,11 @@ class Runner:
 
     def forward(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> Trunk:
         """Queues a step, and returns the last stage's part, which holds until the next."""
-        trunk, *later = self.trunks(bucket_for(len(decodes), sum(len(chunk.tokens) for chunk in prefills)))
+        bucket = bucket_for(len(decodes), sum(len(chunk.tokens) for chunk in prefills))
+        return self.run(self.trunks(bucket), decodes, prefills)
+
+    def run(self, trunks: Sequence[Trunk], decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> Trunk:
+        trunk, *later = trunks
         if later and any(chunk.tokens[-1] < 0 for chunk in (*decodes, *prefills)):
             _hand_over(self._latest, trunk.batch.latest, trunk.device)  # drawn in the last stage
         trunk.batch.load(decodes, prefills)
@@ -97,18 +101,17 @@ class Runner:
 
     def draw(self, trunk: Trunk, draws: Sequence[Draw]) -> Callable[[], list[int]]:
         """Queues a draw after the last token of each slot's chunk. Calling the result waits for them."""
-        return self._sample(self._head_for(trunk, draws), draws)
+        return self._sample(self.head_for(trunk, draws), draws)
 
     def draw_watched(
         self,
-        trunk: Trunk,
+        head: Head,
         draws: Sequence[Draw],
         masks: Mapping[int, NDArray[np.bool_]],
         biases: Sequence[Mapping[int, float]],
         scored: list[int],
     ) -> tuple[Callable[[], list[int]], Callable[[], list[Score]]]:
-        """Like `draw`. The other arguments go by places in `draws`. Read the tokens before the scores."""
-        head = self._head_for(trunk, draws)
+        """From the head's logits. The other arguments go by places in `draws`. Read the tokens first."""
         logits = head.sampler.logits
         logprobs = torch.stack([logits[row] for row in scored]).log_softmax(1) if scored else None
         if any(biases):
@@ -134,7 +137,7 @@ class Runner:
         for rows in _sizes_up_to(most_head_rows(slots))[1:]:
             self.head(rows)
 
-    def _head_for(self, trunk: Trunk, draws: Sequence[Draw]) -> Head:
+    def head_for(self, trunk: Trunk, draws: Sequence[Draw]) -> Head:
         last_rows = {chunk.write_slot: rows.stop - 1 for rows, chunk in trunk.batch.chunks}
         return self._run_head(trunk, [last_rows[draw.slot] for draw in draws])
 
@@ -162,7 +165,7 @@ class Runner:
 
     def head(self, rows: int) -> Head:
         if rows not in self._heads:
-            with self._compiling(self.device):
+            with self.compiling(self.device):
                 context, (launches, (hidden,), (logits,), nodes) = self.workspaces[-1].bind(
                     self.plan.head, Bucket(rows, 0)
                 )
@@ -181,12 +184,12 @@ class Runner:
         return head
 
     def _bind_trunk(self, workspace: Workspace, bucket: Bucket) -> Trunk:
-        with self._compiling(device := workspace.device):
+        with self.compiling(device := workspace.device):
             context, (launches, inputs, (hidden,), nodes) = workspace.bind(workspace.stage.trunk, bucket)
             return Trunk(device, Segment(launches, device), nodes, context.batch, inputs, hidden)
 
     @contextmanager
-    def _compiling(self, device: Device) -> Iterator[None]:
+    def compiling(self, device: Device) -> Iterator[None]:
         start = time.perf_counter()
         with device.in_use():
             yield

@@ -83,6 +83,20 @@ class Scheduler:
                 chunks[:] = map(windows.with_twins, chunks)
         return step if step.decodes or step.prefills else None
 
+    def only_decoding(self) -> list[Request]:
+        """The running requests, unless any request has more than its last token to read."""
+        alone = not self.waiting and all(r.length - r.cached == 1 and r.wants_more for r in self.running)
+        return list(self.running) if alone else []
+
+    def with_drafts(self, drafts: dict[Request, list[int]]) -> list[Chunk]:
+        """A step for all running requests, whose pages have grown to hold these."""
+        chunks = [request.draft_chunk(tokens) for request, tokens in drafts.items()]
+        if not (windows := self.cache.windows):
+            return chunks
+        for request in drafts:
+            windows.hold(request.pages, request.cached)
+        return [windows.with_twins(chunk) for chunk in chunks]
+
     def remove(self, request: Request) -> None:
         self._refused = None
         if request in self.running:

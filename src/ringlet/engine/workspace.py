@@ -47,7 +47,7 @@ class Workspace:
             # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
             self._store.scratch(((stage.scratch_bytes(budget.slots, budget.prefill_tokens),), torch.uint8))
             # Never cleared, so a CPU commits a page or a slot only when a sequence first writes it.
-            counts = {"page": budget.pages, "twin": budget.twins, "state": budget.slots}
+            counts = {"page": budget.pages, "twin": budget.twins, "state": budget.slots + stage.spare_slots}
             self.caches = {
                 op: [
                     torch.empty((counts[self._kind(cache)], *shape), dtype=cache.dtype, device=place)
@@ -86,10 +86,13 @@ class Workspace:
             ]
         return self._host_states[index]
 
-    def bind(self, graph: Graph, bucket: Bucket) -> tuple[Context, Bound]:
+    def context(self, bucket: Bucket) -> Context:
         batch = Batch(bucket, self.device, max_pages=self._max_pages, latest=self.latest, twins=self._twins)
-        context = Context(self.device, self._store, batch, self.caches)
-        bound = self._place(graph, context, graph)
+        return Context(self.device, self._store, batch, self.caches)
+
+    def bind(self, graph: Graph, bucket: Bucket, *, arena: Graph | None = None) -> tuple[Context, Bound]:
+        """A graph that is not the stage's own borrows the `arena` of one that is."""
+        bound = self._place(graph, context := self.context(bucket), arena or graph)
         if self._host and (errands := [launch for launch in bound.launches if isinstance(launch, Errand)]):
             self._host.connect(errands, bucket)
         return context, bound

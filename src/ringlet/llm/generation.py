@@ -27,6 +27,10 @@ class Reply:
     """What a chat model thought before it answered."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """In OpenAI's form, which a later message may carry. Each one's arguments are JSON text."""
+    drafted: int = field(default=0, compare=False)
+    """Tokens that were guessed ahead, and checked."""
+    accepted: int = field(default=0, compare=False)
+    """Those of them that were right."""
 
 
 class Task(NamedTuple):
@@ -100,7 +104,8 @@ class Generation:
             raise self.error
         thoughts = "".join(block.text for block in self.blocks if block.kind == "thinking")
         calls = [as_tool_call(block, block.text) for block in self.blocks if block.kind == "call"]
-        return Reply("".join(self.pieces), self.tokens, self.finish_reason, thoughts, calls)
+        drafts = self.request.drafted, self.request.accepted
+        return Reply("".join(self.pieces), self.tokens, self.finish_reason, thoughts, calls, *drafts)
 
     def _end(self, stopped: bool) -> None:
         calls = any(block.kind == "call" for block in self.blocks)

@@ -5,10 +5,12 @@ from functools import partial
 
 from ringlet.device import pick_device
 from ringlet.engine import Engine
-from ringlet.errors import DeviceError
+from ringlet.engine.drafts import kind_of_drafts
+from ringlet.errors import DeviceError, InputError
 from ringlet.hub import locate_model
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import Options, Settings, recommended_options, settle
+from ringlet.progress import note
 from ringlet.settings import SettingArguments, read_settings
 from ringlet.text import ChatFormat, Prompter, Tokenizer
 from ringlet.weights import AdapterScales, WeightFile, open_adapters
@@ -46,6 +48,7 @@ class Pipeline:
             sequences=sequences,
             step_tokens=step_tokens,
             cache_bytes=cache_bytes,
+            draft_file=self._open_drafter(),
         )
         engine = self._make_engine(file, self.device, context=context)
         self.context, self.hardware = engine.context, engine.hardware
@@ -61,6 +64,19 @@ class Pipeline:
             self.driver.reopen(make(sequences=self._slots, gpu_layers=self._gpu_layers))
         except DeviceError:
             self.driver.reopen(make())
+
+    def _open_drafter(self) -> WeightFile | None:
+        settings = self.device.settings
+        if settings.spec_type == "lacking":
+            note("Ringlet has no drafts from an MTP or EAGLE block, so --spec-type has no effect.")
+        if kind_of_drafts(self.device) != "model":
+            return None
+        if not settings.model_draft:
+            raise InputError("Drafts from a model need one. Name it with -md, or model_draft.")
+        file = WeightFile(locate_model(settings.model_draft))
+        if not Tokenizer(file.metadata).vocabulary.matches(self.tokenizer.vocabulary):
+            raise InputError(f"{file.path} has another vocabulary. Draft with a model of the same family.")
+        return file
 
     def settings(self, *layers: Options) -> Settings:
         return settle(self._recommended, *layers)

@@ -81,7 +81,8 @@ class Batch:
         self.spans = self._table[self._bounds[3] : self._bounds[5]]  # of both kinds
         self.live.fill_(bucket.rows)
 
-    def load(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> None:
+    def load(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk], starts: Sequence[int] = ()) -> None:
+        """`starts` gives the chunks their first rows, where they are not to lie end to end."""
         listed = list(chain.from_iterable(chunk.pages for chunk in chain(decodes, prefills)))
         table = np.zeros(self._bounds[-1] + len(listed), np.int32)
         live, tokens, positions, cells, decode_spans, prefill_spans, pages = np.split(table, self._bounds)
@@ -89,7 +90,7 @@ class Batch:
         self.chunks, first_page = [], 0
         for chunks, spans, row in (decodes, decode_spans, 0), (prefills, prefill_spans, self.bucket.decodes):
             for i, chunk in enumerate(chunks):
-                count = len(chunk.tokens)
+                row, count = starts[len(self.chunks)] if starts else row, len(chunk.tokens)
                 span = row, count, chunk.past, first_page, chunk.read_slot, chunk.write_slot
                 spans[i * SPAN_FIELDS :][: len(span)] = span
                 rows, at = slice(row, row + count), np.arange(chunk.past, chunk.past + count)

@@ -14,6 +14,8 @@ _COUNTED: dict[str, tuple[str, Callable[[Generation], float]]] = {
     "prompt_tokens": ("Prompt tokens, cached ones included", lambda g: g.prompt_tokens),
     "cached_tokens": ("Prompt tokens that the cache served", lambda g: g.cached_tokens),
     "generated_tokens": ("Tokens in replies", lambda g: len(g.tokens)),
+    "drafted_tokens": ("Tokens that were guessed ahead", lambda g: g.request.drafted),
+    "accepted_tokens": ("Drafted tokens that were right", lambda g: g.request.accepted),
     "prefill_seconds": ("Time that replies spent reading their prompts", lambda g: g.prefill_seconds),
     "decode_seconds": ("Time from replies' first tokens to their last", lambda g: g.decode_seconds),
 }

@@ -69,6 +69,14 @@ class Vocabulary:
         """For each id, whether a sampler may choose it."""
         return [kind != Kind.UNUSED or token in self.end_tokens for token, kind in enumerate(self.kinds)]
 
+    def matches(self, other: "Vocabulary") -> bool:
+        """Whether each id means the same. Two files of one family may pad their vocabularies differently."""
+        ours, theirs = (
+            {token: text for token, text in enumerate(each.tokens) if each.kinds[token] != Kind.UNUSED}
+            for each in (self, other)
+        )
+        return ours == theirs
+
     def is_control(self, token: int) -> bool:
         return self.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)
 

@@ -95,4 +95,6 @@ def _timings(generation: Generation) -> Json:
         "predicted_n": written,
         "predicted_ms": 1e3 * decode,
         "predicted_per_second": (written - 1) / decode if decode > 0 else 0.0,
+        "draft_n": generation.request.drafted,
+        "draft_n_accepted": generation.request.accepted,
     }

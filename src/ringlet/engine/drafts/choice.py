@@ -1,0 +1,83 @@
+"""Whether a step is worth drafting for, and how far.
+
+The choice rests on measured acceptance and on fixed costs. With timed costs, a seed would not repeat a reply.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import mul
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from ringlet.device import Device
+from ringlet.engine.request import Request
+
+MOST_ROWS = 16  # of a step with drafts: each sequence's last token, and its drafts
+LEAST_GAIN = 1.1
+EXPERTS_COST = 0.7  # of a row in a mixture, which reads experts of its own
+
+
+class Drafter(Protocol):
+    """Follows one reply."""
+
+    cost: float  # of drafting one token, in plain steps
+    most_sequences: int  # running, beyond which it rests
+
+    def odds(self, known: Sequence[int], count: int) -> list[float]:
+        """That each of up to `count` drafts is right, if those before it are."""
+
+    def propose(self, known: Sequence[int], count: int) -> list[int]:
+        """No more than `odds` has just spoken of."""
+
+
+def kind_of_drafts(device: Device) -> str | None:
+    settings = device.settings
+    if settings.spec_type == "none" or settings.spec_draft_n_max == 0:
+        return None
+    if settings.spec_type in ("lookup", "model"):
+        return settings.spec_type
+    return "model" if settings.model_draft else "lookup" if device.kernels == "numba" else None
+
+
+def step_cost(device: Device, rows: int) -> float:
+    """Of checking so many rows, in plain steps. It errs high, so that drafts are no loss."""
+    if device.kernels == "numba":
+        from ringlet.ops.cpu.forms import FORM
+
+        return 0.5 + -(-rows // FORM.depth) * FORM.depth * (0.15 if "VNNI" in FORM.name else 0.3)
+    return 2.5
+
+
+class Drafting:
+    def __init__(
+        self, device: Device, new_drafter: Callable[[Request], Drafter], *, routed: bool = False
+    ) -> None:
+        self._new_drafter, self._most = new_drafter, device.settings.spec_draft_n_max
+        self._costs = [
+            max(step_cost(device, rows), routed * EXPERTS_COST * rows) for rows in range(MOST_ROWS + 1)
+        ]
+        self._drafters = WeakKeyDictionary[Request, Drafter]()
+
+    def lengths(self, requests: Sequence[Request]) -> dict[Request, int]:
+        """Rows go to the likeliest drafts, up to the most tokens for the time. Empty if a plain step wins."""
+        offers: list[tuple[float, Request]] = []
+        for request in requests:
+            if request not in self._drafters:
+                self._drafters[request] = self._new_drafter(request)
+            if len(requests) > self._drafters[request].most_sequences:
+                return {}
+            most = min(self._most, MOST_ROWS - 1, request.max_tokens - len(request.tokens) - 1)
+            odds = self._drafters[request].odds(request.known, most)
+            offers += [(chance, request) for chance in accumulate(odds, mul)]
+        offers.sort(key=lambda offer: -offer[0])
+        lengths, tokens, drafting = dict.fromkeys(requests, 0), float(len(requests)), 0.0
+        best, best_rate = dict[Request, int](), LEAST_GAIN * len(requests)
+        for (chance, request), cost in zip(offers, self._costs[len(requests) + 1 :], strict=False):
+            lengths[request] += 1
+            tokens, drafting = tokens + chance, drafting + self._drafters[request].cost
+            if (rate := tokens / (cost + drafting)) > best_rate:
+                best, best_rate = dict(lengths), rate
+        return best
+
+    def propose(self, lengths: dict[Request, int]) -> dict[Request, list[int]]:
+        return {r: self._drafters[r].propose(r.known, count) if count else [] for r, count in lengths.items()}
