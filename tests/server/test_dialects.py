@@ -35,6 +35,24 @@ def test_cache_prompt_false_reads_everything_again(served):
     assert reply["timings"]["cache_n"] == 0
 
 
+@pytest.mark.parametrize("bias", [{"120": -100}, [[120, False]], [[121, 50.5]]])
+def test_logit_bias_in_both_spellings(served, bias):
+    reply = served.post("/v1/completions", prompt="?", max_tokens=9, temperature=0, logit_bias=bias).json()
+    assert reply["choices"][0]["text"] == "y" * 9
+
+
+@pytest.mark.parametrize("bias", [{"x": 1}, {"99999": 1}, [[120]], [[1.5, 1]], {"120": 1e9}])
+def test_a_bad_logit_bias_is_a_400(served, bias):
+    assert served.post("/v1/completions", prompt="?", max_tokens=1, logit_bias=bias).status_code == 400
+
+
+def test_drafts_are_counted_and_each_token_has_its_score(served):
+    wishes = {"prompt": "ab" * 20 + "a", "max_tokens": 20, "temperature": 0, "logprobs": 1}
+    reply = served.post("/v1/completions", **wishes).json()
+    assert reply["timings"]["draft_n"] == reply["timings"]["draft_n_accepted"] > 10
+    assert reply["choices"][0]["logprobs"]["tokens"] == list("ba" * 10)
+
+
 def test_no_part_of_a_stop_string_or_of_a_character_is_sent(served):
     def streamed(**wishes):
         text = served.post("/v1/chat/completions", messages=HELLO, stream=True, **wishes).text

@@ -1,11 +1,13 @@
 """The one request into which every dialect translates its own, and the fields that they all share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 from pydantic import BaseModel, ConfigDict
 
+from ringlet.engine.sampling import MOST_BIAS
+from ringlet.errors import InputError
 from ringlet.llm.options import Options
 from ringlet.server.problems import Json
 from ringlet.text import ChatOptions
@@ -47,6 +49,7 @@ class Body(Shape):
     frequency_penalty: float | None = None
     repeat_last_n: int | None = None
     seed: int | None = None
+    logit_bias: dict[str, float | bool] | list[list[int | float | bool]] | None = None
     cache_prompt: bool | None = None
     chat_template_kwargs: Json | None = None
     thinking_budget_tokens: int | None = None
@@ -63,6 +66,7 @@ class Body(Shape):
         options["max_tokens"] = None if limit == -1 else limit
         options["seed"] = None if self.seed == -1 else self.seed
         options["stop"] = [each for each in stops if each]
+        options["logit_bias"] = _biases(self.logit_bias) if self.logit_bias else None
         return cast(Options, options)
 
     def chat_options(self, **own: Any) -> ChatOptions:
@@ -76,6 +80,15 @@ class Body(Shape):
             "grammar": self.grammar,
         }
         return cast(ChatOptions, shared | {name: value for name, value in own.items() if value is not None})
+
+
+def _biases(given: Mapping[str, float] | Sequence[Sequence[float]]) -> dict[int, float]:
+    """OpenAI's object or llama-server's pairs, in which `false` bans a token."""
+    pairs: Iterable[Sequence[Any]] = given.items() if isinstance(given, Mapping) else given
+    try:
+        return {int(str(token)): -MOST_BIAS if bias is False else bias for token, bias in pairs}
+    except ValueError:
+        raise InputError("logit_bias takes token ids, each with a number or false. See /tokenize.") from None
 
 
 class Piece(Shape):
