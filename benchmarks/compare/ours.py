@@ -126,7 +126,8 @@ class Loaded:
             unit = 1 if sys.platform == "darwin" else 1024
             peak, held = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, (case.pages + 1, 1)
         usage = Usage.of(self._stage, *held, self._budget.prefill_tokens)
-        beyond = peak - self._stage.weight_bytes - usage.keys_and_values - usage.states
+        states = usage.states if self._device.is_gpu else self._stage.slot_bytes
+        beyond = peak - self._stage.weight_bytes - usage.keys_and_values - states
         return {"value": beyond / 1e9, "remark": f"{peak / 1e9:.2f} GB in all"}
 
 

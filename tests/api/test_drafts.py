@@ -37,5 +37,5 @@ def test_a_draft_model_must_be_named_and_of_the_same_family(scripted_file, tmp_p
 
 
 def test_mtp_is_said_to_be_lacking(scripted_file, capsys):
-    ringlet.load(scripted_file, device="cpu", spec_type="draft-mtp").close()
+    ringlet.load(scripted_file, device="cpu", spec_type="draft-mtp", model_draft="absent.gguf").close()
     assert "no drafts from an MTP" in capsys.readouterr().err

@@ -7,7 +7,7 @@ import pytest
 
 from ringlet.device import CPU
 from ringlet.engine import Engine, Request, Sampling
-from ringlet.engine.drafts import Drafting, Lookup
+from ringlet.engine.drafts import Drafting, Lookup, step_costs
 from ringlet.settings import Settings
 from ringlet.weights import WeightFile
 from tests.support.model_files import PROMPT, Converted, rewritten
@@ -151,10 +151,14 @@ def test_lookup_follows_the_longest_match_and_repeats_a_cycle():
     assert lookup.odds(cycle, 5) and lookup.propose(cycle, 5) == [1, 2, 1, 2, 1]
 
 
+def by_lookup(device):
+    return Drafting(lambda request: Lookup(request.prompt_length), step_costs(device, 4.5), 15)
+
+
 def test_drafts_grow_with_the_match_and_yield_to_load(cpu_device):
     def lengths(*matches):
         requests = [Request([*range(100), *range(match)], SEEDED, 50, ()) for match in matches]
-        return list(Drafting(cpu_device, lambda r: Lookup(r.prompt_length)).lengths(requests).values())
+        return list(by_lookup(cpu_device).lengths(requests).values())
 
     assert lengths(3) == lengths(*[30] * 5) == []
     assert lengths(30)[0] >= 7
@@ -162,7 +166,7 @@ def test_drafts_grow_with_the_match_and_yield_to_load(cpu_device):
 
 
 def test_a_lookup_that_keeps_missing_stops_drafting(cpu_device):
-    phrase, drafting = [*range(20)], Drafting(cpu_device, lambda request: Lookup(request.prompt_length))
+    phrase, drafting = [*range(20)], by_lookup(cpu_device)
     request = Request([*phrase, 100, *phrase], SEEDED, 5000, ())
     assert drafting.lengths([request])
     for start in range(1000, 5000, 40):  # each phrase comes twice, and then goes on differently

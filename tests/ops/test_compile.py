@@ -27,6 +27,14 @@ def test_every_kernel_compiles_for_sm_90(quick):
     assert with_barriers <= {"gemv PTQ1_0", "gemv TQ1_0"}  # Triton converts the layout of their last run
 
 
+@pytest.mark.targets
+@pytest.mark.parametrize("target", ["sm_75", "gfx942", "gfx1100"])
+def test_each_coding_compiles_for_the_other_kinds_of_card(target):
+    types = "IQ4_XS", "IQ2_S", "PTQ1_0", "Q5_1", "MXFP4"
+    builds = compile_for([TARGETS[target]], [f"warm {t}, {n} tokens" for t in types for n in (1, 128)])
+    assert builds and [build for build in builds if build.faults] == []
+
+
 def faults(name="gemm", target="sm_90", ptx="wgmma.mma_async", shared=0, grid=(1,), **options):
     launch = SimpleNamespace(name=name, grid=grid, options=options)
     ttir = "%1 = tt.dot %a, %b, %c : tensor<64x64xf16> * tensor<64x16xf16> -> tensor<64x16xf32>"

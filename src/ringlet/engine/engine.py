@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ringlet.device import CPU, Device
 from ringlet.engine.constraint import Constraint
-from ringlet.engine.drafts import Drafter, Drafting, Lookup, SmallModel, kind_of_drafts
+from ringlet.engine.drafts import Drafter, Drafting, Lookup, SmallModel, kind_of_drafts, step_costs
 from ringlet.engine.draws import Draws, Queued
 from ringlet.engine.placement import Placement
 from ringlet.engine.prefixes import MOST_PREFIXES
@@ -64,7 +64,9 @@ class Engine:
         if draft_file:  # first, so that the budget below counts its memory
             plain = replace(device, settings=replace(device.settings, spec_type="none", n_cpu_moe=0))
             window = min(context or SmallModel.CONTEXT, SmallModel.CONTEXT)
-            self._small = Engine(draft_file, plain, context=window, drawable=drawable, sequences=2)
+            self._small = Engine(
+                draft_file, plain, context=window, drawable=drawable, sequences=3, cache_bytes=0
+            )
         placement = Placement(file, device, context=context, sequences=sequences, gpu_layers=gpu_layers)
         plan, budget = placement.plan, placement.budget()
         if step_tokens:
@@ -89,7 +91,8 @@ class Engine:
         )
         self._draws, self._speculation = Draws(self.runner, self._scheduler), None
         if kind_of_drafts(plan.device):
-            drafting = Drafting(plan.device, self._drafters(), routed=plan.routes)
+            costs = step_costs(plan.device, plan.bits, routed=plan.routes)
+            drafting = Drafting(self._drafters(), costs, device.settings.spec_draft_n_max)
             self._speculation = Speculation(self.runner, self._scheduler, self._draws, drafting)
 
     @property
@@ -211,7 +214,9 @@ class Engine:
         if not (small := self._small):
             return lambda request: Lookup(request.prompt_length)
         theirs, ours = (sum(s.weight_bytes for s in engine.runner.plan.stages) for engine in (small, self))
-        return partial(SmallModel, small, 2 * theirs / ours)  # a small model is further from its floor
+        # A small model is further from its floor, and a recurrent one reads again from its last checkpoint.
+        slowness = 4 if any(stage.slot_bytes for stage in small.runner.plan.stages) else 2
+        return partial(SmallModel, small, slowness * theirs / ours)
 
     def _queue_step(self, advanced: list[Request]) -> Queued | None:
         if not (step := self._scheduler.schedule()):

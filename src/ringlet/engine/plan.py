@@ -125,5 +125,7 @@ class Plan:
         self.ops = [op for stage in self.stages for op in stage.ops]
         self.window = max(stage.window for stage in self.stages)
         self.routes = any(isinstance(op, FanIn) for op in self.ops)  # tokens to experts
+        matrices = [matrix for stage in self.stages for matrix in stage.matrices]
+        self.bits = 8 * sum(m.nbytes for m in matrices) / sum(m.rows * m.width for m in matrices)  # a weight
         self.hardware = " + ".join(d.name for d in devices)
         self.gpu_layers = sum(len(stage.layers) for stage in self.stages if stage.device.kernels == "triton")

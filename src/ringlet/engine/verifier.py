@@ -5,6 +5,7 @@ slot instead, and its inputs are kept. The commit runs those ops alone again, on
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ringlet.engine.drafts import MOST_ROWS
@@ -29,7 +30,6 @@ class Verifier:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._commits = runner, list[Commit]()
         self._trunks = [self._bind(workspace) for workspace in runner.workspaces]
-        self._logits = runner.head(MOST_ROWS).sampler.logits.clone()
         self._chunks: Sequence[Chunk] = ()
         self._starts: list[int] = []
 
@@ -37,14 +37,12 @@ class Verifier:
         spare = self._runner.budget.slots
         trunk = self._runner.run(self._trunks, [], [chunk._replace(write_slot=spare) for chunk in chunks])
         self._chunks, self._starts = chunks, [rows.start for rows, _ in trunk.batch.chunks]
-        rows = trunk.batch.live_rows
-        self._runner.logits(trunk, range(rows), self._logits[:rows])
 
     def head_for(self, places: Sequence[tuple[int, int]]) -> Head:
         """Ready for a draw at each place: a chunk, and one of its tokens."""
         head = self._runner.head(round_up(len(places)))
         for row, (chunk, token) in enumerate(places):
-            head.sampler.logits[row] = self._logits[self._starts[chunk] + token]
+            head.sampler.logits[row] = self._trunks[-1].hidden[self._starts[chunk] + token]
         return head
 
     def commit(self, counts: Sequence[int]) -> None:
@@ -56,8 +54,12 @@ class Verifier:
                 segment.run()
 
     def _bind(self, workspace: Workspace) -> Trunk:
-        trunk, caches = workspace.stage.trunk, workspace.stage.caches
+        """The last stage's ends with the head, so its output is every row's logits."""
+        trunk, head, caches = workspace.stage.trunk, workspace.stage.head, workspace.stage.caches
         nodes = trunk.schedule()
+        if head:
+            joined = dict(zip(head.inputs, trunk.outputs, strict=True))
+            nodes += [replace(n, inputs=tuple(joined.get(v, v) for v in n.inputs)) for n in head.schedule()]
         recurrent = {
             node.op: node
             for node in nodes
@@ -65,7 +67,7 @@ class Verifier:
         }
         kept = [value for node in recurrent.values() for value in node.inputs + node.outputs]
         with self._runner.compiling(device := workspace.device):
-            graph = Graph(trunk.inputs, nodes, [*trunk.outputs, *kept])
+            graph = Graph(trunk.inputs, nodes, [*(head or trunk).outputs, *kept])
             context, (launches, inputs, outputs, served) = workspace.bind(graph, BUCKET, arena=trunk)
             if recurrent:
                 views, again = dict(zip(graph.outputs, outputs, strict=True)), workspace.context(BUCKET)

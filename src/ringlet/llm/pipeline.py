@@ -1,6 +1,7 @@
 """Everything between a model's name and its replies, put together once."""
 
 import os
+from contextlib import suppress
 from functools import partial
 
 from ringlet.device import pick_device
@@ -60,15 +61,14 @@ class Pipeline:
         make = partial(
             self._make_engine, WeightFile(self.path, self._adapters), self.device, context=self.context
         )
-        try:  # left to choose, a context that fills the device would get an eighth of the slots
-            self.driver.reopen(make(sequences=self._slots, gpu_layers=self._gpu_layers))
-        except DeviceError:
-            self.driver.reopen(make())
+        with suppress(DeviceError):  # left to choose, a full context would get an eighth of the slots
+            return self.driver.reopen(make(sequences=self._slots, gpu_layers=self._gpu_layers))
+        self.driver.reopen(make())
 
     def _open_drafter(self) -> WeightFile | None:
         settings = self.device.settings
         if settings.spec_type == "lacking":
-            note("Ringlet has no drafts from an MTP or EAGLE block, so --spec-type has no effect.")
+            note("Ringlet has no drafts from an MTP or EAGLE block, so --spec-type and -md have no effect.")
         if kind_of_drafts(self.device) != "model":
             return None
         if not settings.model_draft:

@@ -66,15 +66,17 @@ class Scattered:
         return Scattered(self.bits, self.positions + later.positions)
 
     def read(self, blocks: Tensor) -> Tensor:
-        at = _on_device(self.positions, blocks.device)
-        low, high = (blocks[..., (at + bit) // 8].short() for bit in (0, self.bits - 1))
-        return ((low | high << 8) >> (at % 8).short()).byte() & (1 << self.bits) - 1
+        first, shift, following = _places(self, blocks.device)
+        spans = blocks[..., first]
+        if following is not None:
+            spans = spans | blocks[..., following].short() << 8
+        return (spans >> shift).byte() & (1 << self.bits) - 1
 
     def write(self, blocks: Tensor, values: Tensor) -> None:
-        at, spread = _on_device(self.positions, blocks.device), unpack(torch.zeros_like(blocks), 1)
-        for bit in range(self.bits):
-            spread[..., at + bit] = values >> bit & 1
-        blocks |= pack(spread, 1)
+        first, shift, following = _places(self, blocks.device)
+        blocks.index_add_(-1, first, values << shift)
+        if following is not None:
+            blocks.index_add_(-1, following, (values.short() << shift >> 8).byte())
 
 
 def scattered(bits: int, byte: int, bit: int, *axes: tuple[int, int]) -> Scattered:
@@ -84,9 +86,14 @@ def scattered(bits: int, byte: int, bit: int, *axes: tuple[int, int]) -> Scatter
 
 
 @cache
-def _on_device(positions: tuple[int, ...], device: torch.device) -> Tensor:
-    """Made once: each upload would wait for the GPU."""
-    return torch.tensor(positions, device=device)
+def _places(field: Scattered, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each value's first byte, its first bit there, and its last byte if any value has two.
+
+    Made once: each upload would wait for the GPU.
+    """
+    at = torch.tensor(field.positions, device="cpu")
+    first, last = at // 8, (at + field.bits - 1) // 8
+    return first.to(device), (at % 8).byte().to(device), None if torch.equal(first, last) else last.to(device)
 
 
 class Plane:

@@ -14,6 +14,7 @@ from ringlet.engine.request import Request
 
 MOST_ROWS = 16  # of a step with drafts: each sequence's last token, and its drafts
 LEAST_GAIN = 1.1
+GPU_COST = 2.5
 EXPERTS_COST = 0.7  # of a row in a mixture, which reads experts of its own
 
 
@@ -36,26 +37,26 @@ def kind_of_drafts(device: Device) -> str | None:
         return None
     if settings.spec_type in ("lookup", "model"):
         return settings.spec_type
-    return "model" if settings.model_draft else "lookup" if device.kernels == "numba" else None
+    if settings.spec_type == "auto" and settings.model_draft:
+        return "model"
+    return "lookup" if device.kernels == "numba" else None
 
 
-def step_cost(device: Device, rows: int) -> float:
-    """Of checking so many rows, in plain steps. It errs high, so that drafts are no loss."""
+def step_costs(device: Device, bits: float, *, routed: bool = False) -> list[float]:
+    """Of checking 0 to MOST_ROWS rows, in plain steps, at so many bits a weight. They should err high."""
+    costs = [GPU_COST] * (MOST_ROWS + 1)
     if device.kernels == "numba":
         from ringlet.ops.cpu.forms import FORM
 
-        return 0.5 + -(-rows // FORM.depth) * FORM.depth * (0.15 if "VNNI" in FORM.name else 0.3)
-    return 2.5
+        # A plain step is bound by the weights' bytes, and a tile of rows by their number.
+        tile = FORM.depth * (0.15 if "VNNI" in FORM.name else 0.3) * max(4.5 / bits, 1)
+        costs = [0.5 + -(-rows // FORM.depth) * tile for rows in range(MOST_ROWS + 1)]
+    return [max(cost, routed * EXPERTS_COST * rows) for rows, cost in enumerate(costs)]
 
 
 class Drafting:
-    def __init__(
-        self, device: Device, new_drafter: Callable[[Request], Drafter], *, routed: bool = False
-    ) -> None:
-        self._new_drafter, self._most = new_drafter, device.settings.spec_draft_n_max
-        self._costs = [
-            max(step_cost(device, rows), routed * EXPERTS_COST * rows) for rows in range(MOST_ROWS + 1)
-        ]
+    def __init__(self, new_drafter: Callable[[Request], Drafter], costs: Sequence[float], most: int) -> None:
+        self._new_drafter, self._costs, self._most = new_drafter, costs, most
         self._drafters = WeakKeyDictionary[Request, Drafter]()
 
     def lengths(self, requests: Sequence[Request]) -> dict[Request, int]:
