@@ -20,9 +20,10 @@ install: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# Each CPU kernel in each form. Each GPU kernel for each architecture, on the installed Triton and the newest.
+# Each weight type through each kernel. Each CPU kernel in each form.
+# Each GPU kernel for each architecture, on the installed Triton and the newest.
 targets: .venv/installed-dev
-	$(BIN)/pytest -n 2 -m targets
+	$(BIN)/pytest -n 2 --dist worksteal -m targets
 	$(BIN)/ringlet check --targets --quick
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/newest-triton triton
 	PYTHONPATH=.venv/newest-triton $(BIN)/ringlet check --targets --quick

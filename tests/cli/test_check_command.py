@@ -49,6 +49,7 @@ def test_mutation_fails_a_case_that_cannot_notice(ringlet, monkeypatch):
     assert done.status == 1 and "does not notice elementwise" in done.out
 
 
+@pytest.mark.targets
 def test_targets_are_compiled_and_a_kernel_that_does_not_fit_fails(ringlet, monkeypatch):
     monkeypatch.setitem(TARGETS, "gfx1100", TARGETS["gfx1100"]._replace(shared_memory=1024))
     done = ringlet("check", "gemm Q4_0", "--targets", "--as", "gfx1100")
@@ -56,6 +57,7 @@ def test_targets_are_compiled_and_a_kernel_that_does_not_fit_fails(ringlet, monk
     assert re.search(r"FAIL +gfx1100 +gemm .* v_wmma\n.*bytes of shared memory, of 1024", done.out)
 
 
+@pytest.mark.targets
 def test_an_imitation_gets_the_plain_twins_and_never_the_cached_ptx():
     script = """
 from ringlet.check import compiling

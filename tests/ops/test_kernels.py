@@ -19,6 +19,7 @@ def test_kernels_agree_with_float64(name, kernel_device):
     assert outcome.passed, outcome
 
 
+@pytest.mark.targets
 @pytest.mark.parametrize(
     ("target", "name"),
     [

@@ -3,10 +3,10 @@
 from ringlet.engine.draws import Draws
 from tests.support.vocabularies import END
 
+from_head = Draws.from_head
+
 
 def make_it_say(monkeypatch, ids):
-    from_head = Draws.from_head
-
     def pulled(self, head, draws):
         (request,) = draws
         said = request.length - 1 - request.prompt_length

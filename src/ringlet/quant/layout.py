@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -66,17 +66,18 @@ class Scattered:
         return Scattered(self.bits, self.positions + later.positions)
 
     def read(self, blocks: Tensor) -> Tensor:
-        first, shift, following = _places(self, blocks.device)
-        spans = blocks[..., first]
-        if following is not None:
-            spans = spans | blocks[..., following].short() << 8
-        return (spans >> shift).byte() & (1 << self.bits) - 1
+        at = _places(self, blocks.device)
+        spans = blocks[..., at.byte]
+        if at.last_byte is not None:
+            spans = spans | blocks[..., at.last_byte].short() << 8
+        return (spans >> at.bit).byte() & (1 << self.bits) - 1
 
     def write(self, blocks: Tensor, values: Tensor) -> None:
-        first, shift, following = _places(self, blocks.device)
-        blocks.index_add_(-1, first, values << shift)
-        if following is not None:
-            blocks.index_add_(-1, following, (values.short() << shift >> 8).byte())
+        at = _places(self, blocks.device)
+        values = values * at.is_first
+        blocks.index_add_(-1, at.byte, values << at.bit)
+        if at.last_byte is not None:
+            blocks.index_add_(-1, at.last_byte, (values.short() << at.bit >> 8).byte())
 
 
 def scattered(bits: int, byte: int, bit: int, *axes: tuple[int, int]) -> Scattered:
@@ -85,15 +86,21 @@ def scattered(bits: int, byte: int, bit: int, *axes: tuple[int, int]) -> Scatter
     return Scattered(bits, tuple(8 * byte + bit + sum(offset) for offset in offsets))
 
 
-@cache
-def _places(field: Scattered, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each value's first byte, its first bit there, and its last byte if any value has two.
+class Places(NamedTuple):
+    byte: Tensor
+    bit: Tensor
+    last_byte: Tensor | None  # if any value lies across two
+    is_first: Tensor  # of the values that share its position
 
-    Made once: each upload would wait for the GPU.
-    """
-    at = torch.tensor(field.positions, device="cpu")
-    first, last = at // 8, (at + field.bits - 1) // 8
-    return first.to(device), (at % 8).byte().to(device), None if torch.equal(first, last) else last.to(device)
+
+@cache
+def _places(field: Scattered, device: torch.device) -> Places:
+    """Made once: each upload would wait for the GPU."""
+    at = torch.tensor(field.positions, device=device)
+    straddles = any(position % 8 + field.bits > 8 for position in field.positions)
+    is_first = [field.positions.index(position) == i for i, position in enumerate(field.positions)]
+    last_byte = (at + field.bits - 1) // 8 if straddles else None
+    return Places(at // 8, (at % 8).byte(), last_byte, torch.tensor(is_first, device=device))
 
 
 class Plane:

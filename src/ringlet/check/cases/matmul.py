@@ -19,7 +19,7 @@ PACKED: dict[str, Any] = {"settings": {"matmul": "packed"}}
 SLICED: dict[str, Any] = {"settings": {"matmul": "blas", "blas_scratch_mib": 1}}
 DP4A: dict[str, Any] = {"settings": {"matmul": "packed"}, "target": "sm_75"}
 # One for each way to hold codes, and each kind of scale.
-SAMPLE = "F16", "Q8_0", "Q4_K", "Q6_K", "Q2_0", "IQ4_XS", "IQ2_S", "PTQ1_0"
+SAMPLE = "F16", "Q4_K", "Q2_0", "Q8_0", "Q6_K", "IQ4_XS", "IQ2_S", "PTQ1_0"
 
 
 def exact_in_int8(index: int, x: Tensor) -> Tensor:
@@ -86,7 +86,8 @@ def cases() -> Iterator[tuple[str, Case]]:
         if kind.dtype is None:
             methods["dp4a"] = product(name, 5, width, 3, **exact, **DP4A)
         for method, case in methods.items():
-            yield f"{method} {name}", replace(case, repeats=name not in SAMPLE)
+            sample = SAMPLE if method in ("gemv", "gemm") else SAMPLE[:3]
+            yield f"{method} {name}", replace(case, repeats=name not in sample)
     yield "embed, rotated", lookup("Q2_0", 384, random_rotation(384, 128))
     yield "gemv, long rows", product("Q2_0", 9, 64 * 150, 1)
     yield "gemv, many float rows", product("F16", 67, 1100, 1, tolerance=FP32)
