@@ -23,8 +23,7 @@ def test_every_kernel_compiles_for_sm_90(quick):
     assert {build.kernel for build in builds} == KERNELS
     assert [build for build in builds if build.faults] == []
     assert {build.kernel for build in builds if build.on_matrix_cores} == ON_MATRIX_CORES
-    with_barriers = {build.case for build in builds if build.kernel == "packed_gemv" and build.barriers}
-    assert with_barriers <= {"gemv PTQ1_0", "gemv TQ1_0"}  # Triton converts the layout of their last run
+    assert [build.case for build in builds if build.kernel == "packed_gemv" and build.barriers] == []
 
 
 @pytest.mark.targets

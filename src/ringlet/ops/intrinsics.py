@@ -49,6 +49,14 @@ def settle(product: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def laid_out_like(words: tl.tensor, loaded: tl.tensor) -> tl.tensor:
+    """No instruction. Words that come from no `tl.load` would get a layout of their own, and barriers."""
+    if has_ptx():
+        words = tl.inline_asm_elementwise("", "=r,0,r", [words, loaded], tl.int32, True, 1)
+    return words
+
+
+@triton.jit
 def dp4a(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Adds the products of two words' four bytes to `total`."""
     if has_ptx():

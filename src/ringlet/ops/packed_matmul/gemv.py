@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.ops.intrinsics import await_previous, dp4a, load_pair, release_next
+from ringlet.ops.intrinsics import await_previous, dp4a, laid_out_like, load_pair, release_next
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.op import Launch
 from ringlet.ops.packed_matmul.decode import (
@@ -39,6 +39,14 @@ def _dot_lanes(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.t
 
 
 @triton.jit
+def _dot_run(w: Weights, parts: tl.tuple, RUN: tl.constexpr, x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    codes = codes_in_place(w, parts, RUN)
+    if len(parts[0].shape) == 2:  # loaded by assembly, a word for each unit
+        codes = laid_out_like(codes, x)
+    return _dot_lanes(codes, x, total)
+
+
+@triton.jit
 def dot_units(
     w: Weights, parts: tl.tuple, sides: tl.tuple, X: tl.tensor, Scales: tl.tensor, unit: tl.tensor
 ) -> tl.tensor:
@@ -54,9 +62,9 @@ def dot_units(
             x_sum = _dot_lanes(tl.full(xs[0].shape, 0x01010101, tl.int32), xs[run - first], x_sum)
         dots = x_sum * (-w.ZERO * 2 ** place_of(w.BITS, first))
         if RUNS == 2:
-            later = _dot_lanes(codes_in_place(w, parts, first + 1), xs[1], 0)
+            later = _dot_run(w, parts, first + 1, xs[1], 0)
             dots += later >> place_of(w.BITS, first + 1) - place_of(w.BITS, first)
-        dots = _dot_lanes(codes_in_place(w, parts, first), xs[0], dots)
+        dots = _dot_run(w, parts, first, xs[0], dots)
         scale, bias = scale_of(w, sides, first)
         total += scale * (dots * (x_scales[first // 2] * 0.5 ** place_of(w.BITS, first)))
         if w.HAS_MIN:
