@@ -29,7 +29,12 @@ def rounding(place, tokens):
     return INT8 if device.kernels == "numba" or tokens <= device.target.dp4a_max_batch else FP16
 
 
-@pytest.mark.parametrize("name", ["F16", "Q4_K", "Q2_0"])
+FURTHER_TYPES = [
+    pytest.param(name, marks=pytest.mark.targets) for name in ("F32", "BF16", "Q8_0", "Q4_0", "Q6_K", "PQ2_0")
+]
+
+
+@pytest.mark.parametrize("name", ["F16", "Q4_K", "Q2_0", *FURTHER_TYPES])
 def test_values_and_gradients(name, place):
     weight, values = random_weight(name, 21, 256, place)
     x, grad = normal(2, 3, 256).to(place).requires_grad_(), normal(2, 3, 21, seed=1)

@@ -109,7 +109,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     # A race between wgmma and the unpacking showed only on a warm GPU.
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
     for tokens in 1, 4, 16, 32, 64, 128, 300:
-        for name in TYPES if tokens in (1, 128) else SAMPLE:
+        for name in TYPES:
             yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm)
         yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
     yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)
