@@ -56,8 +56,7 @@ def _attention(model: Decoder) -> dict[str, Source]:
         "attn_q.weight": Source("self_attn.q_proj.weight", (2 * queries, width)),  # with a gate for each
         "attn_k.weight": Source("self_attn.k_proj.weight", (keys, width)),
         "attn_v.weight": Source("self_attn.v_proj.weight", (keys, width)),
-        "attn_q_norm.weight": Source("self_attn.q_norm.weight", (model.head_size,), plus_one),
-        "attn_k_norm.weight": Source("self_attn.k_norm.weight", (model.head_size,), plus_one),
+        **model.head_norms(plus_one),
         "attn_output.weight": Source("self_attn.o_proj.weight", (width, queries)),
     }
 

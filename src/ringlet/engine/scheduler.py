@@ -57,9 +57,7 @@ class Scheduler:
         for request in [r for r in self.running if r.length > len(r.pages) * PAGE]:
             while request in self.running and request.wants_more and not self.cache.grow(request):
                 self._preempt_youngest()
-        if windows := self.cache.windows:
-            for request in self.running:
-                windows.hold(request.pages, request.cached)
+        self._hold_windows()
         while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0], step):
             self.running.append(self.waiting.popleft())
 
@@ -78,9 +76,7 @@ class Scheduler:
                     self._refused = None
             if request.cached == request.length:
                 step.draws[request] = request.take_draw()
-        if windows:
-            for chunks in step.decodes, step.prefills:
-                chunks[:] = map(windows.with_twins, chunks)
+        step.decodes, step.prefills = self._with_twins(step.decodes), self._with_twins(step.prefills)
         return step if step.decodes or step.prefills else None
 
     def only_decoding(self) -> list[Request]:
@@ -90,12 +86,8 @@ class Scheduler:
 
     def with_drafts(self, drafts: dict[Request, list[int]]) -> list[Chunk]:
         """A step for all running requests, whose pages have grown to hold these."""
-        chunks = [request.draft_chunk(tokens) for request, tokens in drafts.items()]
-        if not (windows := self.cache.windows):
-            return chunks
-        for request in drafts:
-            windows.hold(request.pages, request.cached)
-        return [windows.with_twins(chunk) for chunk in chunks]
+        self._hold_windows()
+        return self._with_twins([request.draft_chunk(tokens) for request, tokens in drafts.items()])
 
     def remove(self, request: Request) -> None:
         self._refused = None
@@ -110,6 +102,14 @@ class Scheduler:
         while self.running:
             self._preempt_youngest()
         self.cache.clear()
+
+    def _hold_windows(self) -> None:
+        if windows := self.cache.windows:
+            for request in self.running:
+                windows.hold(request.pages, request.cached)
+
+    def _with_twins(self, chunks: list[Chunk]) -> list[Chunk]:
+        return list(map(self.cache.windows.with_twins, chunks)) if self.cache.windows else chunks
 
     def _preempt_youngest(self) -> None:
         request = self.running[-1]

@@ -1,6 +1,5 @@
 """The one form that every block type splits into."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +14,3 @@ class Planes(NamedTuple):
     group_scales: Tensor | None = None  # int8 [rows, width / group]
     group_mins: Tensor | None = None  # int8 [rows, width / group]
     signs: Tensor | None = None  # uint8 [rows, width / 8]: a set bit negates a grid's value
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Planes":
-        return Planes._make(plane if plane is None else function(plane) for plane in self)
