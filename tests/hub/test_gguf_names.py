@@ -29,6 +29,7 @@ TERNARY = [
         (TERNARY, ":F16", "old/m.f16.gguf"),
         (TERNARY, "/old/m.f16.gguf", "old/m.f16.gguf"),
         (["M-Q8_0-00001-of-00002.gguf", "M-Q8_0-00002-of-00002.gguf", "M-Q8_0.gguf"], "", "M-Q8_0.gguf"),
+        (["M-mxfp4.gguf", "mmproj-Q8_0.gguf", "README.md"], "", "M-mxfp4.gguf"),
         (["M-BF16.gguf", "M_F16.gguf"], ":F16", "M_F16.gguf"),
         (["M-Q8_0.gguf", "M-UD-Q4_K_M.gguf", "M-Q4_K_M.gguf"], "", "M-Q4_K_M.gguf"),
         (["M-Q4_K_S.gguf", "m-q8_0.gguf", "config.json", "model.safetensors"], "", "m-q8_0.gguf"),

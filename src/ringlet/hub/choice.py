@@ -29,6 +29,8 @@ def choose_gguf(repository: Repository, quant: str | None) -> str:
     for name in wanted:
         if matches := [file for file in files if _has_part(file, name)]:
             return _plainest(repository, matches, name)
+    if not quant and len(files) == 1:
+        return files[0]
     raise repository.lacks(
         f"{' or '.join(wanted)} file", f"Add :QUANT or /FILE to choose one of: {', '.join(files)}."
     )
