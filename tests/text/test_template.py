@@ -52,6 +52,18 @@ def test_greed_is_refused(source, cause):
     assert echo("next") == "next"
 
 
+def test_a_larger_input_has_more_time_up_to_a_bound(monkeypatch):
+    monkeypatch.setattr(template, "LEAST_SECONDS", 0.05)
+    monkeypatch.setattr(template, "MOST_SECONDS", 0.1)
+    for size, seconds in (0, 0.05), (100_000, 0.1):
+        with pytest.raises(ModelError, match=f"does not finish in {seconds} seconds"):
+            render(LOOPS, {"history": "a" * size})
+
+
+def test_a_key_does_not_hide_a_dicts_method():
+    assert render("{{ d.role }}{{ d.items() | list | length }}", {"d": {"role": "a", "items": 0}}) == "a2"
+
+
 def test_a_long_message_has_room():
     assert echo("é\n" * 1_000_000) == "é\n" * 1_000_000
 

@@ -26,6 +26,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 MOST_MEMORY = 1 << 30
+_DICT_ATTRIBUTES = frozenset(dir({}))
 
 
 class _RefusalError(Exception):
@@ -68,9 +69,7 @@ def _run(source: str, variables: dict[str, object], most_characters: int) -> tup
 
 @lru_cache(maxsize=16)
 def _compiled(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
-    )
+    sandbox = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
@@ -78,6 +77,14 @@ def _compiled(source: str) -> jinja2.Template:
     sandbox.globals["dict"] = lambda *items, **named: dict(*items, **named)
     sandbox.globals["namespace"] = _public_namespace
     return sandbox.from_string(source)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja reaches `message.role` only after an AttributeError, which is most of a long chat's cost."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
 
 class _GenerationBlock(Extension):

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from ringlet.errors import InputError, ModelError, RingletError
 
-MOST_SECONDS = 3.0  # real templates take milliseconds
+# Most templates take milliseconds, but gpt-oss's looks through all later messages at each call.
+LEAST_SECONDS, BYTES_A_SECOND, MOST_SECONDS = 3.0, 20_000, 30.0
 LEAST_ROOM, MOST_GROWTH = 1 << 20, 8  # a prompt may have this many characters, plus so many times its input
 
 _REMEDY = "Use another file, or give a raw prompt (--raw, or generate())."
@@ -27,8 +28,10 @@ _FAILURES: dict[str, tuple[type[RingletError], str]] = {
 
 def render(source: str, variables: Mapping[str, object]) -> str:
     """`variables` are made of JSON's types."""
-    room = LEAST_ROOM + MOST_GROWTH * len(pickle.dumps(variables))
-    outcome, text = _sandbox.ask(pickle.dumps((source, variables, MOST_SECONDS, room)))
+    size = len(pickle.dumps(variables))
+    seconds = min(LEAST_SECONDS + size // BYTES_A_SECOND, MOST_SECONDS)
+    job = pickle.dumps((source, variables, seconds, LEAST_ROOM + MOST_GROWTH * size))
+    outcome, text = _sandbox.ask(job) or ("unsafe", f"it does not finish in {seconds:g} seconds")
     if outcome in _FAILURES:
         kind, message = _FAILURES[outcome]
         raise kind(f"The chat template {message.format(text)}")
@@ -43,7 +46,8 @@ class _Sandbox:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, job: bytes) -> tuple[str, str]:
+    def ask(self, job: bytes) -> tuple[str, str] | None:
+        """None if the watchdog ended the job."""
         with self._lock:
             line = b""
             try:
@@ -57,7 +61,7 @@ class _Sandbox:
                 if not line.endswith(b"\n"):  # after Ctrl-C too, or the next job would get this one's answer
                     self.stop()
         if not line.endswith(b"\n"):
-            return "unsafe", f"it does not finish in {MOST_SECONDS:g} seconds"
+            return None
         outcome, text = json.loads(line)
         return outcome, text
 
