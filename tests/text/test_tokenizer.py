@@ -39,6 +39,10 @@ def words(rule, text):
         ("gpt-2", ["I", "'", "M", " 12345", " ", " ok", "!", "\n", "\n", "(", "x"]),
         ("gpt-4o", ["I'M", " get", "HTTPCode", " ", "123", "45", "!\n/", "x", " Été", "Ça"]),
         ("tekken", ["I", "'M", " get", "HTTPCode", " ", "1", "2", "!\n/", "x", " नमस्ते"]),
+        ("dbrx", ["I", "'M", " ", "123", "45"]),
+        ("falcon", ["I", "'", "M", " ", "123", "45", " ", "+=", " x", "!", "\n", "\n", "y"]),
+        ("deepseek-coder", ["I", "'", "M", " ", "1", "2", " +", " x", " (!", "\n", "\n", " ", "中文", "é"]),
+        ("deepseek-llm", ["I", "'", "M", " ", "12345", " +(", " Да", "中文", "。", " ا ا", "  ", "\n"]),
         ("qwen2", ["नमस", "्त", "े"]),
         ("qwen35", ["नमस्ते"]),
         ("qwen35", ["สวัสดี", " ", "4", "2"]),
@@ -60,6 +64,8 @@ def test_merges_apply_by_rank():
         ("pixtral", [FIRST_WORD]),
         ("deepseek-r1-qwen", [*b"cat"]),
         ("llama4", [*b"cat"]),
+        ("dbrx", [*b"cat"]),
+        ("smaug-bpe", [*b"cat"]),
     ],
 )
 def test_only_some_rules_take_a_known_word_without_merging(rule, expected):
@@ -106,7 +112,7 @@ def test_the_longest_marker_at_the_first_place_wins(markers, others, random):
     parts = [*sorted(markers), *others]
     text = "".join(random.sample(parts, len(parts)))
     longest_first = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
-    assert Markers(markers).split(text) == re.split(f"({longest_first})", text)
+    assert [*Markers(markers).split(text)] == re.split(f"({longest_first})", text)
 
 
 def test_only_unused_ids_cannot_be_drawn():

@@ -2,6 +2,7 @@
 
 from ringlet.text.blocks import Block
 from ringlet.text.chat import ChatFormat, Message
+from ringlet.text.limit import Limit
 from ringlet.text.prompt import Prompt
 from ringlet.text.prompter import Prompter
 from ringlet.text.reply import ReplyText
@@ -13,6 +14,7 @@ __all__ = [
     "Block",
     "ChatFormat",
     "ChatOptions",
+    "Limit",
     "Message",
     "Prompt",
     "Prompter",

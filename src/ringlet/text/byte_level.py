@@ -24,12 +24,15 @@ class ByteLevel:
         rule = splitting_rule(keys.text("pre"))
         self.name = f"byte-level BPE ({keys['pre']})"
         self.vocabulary = Vocabulary(keys, _bytes_of, default_ids={})
-        self.adds_bos = rule.adds_bos
+        self.adds_bos, self._seam = rule.adds_bos, rule.seam
         self._merger = _merger(self.vocabulary.tokens, keys.texts("merges"), rule)
 
     def encode(self, text: str) -> list[int]:
         (encoding,) = self._merger.encode_batch_fast([text])  # which, unlike `encode`, keeps no offsets
         return list(encoding.ids)
+
+    def seam(self, text: str, start: int, end: int) -> int:
+        return found.start() if (found := self._seam.search(text, start, end)) else end
 
 
 def _bytes_of(text: str) -> bytes:

@@ -1,7 +1,7 @@
 """Finding markers such as <|im_end|> in text, and quoting them so that they are not found."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from ringlet.errors import InputError
@@ -14,15 +14,22 @@ _TREE_DEPTH = 16
 class Markers:
     def __init__(self, markers: Iterable[str]) -> None:
         either = _longest_of(sorted(markers)) or "(?!)"
-        self._whole = re.compile(f"({either})")
+        self._whole = re.compile(either)
         self._first_character = re.compile(f"(?={either}).", re.DOTALL)
 
     def quote(self, text: str) -> str:
-        return self._first_character.sub(rf"\g<0>{_QUOTE}", checked(text))
+        if not self._whole.search(checked(text)):  # which is many times quicker
+            return text
+        return self._first_character.sub(rf"\g<0>{_QUOTE}", text)
 
-    def split(self, text: str) -> list[str]:
+    def split(self, text: str) -> Iterator[str]:
         """Plain text at even places, with its quoting undone, and markers at odd places."""
-        return [piece.replace(_QUOTE, "") for piece in self._whole.split(text)]
+        start = 0
+        for marker in self._whole.finditer(text):
+            yield text[start : marker.start()].replace(_QUOTE, "")
+            yield marker[0]
+            start = marker.end()
+        yield text[start:].replace(_QUOTE, "")
 
 
 def _longest_of(texts: list[str], depth: int = _TREE_DEPTH) -> str:

@@ -57,7 +57,7 @@ class SentencePiece:
         """
         join: Callable[[str], Pieces] = cache(self._join)
         pieces: Pieces = []
-        for stretch in _STRETCH.findall((self.prefix.decode() + text).replace(" ", SPACE)):
+        for stretch in _STRETCH.findall(text.replace(" ", SPACE)):
             fresh = join(stretch)
             while (
                 pieces
@@ -69,6 +69,12 @@ class SentencePiece:
             pieces += fresh
         ids_of = cache(self._ids_of)
         return [token for piece in pieces for token in ids_of(piece)]
+
+    def seam(self, text: str, start: int, end: int) -> int:
+        """Between two characters that no token holds side by side."""
+        near = text[start - 1 : end].replace(" ", SPACE)
+        pairs = enumerate(map(operator.add, near, near[1:]), start)
+        return next((place for place, pair in pairs if pair not in self._inner_pairs), end)
 
     def _join(self, text: str) -> Pieces:
         rank_of = self._ranks.get

@@ -1,8 +1,13 @@
 """The rules that cut text into words before merging, by their names in `tokenizer.ggml.pre`."""
 
+import re
 from dataclasses import dataclass
 
 from ringlet.errors import ModelError
+
+# A seam is a place where a word ends whatever follows, so that the text on each side can be encoded alone.
+_SEAM_OF_ALL = r"(?<=\S\n)[^\s/]|(?<=[A-Za-z])[ -&(-@]|(?<=[0-9])[ -/:-~]|(?<=[一-龥])[\uff0c。]"
+_SEAM = re.compile(rf"(?<=\S) |{_SEAM_OF_ALL}")
 
 
 @dataclass(frozen=True)
@@ -10,6 +15,7 @@ class SplittingRule:
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole_words: bool = False  # a word that is in the vocabulary skips merging
     adds_bos: bool = False  # unless the file says otherwise
+    seam: re.Pattern[str] = _SEAM  # matches the character after one
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -31,12 +37,23 @@ def _cased_words(*, ending: str, number: str) -> str:
     return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 
-_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_FALCON_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+_GPT2_WORDS = rf"{_FALCON_WORDS}|\s+"
+
+# DeepSeek lists code points. As in llama.cpp, the spaces among them do not count.
+_LINE_END, _EASTERN = r"[\r\n]", r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}&&\S]+"
+_DEEPSEEK_SIGNS = r"\s?[!-/:-~\x{2018}-\x{201F}\x{3001}\x{3002}\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}]+"
+_DEEPSEEK_LETTERS = (
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&A-\x{556}\x{10A0}-\x{10C5}\x{13A0}-\x{13FD}\x{1C90}-\x{2CF3}\x{A640}-\x{A78E}"
+    r"\x{AB70}-\x{104FB}\x{10C80}-\x{10CF2}\x{118A0}-\x{118DF}\x{1E900}-\x{1E943}]+"
+)
+_DEEPSEEK_SEAM = re.compile(_SEAM_OF_ALL)  # what none of its patterns matches stays joined, spaces and all
 
 _RULES_BY_NAMES = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): SplittingRule(
         (_words(letters=r"\p{L}", number=_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
+    ("dbrx", "smaug-bpe"): SplittingRule((_words(letters=r"\p{L}", number=_THREE_DIGITS),)),
     ("qwen2", "deepseek-r1-qwen"): SplittingRule((_words(letters=r"\p{L}", number=_DIGIT),)),
     ("qwen35",): SplittingRule((_words(letters=r"\p{L}\p{M}", number=_DIGIT),)),
     ("gpt-4o", "llama4"): SplittingRule((_cased_words(ending=f"{_CONTRACTION}?", number=_THREE_DIGITS),)),
@@ -45,6 +62,13 @@ _RULES_BY_NAMES = {
     ),
     ("gpt-2", "phi-2", "mpt"): SplittingRule((_GPT2_WORDS,)),
     ("smollm", "starcoder", "refact", "command-r"): SplittingRule((_DIGIT, _GPT2_WORDS)),
+    ("falcon",): SplittingRule((r"[\p{P}$+<=>^~|`]+", _FALCON_WORDS, "[0-9]{3}")),
+    ("deepseek-coder",): SplittingRule(
+        (_LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT), seam=_DEEPSEEK_SEAM
+    ),
+    ("deepseek-llm",): SplittingRule(
+        (_LINE_END, _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+\z", _EASTERN, r"\p{N}+"), seam=_DEEPSEEK_SEAM
+    ),
 }
 RULES = {name: rule for names, rule in _RULES_BY_NAMES.items() for name in names}
 

@@ -1,11 +1,12 @@
 """Text into ids and back, by a GGUF file's metadata: markers and BOS here, plain text by the file's model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
 from ringlet.text.byte_level import ByteLevel
+from ringlet.text.limit import LONGEST_RUN, Limit
 from ringlet.text.markers import Markers, checked
 from ringlet.text.sentencepiece import SentencePiece
 from ringlet.text.vocabulary import Vocabulary
@@ -15,16 +16,20 @@ class TextModel(Protocol):
     name: str
     vocabulary: Vocabulary
     adds_bos: bool  # unless the file says otherwise
-    prefix: bytes  # what `encode` puts before the text
+    prefix: bytes  # what goes before each plain text
 
     def encode(self, text: str) -> list[int]:
         """The ids of text that is not empty. It finds no markers."""
+
+    def seam(self, text: str, start: int, end: int) -> int:
+        """The first place from `start` at which a cut changes no id, or else `end`."""
 
 
 # By `tokenizer.ggml.model`. Each takes the keys under `tokenizer.ggml.`.
 MODELS: dict[str, Callable[[Metadata], TextModel]] = {"gpt2": ByteLevel, "llama": SentencePiece}
 
 _ASCII_SPACES = " \t\n\v\f\r"
+_PART = 1 << 16  # characters encoded at once under a limit: `tokenizers` takes 700 bytes a word
 _MOST_REMEMBERED, _ENTRY_SIZE = 2_000_000, 30  # in characters; some 25 MB
 
 
@@ -54,18 +59,18 @@ class Tokenizer:
     def __str__(self) -> str:
         return f"{self._model.name}, {len(self.vocabulary):,} tokens"
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, limit: Limit | None = None) -> list[int]:
         """The ids of a prompt. Markers become their own tokens, and BOS leads if the model wants it."""
-        return self.encode_quoted(checked(text))
+        return self.encode_quoted(checked(text), limit)
 
-    def encode_quoted(self, text: str) -> list[int]:
+    def encode_quoted(self, text: str, limit: Limit | None = None) -> list[int]:
         """Like `encode`, for text in which `Markers.quote` has turned some markers into plain words."""
-        ids = self._encode_split(self._markers.split(text))
+        ids = self._encode_split(self._markers.split(text), limit)
         return ids if ids[:1] == self.opening else self.opening + ids
 
-    def encode_bare(self, text: str, *, controls: bool) -> list[int]:
+    def encode_bare(self, text: str, *, controls: bool, limit: Limit | None = None) -> list[int]:
         """With no BOS added. Without `controls`, the markers that frame a turn are plain words."""
-        return self._encode_split((self._markers if controls else self._tags).split(checked(text)))
+        return self._encode_split((self._markers if controls else self._tags).split(checked(text)), limit)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The inverse of `encode`."""
@@ -78,14 +83,35 @@ class Tokenizer:
             after_marker = is_marker
         return b"".join(parts).decode(errors="replace")
 
-    def _encode_split(self, pieces: Sequence[str]) -> list[int]:
+    def _encode_split(self, pieces: Iterable[str], limit: Limit | None) -> list[int]:
         ids: list[int] = []
         for place, piece in enumerate(pieces):
             if place % 2:
                 ids.append(self.vocabulary.markers[piece])
             elif text := piece.lstrip(_ASCII_SPACES) if ids and ids[-1] in self._trimming else piece:
-                ids += self._encode_plain(text)
+                text = self._model.prefix.decode() + text
+                if limit:
+                    self._add_in_parts(ids, text, limit)
+                else:
+                    ids += self._encode_plain(text)
+            if limit:
+                limit.check(len(ids))
         return ids
+
+    def _add_in_parts(self, ids: list[int], text: str, limit: Limit) -> None:
+        start = 0
+        while start < len(text):
+            limit.check(len(ids))
+            end = min(start + LONGEST_RUN + 1, len(text))
+            if end - start > _PART:
+                end = self._model.seam(text, start + _PART, end)
+            if end - start > LONGEST_RUN:
+                limit.check(len(ids) + self.vocabulary.fewest_tokens(text[start:]))
+                raise InputError(f"The text has over {LONGEST_RUN:,} characters with no break. Split it.")
+            if end - start > 2 * _PART:
+                limit.check(len(ids) + self.vocabulary.fewest_tokens(text[start:end]))
+            ids += self._encode_plain(text[start:end])
+            start = end
 
     def _encode_plain(self, text: str) -> list[int]:
         """A chat sends its earlier messages again each turn, and encoding them would delay its reply."""

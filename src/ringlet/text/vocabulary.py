@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 
@@ -76,6 +77,17 @@ class Vocabulary:
             for each in (self, other)
         )
         return ours == theirs
+
+    def fewest_tokens(self, text: str) -> int:
+        """A bound that needs no encoding: no token is longer than the longest made of this text's bytes."""
+        spelling = text.encode()
+        present = bytes(byte for byte in range(0x100) if byte in spelling)
+        longest = next((len(each) for each in self._longest_first if not each.strip(present)), 1)
+        return len(spelling) // longest
+
+    @cached_property
+    def _longest_first(self) -> list[bytes]:
+        return sorted(filter(None, map(self.bytes_of, range(len(self)))), key=len, reverse=True)
 
     def is_control(self, token: int) -> bool:
         return self.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)
