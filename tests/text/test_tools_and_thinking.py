@@ -106,9 +106,13 @@ def test_each_syntax_calls_under_each_choice(syntax, thinking, choice):
 
 @pytest.mark.parametrize("syntax", TEMPLATES)
 def test_a_call_must_fit_its_tool(syntax):
-    for wrong in CALLS[syntax].replace("weather", "rain"), CALLS[syntax].replace("city", "town"):
-        with pytest.raises(ForbiddenError):
-            play(syntax, wrong, tools=TOOLS, thinking=False)
+    with pytest.raises(ForbiddenError):
+        play(syntax, CALLS[syntax].replace("city", "town"), tools=TOOLS, thinking=False)
+    choice = "required" if syntax == "llama3" else "auto"  # left free, it may be writing an answer in JSON
+    with pytest.raises(ForbiddenError):
+        play(
+            syntax, CALLS[syntax].replace("weather", "rain"), tools=TOOLS, tool_choice=choice, thinking=False
+        )
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -160,8 +164,27 @@ def test_harmony_reads_its_channels_and_a_recipient_before_the_channel():
         play("harmony", [*straddling, ord("x")], tools=TOOLS, thinking=False)
 
 
-def test_json_amid_llama3s_text_is_no_call():
-    assert play("llama3", text := 'See {"name": 1}', tools=TOOLS) == [("text", text)]
+@pytest.mark.parametrize(
+    "text", ['See {"name": 1}', '{"name": "Bob"}', '{"name": "weather", "age": 3}', '{\n "type": "fun', "{"]
+)
+def test_other_json_of_llama3s_is_no_call(text):
+    assert play("llama3", text, tools=TOOLS) == [("text", text)]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("layout", [{}, {"indent": 4}, {"separators": (",", ":")}], ids=str)
+@pytest.mark.parametrize("lead", [{}, {"type": "function"}], ids=str)
+def test_llama3_calls_in_each_of_its_spellings(lead, layout, choice):
+    text = json.dumps(lead | {"name": "weather", "parameters": {"city": "Paris"}}, **layout)
+    assert play("llama3", text, tools=TOOLS, tool_choice=choice) == [PARIS]
+    with pytest.raises(ForbiddenError):
+        play("llama3", text.replace("city", "town"), tools=TOOLS, tool_choice=choice)
+
+
+def test_llama3_may_call_or_answer_in_a_format():
+    wishes = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    assert play("llama3", CALLS["llama3"], **wishes) == [PARIS]
+    assert play("llama3", text := '{"name": "Bob"}', **wishes) == [("text", text)]
 
 
 def xml_call(name, **values):
@@ -187,6 +210,119 @@ def test_xml_arguments_are_converted_by_their_schema_in_any_order():
     assert play("xml", xml_call("edit", **given), tools=[edit], thinking=False) == [("edit", expected)]
     with pytest.raises(ForbiddenError, match=r"7\n</parameter>\n<$"):
         play("xml", xml_call("edit", id="7"), tools=[edit], thinking=False)
+
+
+def call(syntax, arguments, parameters):
+    """Plays one call of `weather` with these parameters, and gives the arguments that were read."""
+    if syntax == "xml":
+        text = xml_call(
+            "weather", **{k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+        )
+    else:
+        text = CALLS[syntax].replace('{"city": "Paris"}', json.dumps(arguments))
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    ((_, read),) = play(syntax, text, tools=tools, thinking=False)
+    return read
+
+
+NUMBER = {"type": "integer"}
+NODE = {"$ref": "#/$defs/node"}
+READ = {
+    "properties": {
+        "path": {"type": "string"},
+        "offset": NUMBER,
+        "limit": NUMBER,
+        "nodes": {"anyOf": [{"type": "array", "items": NODE, "maxItems": 2}, {"type": "null"}]},
+    },
+    "required": ["path"],
+    "$defs": {
+        "node": {"type": "object", "properties": {"x": NUMBER, "y": NUMBER, "in": NODE}, "required": ["x"]}
+    },
+}
+
+
+@pytest.mark.parametrize("syntax", ["xml", "hermes", "llama3", "harmony"])
+def test_arguments_come_in_any_order_at_any_depth(syntax):
+    given = {"limit": 5, "nodes": [{"in": {"y": 1, "more": [{}], "x": 2}, "x": 3}], "offset": 9, "path": "a"}
+    assert call(syntax, given, READ) == given
+    for wrong in (
+        {"limit": "x"},
+        {"nodes": [{"y": 1}]},
+        {"nodes": [{"x": 1, "y": "2"}]},
+        {"nodes": [{"x": 1}] * 3},
+    ):
+        with pytest.raises(ForbiddenError):
+            call(syntax, wrong | {"path": "a"}, READ)
+    with pytest.raises(ForbiddenError):
+        call(syntax, {"limit": 5}, READ)
+
+
+def test_an_argument_comes_once_and_no_comma_follows_the_last():
+    for rest, stop in ('"city": "Rome"', '"Paris", "$'), ('"days": 1, ', '"days": 1$'):
+        with pytest.raises(ForbiddenError, match=stop):
+            play("hermes", CALLS["hermes"].replace('"Paris"', f'"Paris", {rest}'), tools=TOOLS)
+
+
+@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+@pytest.mark.parametrize(
+    ("parameters", "given"),
+    [
+        ({"properties": {}, "additionalProperties": True}, {"a": 1, "b": "x"}),
+        ({"properties": {"a": NUMBER}, "additionalProperties": {"type": "string"}}, {"ab": "7", "a": 7}),
+        ({"properties": {f"p{i}": NUMBER for i in range(70)}}, {"p69": 1, "p0": 2}),
+        ({"allOf": [{"properties": {"a": NUMBER}}, {"properties": {"b": NUMBER}}]}, {"b": 1, "a": 2}),
+        (
+            {"properties": {"a": NUMBER}, "oneOf": [{"required": ["b"]}, {"required": ["c"]}]},
+            {"c": 1, "a": 2},
+        ),
+    ],
+    ids=["open", "typed", "many", "allOf", "oneOf"],
+)
+def test_arguments_that_a_schema_allows_are_taken(syntax, parameters, given):
+    assert call(syntax, given, parameters) == given
+
+
+def test_a_schema_of_countless_combinations_still_takes_its_arguments():
+    unions = {
+        f"u{i}": {"anyOf": [{"$ref": f"#/$defs/u{i + 1}", f"{x}{i}": 0} for x in "ab"]} for i in range(40)
+    }
+    parameters = {"properties": {"a": {"$ref": "#/$defs/u0"}}, "$defs": unions | {"u40": NUMBER}}
+    assert call("hermes", {"a": 1}, parameters) == {"a": 1}
+    with pytest.raises(ForbiddenError):
+        call("hermes", {"b": 1}, parameters)
+
+
+def test_xml_takes_pythons_constants_where_the_schema_allows_them():
+    parameters = {
+        "properties": {"a": {"type": "boolean"}, "b": {"type": ["integer", "null"]}, "c": {"const": False}}
+    }
+    assert call("xml", {"a": "True", "b": "None", "c": "False"}, parameters) == {
+        "a": True,
+        "b": None,
+        "c": False,
+    }
+    for wrong in {"a": "None"}, {"b": "True"}, {"c": "True"}:
+        with pytest.raises(ForbiddenError):
+            call("xml", wrong, parameters)
+
+
+@pytest.mark.parametrize(
+    ("shown", "schema", "expected"),
+    [
+        ("'default ' + p.default", {"type": "integer", "enum": [1, 2], "default": 1}, "default 1"),
+        ("'default ' + p.default", {"enum": ["a", None], "default": None}, "default null"),
+        ("'default ' + p.default", {"oneOf": [NUMBER], "default": 3}, "default 3"),
+        ("p.type + p.description", {"type": ["null", "integer"]}, 'integer{"type": ["null", "integer"]}'),
+        ("p.default + 1", {"enum": [1], "default": 1}, "2"),
+    ],
+)
+def test_a_schema_that_trips_the_template_is_shown_more_plainly(shown, schema, expected):
+    listing = "{% for t in tools or [] %}{{ t.function.name }}"
+    listing += "{% for p in t.function.parameters.properties.values() %}"
+    template = (
+        f"{listing}{{{{ {shown} }}}}{{% endfor %}}{{% endfor %}}<tool_call>{{{{ messages[0].content }}}}"
+    )
+    assert text_for(template, tools=[tool("f", a=schema)]) == f"f{expected}<tool_call>Hello"
 
 
 @pytest.mark.parametrize("syntax", ["xml", "hermes"])
@@ -248,6 +384,9 @@ def test_efforts_map_to_the_templates_own_and_a_request_beats_the_flag():
     assert "low" in text_for("xml", reasoning_effort="minimal")
     assert text_for("xml", HELLO, {"thinking": True}, reasoning_effort="none").endswith("</think>\n\n")
     assert text_for("xml", HELLO, {"reasoning_budget": 0}, reasoning_effort="low").endswith("<think>\n")
+    assert text_for("xml", HELLO, {"thinking": False}, reasoning_budget=9).endswith("<think>\n")
+    assert text_for("xml", HELLO, {"reasoning_budget": 0}, reasoning_budget=9).endswith("<think>\n")
+    assert text_for("xml", thinking=False, reasoning_budget=9).endswith("</think>\n\n")
     assert text_for("xml", chat_template_kwargs={"enable_thinking": False}).endswith("</think>\n\n")
     assert text_for("{{ messages[0].content }}<think>\n\n", thinking=False) == "Hello<think>\n\n</think>\n\n"
 

@@ -12,7 +12,7 @@ from ringlet.llm.generation import Reply
 from ringlet.llm.options import ChatCallOptions, Options, split_options
 from ringlet.llm.pipeline import Pipeline
 from ringlet.settings import SettingArguments
-from ringlet.text import Message, settle_wishes
+from ringlet.text import Limit, Message, settle_wishes
 from ringlet.text import Prompt as Encoded
 from ringlet.weights import AdapterScales
 
@@ -54,7 +54,7 @@ class Model:
     """
 
     def __init__(self, pipeline: Pipeline, /) -> None:
-        self._pipeline = pipeline
+        self._pipeline, self._limit = pipeline, Limit.of_context(pipeline.context)
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
@@ -112,14 +112,15 @@ class Model:
         return f"<ringlet.Model {pipeline.path.name} on {pipeline.hardware}, context {pipeline.context}>"
 
     def _encode(self, prompt: object) -> Encoded:
-        return Encoded(self.tokenize(prompt) if isinstance(prompt, str) else _as_ids(prompt))
+        encode, limit = self._pipeline.tokenizer.encode, self._limit
+        return Encoded(encode(prompt, limit) if isinstance(prompt, str) else _as_ids(prompt))
 
     def _chat_prompt(self, messages: Sequence[Message], options: ChatCallOptions) -> tuple[Encoded, Options]:
         """A cached prompt is rounded a little differently, so a seed turns the cache off."""
         sampling, chat = split_options(options)
         if sampling.get("cache_prompt") is None:
             sampling["cache_prompt"] = sampling.get("seed") is None
-        return self._pipeline.prompter.chat(messages, settle_wishes(chat)), sampling
+        return self._pipeline.prompter.chat(messages, settle_wishes(chat), limit=self._limit), sampling
 
     def _replies(self, prompts: list[Encoded], options: Options) -> list[Reply]:
         driver = self._pipeline.driver

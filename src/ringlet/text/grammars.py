@@ -95,7 +95,8 @@ class Grammars:
             answers.append(f"{_sequence('' if start == 'continuing' else syntax.answer_header)} @own")
             others.append({"name": "own", "lark_grammar": _own_lark(wishes)})
         gap = _sequence(syntax.gap) if wishes.binds_answer and start == "thinking" else ""
-        lark = "\n".join([f"start: {gap} ({' | '.join(answers)})", *rules])
+        lines = dict.fromkeys(line for each in rules for line in each.split("\n"))  # tools share rules
+        lark = "\n".join([f"start: {gap} ({' | '.join(answers)})", *lines])
         return json.dumps({"grammars": [{"lark_grammar": lark}, *others]})
 
     def _compile(self, grammar: str) -> LLMatcher:

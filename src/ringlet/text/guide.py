@@ -83,12 +83,16 @@ class Guide:
                 return self._answering(text.partition(end_think)[2])
             case "thinking":
                 return State("thinking", text[-len(end_think) :], state.tokens + 1)
-            case "waiting" if opener in text and (syntax.opens_anywhere or text.lstrip().startswith(opener)):
-                return self._binding(text.partition(opener)[2]) or State("waiting")
             case "waiting" if syntax.opens_anywhere:
+                if opener in text:
+                    return self._binding(text.partition(opener)[2]) or State("waiting")
                 return State("waiting", text[-len(opener) :])
-            case "waiting" if opener.startswith(text.lstrip()):
-                return State("waiting", text.lstrip())
+            case "waiting":
+                opens = syntax.opens_call(self._wishes.callable, text.decode(errors="ignore"))
+                if opens is None:
+                    return State("waiting", text.lstrip())
+                if opens and (bound := self._binding(text.partition(opener)[2])):
+                    return bound
         return State("free")
 
     def _answering(self, text: bytes) -> State:

@@ -6,18 +6,23 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ringlet.errors import InputError
+from ringlet.errors import InputError, ModelError
 from ringlet.text import history
 from ringlet.text.chat import ChatFormat, Message
 from ringlet.text.history import Turn
+from ringlet.text.limit import Limit
 from ringlet.text.prompt import Prompt
 from ringlet.text.syntaxes import FALLBACK, Start, syntax_of
 from ringlet.text.taught_tools import with_lesson
 from ringlet.text.tokenizer import Tokenizer
+from ringlet.text.tool_forms import plainer_forms
 from ringlet.text.wishes import EFFORTS, Wishes, settle_wishes
 
 if TYPE_CHECKING:
     from ringlet.text.grammars import Grammars
+
+_PROBE = [{"role": "user", "content": "probe"}]
+_SUSPECT_LENGTH = 8  # characters for a token: twice those of prose
 
 
 class Prompter:
@@ -30,9 +35,18 @@ class Prompter:
         quoted = [effort for effort in EFFORTS if re.search(f"['\"]{effort}['\"]", source)]
         self._efforts = quoted if len(quoted) > 1 else ["low", "medium", "high"]
 
-    def chat(self, messages: Sequence[Message], wishes: Wishes, *, continues: bool = False) -> Prompt:
+    def chat(
+        self,
+        messages: Sequence[Message],
+        wishes: Wishes,
+        *,
+        continues: bool = False,
+        limit: Limit | None = None,
+    ) -> Prompt:
         """With `continues`, a last message of the assistant's is the beginning of the reply."""
         turns = history.normalized(messages, late_system=self._takes_late_system)
+        if limit:
+            self._refuse_early(turns, limit)
         begun = ""
         if (
             continues
@@ -44,7 +58,7 @@ class Prompter:
         text, start = self._settle_thinking(self._render(turns, wishes), wishes, bool(begun))
         if begun:
             text, start = text + self._syntax.answer_header + self._format.quote(begun), "continuing"
-        prompt = Prompt(self._tokenizer.encode_quoted(text), self._syntax, start, wishes.callable)
+        prompt = Prompt(self._tokenizer.encode_quoted(text, limit), self._syntax, start, wishes.callable)
         return self._guided(prompt, wishes)
 
     def completion(self, ids: Sequence[int], wishes: Wishes) -> Prompt:
@@ -58,6 +72,12 @@ class Prompter:
         from ringlet.text.grammars import Grammars
 
         return Grammars(self._tokenizer, self._syntax)
+
+    def _refuse_early(self, turns: list[Turn], limit: Limit) -> None:
+        """Rendering megabytes takes seconds. Templates drop thinking, but not what users and tools said."""
+        said = [turn["content"] for turn in turns if turn["role"] in ("user", "tool")]
+        if sum(map(len, said)) > _SUSPECT_LENGTH * limit.tokens:
+            self._tokenizer.encode("\n".join(said), limit)
 
     def _guided(self, prompt: Prompt, wishes: Wishes) -> Prompt:
         budgeted = wishes.budget is not None and prompt.start in ("thinking", "either")
@@ -87,6 +107,16 @@ class Prompter:
         else:
             turns = history.one_call_each(turns) if self._syntax.one_call else turns
             variables |= {"tools": tools} if tools else {}
+        try:
+            return self._render_mended(turns, variables)
+        except (InputError, ModelError):
+            if self._knows_tools and not self._takes(variables):
+                for plainer in plainer_forms(tools):
+                    if self._takes(changed := variables | {"tools": plainer}):
+                        return self._render_mended(turns, changed)
+            raise
+
+    def _render_mended(self, turns: list[Turn], variables: dict[str, Any]) -> str:
         try:
             return self._format.render(turns, **variables)
         except InputError:
@@ -123,15 +153,19 @@ class Prompter:
     @cached_property
     def _knows_tools(self) -> bool:
         tools = settle_wishes({"tools": [{"type": "function", "function": {"name": "probe_tool"}}]}).listed
-        turns = [{"role": "user", "content": "probe"}]
-        return bool(syntax_of(self._format.source)) and self._shows("probe_tool", turns, tools=tools)
+        return bool(syntax_of(self._format.source)) and self._shows("probe_tool", _PROBE, tools=tools)
 
     @cached_property
     def _takes_late_system(self) -> bool:
         roles = "user", "assistant", "system", "user"
         return self._shows("probe2", [{"role": role, "content": f"probe{i}"} for i, role in enumerate(roles)])
 
-    def _shows(self, word: str, turns: list[Turn], **variables: object) -> bool:
+    def _takes(self, variables: dict[str, Any]) -> bool:
+        with suppress(ModelError):  # Hermes 3's template recurses without end on a list of types
+            return self._shows("probe", _PROBE, **variables)
+        return False
+
+    def _shows(self, word: str, turns: list[Turn], /, **variables: object) -> bool:
         try:
             return word in self._format.render(turns, **variables)
         except InputError:

@@ -57,7 +57,10 @@ def settle_wishes(*layers: ChatOptions) -> Wishes:
         if not isinstance(kwargs := own.pop("chat_template_kwargs", {}), Mapping):
             raise InputError("chat_template_kwargs is not a mapping. Give names with their values.")
         variables |= {k: v for k, v in kwargs.items() if k not in ("enable_thinking", "reasoning_effort")}
-        chosen |= own | _thinking(own, kwargs)
+        settled = _thinking(own, kwargs)
+        if settled.get("reasoning_budget") and chosen.get("thinking") is False:
+            chosen["thinking"] = True  # only then, for a budget alone leaves the choice to the template
+        chosen |= own | settled
     listed = _functions(chosen.get("tools", []))
     tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in listed}
     callable, must_call = _choice(chosen.get("tool_choice", "auto"), tools)
@@ -72,7 +75,7 @@ def settle_wishes(*layers: ChatOptions) -> Wishes:
 
 
 def _thinking(own: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Its many spellings in one layer. An effort or a budget turns it on or off too."""
+    """Its many spellings in one layer. An effort turns it on or off too, and a budget of 0 off."""
     effort, budget = own.get("reasoning_effort", kwargs.get("reasoning_effort")), own.get("reasoning_budget")
     if effort not in (None, "none", *EFFORTS):
         raise InputError(f"reasoning_effort cannot be {effort!r}; give none, {', '.join(EFFORTS)}.")

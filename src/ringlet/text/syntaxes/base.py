@@ -34,12 +34,18 @@ class Syntax(ABC):
     def read_call(self, tools: Tools, scanner: Scanner, out: Transcript) -> Reading[None]:
         """From after the opener."""
 
+    def opens_call(self, tools: Tools, answer: str) -> bool | None:
+        """Whether an answer that begins so is a call, if none may open later. None while it is unclear."""
+        return False
+
     def read(self, start: Start, tools: Tools, scanner: Scanner, out: Transcript) -> Reading[None]:
         if start == "thinking" or (start == "either" and (yield from scanner.skips(self.think))):
             out.end_section()
             yield from self._read_thinking(tools, scanner, out)
             out.end_section()
-        if tools and not self.opens_anywhere and (yield from scanner.skips(self.opener)):
+        while (opens := self.opens_call(tools, scanner.text)) is None and not scanner.ended:
+            yield
+        if opens and (yield from scanner.skips(self.opener)):
             yield from self.read_call(tools, scanner, out)
         while (yield from scanner.until([self.opener] if tools and self.opens_anywhere else [], out.write)):
             yield from self.read_call(tools, scanner, out)

@@ -3,7 +3,8 @@
 import re
 
 from ringlet.text.blocks import Transcript
-from ringlet.text.lark import json_arguments, literal
+from ringlet.text.json_rules import json_arguments
+from ringlet.text.lark import literal
 from ringlet.text.scanner import Reading, Scanner
 from ringlet.text.syntaxes.base import Start, Syntax
 from ringlet.text.wishes import Schema, Tools
@@ -23,7 +24,7 @@ class Harmony(Syntax):
 
     def call_rules(self, rule: str, name: str, parameters: Schema | None) -> str:
         header = f'"<|channel|>commentary"? (" "? "<|constrain|>"? "json")? "{_MESSAGE}"'
-        return f"{rule}: {literal(name)} {header} {rule}_json\n{rule}_json: {json_arguments(parameters)}"
+        return f"{rule}: {literal(name)} {header} {rule}_body\n{json_arguments(f'{rule}_body', parameters)}"
 
     def read_call(self, tools: Tools, scanner: Scanner, out: Transcript) -> Reading[None]:
         header, tag = yield from scanner.collect([_MESSAGE])

@@ -1,23 +1,20 @@
 """Qwen3.5 and Qwen3-Coder: values are bare text, so only the tool's schema tells 7 from "7"."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from ringlet.text import schemas
 from ringlet.text.blocks import Transcript
-from ringlet.text.lark import json_value, literal
+from ringlet.text.json_rules import JsonRules
+from ringlet.text.lark import all_but, any_order, literal
 from ringlet.text.scanner import Reading, Scanner, discard
 from ringlet.text.syntaxes.base import Syntax
 from ringlet.text.wishes import Schema, Tools
 
 _FUNCTION, _END_FUNCTION, _PARAMETER, _END = "<function=", "</function>", "<parameter=", "</parameter>"
-_TYPE_NAMES = {
-    str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object",
-    type(None): "null",
-}  # fmt: skip
-_PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as the template itself writes them
-_MOST_PARAMETERS = 64  # the bits of a parametric rule
+_ANY_OPENING = rf"/{_PARAMETER}[^<>\n]+>\n/"
+_PYTHONS = {str(value): value for value in (True, False, None)}  # as the template itself writes them
 
 
 class QwenXml(Syntax):
@@ -26,30 +23,30 @@ class QwenXml(Syntax):
     signs = (_FUNCTION, _PARAMETER)
 
     def call_rules(self, rule: str, name: str, parameters: Schema | None) -> str:
-        """Parameters come in any order, each at most once. The rule's bits say which have come."""
+        root, json_rules = schemas.as_arguments(parameters), JsonRules(parameters or {})
+
+        def value(schema: Any) -> str:
+            if "string" not in (schemas.types(schema, root) or {"string"}):
+                pythons = [word for word, meant in _PYTHONS.items() if schemas.allows(schema, root, meant)]
+                choices = [json_rules.name(schema), *map(literal, pythons)]
+            elif not (choices := [*map(literal, _words(schema))]):
+                return f'{rule}_text "\\n"'
+            return f'({" | ".join(choices)}) "\\n{_END}\\n"'
+
+        members, others = schemas.members(root), schemas.other_values(root)
+        openings = {key: f"{_PARAMETER}{key}>\n" for key in members}
+        once = [f"{literal(openings[key])} {value(schema)}" for key, schema in members.items()]
+        often = [] if others is False else [f"{rule.upper()}_OTHER {value(others)}"]
         head, tail = literal(f"\n{_FUNCTION}{name}>\n"), literal(f"{_END_FUNCTION}\n{self.closer}")
-        text, end = f'{rule}_text[lazy]: /(?s:.*)/ "{_END}"', literal(f"\n{_END}")
-        root = parameters or {}
-        properties = root.get("properties")
-        if not isinstance(properties, dict) or len(properties) > _MOST_PARAMETERS:
-            return f'{rule}: {head} ("{_PARAMETER}" /[^<>\\n]+/ ">\\n" {rule}_text "\\n")* {tail}\n{text}'
-        if not properties:
-            return f"{rule}: {head} {tail}"
-        listed = root.get("required")
-        required = [key for key in properties if isinstance(listed, list) and key in listed]
-        choices, rules = [tail + f" %if is_ones([0:{len(required)}])" * bool(required)], [text]
-        for bit, key in enumerate(dict.fromkeys([*required, *properties])):
-            schema, value = properties[key], f"{rule}_text"
-            if "string" not in (_types(schema, root) or {"string"}):
-                shared = {name: root[name] for name in ("$defs", "definitions") if name in root}
-                rules.append(f"{rule}_json{bit}: {json_value(schema | shared, lenient=True)}")
-                value = f"{rule}_json{bit} {end}"
-            elif words := _words(schema):
-                value = f"({' | '.join(map(literal, words))}) {end}"
-            opening = literal(f"{_PARAMETER}{key}>\n")
-            choices.append(f'{opening} {value} "\\n" {rule}_rest::set_bit({bit}) %if bit_clear({bit})')
+        needed = len(schemas.required(root))
         return "\n".join(
-            [f"{rule}: {head} {rule}_rest::0x0", f"{rule}_rest::_: " + "\n| ".join(choices), *rules]
+            [
+                f"{rule}: {head} {rule}_rest",
+                any_order(f"{rule}_rest", once, often, needed=needed, between="", end=tail),
+                f'{rule}_text[lazy]: /(?s:.*)/ "{_END}"',
+                f"{rule.upper()}_OTHER: {all_but(_ANY_OPENING, openings.values())}",
+                json_rules.definitions(),
+            ]
         )
 
     def read_call(self, tools: Tools, scanner: Scanner, out: Transcript) -> Reading[None]:
@@ -65,9 +62,8 @@ class QwenXml(Syntax):
         while (tag := (yield from scanner.until([_PARAMETER, _END_FUNCTION], discard))) == _PARAMETER:
             key, _ = yield from scanner.collect([">"])
             out.arguments(f"{comma}{literal(key)}: ")
-            properties, comma = root.get("properties"), ", "
-            types = _types(properties.get(key) if isinstance(properties, dict) else None, root)
-            yield from _read_value(types, scanner, out)
+            schema, comma = schemas.properties(root).get(key, schemas.other_values(root)), ", "
+            yield from _read_value(schemas.types(schema, root), scanner, out)
         if tag:
             out.arguments("}")
             yield from scanner.until([self.closer], discard)
@@ -92,48 +88,13 @@ def _as_json(text: str, types: set[str]) -> str:
     def refuse(constant: str) -> NoReturn:
         raise ValueError(constant)
 
-    spelling = _PYTHONS.get(text.strip(), text.strip())
+    spelling = json.dumps(_PYTHONS[word]) if (word := text.strip()) in _PYTHONS else word
     with suppress(ValueError, RecursionError):
-        kind = _TYPE_NAMES[type(json.loads(spelling, parse_constant=refuse))]
+        kind = schemas.TYPE_NAMES[type(json.loads(spelling, parse_constant=refuse))]
         allowed = kind in types or "string" not in types or (kind == "integer" and "number" in types)
         if allowed and kind != "string":
             return spelling
     return literal(text)
-
-
-def _types(schema: Any, root: Schema) -> set[str]:
-    """Empty if the schema does not say."""
-    return {kind for each in _alternatives(schema, root, set()) for kind in _own_types(each)}
-
-
-def _alternatives(schema: Any, root: Schema, seen: set[int]) -> Iterator[Schema]:
-    if isinstance(schema, dict) and id(schema) not in seen and len(seen) < 200:
-        seen.add(id(schema))
-        yield schema
-        inner = [schema.get(word) for word in ("anyOf", "oneOf", "allOf")]
-        for each in [_referent(schema, root), *(s for some in inner if isinstance(some, list) for s in some)]:
-            yield from _alternatives(each, root, seen)
-
-
-def _referent(schema: Schema, root: Any) -> Any:
-    if not str(schema.get("$ref")).startswith("#/"):
-        return None
-    for key in schema["$ref"].split("/")[1:]:
-        root = root.get(key) if isinstance(root, dict) else None
-    return root
-
-
-def _own_types(schema: Schema) -> list[str]:
-    match schema:
-        case {"type": str(kind)}:
-            return [kind]
-        case {"type": list(kinds)}:
-            return list(map(str, kinds))
-        case {"enum": list(values)}:
-            return [_TYPE_NAMES[type(value)] for value in values]
-        case {"const": value}:
-            return [_TYPE_NAMES[type(value)]]
-    return []
 
 
 def _words(schema: Any) -> list[str]:

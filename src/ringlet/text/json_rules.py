@@ -1,0 +1,135 @@
+"""A tool's schema as Lark in which an object's keys come in any order.
+
+llguidance's own `%json` wants the schema's order, so a model that passes a key can never come back to it.
+Objects and arrays are therefore spelled out here, and only what lies inside them is left to `%json`.
+"""
+
+import hashlib
+import json
+from functools import reduce
+from typing import Any
+
+from ringlet.text import schemas
+from ringlet.text.lark import all_but, any_order, json_value, literal
+from ringlet.text.wishes import Schema
+
+_GAP = r"( |\r?\n[ \t]{0,40})"  # enough to indent, and too little to go on for ever
+SPACE, COMMA, COLON = f"/{_GAP}/?", f"/,{_GAP}?/", "/ ?: ?/"
+_OPEN, CLOSE = rf"/\{{{_GAP}?/", rf"/{_GAP}?\}}/"
+_OPEN_LIST, _CLOSE_LIST = rf"/\[{_GAP}?/", rf"/{_GAP}?\]/"
+_KEY = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
+
+_SCALARS = ["string", "number", "boolean", "null"]
+_NO_CONSTRAINT = ("description", "title", "default", "examples", "$schema", "$id", "$defs", "definitions")
+_REFERENCE, _ANYTHING = '"$ref"', "json_anything"
+# In characters of the schemas that are read, for unions of unions multiply.
+_LEAST_ROOM, _MOST_GROWTH, _MOST_ROOM = 4096, 64, 1 << 22
+
+
+class JsonRules:
+    """Rules for parts of `root`, one on each line. Each is named by its schema, so tools can share it."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root, text = root, json.dumps(root)
+        self._scope = _digest(text)
+        self._named: set[str] = set()
+        self._waiting: list[tuple[str, Schema]] = []
+        self._room = min(_LEAST_ROOM + _MOST_GROWTH * len(text), _MOST_ROOM)
+
+    def name(self, schema: Any) -> str:
+        """Once the room is spent, any value is allowed."""
+        if self._room < 0:
+            return _ANYTHING
+        given = schema if isinstance(schema, dict) else {}
+        own = {word: value for word, value in given.items() if word not in _NO_CONSTRAINT}
+        text = json.dumps(own)
+        self._room -= len(text)
+        if (rule := f"json_{_digest(text + self._scope * (_REFERENCE in text))}") not in self._named:
+            self._named.add(rule)
+            self._waiting.append((rule, own))
+        return rule
+
+    def definitions(self) -> str:
+        """Of every name that was given out."""
+        rules = []
+        while self._waiting:
+            rules.append(self._define(*self._waiting.pop(0)))
+        return "\n".join(rules + [f"{_ANYTHING}: {json_value({})}"] * (self._room < 0))
+
+    def _define(self, rule: str, schema: Schema) -> str:
+        if choices := self._choices(schema):
+            return f"{rule}: {' | '.join(dict.fromkeys(map(self.name, choices)))}"
+        if not schema.keys() & {"enum", "const", "$ref", "prefixItems"}:
+            counts_keys = schema.keys() & {"patternProperties", "minProperties", "maxProperties"}
+            if schema.get("type") == "object" and (schemas.members(schema) or not counts_keys):
+                return self._object(rule, schema)
+            if schema.get("type") == "array" and isinstance(schema.get("items", {}), dict):
+                return self._array(rule, schema)
+        refers = _REFERENCE in json.dumps(schema)
+        shared = {
+            word: self._root[word] for word in ("$defs", "definitions") if refers and word in self._root
+        }
+        self._room -= len(json.dumps(shared))
+        return f"{rule}: {json_value({**schema, **shared}, lenient=True)}"
+
+    def _choices(self, schema: Schema) -> list[Schema]:
+        """Simpler schemas, of which a value must fit one. There are none if it is simple already."""
+
+        def without(keyword: str) -> Schema:
+            return {word: value for word, value in schema.items() if word != keyword}
+
+        if "$ref" in schema:
+            target = schemas.referent(schema, self._root)
+            return [] if target is None else [schemas.merged(target, without("$ref"))]
+        if isinstance(parts := schema.get("allOf"), list):
+            resolved = [self._resolved(part) for part in parts]
+            return [reduce(schemas.merged, resolved, without("allOf"))]
+        for word in "anyOf", "oneOf":
+            if isinstance(parts := schema.get(word), list):
+                return [schemas.merged(without(word), part) for part in parts]
+        if schema.keys() & {"enum", "const"}:
+            return []
+        kinds = schemas.own_types(schema) or [*_SCALARS, "object", "array"]
+        nesting = [kind for kind in kinds if kind in ("object", "array")]
+        if not nesting or isinstance(schema.get("type"), str):
+            return []
+        scalars = [kind for kind in kinds if kind not in nesting]
+        return [{**schema, "type": kind} for kind in [*nesting, scalars] if kind]
+
+    def _resolved(self, part: Any) -> Any:
+        """Two references cannot be merged, but what they lead to can."""
+        return (self._choices(part) or [part])[0] if isinstance(part, dict) and "$ref" in part else part
+
+    def _object(self, rule: str, schema: Schema) -> str:
+        members, others = schemas.members(schema), schemas.other_values(schema)
+        keys = {key: json.dumps(key, ensure_ascii=False) for key in members}
+        once = [
+            f"{literal(keys[key])} {COLON} {self.name(value)}"
+            for key, value in members.items()
+            if value is not False
+        ]
+        rules, often = [f"{rule}: {_OPEN} {rule}_keys"], []
+        if others is not False:
+            rules.append(f"{rule.upper()}_KEY: {all_but(_KEY, keys.values())}")
+            often.append(f"{rule.upper()}_KEY {COLON} {self.name(others)}")
+        needed = sum(members[key] is not False for key in schemas.required(schema))
+        return "\n".join(
+            [*rules, any_order(f"{rule}_keys", once, often, needed=needed, between=COMMA, end=CLOSE)]
+        )
+
+    def _array(self, rule: str, schema: Schema) -> str:
+        item = self.name(schema.get("items"))
+        least, most = (n if type(n := schema.get(word)) is int else None for word in ("minItems", "maxItems"))
+        further = f"{{{max((least or 0) - 1, 0)},{most - 1 if most else ''}}}"
+        items = f"({item} ({COMMA} {item}){further})" if most != 1 else item
+        return f"{rule}: {_OPEN_LIST} {'' if most == 0 else items + '?' * (not least)} {_CLOSE_LIST}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def json_arguments(rule: str, parameters: Schema | None) -> str:
+    """Defines `rule` as the object that a tool takes."""
+    rules = JsonRules(parameters or {})
+    return f"{rule}: {rules.name(schemas.as_arguments(parameters))}\n{rules.definitions()}"
