@@ -20,7 +20,7 @@ install: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
-# Each weight type through each kernel. Each CPU kernel in each form.
+# Each weight type through each kernel. Each CPU kernel in each form. Replicas on Ray.
 # Each GPU kernel for each architecture, on the installed Triton and the newest.
 targets: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m targets

@@ -10,7 +10,7 @@ import argparse
 import json
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,7 +23,10 @@ MOST_GROWTH = 64 << 20  # of the server's resident memory, over the second half
 
 def read_metrics(client: httpx.Client) -> dict[str, float]:
     pairs = (line.rsplit(" ", 1) for line in client.get("/metrics").text.splitlines() if line[0] != "#")
-    return {name.removeprefix("ringlet_"): float(value) for name, value in pairs}
+    totals: dict[str, float] = defaultdict(float)
+    for name, value in pairs:  # replicas differ by a label
+        totals[name.removeprefix("ringlet_").partition("{")[0]] += float(value)
+    return dict(totals)
 
 
 def text_of(event: dict[str, Any]) -> str:

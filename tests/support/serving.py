@@ -10,6 +10,7 @@ import httpx
 import openai
 
 from ringlet.llm.pipeline import Pipeline
+from ringlet.server.backend import Local
 from ringlet.server.guards import Access
 from ringlet.server.listening import make_server, reserve, url_of
 from ringlet.server.service import Config, Service
@@ -51,7 +52,7 @@ def serving(path, *, access=None, context=None, sequences=4, template=None, **co
     service = Service(pipeline, Config(**{"alias": "test", "warm_up": False} | config))
     with closing(service.worker), closing(reserve("127.0.0.1", 0)) as socket:
         socket.listen()
-        server, served = make_server(service, access or Access()), Served(service, url_of(socket))
+        server, served = make_server(Local(service), access or Access()), Served(service, url_of(socket))
         thread = threading.Thread(target=server.run, args=([socket],))
         thread.start()
         try:

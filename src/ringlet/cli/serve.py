@@ -1,10 +1,10 @@
 """`ringlet serve`: its parameters, and what they ask for."""
 
 import json
-import logging
 import signal
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -79,6 +79,13 @@ def serve(
         float | None, _option(min=0, max=1e6, metavar="S", help="Free the model's memory when idle so long.")
     ] = None,
     warmup: Annotated[bool, Option(help="Compile every shape of step before listening.")] = True,
+    replicas: Annotated[
+        int | None,
+        _option(min=1, metavar="N", help="Copies of the model, on Ray Serve. Needs the ray extra."),
+    ] = None,
+    ray_address: Annotated[
+        str | None, _option(metavar="ADDRESS", help="Of a Ray cluster for them.  [default: a private one]")
+    ] = None,
     chat_template_file: Annotated[Path | None, _option(metavar="FILE", help="Replaces the model's.")] = None,
     chat_template_kwargs: Annotated[str, _option(metavar="JSON", help="Variables of the template.")] = "{}",
     reasoning: Annotated[
@@ -123,16 +130,19 @@ def serve(
     names = [name for name in (model, path, repo) if name]
     if len(names) != 1:
         raise InputError("Name one model: as MODEL, or with -m or -hf.")
+    if ray_address is not None and not replicas:
+        raise InputError("--ray-address places replicas. Say how many with --replicas.")
     keys = _keys(api_key, api_key_file)
     variables = _json_object(chat_template_kwargs)
     template = chat_template_file.read_text("utf-8", "replace") if chat_template_file else None
 
     from ringlet.llm.options import Options, settle
     from ringlet.llm.pipeline import Pipeline
+    from ringlet.server.backend import in_process
     from ringlet.server.guards import Access, is_loopback
     from ringlet.server.listening import make_server, reserve, url_of
-    from ringlet.server.problems import log
-    from ringlet.server.service import Config, Service
+    from ringlet.server.replicas import replicated
+    from ringlet.server.service import Config
     from ringlet.text import ChatOptions, settle_wishes
 
     options = Options(
@@ -151,40 +161,39 @@ def serve(
     settle(options)  # refuses a bad option before any download
     if not (keys or is_loopback(host)):
         note(f"Warning: anyone who can reach {host} may use this server. Set --api-key.")
-    with clean_exit_on_signals(), closing(reserve(host, port)) as socket:
-        pipeline = Pipeline(
-            names[0],
-            device=device,
-            context=context,
-            gpu_layers=gpu_layers,
-            lora=adapter_scales(lora),
-            device_settings={
-                "cache_type_k": cache_type_k,
-                "cache_type_v": cache_type_v,
-                "n_cpu_moe": n_cpu_moe,
-                "threads": threads,
-                "spec_type": spec_type,
-                "spec_draft_n_max": spec_draft_n_max,
-                "model_draft": model_draft,
-            },
-            template=template,
-            sequences=parallel,
-            step_tokens=min(filter(None, [batch_size, ubatch_size]), default=None),
-            cache_bytes=None if cache_ram is None else sys.maxsize if cache_ram < 0 else cache_ram << 20,
-        )
-        service = Service(pipeline, Config(alias, options, chat, sleep_idle_seconds or None, warmup))
-        server = make_server(service, Access(keys, _listed(cors_origins), host))
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.INFO)
-        sys.setswitchinterval(0.001)  # the engine's thread must not wait 5 ms for the event loop's
+    load = partial(
+        Pipeline,
+        model=names[0],
+        device=device,
+        context=context,
+        gpu_layers=gpu_layers,
+        lora=adapter_scales(lora),
+        device_settings={
+            "cache_type_k": cache_type_k,
+            "cache_type_v": cache_type_v,
+            "n_cpu_moe": n_cpu_moe,
+            "threads": threads,
+            "spec_type": spec_type,
+            "spec_draft_n_max": spec_draft_n_max,
+            "model_draft": model_draft,
+        },
+        template=template,
+        sequences=parallel,
+        step_tokens=min(filter(None, [batch_size, ubatch_size]), default=None),
+        cache_bytes=None if cache_ram is None else sys.maxsize if cache_ram < 0 else cache_ram << 20,
+    )
+    config = Config(alias, options, chat, sleep_idle_seconds or None, warmup)
+    opening = replicated(load, config, replicas, ray_address) if replicas else in_process(load, config)
+    with clean_exit_on_signals(), closing(reserve(host, port)) as socket, opening as backend:
+        server = make_server(backend, Access(keys, _listed(cors_origins), host))
 
         def stop(*_: object) -> None:
             server.should_exit = True
 
         # uvicorn raises a signal again once it has shut down, and that is no failure.
-        with closing(service.worker), handling(signal.SIGTERM, stop), handling(signal.SIGINT, stop):
+        with handling(signal.SIGTERM, stop), handling(signal.SIGINT, stop):
             socket.listen()
-            note(f"Serving {service.name} at {url_of(socket)}")
+            note(f"Serving {backend.name} at {url_of(socket)}")
             server.run([socket])
 
 

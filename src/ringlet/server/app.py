@@ -1,55 +1,53 @@
 """The tables of routes, put behind the guards."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from fastapi import FastAPI, Request
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
+from ringlet.server.backend import Backend
 from ringlet.server.dialects import DIALECTS, Dialect
-from ringlet.server.exchange import Exchange
 from ringlet.server.guards import Access, Guard, parse_body, read_body, refusal
-from ringlet.server.problems import HttpError, Json, as_http_error
-from ringlet.server.queries import GETS, POSTS
-from ringlet.server.service import Service
+from ringlet.server.problems import HttpError, as_http_error
+from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
 from ringlet.server.static import FILES, page_file
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def make_app(service: Service, access: Access) -> FastAPI:
-    async def get(query: Callable[[Service], Json], request: Request) -> Response:
-        return JSONResponse(query(service))
+def make_app(backend: Backend, access: Access) -> FastAPI:
+    async def get(route: str, request: Request) -> Response:
+        return await backend.query(route, b"")
 
-    async def post(query: Callable[[Service, Json], Json], request: Request) -> Response:
-        body = await read_body(request)
-        return await asyncio.to_thread(lambda: JSONResponse(query(service, parse_body(body))))
+    async def post(route: str, request: Request) -> Response:
+        return await backend.query(route, await read_body(request))
 
     async def generate(dialect: type[Dialect], request: Request) -> Response:
-        return Exchange(service, dialect, await read_body(request))
+        body = await read_body(request)
+        return backend.generate(lambda: dialect(parse_body(body), backend.name))
 
     async def metrics(request: Request) -> Response:
-        return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(await backend.metrics()), media_type=CONTENT_TYPE_LATEST)
 
     async def page(path: str, request: Request) -> Response:
         return page_file(path)
 
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     routes: list[tuple[str, str, Endpoint]] = [
-        *(("GET", path, partial(get, query)) for path, query in GETS.items()),
-        *(("POST", path, partial(post, query)) for path, query in POSTS.items()),
+        *(("GET", path, partial(get, path)) for path in GETS),
+        *(("POST", path, partial(post, path)) for path in POSTS),
         *(("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),
         *(("GET", path, partial(page, path)) for path in FILES),
         ("GET", "/metrics", metrics),
     ]
     for method, path, endpoint in routes:
         app.add_route(path, partial(_answered, endpoint), [method], name=path)
-    app.add_middleware(Guard, access, {"/health", "/v1/health", *FILES})
+    app.add_middleware(Guard, access, {*HEALTH_ROUTES, *FILES})
     if access.origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=list(access.origins), allow_methods=["*"], allow_headers=["*"]

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from starlette.responses import JSONResponse, Response
@@ -10,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from ringlet.llm.generation import Task
 from ringlet.server.dialects.base import Dialect, Event
-from ringlet.server.guards import parse_body, refusal
+from ringlet.server.guards import refusal
 from ringlet.server.problems import as_http_error
 from ringlet.server.service import Service
 from ringlet.server.worker import Job
@@ -22,12 +23,8 @@ _STREAM_HEADERS = [
 ]
 
 
-class Exchange(Response):
+class Attended(Response, ABC):
     """Does its work as it is sent, and stops as soon as the client leaves, streamed or not."""
-
-    def __init__(self, service: Service, dialect: type[Dialect], body: bytes) -> None:
-        super().__init__()
-        self._service, self._dialect, self._body = service, dialect, body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def client_leaves() -> None:
@@ -43,6 +40,17 @@ class Exchange(Response):
             for task in tasks:
                 task.cancel()
 
+    @abstractmethod
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+
+class Exchange(Attended):
+    """`parse` is called off the event loop, and only if the queue has room."""
+
+    def __init__(self, service: Service, parse: Callable[[], Dialect]) -> None:
+        super().__init__()
+        self._service, self._parse = service, parse
+
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
         try:
@@ -50,7 +58,7 @@ class Exchange(Response):
             dialect, tasks = await asyncio.to_thread(self._read)
             with service.running(tasks) as job:
                 await _next_change(job)  # so that a prompt that is too long gets its own status
-                dialect.begin(job.generations)
+                dialect.begin(job.generations, service.pipeline.tokenizer)
                 if dialect.streams:
                     await self._stream(dialect, job, send)
                     return
@@ -63,9 +71,8 @@ class Exchange(Response):
         await response(scope, receive, send)
 
     def _read(self) -> tuple[Dialect, list[Task]]:
-        service = self._service
-        dialect = self._dialect(parse_body(self._body), service.name, service.pipeline.tokenizer)
-        return dialect, service.tasks(dialect.ask())
+        dialect = self._parse()
+        return dialect, self._service.tasks(dialect.ask())
 
     async def _stream(self, dialect: Dialect, job: Job, send: Send) -> None:
         clock, interval = job.loop.time, self._service.config.ping_seconds
@@ -79,16 +86,16 @@ class Exchange(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            await write(_framed(dialect.opening()))
+            await write(framed(dialect.opening()))
             while not job.finished:
-                await write(_framed(dialect.news()) or ": ping\n\n" * (clock() >= due))
+                await write(framed(dialect.news()) or ": ping\n\n" * (clock() >= due))
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(due):
                         await _next_change(job)
             _check(job)
-            last = _framed([*dialect.news(), *dialect.closing()])
+            last = framed([*dialect.news(), *dialect.closing()])
         except Exception as error:
-            last = _framed([dialect.failure(as_http_error(error))])
+            last = framed([dialect.failure(as_http_error(error))])
         await write(last, more=False)
 
 
@@ -104,7 +111,7 @@ def _check(job: Job) -> None:
             raise error
 
 
-def _framed(events: Iterable[Event]) -> str:
+def framed(events: Iterable[Event]) -> str:
     """An event with a `type` is named by it. JSON's escapes keep line breaks of any kind out of a frame."""
     return "".join(
         f"data: {event}\n\n"

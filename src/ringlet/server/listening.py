@@ -7,8 +7,8 @@ import uvicorn
 
 from ringlet.errors import InputError
 from ringlet.server.app import make_app
+from ringlet.server.backend import Backend
 from ringlet.server.guards import Access
-from ringlet.server.service import Service
 
 
 def reserve(host: str, port: int) -> socket.socket:
@@ -31,8 +31,17 @@ def url_of(reserved: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_server(service: Service, access: Access) -> uvicorn.Server:
+def make_server(backend: Backend, access: Access) -> uvicorn.Server:
     """At SIGTERM or Ctrl-C it stops listening, and lets running replies finish."""
-    app = make_app(service, access)
-    # Idle connections outlast the clients' own limits, or a request could meet one as it closes.
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=120))
+    config = uvicorn.Config(
+        make_app(backend, access),
+        log_level="warning",
+        lifespan="off",
+        # Idle connections outlast the clients' own limits, or a request could meet one as it closes.
+        timeout_keep_alive=120,
+        # Left to choose, uvicorn would act differently once Ray has brought uvloop and httptools.
+        loop="asyncio",
+        http="h11",
+        ws="none",
+    )
+    return uvicorn.Server(config)

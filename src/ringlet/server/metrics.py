@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from ringlet.engine import Occupancy
 from ringlet.llm.generation import Generation
@@ -23,7 +23,7 @@ _COUNTED: dict[str, tuple[str, Callable[[Generation], float]]] = {
 
 class Metrics:
     def __init__(self, occupancy: Callable[[], Occupancy], compile_seconds: Callable[[], float]) -> None:
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._counters = [
             (Counter(f"ringlet_{name}", meaning, registry=registry), measure)
@@ -45,6 +45,3 @@ class Metrics:
             *(generation.prompt_tokens, generation.cached_tokens, generation.prefill_seconds),
             *(len(generation.tokens), generation.decode_seconds, generation.finish_reason or "cancelled"),
         )
-
-    def text(self) -> bytes:
-        return generate_latest(self._registry)

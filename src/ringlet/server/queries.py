@@ -49,7 +49,7 @@ def count_tokens(service: Service, body: Json) -> Json:
 
 
 def _prompt(service: Service, dialect: type[Dialect], body: Json) -> list[int]:
-    return list(service.tasks(dialect(body, service.name, service.pipeline.tokenizer).ask())[0].prompt.ids)
+    return list(service.tasks(dialect(body, service.name).ask())[0].prompt.ids)
 
 
 def health(service: Service) -> Json:
@@ -82,9 +82,9 @@ def props(service: Service) -> Json:
     }
 
 
+HEALTH_ROUTES = "/health", "/v1/health"
 GETS: dict[str, Callable[[Service], Json]] = {
-    "/health": health,
-    "/v1/health": health,
+    **dict.fromkeys(HEALTH_ROUTES, health),
     "/v1/models": models,
     "/models": models,
     "/v1/models/{name:path}": model,

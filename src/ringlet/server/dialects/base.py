@@ -32,11 +32,13 @@ class Dialect(ABC):
     shape: ClassVar[type[Body]]
     body: Body
 
-    def __init__(self, body: Json, model: str, tokenizer: Tokenizer) -> None:
-        self.body, self.model, self.tokenizer = self.shape.model_validate(body), model, tokenizer
+    def __init__(self, body: Json, model: str) -> None:
+        self.body, self.model = self.shape.model_validate(body), model
+        self.numbered_events = 0  # so far, in a dialect that numbers them
         self.streams, self.id, self.created = bool(self.body.stream), secrets.token_hex(12), int(time.time())
 
-    def begin(self, generations: Sequence[Generation]) -> None:
+    def begin(self, generations: Sequence[Generation], tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
         self.choices = [Choice(index, generation) for index, generation in enumerate(generations)]
         self.first = generations[0]
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 from ringlet.errors import InputError
@@ -72,7 +71,7 @@ class Responses(Dialect):
     body: ResponsesBody
 
     def ask(self) -> Ask:
-        body, self._numbers = self.body, count()
+        body = self.body
         if body.previous_response_id:
             raise InputError("No response is stored; leave out previous_response_id and send the history.")
         messages = [{"role": "system", "content": body.instructions}] if body.instructions else []
@@ -172,7 +171,8 @@ class Responses(Dialect):
         return {"namespace": namespace, "name": tool.name} if namespace and tool else {"name": call.name}
 
     def _event(self, name: str, /, **fields: object) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        self.numbered_events += 1
+        return {"type": f"response.{name}", "sequence_number": self.numbered_events - 1, **fields}
 
     def _within(self, choice: Choice, block: Block, name: str, /, **fields: object) -> Json:
         return self._event(name, item_id=block.id, output_index=choice.block, content_index=0, **fields)

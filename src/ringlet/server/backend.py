@@ -1,0 +1,63 @@
+"""What stands behind the routes, and its plain form: a model in this process."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Protocol
+
+from prometheus_client.registry import Collector
+from starlette.responses import JSONResponse, Response
+
+from ringlet.llm.pipeline import Pipeline
+from ringlet.server.dialects import Dialect
+from ringlet.server.exchange import Exchange
+from ringlet.server.guards import parse_body
+from ringlet.server.problems import log
+from ringlet.server.queries import GETS, POSTS
+from ringlet.server.service import Config, Service
+
+
+class Backend(Protocol):
+    name: str  # the model's, in replies
+
+    async def query(self, route: str, body: bytes) -> Response:
+        """`route` is a key of `GETS` or `POSTS`."""
+
+    def generate(self, parse: Callable[[], Dialect]) -> Response: ...
+
+    async def metrics(self) -> Collector: ...
+
+
+class Local:
+    def __init__(self, service: Service) -> None:
+        self.service, self.name = service, service.name
+
+    async def query(self, route: str, body: bytes) -> Response:
+        if route in GETS:
+            return JSONResponse(GETS[route](self.service))
+        return await asyncio.to_thread(lambda: JSONResponse(POSTS[route](self.service, parse_body(body))))
+
+    def generate(self, parse: Callable[[], Dialect]) -> Response:
+        return Exchange(self.service, parse)
+
+    async def metrics(self) -> Collector:
+        return self.service.metrics.registry
+
+
+def take_process(load: Callable[[], Pipeline], config: Config) -> Local:
+    """Loads the model into a process that does nothing else."""
+    service = Service(load(), config)
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False  # Ray gives the root logger a handler too
+    sys.setswitchinterval(0.001)  # the engine's thread must not wait 5 ms for the event loop's
+    return Local(service)
+
+
+@contextmanager
+def in_process(load: Callable[[], Pipeline], config: Config) -> Iterator[Backend]:
+    local = take_process(load, config)
+    with closing(local.service.worker):
+        yield local

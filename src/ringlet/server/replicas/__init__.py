@@ -1,0 +1,47 @@
+"""`--replicas`: copies of the model on Ray Serve, behind this process's routes and guards."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from ringlet.errors import InputError
+from ringlet.llm.pipeline import Pipeline
+from ringlet.server.backend import Backend
+from ringlet.server.service import Config
+
+
+@contextmanager
+def replicated(load: partial[Pipeline], config: Config, count: int, address: str | None) -> Iterator[Backend]:
+    """`load` has keywords only. With no `address`, a private cluster lasts as long as the block."""
+    # For the first two Ray would start an open cluster. Ray Client would put a proxy in every stream.
+    if address is not None and (address in ("", "local") or "://" in address):
+        raise InputError(
+            f"--ray-address cannot be {address!r}; give auto or HOST:PORT, on a node of the cluster."
+        )
+    prepare_environment(private=address is None)
+    try:
+        from ringlet.server.replicas.deployment import deployed
+    except ImportError as error:
+        raise InputError(
+            f'--replicas needs Ray Serve ({error}). In Ringlet\'s folder, run: pip install ".[ray]"'
+        ) from None
+    logging.basicConfig(level=logging.WARNING, force=True)  # importing the router set it to INFO, as JSON
+    with deployed(load, config, count, address) as ingress:
+        yield ingress
+
+
+def prepare_environment(*, private: bool) -> None:
+    """Ray reads these as it is imported, and the processes that it starts inherit them."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or the lines of similar replies would be folded into one
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    os.environ.setdefault("RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S", "1")  # a busy replica can miss 0.1
+    if private:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this means loopback only
+        os.environ["RAY_enable_worker_prestart"] = "0"  # noqa: SIM112 (an idle process for each core)
+        # Whoever can call Ray can run code, so other users of this machine must not.
+        os.environ["RAY_AUTH_MODE"] = "token"
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

@@ -1,0 +1,110 @@
+"""Stands behind the routes in place of a model: parses each request, and relays a replica's answer."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.registry import Collector
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from ringlet.server.dialects import Dialect
+from ringlet.server.exchange import Attended, framed
+from ringlet.server.guards import refusal
+from ringlet.server.problems import HttpError, as_http_error
+from ringlet.server.queries import GETS
+from ringlet.server.replicas.fingerprint import fingerprint
+from ringlet.server.replicas.replica import Parsed
+
+_PATIENCE_SECONDS = 10  # for what a replica answers at once, such as /health
+
+
+class Ingress:
+    def __init__(self, replicas: DeploymentHandle[Any]) -> None:
+        self._replicas = replicas
+        self._generate = replicas.options(method_name="generate", stream=True)
+        self.name: str = replicas.name.remote().result()
+
+    async def query(self, route: str, body: bytes) -> Response:
+        with _as_statuses():
+            async with asyncio.timeout(_PATIENCE_SECONDS if route in GETS else None):
+                response: Response = await self._replicas.query.remote(route=route, body=body)
+        return response
+
+    def generate(self, parse: Callable[[], Dialect]) -> Response:
+        return Relay(self._generate, parse)
+
+    async def metrics(self) -> Collector:
+        with _as_statuses():
+            asked = self._replicas.broadcast("metrics")
+            reports = await asked.results_async(timeout_s=_PATIENCE_SECONDS, return_exceptions=True)
+        return Merged(family for report in reports if isinstance(report, list) for family in report)
+
+
+class Relay(Attended):
+    def __init__(self, generate: DeploymentHandle[Any], parse: Callable[[], Dialect]) -> None:
+        super().__init__()
+        self._generate, self._parse = generate, parse
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+        try:
+            request = await asyncio.to_thread(self._read, scope["path"])
+            with _as_statuses(), self._asking(request) as answer:
+                async for messages in answer:
+                    begun = True
+                    for message in messages:
+                        # So that a failure, if we have to write one, takes the next number.
+                        request.dialect.numbered_events += message.get("body", b"").count(b"\ndata: ")
+                        await send(message)
+                    if message["type"] == "http.response.body" and not message.get("more_body"):
+                        return
+        except Exception as error:
+            if begun:
+                last = framed([request.dialect.failure(as_http_error(error))])
+                await send({"type": "http.response.body", "body": last.encode()})
+            else:
+                await refusal(as_http_error(error), scope["path"])(scope, receive, send)
+
+    @contextmanager
+    def _asking(self, request: Parsed) -> Iterator[AsyncIterator[list[Message]]]:
+        answer: Any = self._generate.remote(request)
+        try:
+            yield answer
+        except asyncio.CancelledError:
+            answer.cancel()
+            raise
+
+    def _read(self, path: str) -> Parsed:
+        dialect = self._parse()
+        return Parsed(path, dialect, fingerprint(dialect.ask()))
+
+
+class Merged(Collector):
+    """Prometheus wants all samples of one name together."""
+
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families: dict[str, Metric] = {}
+        for family in families:
+            if (first := self._families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()
+
+
+@contextmanager
+def _as_statuses() -> Iterator[None]:
+    try:
+        yield
+    except BackPressureError:
+        raise HttpError(429, "The queue for the replicas is full; try again shortly.") from None
+    except (DeploymentUnavailableError, TimeoutError):
+        raise HttpError(503, "No replica is ready; try again shortly.") from None
+    except RayActorError:
+        raise HttpError(503, "The replica that had this request was lost; send it again.") from None

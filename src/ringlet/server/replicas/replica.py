@@ -1,0 +1,70 @@
+"""One copy of the model, in a process of Ray's. It answers as the one-process server does."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from prometheus_client import Metric
+from ray import serve
+from starlette.responses import Response
+from starlette.types import Message
+
+from ringlet.llm.pipeline import Pipeline
+from ringlet.server.backend import take_process
+from ringlet.server.dialects import Dialect
+from ringlet.server.guards import refusal
+from ringlet.server.problems import as_http_error
+from ringlet.server.replicas.runtime import keep_replica_on_loopback
+from ringlet.server.service import Config
+
+
+@dataclass(frozen=True)
+class Parsed:
+    path: str
+    dialect: Dialect
+    prompt: str  # the fingerprint, under the name that Ray's router looks for
+
+
+class Replica:
+    def __init__(self, load: Callable[[], Pipeline], config: Config) -> None:
+        keep_replica_on_loopback()
+        self._local = take_process(load, config)
+
+    async def name(self) -> str:
+        return self._local.name
+
+    async def query(self, *, route: str, body: bytes) -> Response:
+        """With no positional argument, the router goes by load alone."""
+        try:
+            return await self._local.query(route, body)
+        except Exception as error:
+            return refusal(as_http_error(error), route)
+
+    async def generate(self, request: Parsed) -> AsyncIterator[list[Message]]:
+        """The answer's ASGI messages. When the client leaves, Ray cancels this."""
+        outbox, silence = asyncio.Queue[Message | None](), asyncio.Queue[Message]()
+        response = self._local.generate(lambda: request.dialect)
+        scope = {"type": "http", "path": request.path}
+        answering = asyncio.create_task(response(scope, silence.get, outbox.put))
+        answering.add_done_callback(lambda _: outbox.put_nowait(None))
+        try:
+            while first := await outbox.get():
+                # All that are ready go together, so a whole answer's status never arrives without its body.
+                others = [outbox.get_nowait() for _ in range(outbox.qsize())]
+                yield [first, *filter(None, others)]
+                if None in others:
+                    break
+            await answering
+        finally:
+            answering.cancel()
+
+    async def metrics(self) -> list[Metric]:
+        labels = {"replica": serve.get_replica_context().replica_id.unique_id}
+        families = list((await self._local.metrics()).collect())
+        for family in families:
+            family.samples = [sample._replace(labels=sample.labels | labels) for sample in family.samples]
+        return families
+
+    async def check_health(self) -> None:
+        if not self._local.service.worker.alive:
+            raise RuntimeError("The engine's thread has ended.")
