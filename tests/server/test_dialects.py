@@ -6,6 +6,7 @@ import anthropic
 import openai
 import pytest
 
+from ringlet.text import Limit
 from tests.support.scripted import CONTEXT, SENTENCE, SENTENCE_IDS, VOCABULARY
 from tests.support.serving import HELLO, events
 from tests.support.vocabularies import END, START
@@ -170,6 +171,23 @@ def test_an_overflow_is_worded_as_agents_expect(served):
         anthropic.BadRequestError, match=f"too long: {CONTEXT} tokens > {CONTEXT - 1} maximum"
     ):
         served.anthropic.messages.create(model="any", messages=messages, max_tokens=1)
+
+
+def test_a_huge_prompt_is_refused_without_being_counted_to_its_end(served):
+    text = "z" * 999 + "\n"
+    messages = [{"role": "user", "content": text * 1000}]
+    for path, body in ("chat/completions", {"messages": messages}), ("completions", {"prompt": text * 1000}):
+        error = served.post(f"/v1/{path}", **body).json()["error"]
+        assert (error["code"], error["n_ctx"]) == ("context_length_exceeded", CONTEXT)
+        assert CONTEXT < error["n_prompt_tokens"] < 200_000
+
+
+def test_counting_has_a_limit_of_its_own(served, monkeypatch):
+    monkeypatch.setattr("ringlet.server.queries.COUNTED", Limit(2 * CONTEXT))
+    for length, status in (CONTEXT + 1, 200), (2 * CONTEXT + 1, 400):
+        messages = [{"role": "user", "content": "z" * length}]
+        assert served.post("/v1/messages/count_tokens", messages=messages).status_code == status
+        assert served.post("/tokenize", content="z" * length).status_code == status
 
 
 def test_the_small_routes(served):

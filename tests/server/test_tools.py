@@ -1,6 +1,7 @@
 """Thinking and calls through each official client, and through Python."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -48,6 +49,31 @@ def test_chat(served, say):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "sunny"}
     prompt = served.prompt_for([*HELLO, message.to_dict(), result])
     assert f"Hm.\n</think>\n\nLooking.{CALL.format('Paris')}" in prompt
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reasoning"),
+    [
+        ("deepseek", "Hi", "Hm."),
+        ("deepseek-legacy", "<think>\nHm.\n</think>\n\nHi", "Hm."),
+        ("none", "<think>\nHm.\n</think>\n\nHi", None),
+    ],
+)
+def test_the_reasoning_format_places_the_thinking(served, say, monkeypatch, name, content, reasoning):
+    monkeypatch.setattr(served.service, "config", replace(served.service.config, reasoning_format=name))
+    say("Hm.\n</think>\n\nHi")
+    with served.openai.chat.completions.stream(model="any", messages=HELLO) as stream:
+        streamed = stream.get_final_completion()
+    for reply in streamed, served.openai.chat.completions.create(model="any", messages=HELLO):
+        message = reply.choices[0].message
+        assert (message.content, getattr(message, "reasoning_content", None)) == (content, reasoning)
+
+
+def test_a_last_message_of_the_assistants_is_continued_unless_turned_off(served, monkeypatch):
+    messages = [*HELLO, {"role": "assistant", "content": "Once upon"}]
+    assert served.prompt_for(messages).endswith("</think>\n\nOnce upon")
+    monkeypatch.setattr(served.service, "config", replace(served.service.config, prefill_assistant=False))
+    assert served.prompt_for(messages).endswith("Once upon<|im_end|>\n<|im_start|>assistant\n<think>\n")
 
 
 def test_the_token_limit_inside_a_call_is_length(served, say):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ringlet.cli.adapters import is_number
+from ringlet.cli.ignored_flags import SWITCHES, WITH_A_VALUE
 from ringlet.errors import InputError
 
 
@@ -59,6 +60,7 @@ _SPELLINGS = {
     "--sleep-idle-seconds": _unless("--sleep-idle-seconds", "-1"),
     "-rea --reasoning": _same("--reasoning"),
     "--reasoning-effort": _unless("--reasoning-effort", "default"),
+    "--usage": Flag(0, lambda: ["--help"]),
     "--api-key": _same("--api-key"),
     "--spec-type": Flag(1, lambda listed: [f"--spec-type={listed.partition(',')[0]}"]),
     "--spec-draft-n-max --draft --draft-n --draft-max": _same("--spec-draft-n-max"),
@@ -70,39 +72,8 @@ _SPELLINGS = {
     "--control-vector-layer-range": Flag(2),
     # Always so here.
     "--jinja --metrics -cb --cont-batching -kvu --kv-unified --no-context-shift": Flag(0, list),
-    """--no-jinja --mmap --no-mmap --mlock -dio --direct-io --swa-full -no-kvu --no-kv-unified
-    --context-shift -nocb --no-cont-batching --cache-idle-slots --no-cache-idle-slots --perf --no-perf
-    -e --escape --no-escape -sp --special --spm-infill --ignore-eos -bs --backend-sampling -kvo --kv-offload
-    -nkvo --no-kv-offload --repack -nr --no-repack --no-host --mmproj-auto --no-mmproj --no-mmproj-auto
-    --mmproj-offload --no-mmproj-offload -cmoed --cpu-moe-draft --check-tensors --op-offload
-    --no-op-offload --reuse-port --ui --webui --no-ui --no-webui --ui-mcp-proxy --webui-mcp-proxy --embedding
-    --embeddings --rerank --reranking --props --slots --no-slots --prefill-assistant --no-prefill-assistant
-    --skip-chat-parsing --log-disable --log-jsonl -v --verbose --log-verbose --log-prefix --no-log-prefix
-    --log-timestamps --no-log-timestamps --offline --spec-default --cors-credentials --no-cors-credentials
-    """: Flag(0),
-    """-fa --flash-attn -tb --threads-batch --threads-http -C --cpu-mask -Cr --cpu-range --cpu-strict --prio
-    --poll -Cb --cpu-mask-batch -Crb --cpu-range-batch --cpu-strict-batch --prio-batch --poll-batch --numa
-    --keep -ctxcp --ctx-checkpoints --swa-checkpoints -cms --checkpoint-min-step --cache-reuse -dt
-    --defrag-thold --slot-save-path -sps --slot-prompt-similarity --kv-unified-per-slot -r --reverse-prompt
-    --samplers --sampler-seq --sampling-seq --top-nsigma --top-n-sigma --xtc-probability --xtc-threshold
-    --typical --typical-p --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n
-    --dry-sequence-breaker --adaptive-target --adaptive-decay --dynatemp-range --dynatemp-exp --mirostat
-    --mirostat-lr --mirostat-ent -l --logit-bias --grammar --grammar-file -j --json-schema -jf
-    --json-schema-file --pooling --embd-normalize --rope-scaling --rope-scale --rope-freq-base
-    --rope-freq-scale --yarn-orig-ctx --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast
-    -mm --mmproj -mmu --mmproj-url --image-min-tokens --image-max-tokens --media-path --rpc -lm --load-mode
-    -lzm --lazy-mode -ot --override-tensor --override-kv -ncffn --n-cpu-ffn
-    --moe-cache-mib -sm --split-mode -ts --tensor-split -mg --main-gpu -fit --fit -fitt --fit-target -fitc
-    --fit-ctx --tags -hft --hf-token --path --api-prefix --cors-methods --cors-headers --ui-config
-    --webui-config --ui-config-file --webui-config-file --tools -to --timeout --sse-ping-interval
-    --models-dir --models-preset --models-max --chat-template --reasoning-budget-message --log-file
-    --reasoning-format --log-colors -lv --verbosity --log-verbosity -lcs --lookup-cache-static
-    -lcd --lookup-cache-dynamic -ngld
-    --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft -td --threads-draft -cd
-    --ctx-size-draft -ctkd --cache-type-k-draft -ctvd --cache-type-v-draft
-    --spec-draft-n-min --spec-draft-p-min --draft-min --draft-n-min
-    --draft-p-min --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits --spec-ngram-mod-n-min
-    --spec-ngram-mod-n-max --spec-ngram-mod-n-match""": Flag(1),
+    SWITCHES: Flag(0),
+    WITH_A_VALUE: Flag(1),
 }
 FLAGS = {name: flag for names, flag in _SPELLINGS.items() for name in names.split()}
 _SWITCH_VALUES = ("on", "off", "auto", "true", "false", "enabled", "disabled", "1", "0")

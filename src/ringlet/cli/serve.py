@@ -1,6 +1,7 @@
 """`ringlet serve`: its parameters, and what they ask for."""
 
 import json
+import os
 import signal
 import sys
 from contextlib import closing
@@ -25,6 +26,7 @@ from ringlet.cli.parameters import (
     ValueType,
 )
 from ringlet.cli.signals import clean_exit_on_signals, handling
+from ringlet.cli.texts import read_text
 from ringlet.errors import InputError
 from ringlet.progress import note
 
@@ -52,10 +54,12 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8080,
     alias: Annotated[str | None, _option(metavar="NAME", help="The model's name in replies.")] = None,
     api_key: Annotated[
-        str | None,
-        _option(metavar="KEYS", help="Comma-separated.", envvar=["RINGLET_API_KEY", "LLAMA_API_KEY"]),
+        list[str] | None,
+        _option(metavar="KEYS", help="Comma-separated, or repeated. Else RINGLET_API_KEY or LLAMA_API_KEY."),
     ] = None,
-    api_key_file: Annotated[Path | None, _option(metavar="FILE", help="A key on each line.")] = None,
+    api_key_file: Annotated[
+        list[Path] | None, _option(metavar="FILE", help="A key on each line; # begins a comment line.")
+    ] = None,
     cors_origins: Annotated[
         str, _option(metavar="SITES", help="Whose pages may call: comma-separated, or *.")
     ] = "",
@@ -95,6 +99,11 @@ def serve(
         str | None, _option(metavar="LEVEL", help="none, low, medium, high...")
     ] = None,
     reasoning_budget: Annotated[int | None, _option(metavar="N", help="Most tokens of thinking.")] = None,
+    reasoning_format: Annotated[
+        Literal["auto", "deepseek", "deepseek-legacy", "none"],
+        Option(help="Chat completions give thinking apart (auto, deepseek), in the content (none), or both."),
+    ] = "auto",
+    prefill_assistant: Annotated[bool, Option(help="Continue a last message of the assistant's.")] = True,
     reasoning_preserve: Annotated[
         bool | None, Option(help="Keep earlier turns' thinking, if the template can.", show_default=False)
     ] = None,
@@ -132,9 +141,9 @@ def serve(
         raise InputError("Name one model: as MODEL, or with -m or -hf.")
     if ray_address is not None and not replicas:
         raise InputError("--ray-address places replicas. Say how many with --replicas.")
-    keys = _keys(api_key, api_key_file)
+    keys = _keys(api_key or [], api_key_file or [])
     variables = _json_object(chat_template_kwargs)
-    template = chat_template_file.read_text("utf-8", "replace") if chat_template_file else None
+    template = read_text(chat_template_file) if chat_template_file else None
 
     from ringlet.llm.options import Options, settle
     from ringlet.llm.pipeline import Pipeline
@@ -182,7 +191,15 @@ def serve(
         step_tokens=min(filter(None, [batch_size, ubatch_size]), default=None),
         cache_bytes=None if cache_ram is None else sys.maxsize if cache_ram < 0 else cache_ram << 20,
     )
-    config = Config(alias, options, chat, sleep_idle_seconds or None, warmup)
+    config = Config(
+        alias,
+        options,
+        chat,
+        sleep_idle_seconds or None,
+        warmup,
+        reasoning_format=reasoning_format,
+        prefill_assistant=prefill_assistant,
+    )
     opening = replicated(load, config, replicas, ray_address) if replicas else in_process(load, config)
     with clean_exit_on_signals(), closing(reserve(host, port)) as socket, opening as backend:
         server = make_server(backend, Access(keys, _listed(cors_origins), host))
@@ -201,9 +218,12 @@ def _listed(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
-def _keys(given: str | None, file: Path | None) -> list[str]:
-    keys = _listed(given or "") + (file.read_text("utf-8", "replace").split() if file else [])
-    if not keys and (given is not None or file):
+def _keys(given: list[str], files: list[Path]) -> list[str]:
+    """Typer would cut a variable at its spaces, and make each word a key."""
+    given = given or [*filter(None, map(os.environ.get, ("RINGLET_API_KEY", "LLAMA_API_KEY")))][:1]
+    lines = [line.strip() for file in files for line in read_text(file).split("\n")]
+    keys = _listed(",".join(given)) + [line for line in lines if line and not line.startswith("#")]
+    if not keys and (given or files):
         raise InputError("The API key is empty. Give one, or leave out the flag to serve without.")
     return keys
 

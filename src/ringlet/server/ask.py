@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict
 
@@ -11,6 +11,8 @@ from ringlet.errors import InputError
 from ringlet.llm.options import Options
 from ringlet.server.problems import Json
 from ringlet.text import ChatOptions
+
+ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
 
 
 @dataclass

@@ -58,7 +58,7 @@ class Exchange(Attended):
             dialect, tasks = await asyncio.to_thread(self._read)
             with service.running(tasks) as job:
                 await _next_change(job)  # so that a prompt that is too long gets its own status
-                dialect.begin(job.generations, service.pipeline.tokenizer)
+                dialect.begin(job.generations, service.pipeline.tokenizer, service.config.reasoning_format)
                 if dialect.streams:
                     await self._stream(dialect, job, send)
                     return

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import cache
 
 from ringlet.server.ask import Shape
 from ringlet.server.dialects import Chat, Dialect, Messages
 from ringlet.server.problems import Json
 from ringlet.server.service import Service
+from ringlet.text import Limit
+
+COUNTED = Limit(1 << 21)  # whatever the context, for clients count in order to learn what to leave out
 
 
 class TokenizeBody(Shape):
@@ -22,18 +26,19 @@ class DetokenizeBody(Shape):
 
 def tokenize(service: Service, body: Json) -> Json:
     wish, tokenizer = TokenizeBody.model_validate(body), service.pipeline.tokenizer
-    ids = tokenizer.encode_bare(wish.content, controls=wish.parse_special)
+    ids = tokenizer.encode_bare(wish.content, controls=wish.parse_special, limit=COUNTED)
     if wish.add_special:
         ids = (ids if ids[:1] == tokenizer.opening else tokenizer.opening + ids) + tokenizer.closing
 
-    def piece(token: int) -> str | list[int]:
+    @cache
+    def with_piece(token: int) -> Json:
         spelling = tokenizer.vocabulary.bytes_of(token)
         try:
-            return spelling.decode()
+            return {"id": token, "piece": spelling.decode()}
         except UnicodeDecodeError:
-            return list(spelling)
+            return {"id": token, "piece": list(spelling)}
 
-    return {"tokens": [{"id": token, "piece": piece(token)} for token in ids] if wish.with_pieces else ids}
+    return {"tokens": [*map(with_piece, ids)] if wish.with_pieces else ids}
 
 
 def detokenize(service: Service, body: Json) -> Json:
@@ -49,7 +54,7 @@ def count_tokens(service: Service, body: Json) -> Json:
 
 
 def _prompt(service: Service, dialect: type[Dialect], body: Json) -> list[int]:
-    return list(service.tasks(dialect(body, service.name).ask())[0].prompt.ids)
+    return list(service.tasks(dialect(body, service.name).ask(), COUNTED)[0].prompt.ids)
 
 
 def health(service: Service) -> Json:

@@ -10,11 +10,11 @@ from ringlet.errors import InputError, RingletError
 from ringlet.llm.generation import Task
 from ringlet.llm.options import Options
 from ringlet.llm.pipeline import Pipeline
-from ringlet.server.ask import Ask
+from ringlet.server.ask import Ask, ReasoningFormat
 from ringlet.server.metrics import Metrics
 from ringlet.server.problems import HttpError
 from ringlet.server.worker import Job, Worker
-from ringlet.text import ChatOptions, settle_wishes
+from ringlet.text import ChatOptions, Limit, settle_wishes
 
 MOST_REPLIES = 512  # running and waiting
 MOST_CHOICES = 128  # of one request
@@ -29,6 +29,8 @@ class Config:
     idle_seconds: float | None = None
     warm_up: bool = True
     ping_seconds: float = 15.0  # a silent stream gets a comment this often
+    reasoning_format: ReasoningFormat = "auto"
+    prefill_assistant: bool = True  # else a last message of the assistant's is never continued
 
 
 class Service:
@@ -41,22 +43,26 @@ class Service:
         self.metrics = Metrics(self.occupancy, self._compile_seconds)
         self.worker = Worker(pipeline, config.idle_seconds, self._wake)
 
-    def tasks(self, ask: Ask) -> list[Task]:
-        """Renders and tokenizes, so it is not for the event loop."""
+    def tasks(self, ask: Ask, limit: Limit | None = None) -> list[Task]:
+        """Renders and tokenizes, so it is not for the event loop. The default limit is the context's."""
         pipeline, config, prompter = self.pipeline, self.config, self.pipeline.prompter
         if ask.copies * max(len(ask.prompts), 1) > MOST_CHOICES:
             raise InputError(f"A request may ask for {MOST_CHOICES} replies at most; split it.")
         settings = pipeline.settings(Options(cache_prompt=True), config.options, ask.options)
         if len(settings.stops) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in settings.stops):
             raise InputError(f"Give at most {MOST_STOPS} stop strings, of {LONGEST_STOP} characters each.")
+        limit = limit or Limit.of_context(pipeline.context)
         if ask.messages is not None:
-            prompts = [
-                prompter.chat(ask.messages, settle_wishes(config.chat, ask.chat), continues=ask.continues)
-            ]
+            wishes, continues = (
+                settle_wishes(config.chat, ask.chat),
+                ask.continues and config.prefill_assistant,
+            )
+            prompts = [prompter.chat(ask.messages, wishes, continues=continues, limit=limit)]
         else:
             wishes, encode = settle_wishes(ask.chat), pipeline.tokenizer.encode
             prompts = [
-                prompter.completion(encode(p) if isinstance(p, str) else p, wishes) for p in ask.prompts
+                prompter.completion(encode(p, limit) if isinstance(p, str) else p, wishes)
+                for p in ask.prompts
             ]
         seed = settings.sampling.seed
         samplings = [

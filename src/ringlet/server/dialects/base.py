@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ringlet.llm.generation import Generation
-from ringlet.server.ask import Ask, Body
+from ringlet.server.ask import Ask, Body, ReasoningFormat
 from ringlet.server.problems import HttpError, Json, openai_shape
 from ringlet.text import Block, Tokenizer
 
@@ -37,8 +37,10 @@ class Dialect(ABC):
         self.numbered_events = 0  # so far, in a dialect that numbers them
         self.streams, self.id, self.created = bool(self.body.stream), secrets.token_hex(12), int(time.time())
 
-    def begin(self, generations: Sequence[Generation], tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def begin(
+        self, generations: Sequence[Generation], tokenizer: Tokenizer, reasoning_format: ReasoningFormat
+    ) -> None:
+        self.tokenizer, self.reasoning_format = tokenizer, reasoning_format
         self.choices = [Choice(index, generation) for index, generation in enumerate(generations)]
         self.first = generations[0]
 

@@ -12,6 +12,8 @@ from ringlet.server.dialects.choices import ChoicesBody, WithChoices
 from ringlet.server.problems import Json
 from ringlet.text import Block
 
+_THINK, _END_THINK = "<think>\n", "\n</think>\n\n"  # around thinking in the content, whatever the model's own
+
 
 class Function(Shape):
     name: str
@@ -60,17 +62,19 @@ class Chat(WithChoices):
             body.chat_options(
                 tools=body.tools, tool_choice=body.tool_choice, parallel_tool_calls=body.parallel_tool_calls
             ),
+            continues=True,
             copies=body.n or 1,
             scores=bool(body.logprobs),
         )
 
     def whole_choice(self, choice: Choice) -> Json:
         reply = choice.generation.reply()
-        message: Json = {"role": "assistant", "content": reply.text}
-        if reply.reasoning:
+        content = "".join(map(self._as_content, choice.generation.blocks))
+        message: Json = {"role": "assistant", "content": content}
+        if reply.reasoning and self.reasoning_format != "none":
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
-            message |= {"content": reply.text or None, "tool_calls": reply.tool_calls}
+            message |= {"content": content or None, "tool_calls": reply.tool_calls}
         return {"message": message, "logprobs": self._logprobs(choice)}
 
     def opening(self) -> Iterator[Event]:
@@ -80,16 +84,32 @@ class Chat(WithChoices):
     def opened(self, choice: Choice, block: Block) -> Iterator[Event]:
         if block.kind == "call":
             yield self.chunk(choice, {"delta": _call_delta(choice, as_tool_call(block, ""))})
+        elif self._is_tagged(block):
+            yield self.chunk(choice, {"delta": {"content": _THINK}})
 
     def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
         if block.kind == "call":
             delta = _call_delta(choice, {"function": {"arguments": text}})
         else:
-            delta = {"content" if block.kind == "text" else "reasoning_content": text}
+            delta = {"content": text} if block.kind == "text" or self._is_tagged(block) else {}
+            if block.kind == "thinking" and self.reasoning_format != "none":
+                delta["reasoning_content"] = text
         yield self.chunk(choice, {"delta": delta, "logprobs": self._logprobs(choice)})
+
+    def closed(self, choice: Choice, block: Block) -> Iterator[Event]:
+        if self._is_tagged(block):
+            yield self.chunk(choice, {"delta": {"content": _END_THINK}})
 
     def last_fields(self, choice: Choice) -> Json:
         return {"delta": {}, "logprobs": self._logprobs(choice)}
+
+    def _is_tagged(self, block: Block) -> bool:
+        return block.kind == "thinking" and self.reasoning_format in ("none", "deepseek-legacy")
+
+    def _as_content(self, block: Block) -> str:
+        if self._is_tagged(block):
+            return _THINK + block.text + _END_THINK
+        return block.text if block.kind == "text" else ""
 
     def _logprobs(self, choice: Choice) -> Json | None:
         def entry(token: int, logprob: float) -> Json:
