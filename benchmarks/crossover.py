@@ -20,7 +20,7 @@ METHODS = ["packed", "blas"]
 
 def report(device: Device, type_name: str, rows: int, width: int, counts: list[int]) -> None:
     store = Store(device)
-    matrices = resident_copies(store, type_name, rows, width)
+    matrices = resident_copies(device, store, type_name, rows, width)
     devices = {name: replace(device, settings=replace(device.settings, matmul=name)) for name in METHODS}
     bound = {(name, n): bind(devices[name], store, matrices, n) for name in METHODS for n in counts}
     compile_all(launch for rounding, products in bound.values() for launch in rounding + products)

@@ -18,9 +18,9 @@ from ringlet.ops.sink import Form, Sink
 DISTINCT_ROWS = 1024
 
 
-def resident_copies(store: Store, type_name: str, rows: int, width: int) -> list[Matrix]:
+def resident_copies(device: Device, store: Store, type_name: str, rows: int, width: int) -> list[Matrix]:
     first = Matrix.stack(*[random_matrix(type_name, DISTINCT_ROWS, width)] * (rows // DISTINCT_ROWS))
-    planes = LAYOUTS[store.device.kernels].make_resident(store, first)
+    planes = LAYOUTS[device.kernels].make_resident(store, first)
     copies = [replace(first) for _ in range(CYCLED_BYTES // first.nbytes)]
     for copy in copies:
         store.keep(copy, lambda: planes._make(p if p is None else p.clone() for p in planes))

@@ -26,7 +26,7 @@ if __name__ == "__main__":
     print("| type | µs | GB/s | of a copy |\n|---|--:|--:|--:|")
     for name in args.types.split(","):
         store = Store(device)
-        matrices = resident_copies(store, name, ROWS, WIDTH)
+        matrices = resident_copies(device, store, name, ROWS, WIDTH)
         each = seconds(device, *bind(device, store, matrices, 1)) / len(matrices)
         rate = matrices[0].nbytes / each
         print(f"| {name} | {each * 1e6:,.1f} | {rate / 1e9:,.1f} | {rate / limit:.0%} |", flush=True)

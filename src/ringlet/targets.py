@@ -11,6 +11,7 @@ class Target(NamedTuple):
     lanes: int = 32
     blas_min_batch: int | None = None  # tokens from which unpacking for cuBLAS beats the packed kernels
     dp4a_max_batch: int = 1  # tokens up to which dp4a beats the matrix cores
+    thin_gemm: bool = False  # whether that kernel beats the packed tiles
 
     @property
     def capability(self) -> int:
@@ -25,7 +26,7 @@ TARGETS = {
         Target("sm_80", 108, 163 << 10, "mma.sync"),
         Target("sm_86", 82, 99 << 10, "mma.sync"),
         Target("sm_89", 128, 99 << 10, "mma.sync"),
-        Target("sm_90", 132, 227 << 10, "mma", blas_min_batch=512, dp4a_max_batch=4),  # wgmma or mma.sync
+        Target("sm_90", 132, 227 << 10, "mma", blas_min_batch=512, dp4a_max_batch=4, thin_gemm=True),
         Target("sm_120", 170, 99 << 10, "mma.sync"),
         Target("gfx90a", 104, 64 << 10, "v_mfma", lanes=64),
         Target("gfx942", 304, 64 << 10, "v_mfma", lanes=64),

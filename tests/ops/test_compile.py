@@ -6,12 +6,22 @@ import pytest
 
 from ringlet.check.cases import CASES
 from ringlet.check.compiling import compile_for, find_faults
+from ringlet.quant import TYPES
 from ringlet.targets import TARGETS
 from tests.support.kernels import KERNELS
 
 pytest.importorskip("triton")
 
-ON_MATRIX_CORES = {"gemm", "grouped_gemm", "attend_prefill", "attend_decode", "solve_chunks", "scan_chunks"}
+ON_MATRIX_CORES = {
+    "gemm",
+    "grouped_gemm",
+    "thin_gemm",
+    "attend_prefill",
+    "attend_decode",
+    "attend_short",
+    "solve_chunks",
+    "scan_chunks",
+}
 
 
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.targets)])
@@ -23,7 +33,9 @@ def test_every_kernel_compiles_for_sm_90(quick):
     assert {build.kernel for build in builds} == KERNELS
     assert [build for build in builds if build.faults] == []
     assert {build.kernel for build in builds if build.on_matrix_cores} == ON_MATRIX_CORES
-    assert [build.case for build in builds if build.kernel == "packed_gemv" and build.barriers] == []
+    for build in (build for build in builds if build.kernel == "packed_gemv"):
+        shares_a_grid = any(kind.grid and build.case == f"gemv {name}" for name, kind in TYPES.items())
+        assert build.barriers == shares_a_grid, build.case
 
 
 @pytest.mark.targets

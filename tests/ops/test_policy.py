@@ -14,13 +14,13 @@ from ringlet.engine.budget import Budget, fit
 from ringlet.engine.plan import Plan
 from ringlet.engine.runner import Runner
 from ringlet.ops.batch import Bucket
-from ringlet.ops.packed_matmul.policy import Method, choose, scratch_bytes, takes_int8
+from ringlet.ops.packed_matmul.policy import Method, choose, scratch_bytes, takes_int8, takes_woven
 from ringlet.quant import TYPES
 from ringlet.settings import Settings
 from ringlet.targets import TARGETS
 from ringlet.weights import WeightFile
 
-GEMV, DP4A, GEMM, BLAS = Method
+GEMV, DP4A, THIN, GEMM, BLAS = Method
 
 
 def gpu(target, **options):
@@ -44,6 +44,11 @@ def gpu(target, **options):
 def test_methods_by_token_count(device, type_name, methods):
     chosen = [choose(device, TYPES[type_name], n, 12288, 4096).method for n in (1, 2, 63, 64, 1024)]
     assert chosen == methods
+
+
+def test_only_two_bit_weights_with_a_scale_for_each_unit_take_thin_tiles():
+    thin = {name for name, kind in TYPES.items() if choose(gpu("sm_90"), kind, 8, 64, 512).method == THIN}
+    assert thin == {"Q2_0", "PQ2_0", "TQ2_0"}
 
 
 def test_ternary_weights_stay_packed_for_longer_on_the_h100():
@@ -75,6 +80,7 @@ def test_the_bound_is_never_passed_and_the_operand_suits_the_method(device, kind
         )
     if kind.dtype is None:
         assert takes_int8(device, tokens, width) == (method in (GEMV, DP4A))
+        assert method in (THIN, GEMM) or not takes_woven(device, tokens, width)
 
 
 def test_slices_cover_the_product_within_the_bound_and_are_traced(kernel_device, capsys):

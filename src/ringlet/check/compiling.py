@@ -58,6 +58,7 @@ class Job(NamedTuple):
     device: Device
     cases: Sequence[str]
     each_kernel_once: bool = False
+    inspects: bool = True
 
 
 def pretend(target: Target) -> tuple[OfflineDriver, Device]:
@@ -85,7 +86,7 @@ def compile_ahead(device: Device, cases: Sequence[str]) -> None:
         OfflineDriver(real.backend, real.arch, real.warp_size),
         replace(device, place=CPU.place),
     )
-    _work([Job(driver, stand_in, [name]) for name in cases if not CASES[name].memory])
+    _work([Job(driver, stand_in, [name], inspects=False) for name in cases if not CASES[name].memory])
 
 
 def _work(jobs: Sequence[Job]) -> list[Compiled]:
@@ -118,16 +119,19 @@ def _do(job: Job) -> list[Compiled]:
         for launch in CASES[case].launches(job.device):
             key = launch.name if job.each_kernel_once else launch
             if isinstance(launch, KernelLaunch) and key not in compiled:
-                compiled[key] = _compile(launch, job.device.target, case)
+                compiled[key] = _compile(launch, job, case)
     return list(compiled.values())
 
 
-def _compile(launch: Any, target: Target, case: str) -> Compiled:
+def _compile(launch: Any, job: Job, case: str) -> Compiled:
+    target = job.device.target
     try:
         kernel = launch.compile()
     except Exception as error:  # Triton raises many kinds, and one kernel's failure must not hide the rest
         cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
         return Compiled(target.name, launch.name, case, [f"does not compile: {cause}"])
+    if not job.inspects:  # a cache may hold binaries alone
+        return Compiled(target.name, launch.name, case, [])
     code, instruction = kernel.asm.get("ptx") or kernel.asm["amdgcn"], target.matrix_instruction
     faults = list(find_faults(launch, kernel, target))
     on_matrix_cores = bool(instruction and instruction in code)

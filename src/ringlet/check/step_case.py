@@ -15,7 +15,7 @@ from ringlet.graph.memory import plan_memory
 from ringlet.graph.rules import RULES, fuse
 from ringlet.graph.segment import Bound, Segment, bind
 from ringlet.graph.trace import Rows, trace
-from ringlet.ops.batch import Batch, Chunk
+from ringlet.ops.batch import Batch, Bucket, Chunk
 from ringlet.ops.op import Cache, Context, Store
 
 MakeInput = Callable[[int, Tensor], Tensor]  # from an input's index and normal values
@@ -34,6 +34,7 @@ class StepCase(Case):
     rules: Iterable[str] = tuple(RULES)
     replays: int = 1  # of each step, for a graph that keeps no state
     far: bool = False  # its slots and pages lie beyond the reach of 32-bit offsets
+    bucket: Bucket | None = None  # in place of the engine's usual one
     simplified: Callable[..., Rows] | None = None  # `function`, less what no reference could afford
 
     def run(self, device: Device, *, eagerly: bool = False) -> Tensor:
@@ -52,7 +53,7 @@ class StepCase(Case):
         latest = torch.arange(SLOTS, dtype=torch.int32, device=device.place)
         for step in self.steps:
             decodes, prefills = ([_moved(chunk, skipped) for chunk in chunks] for chunks in step)
-            bucket = bucket_for(len(decodes), sum(len(chunk.tokens) for chunk in prefills))
+            bucket = self.bucket or bucket_for(len(decodes), sum(len(chunk.tokens) for chunk in prefills))
             max_pages = max(len(chunk.pages) for chunk in decodes + prefills)
             batch = Batch(bucket, device, max_pages=max_pages, latest=latest)
             batch.load(decodes, prefills)

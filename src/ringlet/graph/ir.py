@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
 from ringlet.ops.op import Op
@@ -66,6 +66,22 @@ class Graph:
             order += sorted(ready, key=lambda node: node.outputs[0].width)
             sorter.done(*ready)
         return order
+
+    def then(self, later: "Graph") -> "Graph":
+        """`later` reads these outputs. Both lend their ops, so the weights and caches are the same."""
+        joined = dict(zip(later.inputs, self.outputs, strict=True))
+        moved = (replace(n, inputs=tuple(joined.get(v, v) for v in n.inputs)) for n in later.schedule())
+        return Graph(self.inputs, [*self.schedule(), *moved], later.outputs)
+
+    def giving(self, outputs: Sequence[Value]) -> "Graph":
+        return Graph(self.inputs, self.schedule(), outputs)
+
+    def as_far_as(self, last: Node) -> "Graph":
+        needed = {last}
+        for node in reversed(nodes := self.schedule()):
+            if node in needed:
+                needed.update(self.producer[value] for value in node.inputs if value not in self.inputs)
+        return Graph(self.inputs, [node for node in nodes if node in needed], last.outputs)
 
     def ops(self) -> list[Op]:
         return [node.op for node in self.schedule() if isinstance(node.op, Op)]

@@ -36,6 +36,15 @@ class Projection:
         return replace(self, matrix=taken(self.matrix), deltas=deltas, bias=bias)
 
 
+def project_pair(left: Rows, right: Rows, w: Projection) -> Rows:
+    """Of two values side by side."""
+    first, second = (
+        Projection(half, w.scale, tuple(Delta(down.halves()[i], up) for down, up in w.deltas))
+        for i, half in enumerate(w.matrix.halves())
+    )
+    return add_bias(project(left, first) + project(right, second), w.bias)
+
+
 def project(x: Rows, w: Projection) -> Rows:
     y = scale(linear(x, w.matrix), w.scale)
     for down, up in w.deltas:

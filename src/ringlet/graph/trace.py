@@ -15,6 +15,7 @@ from ringlet.ops.matrix import Matrix
 from ringlet.ops.norm import Gain, Norm
 from ringlet.ops.op import Op
 from ringlet.ops.packed_matmul import Matmul
+from ringlet.ops.shift import Shift
 from ringlet.ops.sink import Form, Sink
 
 
@@ -47,11 +48,13 @@ class Rows:
         return self.through(Elementwise("add"), other)
 
 
-def trace(function: Callable[..., Rows], *widths: int) -> Graph:
+def trace(function: Callable[..., Rows | tuple[Rows, ...]], *widths: int) -> Graph:
     """Calls `function` on inputs of these widths. With none it gets the tape, to look its tokens up on."""
     tape, inputs = Tape(), [Value(width) for width in widths]
     output = function(*(Rows(tape, value) for value in inputs)) if inputs else function(tape)
-    return Graph(inputs, tape.nodes.values(), [output.value])
+    return Graph(
+        inputs, tape.nodes.values(), [x.value for x in (output if isinstance(output, tuple) else [output])]
+    )
 
 
 def embed(tokens: Tape, table: Matrix) -> Rows:
@@ -111,6 +114,11 @@ def soft_cap(x: Rows, cap: float) -> Rows:
 def _with_number(formula: str, number: float, x: Rows) -> Rows:
     row = torch.tensor(number, dtype=torch.float32, device="cpu").repeat(x.width)
     return x.through(Elementwise(formula, fixed=FixedRow(row)))
+
+
+def previous(x: Rows) -> Rows:
+    """For each token, the row of the one before it."""
+    return x.through(Shift(x.width))
 
 
 def attend(op: Attention, q: Rows, k: Rows, v: Rows) -> Rows:

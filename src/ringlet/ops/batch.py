@@ -11,6 +11,7 @@ from ringlet.device import Device
 
 PAGE = 64  # tokens in a page of keys or values
 MAX_PREFILLS = 16  # prefill chunks in one step
+SHORT_PREFILL = 16  # tokens, up to which a GPU treats chunks much as it does decodes
 SPAN_FIELDS = 8  # integers in a sequence's entry; `batch_gpu.Span` names them
 
 

@@ -29,10 +29,20 @@ def load_span(Spans: tl.tensor, index: tl.tensor) -> Span:
 
 
 @triton.jit
+def _tiles_of_chunks(Prefills: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.load(Prefills + tl.arange(0, MAX_PREFILLS) * SPAN_FIELDS + 1), TILE)
+
+
+@triton.jit
+def count_tiles(Prefills: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return tl.sum(_tiles_of_chunks(Prefills, TILE), 0)
+
+
+@triton.jit
 def locate_tile(Prefills: tl.tensor, tile: tl.tensor, TILE: tl.constexpr) -> tuple[Span, tl.tensor]:
     """With each prefill chunk cut into tiles: the chunk that holds `tile`, and the tile's first token
     in it. For a spare tile that token lies past the chunk's end."""
-    tiles = tl.cdiv(tl.load(Prefills + tl.arange(0, MAX_PREFILLS) * SPAN_FIELDS + 1), TILE)
+    tiles = _tiles_of_chunks(Prefills, TILE)
     before = (tl.cumsum(tiles, 0) <= tile) & (tl.arange(0, MAX_PREFILLS) < MAX_PREFILLS - 1)
     span = load_span(Prefills, tl.sum(before.to(tl.int32), 0))
     return span, (tile - tl.sum(tl.where(before, tiles, 0), 0)) * TILE

@@ -102,6 +102,46 @@ def load_weight(pointer: tl.tensor) -> tl.tensor:
         return tl.load(pointer).to(tl.int32)
 
 
+@triton.constexpr_function
+def _reserving_ptx(words: int) -> str:
+    return f"{{.shared .align 16 .b32 table[{words}]; mov.u32 $0, table;}}"
+
+
+@triton.jit
+def reserve_shared(WORDS: tl.constexpr) -> tl.tensor:
+    """The address of shared memory that Triton knows nothing of. It has no twin."""
+    return tl.inline_asm_elementwise(_reserving_ptx(WORDS), "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def share_table(Table: tl.tensor, WORDS: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
+    """For `look_up`. Scattered reads are quicker from shared memory than from the L1 cache."""
+    if has_ptx():
+        address = reserve_shared(WORDS)
+        for first in tl.static_range(0, WORDS, 4 * THREADS):
+            at = (first + 4 * tl.arange(0, THREADS)) % WORDS
+            tl.inline_asm_elementwise(
+                "{.reg .b32 a, b, c; ld.global.nc.v4.b32 {a, b, c, $0}, [$1]; "
+                "st.shared.v4.b32 [$2], {a, b, c, $0};}",
+                "=&r,l,r", [Table + at, address + 4 * at], tl.int32, False, 1,
+            )  # fmt: skip
+        # The address comes out of the barrier, so that no read can move above it.
+        return tl.inline_asm_elementwise("bar.sync 0;", "=r,0", [address], tl.int32, False, 1)
+    else:
+        return Table
+
+
+@triton.jit
+def look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """In a table of words: a pointer, or what `share_table` gave."""
+    if table.dtype == tl.int32:
+        return tl.inline_asm_elementwise(
+            "ld.shared.b32 $0, [$1];", "=r,r", [table + 4 * index], tl.int32, True, 1
+        )
+    else:
+        return load_weight(table + index)
+
+
 @triton.jit
 def load_pair(pointer: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Two neighbouring fp32 values, in program order."""

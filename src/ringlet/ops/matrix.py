@@ -39,6 +39,11 @@ class Matrix:
             first += piece.rows
         return type(self)(tuple(kept), self.rotation)
 
+    def halves(self) -> list[Self]:
+        """Its first columns and its last, each of whole blocks."""
+        cut = ([Packed(piece.type, half) for half in piece.blocks.chunk(2, 1)] for piece in self.pieces)
+        return [type(self)(pieces) for pieces in zip(*cut, strict=True)]
+
     @classmethod
     def stack(cls, *matrices: Self) -> Self:
         return cls(tuple(piece for matrix in matrices for piece in matrix.pieces), matrices[0].rotation)

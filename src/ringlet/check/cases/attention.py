@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ringlet.check.case import BF16, FP16, Case
-from ringlet.check.cases.steps import CROWD, RAGGED, SHORT
+from ringlet.check.cases.steps import CROWD, DRAFTED, RAGGED, SHORT
 from ringlet.check.inputs import Step, chunk, normal, random_gain
 from ringlet.check.step_case import StepCase
 from ringlet.graph.trace import Rows, add_bias, attend
@@ -38,7 +38,11 @@ def attention_with_everything() -> StepCase:
     """The window starts inside a tile, and leaves a whole page behind."""
     rope = Rope(1e4 ** -(torch.arange(24) / 24), False, magnitude=1.2)
     op = Attention(2, 1, 64, rope, random_gain(64, 1), scale=0.1, window=21, sinks=2 + normal(2))
-    steps: list[Step] = [([], [chunk(0, 90), chunk(1, 2)]), ([chunk(0, 1, 90), chunk(1, 1, 2)], [])]
+    steps: list[Step] = [
+        ([], [chunk(0, 80), chunk(1, 2)]),
+        ([chunk(1, 1, 2)], [chunk(0, 10, 80)]),
+        ([chunk(0, 1, 90)], []),
+    ]
 
     def function(*qkv: Rows) -> Rows:
         return attend(op, *(add_bias(x, normal(x.width, seed=seed)) for seed, x in enumerate(qkv)))
@@ -57,6 +61,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "attention, llama", attention(6, 2, 64, 32, RAGGED, llama=True)
     yield "attention, qwen35", attention(2, 1, 256, 32, RAGGED, llama=False, demanding=True)
     yield "attention, heads of 80", attention(2, 2, 80, 20, SHORT, llama=False)
+    yield "attention, short chunks", attention(6, 1, 256, 32, DRAFTED, llama=False, demanding=True)
     yield "attention, 16 chunks", attention(1, 1, 64, 32, CROWD, llama=True)
     yield "attention, low scores", attention(1, 1, 64, 1, SHORT, llama=True, make_input=far_below_zero)
     yield "attention, biases, window and sinks", attention_with_everything()
@@ -67,7 +72,7 @@ def cases() -> Iterator[tuple[str, Case]]:
             attention(2, 1, 128, 16, SHORT, llama=True, types=types),
         )
     for types in ("q8_0", "q8_0"), ("q5_1", "q4_0"):
-        large = attention(6, 1, 256, 32, SHORT, llama=False, types=types, gpu_only=True)
+        large = attention(6, 1, 256, 32, DRAFTED, llama=False, types=types, gpu_only=True)
         yield "attention, heads of 256, {} keys, {} values".format(*types), large
     far = attention(6, 2, 64, 32, RAGGED, llama=True, far=True, gpu_only=True, memory=10 << 30)
     yield "attention, past 32-bit offsets", far

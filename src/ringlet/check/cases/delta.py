@@ -1,4 +1,4 @@
-"""The gated delta rule, with its convolution."""
+"""The ops with a recurrent state: the gated delta rule with its convolution, and the shift."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ringlet.check.case import FP16, Case
-from ringlet.check.cases.steps import MOVED, RAGGED
+from ringlet.check.cases.steps import DRAFTED, MOVED, RAGGED
 from ringlet.check.inputs import Step, chunk, normal, rows
 from ringlet.check.step_case import StepCase
-from ringlet.graph.trace import gated_delta
+from ringlet.graph.trace import gated_delta, previous
 from ringlet.ops.delta import GatedDelta
 
 
@@ -37,10 +37,13 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "delta", delta(2, 4, 32, RAGGED)
     yield "delta, heads of 128", delta(1, 1, 128, RAGGED, demanding=True)
     yield "delta, between slots", delta(1, 2, 32, MOVED)
+    yield "delta, short chunks", delta(1, 2, 16, DRAFTED)
     yield "delta, steep decay", delta(1, 2, 32, rows(66), rate=30)
     # Here 64 terms cancel, so even the exact inverse, rounded to fp16, is 1% off.
     hard = delta(1, 1, 32, rows(130), rate=1e-4, tolerance=2e-2, make_input=one_key_written_hard)
     yield "delta, one key", hard
     # A state kept in 16 bits would be off by 1e-3 after its first step.
     yield "delta, state in fp32", delta(1, 1, 16, decoding(8), rate=1e-4, tolerance=1e-5)
+    yield "shift", StepCase(previous, [1100], DRAFTED)
+    yield "shift, between slots", StepCase(previous, [40], MOVED)
     yield "delta, past 32-bit offsets", delta(1, 1, 128, RAGGED, far=True, gpu_only=True, memory=11 << 30)

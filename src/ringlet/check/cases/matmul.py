@@ -10,7 +10,7 @@ from ringlet.check.case import FP16, FP32, INT8, Case
 from ringlet.check.inputs import chunk, random_gain, random_matrix, random_rotation, rows
 from ringlet.check.step_case import StepCase
 from ringlet.graph.trace import Rows, embed, linear, norm
-from ringlet.ops.batch import latest_of
+from ringlet.ops.batch import Bucket, latest_of
 from ringlet.quant import TYPES
 from ringlet.weights import Rotation
 
@@ -18,6 +18,7 @@ BLAS: dict[str, Any] = {"settings": {"matmul": "blas"}}
 PACKED: dict[str, Any] = {"settings": {"matmul": "packed"}}
 SLICED: dict[str, Any] = {"settings": {"matmul": "blas", "blas_scratch_mib": 1}}
 DP4A: dict[str, Any] = {"settings": {"matmul": "packed"}, "target": "sm_75"}
+THIN = Bucket(0, 8)
 # One for each way to hold codes, and each kind of scale.
 SAMPLE = "F16", "Q4_K", "Q2_0", "Q8_0", "Q6_K", "IQ4_XS", "IQ2_S", "PTQ1_0"
 
@@ -91,9 +92,16 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "embed, rotated", lookup("Q2_0", 384, random_rotation(384, 128))
     yield "gemv, long rows", product("Q2_0", 9, 64 * 150, 1)
     yield "gemv, many float rows", product("F16", 67, 1100, 1, tolerance=FP32)
+    yield "gemv, floats by a few tokens", product("BF16", 3, 300, 3, bucket=THIN, make_input=huge)
     yield "gemm, ragged tiles", product("Q4_K", 131, 512, 130, demanding=True)
     yield "gemm, split", product("Q2_0", 20, 64 * 50, 20, **PACKED)
     yield "gemm, tiles capped at 96", product("Q4_0", 20, 128, 70, settings={"max_tile": 96})
+    for name in "Q2_0", "PQ2_0", "TQ2_0":  # a last turn that some warps lack
+        yield (
+            f"thin {name}",
+            product(name, 21, 1280 if name == "Q2_0" else 6400, 5, bucket=THIN, repeats=name != "Q2_0"),
+        )
+    yield "gemm, woven operand", product("Q4_K", 20, 512, 7, bucket=THIN)
     yield "dp4a, ragged tiles", product("Q4_K", 3, 2304, 11, **exact, **DP4A)
     yield "blas, in slices", product("F16", 150, 2112, 65, **SLICED)
     yield "blas, unpacked in slices", product("F32", 130, 4096, 2, **SLICED)
@@ -113,6 +121,8 @@ def cases() -> Iterator[tuple[str, Case]]:
             yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm)
         yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
     yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)
+    yield "warm thin", product("Q2_0", 2100, 17408, 8, bucket=THIN, **warm)
+    yield "warm and tall thin", product("PQ2_0", 26003, 1024, 6, bucket=THIN, **warm)
     yield "warm dp4a", product("Q4_K", 2100, 4096, 30, **warm, **DP4A)
     for method, options in ("gemm", PACKED), ("dp4a", DP4A), ("blas", BLAS):
         yield f"{method}, past 32-bit offsets", wide_logits(**options)

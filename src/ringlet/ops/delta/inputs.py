@@ -40,21 +40,36 @@ def _ring_entry(conv: Convolution, slot: tl.tensor, position: tl.tensor, channel
 
 
 @triton.jit
-def _input(conv: Convolution, span: Span, token: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    """A negative token is one of an earlier step."""
+def _kept(conv: Convolution, span: Span, token: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    """The input of a negative token, which is one of an earlier step. Else zero."""
     position = span.past + token
-    new = load_row(conv.mixed, span.row + token, channels, (token >= 0) & (token < span.tokens))
-    return new + tl.load(
-        _ring_entry(conv, span.read_slot, position, channels), (token < 0) & (position >= 0), 0.0
-    )
+    return tl.load(_ring_entry(conv, span.read_slot, position, channels), (token < 0) & (position >= 0), 0.0)
 
 
 @triton.jit
-def convolve(conv: Convolution, span: Span, token: tl.tensor, channels: tl.tensor) -> tl.tensor:
-    x = _input(conv, span, token, channels) * tl.load(conv.taps + (conv.TAPS - 1) * conv.CHANNELS + channels)
+def _fresh(conv: Convolution, span: Span, token: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return load_row(conv.mixed, span.row + token, channels, (token >= 0) & (token < span.tokens))
+
+
+@triton.jit
+def recall(conv: Convolution, span: Span, token: tl.tensor, channels: tl.tensor) -> tl.tuple:
+    """What no kernel of the step writes: the earlier steps' part of the sum, and the taps, last first."""
+    taps: tl.tuple = ()
+    for back in tl.static_range(conv.TAPS):
+        taps += (tl.load(conv.taps + (conv.TAPS - 1 - back) * conv.CHANNELS + channels),)
+    x = 0.0
     for back in tl.static_range(1, conv.TAPS):
-        tap = tl.load(conv.taps + (conv.TAPS - 1 - back) * conv.CHANNELS + channels)
-        x += _input(conv, span, token - back, channels) * tap
+        x += _kept(conv, span, token - back, channels) * taps[back]
+    return x, taps
+
+
+@triton.jit
+def convolve(
+    conv: Convolution, span: Span, token: tl.tensor, channels: tl.tensor, recalled: tl.tuple
+) -> tl.tensor:
+    x, taps = recalled
+    for back in tl.static_range(conv.TAPS):
+        x += _fresh(conv, span, token - back, channels) * taps[back]
     return x * tl.sigmoid(x)
 
 
@@ -63,7 +78,8 @@ def remember(conv: Convolution, span: Span, channels: tl.tensor) -> None:
     """Leaves the span's last inputs in its ring. After one token only an entry that nobody reads changes."""
     inputs: tl.tuple = ()
     for back in tl.static_range(1, conv.TAPS):
-        inputs += (_input(conv, span, span.tokens - back, channels),)
+        token = span.tokens - back
+        inputs += (_fresh(conv, span, token, channels) + _kept(conv, span, token, channels),)
     tl.debug_barrier()  # every warp has read the old entries
     for back in tl.static_range(1, conv.TAPS):
         position = span.past + span.tokens - back
@@ -94,12 +110,15 @@ def convolve_prefill(
     head = tl.program_id(1)
     release_next()
     span, first = locate_tile(Prefills, tl.program_id(0), TOKENS)
-    await_previous()
-    if first < span.tokens:
+    if first >= span.tokens:
+        await_previous()
+    else:
         tokens = first + tl.arange(0, TOKENS)[:, None]
         channels = head * shape.DIM + tl.arange(0, shape.DIM)[None, :]
+        recalled = recall(conv, span, tokens, channels)
+        await_previous()
         rows, inside = (span.row + tokens).to(tl.int64), tokens < span.tokens
-        x = convolve(conv, span, tokens, channels)
+        x = convolve(conv, span, tokens, channels, recalled)
         if head < 2 * shape.KEY_HEADS:
             x = unit_length(x, conv.eps)
         else:

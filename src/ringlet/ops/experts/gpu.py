@@ -13,7 +13,7 @@ from ringlet.ops.experts.slabs import bind_slabs
 from ringlet.ops.op import Context, Launch
 from ringlet.ops.packed_matmul.decode import bind_weights
 from ringlet.ops.sink import Form
-from ringlet.ops.sink.gpu import carve
+from ringlet.ops.sink.gpu import carve, is_woven
 from ringlet.ops.strided import Strided
 
 
@@ -29,7 +29,10 @@ def bind_fan_out(
     (x, scales), routes = _carve_operand(context, bank, inputs[0]), router.carve(inputs[1])
     if goes_by_pairs(context.device, len(y)):
         return gemv.bind_fan_out(context, w, slabs, x, scales, routes, y)
-    return [gemm.bind_products(context, router, w, slabs, x, scales, routes, y, x_by_pair=False)]
+    woven = is_woven(inputs[0], Form.for_matrix(bank.matrix), context.device)
+    return [
+        gemm.bind_products(context, router, w, slabs, x, scales, routes, y, x_by_pair=False, is_woven=woven)
+    ]
 
 
 def bind_fan_in(
@@ -41,7 +44,10 @@ def bind_fan_in(
     if goes_by_pairs(context.device, len(y)):
         return gemv.bind_fan_in(context, w, slabs, x, scales, routes, gate, shared, y)
     (products,) = context.store.scratch(((len(y), router.slots, bank.height), torch.float32))
+    woven = is_woven(inputs[0], Form.for_matrix(bank.matrix), context.device)
     return [
-        gemm.bind_products(context, router, w, slabs, x, scales, routes, products, x_by_pair=True),
+        gemm.bind_products(
+            context, router, w, slabs, x, scales, routes, products, x_by_pair=True, is_woven=woven
+        ),
         gemm.bind_mix(context, products, routes, gate, shared, y),
     ]

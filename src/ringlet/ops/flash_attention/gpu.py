@@ -1,7 +1,7 @@
 """Attention's launches: over a step's pages for the engine, over a dense batch for everyone else."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,13 +9,15 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
 from ringlet.device import Device
+from ringlet.ops.batch import SHORT_PREFILL
 from ringlet.ops.batch_gpu import most_tiles
 from ringlet.ops.elementwise import Elementwise
 from ringlet.ops.flash_attention import Attention, tiles
 from ringlet.ops.flash_attention.append import Heads, rope_and_append
-from ringlet.ops.flash_attention.flash import attend_decode, attend_prefill, merge_slices
+from ringlet.ops.flash_attention.flash import attend_prefill
 from ringlet.ops.flash_attention.reference import Pool
 from ringlet.ops.flash_attention.scoring import Scoring
+from ringlet.ops.flash_attention.slices import Slices, attend_decode, attend_short, merge_slices
 from ringlet.ops.flash_attention.softmax import Rule, bind_rule
 from ringlet.ops.flash_attention.vectors import Vectors, bind_vectors
 from ringlet.ops.kernel import KernelLaunch
@@ -42,10 +44,12 @@ def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor)
     device, batch, store = context.device, context.batch, context.store
     (decodes, prefill), group = batch.bucket, op.heads // op.kv_heads
     keys, values = op.pools(context)
-    queries, rotated, partial, weights = store.scratch(
+    short = prefill if prefill <= SHORT_PREFILL else 0
+    queries, rotated, *buffers = store.scratch(
         (out.shape, keys.kind.dtype or torch.float16),
         (out.shape if values.block > 1 else (0,), torch.float32),
-        *_slice_buffers(device, decodes, op.heads, op.kv_heads, op.dim),
+        *_slice_buffers(device, decodes, decodes, op.heads, op.kv_heads, op.dim),
+        *_slice_buffers(device, short, 1, op.heads, op.kv_heads, op.dim),
     )
 
     def of_rows(x: Tensor) -> Vectors:
@@ -74,8 +78,11 @@ def bind(context: Context, op: Attention, inputs: Sequence[Tensor], out: Tensor)
         )
     ]  # fmt: skip
     if decodes:
-        launches += _bind_decode(p, batch.decodes, partial, weights)
-    if prefill:
+        launches += _bind_slices(p, batch.decodes, buffers[0], buffers[1])
+    if short:
+        tokens = tiles.short_tokens(short, group, device)
+        launches += _bind_slices(p, batch.prefills, buffers[2], buffers[3], tokens)
+    elif prefill:
         tile = tiles.prefill_tile(p.q, k, v, device)
         launches += _bind_prefill(p, batch.prefills, tile, most_tiles(prefill, tile.queries))
     if values.block > 1:
@@ -94,33 +101,36 @@ def bind_dense(device: Device, q: Tensor, k: Pool, v: Pool, out: Tensor, scoring
     )
     p = Problem(device, *operands, bind_rule(scoring, heads, kv_heads), None, tokens, keys)
     if tokens == 1:
-        buffers = _slice_buffers(device, batch, heads, kv_heads, dim)
-        return _bind_decode(p, None, *(q.new_empty(shape, dtype=dtype) for shape, dtype in buffers))
+        buffers = _slice_buffers(device, batch, batch, heads, kv_heads, dim)
+        results, weights = (q.new_empty(shape, dtype=dtype) for shape, dtype in buffers)
+        return _bind_slices(p, None, results, weights)
     tile = tiles.prefill_tile(p.q, p.k, p.v, device)
     return _bind_prefill(p, None, tile, batch * cdiv(tokens, tile.queries))
 
 
 def _slice_buffers(
-    device: Device, sequences: int, heads: int, kv_heads: int, dim: int
+    device: Device, rows: int, tiles_at_once: int, heads: int, kv_heads: int, dim: int
 ) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    slices = sequences, heads, tiles.decode_splits(max(sequences, 1) * kv_heads, device)
+    slices = rows, heads, tiles.decode_splits(max(tiles_at_once, 1) * kv_heads, device)
     return [((*slices, dim), torch.float32), (slices, torch.float32)]
 
 
-def _bind_decode(p: Problem, spans: Tensor | None, partial: Tensor, weights: Tensor) -> list[Launch]:
-    (sequences, heads, splits, dim), group = partial.shape, p.rule.GROUP.value
-    tile = tiles.decode_tile(group, p.q, p.k, p.v, p.device)
-    return [
-        KernelLaunch(
-            attend_decode, (sequences * heads // group, splits), p.device,
-            p.q, p.k, p.v, partial, weights, p.rule, spans, p.pages, p.keys, tile.queries, tile.keys, splits,
-            num_warps=tile.warps, num_stages=tile.stages,
-        ),
-        KernelLaunch(
-            merge_slices, (sequences * heads, cdiv(dim, tiles.MERGED_DIMS)), p.device,
-            partial, weights, p.out, p.rule, spans, p.keys, tile.keys, splits, tiles.MERGED_DIMS,
-        ),
-    ]  # fmt: skip
+def _bind_slices(
+    p: Problem, spans: Tensor | None, results: Tensor, weights: Tensor, tokens: int = 1
+) -> list[Launch]:
+    """Of decodes or, with more `tokens` in a tile, of short chunks."""
+    (rows, heads, count, dim), group = results.shape, p.rule.GROUP.value
+    tile = tiles.decode_tile(tokens * group, p.q, p.k, p.v, p.device)
+    slices = Slices(results, weights, *map(constexpr, (count, tile.keys, tile.queries, tokens)))
+    arguments = p.device, p.q, p.k, p.v, slices, p.rule, spans, p.pages
+    options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
+    if tokens == 1:
+        attending = KernelLaunch(attend_decode, (rows * heads // group, count), *arguments, p.keys, **options)
+    else:
+        attending = KernelLaunch(attend_short, (heads // group, count), *arguments, **options)
+    grid = rows * heads, cdiv(dim, tiles.MERGED_DIMS)
+    merging = slices, p.out, p.rule, spans, p.keys, tiles.MERGED_DIMS
+    return [attending, KernelLaunch(merge_slices, grid, p.device, *merging)]
 
 
 def _bind_prefill(p: Problem, spans: Tensor | None, tile: tiles.Tile, count: int) -> list[Launch]:

@@ -31,13 +31,19 @@ def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
     return _first_that_fits(tiles, q, k, v, device)
 
 
-def decode_tile(group: int, q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
-    queries = max(next_power_of_2(group), 16)
+def decode_tile(members: int, q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
+    queries = max(next_power_of_2(members), 16)
     if not device.target.matrix_instruction:
         return Tile(queries, 16, 4, 1)
     stages = 3 if k.BITS and v.BITS else 2  # as many as leave room for two programs on a processor
     tiles = [Tile(queries, 64, 4, stages), Tile(queries, 32, 4, 2), Tile(queries, 16, 4, 1)]
     return _first_that_fits(tiles, q, k, v, device)
+
+
+def short_tokens(tokens: int, group: int, device: Device) -> int:
+    """Of a short chunk, how many share a tile of queries."""
+    queries = 64 if device.target.matrix_instruction else 16
+    return max(min(next_power_of_2(tokens), queries // next_power_of_2(group)), 2)
 
 
 def decode_splits(programs: int, device: Device) -> int:

@@ -97,10 +97,16 @@ def load_floats(w: Weights, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_parts(w: Weights, row: tl.tensor, unit: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tuple:
-    """The words from which `codes_of` takes a unit's codes. `row` and `unit` broadcast to two axes."""
+def load_parts(
+    w: Weights, row: tl.tensor, unit: tl.tensor, BY_ASSEMBLY: tl.constexpr, grid: tl.tensor = None
+) -> tl.tuple:
+    """The words from which `codes_of` takes a unit's codes. `row` and `unit` broadcast to two axes.
+
+    Those of a grid type end with its table, for which `grid` may stand.
+    """
     if w.CODING == GRID:
-        return load_words(w, row, unit, 2 * w.HALF_WORDS, 64 // w.SPAN * w.HIGH_BITS, BY_ASSEMBLY)
+        words = load_words(w, row, unit, 2 * w.HALF_WORDS, 64 // w.SPAN * w.HIGH_BITS, BY_ASSEMBLY)
+        return words + (w.grid if grid is None else grid,)  # noqa: RUF005
     elif w.CODING == TRITS:
         return load_words(w, row, unit, 3, 8, BY_ASSEMBLY)
     else:

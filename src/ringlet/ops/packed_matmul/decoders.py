@@ -4,7 +4,7 @@ of unsigned bytes. `row` and `unit` broadcast to two axes, and a run adds a thir
 import triton
 import triton.language as tl
 
-from ringlet.ops.intrinsics import load_weight, pick_bytes
+from ringlet.ops.intrinsics import load_weight, look_up, pick_bytes
 
 
 @triton.constexpr_function
@@ -70,7 +70,7 @@ def linear_run(w: tl.tuple, parts: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _look_up(w: tl.tuple, selector: tl.tensor) -> tl.tensor:
+def _levels_of(w: tl.tuple, selector: tl.tensor) -> tl.tensor:
     """The levels of four 4-bit codes. `prmt` reaches eight, so sixteen take two and a choice between them."""
     if word_of(w.LEVELS, 2) == 0:
         return pick_bytes(word_of(w.LEVELS, 0), word_of(w.LEVELS, 1), selector)
@@ -82,7 +82,7 @@ def _look_up(w: tl.tuple, selector: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def levels_run(w: tl.tuple, parts: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
-    return _look_up(w, parts[RUN // 2] >> RUN % 2 * 16)
+    return _levels_of(w, parts[RUN // 2] >> RUN % 2 * 16)
 
 
 @triton.jit
@@ -113,7 +113,7 @@ def _entry(w: tl.tuple, words: tl.tuple, INDEX: tl.constexpr) -> tl.tensor:
     index = words[HALF * w.HALF_WORDS + (INDEX - HALF * EACH) // 4] >> INDEX % 4 * 8 & 0xFF
     if w.HIGH_BITS:
         index |= (words[2 * w.HALF_WORDS] >> INDEX * w.HIGH_BITS & 2**w.HIGH_BITS - 1) << 8
-    return load_weight(w.grid + index)
+    return look_up(words[len(words) - 1], index)
 
 
 @triton.jit
@@ -132,4 +132,4 @@ def _octet(w: tl.tuple, words: tl.tuple, OCTET: tl.constexpr) -> tl.tensor:
 def grid_run(w: tl.tuple, words: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
     """A lane's two weights of an octet are one byte of its codes."""
     same_bytes = 0x40 + 0x11 * tl.arange(0, 4)[None, None, :]
-    return _look_up(w, pick_bytes(_octet(w, words, 2 * RUN), _octet(w, words, 2 * RUN + 1), same_bytes))
+    return _levels_of(w, pick_bytes(_octet(w, words, 2 * RUN), _octet(w, words, 2 * RUN + 1), same_bytes))

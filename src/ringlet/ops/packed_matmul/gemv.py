@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.ops.intrinsics import await_previous, dp4a, laid_out_like, load_pair, release_next
+from ringlet.ops.intrinsics import await_previous, dp4a, laid_out_like, load_pair, release_next, share_table
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.op import Launch
 from ringlet.ops.packed_matmul.decode import (
@@ -74,25 +74,35 @@ def dot_units(
 
 @triton.jit
 def packed_gemv(
-    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, UNITS: tl.constexpr
-) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    row = tl.minimum(rows, w.rows - 1)[None, :]
+    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor,
+    ROWS: tl.constexpr, UNITS: tl.constexpr, TEAMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A team of `UNITS` threads takes `ROWS` rows."""
+    threads, first_row = tl.arange(0, TEAMS * UNITS)[:, None], tl.program_id(0) * TEAMS * ROWS
+    row = first_row + tl.arange(0, ROWS)[None, :]
+    if TEAMS > 1:
+        row += threads // UNITS * ROWS
+    row = tl.minimum(row, w.rows - 1)
     release_next()
-    total = tl.zeros([UNITS, ROWS], tl.float32)
+    grid = share_table(w.grid, 256 * 2**w.HIGH_BITS, TEAMS * UNITS) if w.grid is not None else None
+    total = tl.zeros([TEAMS * UNITS, ROWS], tl.float32)
     for first in tl.static_range(0, w.UNITS, UNITS):
-        units = first + tl.arange(0, UNITS)[:, None]
+        units = first + threads % UNITS
         unit = tl.minimum(units, w.UNITS - 1)
-        parts, sides = load_parts(w, row, unit, True), load_sides(w, row, unit, True)
+        parts, sides = load_parts(w, row, unit, True, grid), load_sides(w, row, unit, True)
         if first == 0:  # the first weights are already on their way
             await_previous()
         total += tl.where(units < w.UNITS, dot_units(w, parts, sides, X, Scales, unit), 0.0)
-    tl.store(Y + rows, tl.sum(total, 0), rows < w.rows)
+    rows = first_row + tl.arange(0, TEAMS)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
+    tl.store(Y + rows, tl.sum(tl.reshape(total, [TEAMS, UNITS, ROWS]), 1), rows < w.rows)
 
 
 @triton.jit
-def float_gemv(w: Weights, X: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+def float_gemv(
+    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """With `Scales` there are several tokens, in fp16, and each has programs of its own."""
+    token, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     starts = tl.minimum(rows, w.rows - 1).to(tl.int64)[:, None] * w.WIDTH
     release_next()
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -101,8 +111,9 @@ def float_gemv(w: Weights, X: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, COLUM
         weights = load_floats(w, starts + columns, columns < w.WIDTH)
         if start == 0:
             await_previous()
-        total += weights.to(tl.float32) * tl.load(X + columns, columns < w.WIDTH, 0.0)
-    tl.store(Y + rows, tl.sum(total, 1), rows < w.rows)
+        total += weights.to(tl.float32) * tl.load(X + token * w.WIDTH + columns, columns < w.WIDTH, 0.0)
+    scale = 1.0 if Scales is None else tl.load(Scales + token)
+    tl.store(Y + token * w.rows + rows, tl.sum(total, 1) * scale, rows < w.rows)
 
 
 class Tile(NamedTuple):
@@ -118,18 +129,18 @@ def packed_tile(w: Weights, device: Device) -> Tile:
 
 
 def bind_packed(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
-    rows, units, warps = packed_tile(w, device)
-    grid = (triton.cdiv(w.rows, rows),)
-    return [KernelLaunch(packed_gemv, grid, device, w, x, scales, y, rows, units, num_warps=warps)]
+    """A grid's table goes to shared memory, which pays only if many teams read it."""
+    (rows, units, warps), teams = packed_tile(w, device), 1
+    if w.grid is not None:
+        rows, units, teams = PACKED_ROWS // 2, 16, 16
+        warps = units * teams // device.target.lanes
+    grid = (triton.cdiv(w.rows, rows * teams),)
+    return [KernelLaunch(packed_gemv, grid, device, w, x, scales, y, rows, units, teams, num_warps=warps)]
 
 
-def bind_float(device: Device, w: Weights, x: Tensor, y: Tensor) -> list[Launch]:
+def bind_float(device: Device, w: Weights, x: Tensor, scales: Tensor | None, y: Tensor) -> list[Launch]:
     """A short matrix is bound by latency: each row gets a program that loads all of it at once."""
     rows, most_columns = (1, 8192) if w.rows < 8 * device.processors else (4, 1024)
     columns = min(triton.next_power_of_2(w.WIDTH.value), most_columns)
-    warps = min(max(columns // 256, 1), 8)
-    return [
-        KernelLaunch(
-            float_gemv, (triton.cdiv(w.rows, rows),), device, w, x, y, rows, columns, num_warps=warps
-        )
-    ]
+    grid, warps = (triton.cdiv(w.rows, rows), len(y)), min(max(columns // 256, 1), 8)
+    return [KernelLaunch(float_gemv, grid, device, w, x, scales, y, rows, columns, num_warps=warps)]

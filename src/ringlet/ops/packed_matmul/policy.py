@@ -4,14 +4,18 @@ from enum import Enum
 from typing import NamedTuple
 
 from ringlet.device import Device
+from ringlet.ops.packed_matmul.orders import UNIT
 from ringlet.quant import Coding, WeightType
 
 ROW_MULTIPLE = 128  # of a slice, where that many fit: whole tiles for cuBLAS
+THIN_TOKENS = range(5, 9)  # fewer would leave no room for a woven operand
+THIN_SLICE = 4 * UNIT
 
 
 class Method(Enum):
     GEMV = "one token"
     DP4A = "dp4a tiles"
+    THIN = "thin tiles"
     GEMM = "packed tiles"
     BLAS = "unpack + BLAS"
 
@@ -27,6 +31,10 @@ def choose(device: Device, kind: WeightType, tokens: int, rows: int, width: int)
         return Choice(Method.GEMV, tokens, rows)
     if _takes_blas(device, tokens, width, kind):
         return Choice(Method.BLAS, *_largest_call(device, tokens, rows, width))
+    if kind.dtype and tokens <= 8 and tokens * rows <= 8 * device.processors:  # bound by latency alone
+        return Choice(Method.GEMV, tokens, rows)
+    if _is_two_bit(kind) and kind.group >= UNIT and takes_woven(device, tokens, width):
+        return Choice(Method.THIN, tokens, rows)
     in_int8 = kind.dtype is None and takes_int8(device, tokens, width)
     return Choice(Method.DP4A if in_int8 else Method.GEMM, tokens, rows)
 
@@ -35,6 +43,12 @@ def takes_int8(device: Device, tokens: int, width: int) -> bool:
     """Whether packed weights meet int8 activations. Matrices of any type and height may share those."""
     suits = tokens <= device.target.dp4a_max_batch or not device.target.matrix_instruction
     return tokens == 1 or (suits and not _takes_blas(device, tokens, width))
+
+
+def takes_woven(device: Device, tokens: int, width: int) -> bool:
+    """Likewise, whether they meet fp16 activations in the order of `sink.gpu.woven`."""
+    suits = device.target.thin_gemm and tokens in THIN_TOKENS and width % THIN_SLICE == 0
+    return suits and not _takes_blas(device, tokens, width)
 
 
 def call_bytes(tokens: int, rows: int, width: int) -> int:
@@ -49,13 +63,17 @@ def scratch_bytes(device: Device, kind: WeightType, most_tokens: int, rows: int,
     return min(2 * rows * width, _bound(device))
 
 
+def _is_two_bit(kind: WeightType) -> bool:
+    return (kind.coding, kind.bits) == (Coding.LINEAR, 2)
+
+
 def _bound(device: Device) -> int:
     return device.settings.blas_scratch_mib << 20
 
 
 def _takes_blas(device: Device, tokens: int, width: int, kind: WeightType | None = None) -> bool:
     settings, own = device.settings, device.target.blas_min_batch
-    if own and device.target.matrix_instruction and kind and (kind.coding, kind.bits) == (Coding.LINEAR, 2):
+    if own and device.target.matrix_instruction and kind and _is_two_bit(kind):
         own *= 2  # these unpack cheaply, and keep the packed tiles ahead for longer
     if settings.matmul == "packed" or call_bytes(1, 1, width) > _bound(device):
         return False

@@ -11,9 +11,11 @@ from torch import Tensor
 from ringlet.device import Device
 from ringlet.ops.op import Context
 from ringlet.ops.packed_matmul.orders import UNIT, count_units
-from ringlet.ops.packed_matmul.policy import takes_int8
+from ringlet.ops.packed_matmul.policy import takes_int8, takes_woven
 from ringlet.ops.sink import Form, Sink
 from ringlet.ops.solve.inverse import log2
+
+WOVEN_ROWS = tl.constexpr(8)
 
 
 class Outlet(NamedTuple):
@@ -25,10 +27,11 @@ class Outlet(NamedTuple):
     signs: Any
     BLOCK: tl.constexpr  # of the Hadamard transform
     INVERSE: tl.constexpr
+    WOVEN: tl.constexpr
 
     @classmethod
     def plain(cls, out: Tensor) -> Self:
-        return cls(out, out.stride(0), None, None, tl.constexpr(1), tl.constexpr(False))
+        return cls(out, out.stride(0), None, None, *map(tl.constexpr, (1, False, False)))
 
 
 def carve(place: Tensor, form: Form, device: Device) -> tuple[Tensor, Tensor | None]:
@@ -44,7 +47,18 @@ def carve(place: Tensor, form: Form, device: Device) -> tuple[Tensor, Tensor | N
     if form == Form.PACKED_OPERAND and takes_int8(device, rows, width):
         units = rows * count_units(width)
         return words[: units * UNIT // 4].view(torch.int8), words[units * UNIT // 4 :][: 2 * units]
-    return words.view(torch.float16)[: rows * width], words[-(-rows * width // 8) * 4 :][:rows]
+    halves = (WOVEN_ROWS.value if is_woven(place, form, device) else rows) * width
+    return words.view(torch.float16)[:halves], words[-(-halves // 8) * 4 :][:rows]
+
+
+def is_woven(place: Tensor, form: Form, device: Device) -> bool:
+    return form == Form.PACKED_OPERAND and takes_woven(device, *place.shape)
+
+
+@triton.jit
+def woven(row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """`[slices, eighths of a unit, rows, 4 units, 8]`, so that a load of `thin_gemm` meets few lines."""
+    return ((column // 256 * 8 + column // 8 % 8) * WOVEN_ROWS + row) * 32 + column // 64 % 4 * 8 + column % 8
 
 
 def bind_outlet(context: Context, sink: Sink, place: Tensor) -> Outlet:
@@ -54,8 +68,8 @@ def bind_outlet(context: Context, sink: Sink, place: Tensor) -> Outlet:
             raw, lambda: torch.frombuffer(bytearray(raw), dtype=torch.int8).to(place.device)
         )
     data, scales = carve(place, sink.form, context.device)
-    stride, block, inverse = map(tl.constexpr, (place.shape[1], sink.block, sink.inverse))
-    return Outlet(data, stride, scales, signs, block, inverse)
+    facts = sink.block, sink.inverse, is_woven(place, sink.form, context.device)
+    return Outlet(data, tl.constexpr(place.shape[1]), scales, signs, *map(tl.constexpr, facts))
 
 
 class RowTiling(NamedTuple):
@@ -132,4 +146,5 @@ def emit(
         if outlet.scales is not None:
             x *= 1.0 / scale
             tl.store(outlet.scales + row, scale, start == 0)
-        tl.store(outlet.data + row * outlet.stride + columns, x, columns < WIDTH)
+        at = woven(row, columns) if outlet.WOVEN else row * outlet.stride + columns
+        tl.store(outlet.data + at, x, columns < WIDTH)
