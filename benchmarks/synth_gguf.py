@@ -10,7 +10,7 @@ otherwise than a trained one. The files say nothing about text quality.
 import argparse
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -57,6 +57,7 @@ class Shape:
     tied: bool = False
     experts: int = 0  # each as wide as `ffn`, as is one more that every token takes
     used: int = 0  # of the experts, by a token
+    mtp: bool = False  # one more block, which drafts
 
 
 SHAPES = {
@@ -83,10 +84,14 @@ def tensors(s: Shape, mix: str) -> Iterator[Tensor]:
     yield "output_norm.weight", (s.width,), "F32"
     if not s.tied:
         yield "output.weight", (s.vocab, s.width), wide
-    for i in range(s.layers):
+    for i in range(s.layers + s.mtp):
         b, some = f"blk.{i}.", wide if i % 2 else base
         yield b + "attn_norm.weight", (s.width,), "F32"
-        if hybrid and (i + 1) % 4:
+        if i == s.layers:
+            yield b + "nextn.eh_proj.weight", (s.width, 2 * s.width), base
+            for name in "enorm", "hnorm", "shared_head_norm":
+                yield b + f"nextn.{name}.weight", (s.width,), "F32"
+        if hybrid and (i + 1) % 4 and i < s.layers:
             values = s.delta_v_heads * s.delta_dim
             mixed = 2 * s.delta_k_heads * s.delta_dim + values
             yield b + "attn_qkv.weight", (mixed, s.width), base
@@ -141,7 +146,7 @@ def byte_vocabulary(size: int) -> dict[str, object]:
 
 def hyperparameters(s: Shape) -> dict[str, object]:
     own: dict[str, object] = {
-        "block_count": s.layers,
+        "block_count": s.layers + s.mtp,
         "context_length": 262144,
         "embedding_length": s.width,
         "feed_forward_length": s.ffn,
@@ -153,6 +158,8 @@ def hyperparameters(s: Shape) -> dict[str, object]:
         "rope.freq_base": 1e7,
         "rope.dimension_count": s.head_dim,
     }
+    if s.mtp:
+        own["nextn_predict_layers"] = 1
     if s.experts:
         own["expert_feed_forward_length"] = own["expert_shared_feed_forward_length"] = s.ffn
         own |= {"expert_count": s.experts, "expert_used_count": s.used}
@@ -265,6 +272,7 @@ if __name__ == "__main__":
     cli.add_argument("type", choices=[*quant.TYPES, "Q4_K_M"])
     cli.add_argument("path")
     cli.add_argument("--rotate", type=int, default=0, metavar="BLOCK", help="Hadamard block size")
+    cli.add_argument("--mtp", action="store_true", help="add the block that drafts")
     cli.add_argument("--seed", type=int, default=0)
     args = cli.parse_args()
-    write(args.path, SHAPES[args.shape], args.type, args.rotate, args.seed)
+    write(args.path, replace(SHAPES[args.shape], mtp=args.mtp), args.type, args.rotate, args.seed)

@@ -27,7 +27,8 @@ SPEC_TYPES = {  # with llama.cpp's names
         ["lookup", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"], "lookup"
     ),
     **dict.fromkeys(["model", "draft-simple"], "model"),
-    **dict.fromkeys(["mtp", "draft-mtp", "draft-eagle3"], "lacking"),
+    **dict.fromkeys(["mtp", "draft-mtp"], "mtp"),
+    "draft-eagle3": "lacking",
 }
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import ringlet
 from ringlet import InputError
-from ringlet.engine.drafts import Lookup
+from ringlet.engine.drafts.lookup import Lookup
 from tests.support.scripted import write_scripted
 from tests.support.vocabularies import vocabulary
 
@@ -36,6 +36,6 @@ def test_a_draft_model_must_be_named_and_of_the_same_family(scripted_file, tmp_p
         assert model.generate("a", max_tokens=4).text == "baba"
 
 
-def test_mtp_is_said_to_be_lacking(scripted_file, capsys):
+def test_a_missing_mtp_block_is_named(scripted_file, capsys):
     ringlet.load(scripted_file, device="cpu", spec_type="draft-mtp", model_draft="absent.gguf").close()
-    assert "no drafts from an MTP" in capsys.readouterr().err
+    assert "has no MTP block" in capsys.readouterr().err

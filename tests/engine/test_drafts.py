@@ -1,19 +1,24 @@
 """Drafts change how many passes a reply takes, and nothing else."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from ringlet.device import CPU
 from ringlet.engine import Engine, Request, Sampling
-from ringlet.engine.drafts import Drafting, Lookup, step_costs
+from ringlet.engine.drafts.choice import Drafting, Source, step_costs
+from ringlet.engine.drafts.lookup import Lookup
+from ringlet.engine.drafts.small_model import SmallModel
+from ringlet.quant import TYPES
 from ringlet.settings import Settings
 from ringlet.weights import WeightFile
 from tests.support.model_files import PROMPT, Converted, rewritten
 
 SEEDED = Sampling(seed=1, repeat_penalty=1.2, logit_bias={7: 1.0})
 PROMPTS = [PROMPT[:55], PROMPT[5:44], PROMPT[9:71]]  # two of their replies cross into a second page
+PLAIN = replace(CPU, settings=Settings(spec_type="none"))
 DRAFTING = replace(CPU, settings=Settings(spec_type="lookup"))
 
 
@@ -64,18 +69,22 @@ def finished(engine, prompts, new_constraint=lambda: None, **wishes):
 
 def foreseeing(engine, plain):
     texts = [request.known + request.ending for request in plain]
-    engine._speculation.drafting._new_drafter = lambda request: Foresight(texts, request)
+    engine._speculation.drafting.source = Source(lambda request: Foresight(texts, request))
     return engine
 
 
 @pytest.mark.parametrize("ahead", [False, True], ids=["in step", "ahead"])
 @pytest.mark.parametrize("name", ["qwen35", "llama3"])
 def test_a_rejection_at_any_depth_changes_no_token_and_no_score(files, name, ahead):
-    plain = finished(Engine(files[name], CPU, context=256), PROMPTS, Evens, scores=True)
+    def replies(engine):
+        return finished(engine, PROMPTS, iter([None, Evens(), None]).__next__, scores=True)
+
+    plain = replies(Engine(files[name], PLAIN, context=256))
     engine = foreseeing(Engine(files[name], DRAFTING, context=256), plain)
     engine._runs_ahead = ahead
-    for ours, theirs in zip(finished(engine, PROMPTS, Evens, scores=True), plain, strict=True):
-        assert ours.tokens == theirs.tokens and ours.constraint.seen == theirs.constraint.seen
+    for ours, theirs in zip(replies(engine), plain, strict=True):
+        assert ours.tokens == theirs.tokens
+        assert not ours.constraint or ours.constraint.seen == theirs.constraint.seen
         assert [s.logprob for s in ours.scores] == pytest.approx([s.logprob for s in theirs.scores], abs=1e-3)
         assert 5 < ours.accepted < ours.drafted
     assert engine.occupancy().pages_free == engine.occupancy().pages
@@ -86,7 +95,7 @@ def test_the_kernels_commit_only_the_accepted_rows(files, device, request):
     device = replace(request.getfixturevalue(device), settings=Settings(spec_type="lookup"))
     if device.name == "interpreter":
         pytest.skip("needs a GPU")
-    (plain,) = finished(Engine(files["qwen35"], CPU, context=128), PROMPTS[:1], scores=True)
+    (plain,) = finished(Engine(files["qwen35"], PLAIN, context=128), PROMPTS[:1], scores=True)
     engine = foreseeing(Engine(files["qwen35"], device, context=128), [plain])
     (ours,) = finished(engine, PROMPTS[:1], scores=True)
     expected = engine.logits(ours.known[:-1]).log_softmax(1)[-20:][range(20), ours.tokens]
@@ -95,7 +104,7 @@ def test_the_kernels_commit_only_the_accepted_rows(files, device, request):
 
 
 def test_an_end_inside_an_accepted_run_leaves_a_true_checkpoint(files):
-    cold = Engine(files["qwen35"], CPU, context=128)
+    cold = Engine(files["qwen35"], PLAIN, context=128)
     (plain,) = finished(cold, PROMPTS[:1])
     engine = foreseeing(Engine(files["qwen35"], DRAFTING, context=128), [plain])
     cut = next(at for at in range(8, 20) if plain.tokens[at] not in plain.tokens[:at])
@@ -114,14 +123,14 @@ def test_drafts_find_the_pages_of_a_sliding_window(tmp_path):
     path = Converted("gemma3-capped").write(tmp_path)
     file = WeightFile(rewritten(path, tmp_path / "long.gguf", {"gemma3.context_length": 1 << 17}))
     prompts = [(PROMPT * 8)[:630]]
-    plain = finished(Engine(file, CPU, context=704), prompts)
+    plain = finished(Engine(file, PLAIN, context=704), prompts)
     engine = foreseeing(Engine(file, DRAFTING, context=2048, sequences=1, step_tokens=128), plain)
     (ours,) = finished(engine, prompts)
     assert engine.runner.budget.twins and ours.accepted and ours.tokens == plain[0].tokens
 
 
 def test_drafts_stop_at_the_end_of_the_context(files):
-    plain = finished(Engine(files["llama3"], CPU, context=64), PROMPTS[:1])
+    plain = finished(Engine(files["llama3"], PLAIN, context=64), PROMPTS[:1])
     (ours,) = finished(foreseeing(Engine(files["llama3"], DRAFTING, context=64), plain), PROMPTS[:1])
     assert ours.known == plain[0].known and len(ours.known) == 64 and ours.accepted
 
@@ -129,12 +138,9 @@ def test_drafts_stop_at_the_end_of_the_context(files):
 def test_a_model_that_drafts_for_itself_is_always_right(files):
     device = replace(CPU, settings=Settings(spec_type="model", spec_draft_n_max=6))
     engine = Engine(files["llama3"], device, context=256, draft_file=files["llama3"])
-    new_drafter = engine._speculation.drafting._new_drafter
-    engine._speculation.drafting._new_drafter = lambda request: new_drafter.func(
-        new_drafter.args[0], 0, request
-    )
+    engine._speculation.drafting.source = Source(partial(SmallModel, engine._small, 0))
     replies = []
-    for each in engine, Engine(files["llama3"], CPU, context=256):
+    for each in engine, Engine(files["llama3"], PLAIN, context=256):
         replies.append(each.submit(PROMPTS[0], Sampling(seed=3), max_tokens=20))
         while each.busy:
             each.step()
@@ -152,7 +158,9 @@ def test_lookup_follows_the_longest_match_and_repeats_a_cycle():
 
 
 def by_lookup(device):
-    return Drafting(lambda request: Lookup(request.prompt_length), step_costs(device, 4.5), 15)
+    return Drafting(
+        Source(lambda request: Lookup(request.prompt_length)), step_costs(device, TYPES["Q4_0"]), 15
+    )
 
 
 def test_drafts_grow_with_the_match_and_yield_to_load(cpu_device):
@@ -171,6 +179,8 @@ def test_a_lookup_that_keeps_missing_stops_drafting(cpu_device):
     assert drafting.lengths([request])
     for start in range(1000, 5000, 40):  # each phrase comes twice, and then goes on differently
         fresh = [*range(start, start + 16)]
-        request.known += [*fresh, start + 20, *fresh, start + 21]
+        for ending in start + 20, start + 21:
+            request.known += [*fresh, ending]
+            drafting.lengths([request])
     request.known += [*range(6000, 6016), 1, *range(6000, 6016)]
     assert not drafting.lengths([request])

@@ -10,12 +10,10 @@ from typing import Self
 from ringlet.bench.limits import copy_bandwidth, seconds
 from ringlet.device import Device
 from ringlet.engine.placement import Placement
-from ringlet.engine.plan import Stage
+from ringlet.engine.plan import Stage, weights_read
 from ringlet.engine.runner import Runner
 from ringlet.errors import DeviceError
 from ringlet.ops.batch import PAGE, Chunk, count_pages, latest_of
-from ringlet.ops.experts import FanIn, FanOut
-from ringlet.ops.packed_matmul import Matmul
 from ringlet.ops.sample import Draw
 from ringlet.weights import WeightFile
 
@@ -67,12 +65,9 @@ def place(path: Path, cases: Sequence[Case], device: Device, gpu_layers: int | N
 
 def step_bytes(stage: Stage, case: Case) -> float:
     """Of a decode: each multiplied weight; each sequence's keys and values, and its states both ways."""
-    weights = sum(op.matrix.nbytes for op in stage.ops if isinstance(op, Matmul))
-    mixtures = (op for op in stage.ops if isinstance(op, FanOut | FanIn))
-    experts = sum(op.bank.matrix.nbytes * op.router.share_chosen(case.batch) for op in mixtures)
     pages = (case.depth + case.generate / 2) / PAGE
     cached = pages * stage.page_bytes + min(pages, stage.window / PAGE) * stage.twin_bytes
-    return weights + experts + case.batch * (cached + 2 * stage.slot_bytes)
+    return weights_read(stage.ops, case.batch) + case.batch * (cached + 2 * stage.slot_bytes)
 
 
 class Bench:

@@ -69,6 +69,7 @@ def bench(
                 "cache_type_v": cache_type_v,
                 "n_cpu_moe": n_cpu_moe,
                 "threads": threads,
+                "spec_type": "none",
             }
         )
         chosen, threads = pick_device(device, settings), pick_device("cpu", settings).processors

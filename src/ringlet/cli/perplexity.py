@@ -55,6 +55,7 @@ def perplexity(
                 "cache_type_v": cache_type_v,
                 "n_cpu_moe": n_cpu_moe,
                 "threads": threads,
+                "spec_type": "none",
             }
         )
         chosen = pick_device(device, settings)

@@ -19,6 +19,7 @@ from ringlet.cli.parameters import (
     ValueType,
 )
 from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.cli.split import Split, follow_if_told, ranks_of
 from ringlet.cli.terminal import has_keyboard, piped_text
 from ringlet.errors import InputError
 
@@ -62,6 +63,7 @@ def run(
     spec_type: SpecType = None,
     spec_draft_n_max: MostDrafts = None,
     model_draft: DraftModel = None,
+    split: Split = 1,
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none.
 
@@ -69,6 +71,7 @@ def run(
     """
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw skips. Leave out one of them.")
+    follow_if_told(split)
     prompt = "\n\n".join(filter(None, [prompt, piped_text()]))
     if not prompt and (raw or not has_keyboard()):
         raise InputError("There is no prompt. Give one after MODEL, or pipe one in.")
@@ -81,7 +84,8 @@ def run(
         max_tokens=max_tokens, temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
     )
     settle(options)  # refuses a bad option before any download
-    with clean_exit_on_signals():
+    rivals = {"-ngl": gpu_layers, "--n-cpu-moe": n_cpu_moe, "--spec-type": spec_type, "-md": model_draft}
+    with clean_exit_on_signals(), ranks_of(split, rivals) as ranks:
         pipeline = Pipeline(
             model,
             device=device,
@@ -97,6 +101,7 @@ def run(
                 "spec_draft_n_max": spec_draft_n_max,
                 "model_draft": model_draft,
             },
+            ranks=ranks,
         )
         with closing(pipeline.driver):
             conversation = Conversation(pipeline, pipeline.settings(options), system)

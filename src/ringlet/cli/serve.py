@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -26,6 +26,7 @@ from ringlet.cli.parameters import (
     ValueType,
 )
 from ringlet.cli.signals import clean_exit_on_signals, handling
+from ringlet.cli.split import Split, follow_if_told, ranks_of
 from ringlet.cli.texts import read_text
 from ringlet.errors import InputError
 from ringlet.progress import note
@@ -129,11 +130,13 @@ def serve(
     spec_type: SpecType = None,
     spec_draft_n_max: MostDrafts = None,
     model_draft: DraftModel = None,
+    split: Split = 1,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs, with a chat page.
 
     It takes llama-server's flags. Those that have no effect here are named in a note.
     """
+    follow_if_told(split)
     if repo and hf_file:
         repo = f"{repo.partition(':')[0]}/{hf_file}"
     names = [name for name in (model, path, repo) if name]
@@ -200,13 +203,21 @@ def serve(
         reasoning_format=reasoning_format,
         prefill_assistant=prefill_assistant,
     )
-    opening = replicated(load, config, replicas, ray_address) if replicas else in_process(load, config)
-    with clean_exit_on_signals(), closing(reserve(host, port)) as socket, opening as backend:
+    rivals = {"-ngl": gpu_layers, "--n-cpu-moe": n_cpu_moe, "--spec-type": spec_type, "-md": model_draft}
+    with clean_exit_on_signals(), closing(reserve(host, port)) as socket, ExitStack() as stack:
+        ranks = stack.enter_context(ranks_of(split, rivals | {"--replicas": replicas}))
+        backend = stack.enter_context(
+            replicated(load, config, replicas, ray_address)
+            if replicas
+            else in_process(partial(load, ranks=ranks), config)
+        )
         server = make_server(backend, Access(keys, _listed(cors_origins), host))
 
         def stop(*_: object) -> None:
             server.should_exit = True
 
+        if ranks:
+            ranks.on_break(stop)
         # uvicorn raises a signal again once it has shut down, and that is no failure.
         with handling(signal.SIGTERM, stop), handling(signal.SIGINT, stop):
             socket.listen()

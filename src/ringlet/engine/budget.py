@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ringlet.engine.drafts.choice import MOST_ROWS
 from ringlet.engine.plan import Plan, Stage
 from ringlet.engine.windows import count_twins
 from ringlet.errors import DeviceError
@@ -27,6 +28,11 @@ class Budget:
     slots: int
     prefill_tokens: int  # in one step
     twins: int = 0  # pages of the layers with a window; 0 if they have as many as the others
+
+    @property
+    def draft_places(self) -> range:
+        """Where draws after drafts leave their tokens: behind those of the slots."""
+        return range(self.slots, self.slots + MOST_ROWS)
 
 
 class Usage(NamedTuple):
@@ -83,7 +89,7 @@ def summarize(plan: Plan, budget: Budget) -> str:
         usage = Usage.of(stage, budget.pages, budget.slots, budget.prefill_tokens)
         caches = usage.keys_and_values + usage.states
         return (
-            f"{stage.device.name}: {_gb(usage.weights)} weights + {_gb(caches)} caches + "
+            f"{stage.name}: {_gb(usage.weights)} weights + {_gb(caches)} caches + "
             f"{_gb(sum(usage) - usage.weights - caches)} working, of {_gb(stage.free_bytes)} GB free."
         )
 
@@ -125,7 +131,7 @@ def _refusal(
     rest = sum(usage) - usage.weights - usage.keys_and_values
     return DeviceError(
         f"Too little memory: the weights{whose} take {_gb(usage.weights)} GB, a context of {context} takes "
-        f"{_gb(usage.keys_and_values)} and the rest {_gb(rest)}, but the {stage.device.name} has "
+        f"{_gb(usage.keys_and_values)} and the rest {_gb(rest)}, but the {stage.name} has "
         f"{_gb(stage.free_bytes)} GB free; {', or '.join([*own, *remedies])}."
     )
 

@@ -1,6 +1,6 @@
 """A step's tokens, from queuing their draws to handing them to their requests."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ringlet.engine.request import Request
@@ -11,10 +11,14 @@ from ringlet.ops.sample import Draw
 
 
 class Queued(NamedTuple):
-    requests: list[Request]
+    requests: list[Request]  # of each draw
     read: Callable[[], list[int]]
-    scored: Sequence[Request] = ()
+    scored: Sequence[int] = ()  # places in `requests`
     read_scores: Callable[[], list[Score]] = list
+
+    def results(self) -> Iterator[tuple[Request, int, Score | None]]:
+        tokens, scores = self.read(), dict(zip(self.scored, self.read_scores(), strict=True))
+        return zip(self.requests, tokens, map(scores.get, range(len(tokens))), strict=True)
 
 
 class Draws:
@@ -27,19 +31,19 @@ class Draws:
 
     def after(self, step: Step, trunk: Trunk, advanced: list[Request]) -> Queued | None:
         """A mask needs the last token. The host waits for that while the device runs the forward pass."""
-        for request in self.watched:
-            self._score_prompt(request, trunk)
+        for request in self.watched & step.slots.keys():
+            self._score_prompt(request, step.slots[request], trunk)
         if not step.draws:
             return None
+        requests, draws = list(step.draws), list(step.draws.values())
         if not self.watched:
-            return Queued(list(step.draws), self._runner.draw(trunk, list(step.draws.values())))
-        head = self._runner.head_for(trunk, list(step.draws.values()))
-        if any(request.constraint for request in step.draws):
+            return Queued(requests, self._runner.draw(trunk, draws))
+        head = self._runner.head_for(trunk, draws)
+        if any(request.constraint for request in requests):
             self.catch_up(advanced)
-        return self.from_head(head, step.draws)
+        return self.from_head(head, requests, draws)
 
-    def from_head(self, head: Head, draws: dict[Request, Draw]) -> Queued:
-        requests = list(draws)
+    def from_head(self, head: Head, requests: list[Request], draws: list[Draw]) -> Queued:
         masks = {
             row: mask
             for row, request in enumerate(requests)
@@ -48,32 +52,34 @@ class Draws:
         }
         scored = [row for row, request in enumerate(requests) if request.scores is not None]
         biases = [request.sampling.logit_bias for request in requests]
-        read, read_scores = self._runner.draw_watched(head, list(draws.values()), masks, biases, scored)
-        return Queued(requests, read, [requests[row] for row in scored], read_scores)
+        read, read_scores = self._runner.draw_watched(head, draws, masks, biases, scored)
+        return Queued(requests, read, scored, read_scores)
 
-    def _score_prompt(self, request: Request, trunk: Trunk) -> None:
+    def _score_prompt(self, request: Request, slot: int, trunk: Trunk) -> None:
         """Only the rows that are new: a request that was preempted reads its prompt again."""
         if (scores := request.prompt_scores) is not None:
             for rows, chunk in trunk.batch.chunks:
                 stop = min(chunk.past + len(chunk.tokens), request.prompt_length - 1)
-                if chunk.write_slot == request.slot and len(scores) < stop:
+                if chunk.write_slot == slot and len(scores) < stop:
                     fresh = [rows.start + at - chunk.past for at in range(len(scores), stop)]
                     scores += self._runner.score(trunk, fresh, request.known[len(scores) + 1 : stop + 1])
 
     def collect(self, queued: Queued) -> list[Request]:
-        advanced, tokens = [], queued.read()
-        for request, score in zip(queued.scored, queued.read_scores(), strict=True):
-            if request.scores is not None and not request.finish_reason:
-                request.scores.append(score)
-        for request, token in zip(queued.requests, tokens, strict=True):
+        advanced = []
+        for request, token, score in queued.results():
             if not request.finish_reason:
-                request.accept(token)
+                self.deliver(request, token, score)
                 advanced.append(request)
-                if request.finish_reason:
-                    self.cancel(request)
-                elif request.constraint:
-                    request.constraint.accept(token)
         return advanced
+
+    def deliver(self, request: Request, token: int, score: Score | None) -> None:
+        if score and request.scores is not None:
+            request.scores.append(score)
+        request.accept(token)
+        if request.finish_reason:
+            self.cancel(request)
+        elif request.constraint:
+            request.constraint.accept(token)
 
     def catch_up(self, advanced: list[Request]) -> None:
         if earlier := self.queued:

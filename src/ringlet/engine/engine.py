@@ -1,8 +1,7 @@
 """The loop that joins the scheduler to the device."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from typing import NamedTuple
 
@@ -11,7 +10,9 @@ from torch import Tensor
 
 from ringlet.device import CPU, Device
 from ringlet.engine.constraint import Constraint
-from ringlet.engine.drafts import Drafter, Drafting, Lookup, SmallModel, kind_of_drafts, step_costs
+from ringlet.engine.drafts.choice import Drafting, step_costs
+from ringlet.engine.drafts.small_model import SmallModel
+from ringlet.engine.drafts.sources import SOURCES
 from ringlet.engine.draws import Draws, Queued
 from ringlet.engine.placement import Placement
 from ringlet.engine.prefixes import MOST_PREFIXES
@@ -20,6 +21,7 @@ from ringlet.engine.runner import Runner
 from ringlet.engine.sampling import Sampling
 from ringlet.engine.scheduler import Scheduler
 from ringlet.engine.speculation import Speculation
+from ringlet.engine.upstream import Upstream
 from ringlet.errors import ContextError, InputError
 from ringlet.ops.batch import Bucket, Chunk, count_pages
 from ringlet.progress import progress
@@ -44,7 +46,7 @@ class Engine:
     """Not for two threads at once. `drawable` says which ids may be drawn; those past its end never are.
 
     `step_tokens` caps the prompt tokens in a step, and `cache_bytes` the checkpoints in the host's memory.
-    `draft_file` is a small model with the same vocabulary.
+    `draft_file` is a small model with the same vocabulary. `upstream` holds all stages but the last.
     """
 
     def __init__(
@@ -59,28 +61,37 @@ class Engine:
         step_tokens: int | None = None,
         cache_bytes: int | None = None,
         draft_file: WeightFile | None = None,
+        upstream: Upstream | None = None,
     ) -> None:
-        self._small = None
+        self._small, self._upstream = None, upstream
         if draft_file:  # first, so that the budget below counts its memory
             plain = replace(device, settings=replace(device.settings, spec_type="none", n_cpu_moe=0))
             window = min(context or SmallModel.CONTEXT, SmallModel.CONTEXT)
             self._small = Engine(
                 draft_file, plain, context=window, drawable=drawable, sequences=3, cache_bytes=0
             )
-        placement = Placement(file, device, context=context, sequences=sequences, gpu_layers=gpu_layers)
-        plan, budget = placement.plan, placement.budget()
+        if upstream:
+            plan, budget = upstream.place(file, device, context, sequences)
+        else:
+            placement = Placement(file, device, context=context, sequences=sequences, gpu_layers=gpu_layers)
+            placement.announce(budget := placement.budget())
+            plan = placement.plan
         if step_tokens:
             rounded = max(1 << step_tokens.bit_length() - 1, LOGIT_ROWS)
             budget = replace(budget, prefill_tokens=min(budget.prefill_tokens, rounded))
-        placement.announce(budget)
         with plan.device.in_use():
-            self.runner = Runner(plan, budget, drawable)
+            self.runner = Runner(plan, budget, drawable, stages=plan.stages[-1:] if upstream else ())
+        if upstream:
+            upstream.wait()
         self.context, self.vocabulary, self._device = budget.context, plan.vocabulary, plan.device
         self.hardware, self.gpu_layers = plan.hardware, plan.gpu_layers
-        self._runs_ahead = all(stage.device.kernels == "triton" for stage in plan.stages)
+        self._runs_ahead = not upstream and all(stage.device.kernels == "triton" for stage in plan.stages)
         if cache_bytes is None:
             cache_bytes = min(MOST_CACHE_BYTES, CPU.free_memory() // 4)
-        state_bytes = sum(workspace.host_state_bytes() for workspace in self.runner.workspaces)
+        state_bytes = sum(stage.host_state_bytes() for stage in plan.stages)
+        self._pinned_states = state_bytes and min(
+            min(cache_bytes, MOST_CACHE_BYTES) // state_bytes, MOST_PREFIXES
+        )
         self._scheduler = Scheduler(
             pages=budget.pages,
             slots=budget.slots,
@@ -88,11 +99,14 @@ class Engine:
             host_states=min(cache_bytes // state_bytes, MOST_PREFIXES) if state_bytes else None,
             window=plan.window,
             twins=budget.twins,
+            stages=upstream.size if upstream else 1,
         )
         self._draws, self._speculation = Draws(self.runner, self._scheduler), None
-        if kind_of_drafts(plan.device):
-            costs = step_costs(plan.device, plan.bits, routed=plan.routes)
-            drafting = Drafting(self._drafters(), costs, device.settings.spec_draft_n_max)
+        if plan.drafts:
+            costs = step_costs(plan.device, plan.main_type, routed=plan.routes)
+            drafting = Drafting(
+                SOURCES[plan.drafts](self.runner, self._small), costs, device.settings.spec_draft_n_max
+            )
             self._speculation = Speculation(self.runner, self._scheduler, self._draws, drafting)
 
     @property
@@ -112,12 +126,12 @@ class Engine:
         )  # fmt: skip
 
     def warm_up(self) -> None:
+        if self._upstream:
+            self._upstream.warm_up(self._pinned_states)
         with progress("Warming up", 1) as advance:
-            self.runner.bind_all(advance)
+            self.runner.warm_up(advance, self._pinned_states)
             if self._speculation:
-                _ = self._speculation.verifier
-        if self._small:
-            self._small.warm_up()
+                self._speculation.warm_up()
         # Some code is loaded or compiled only when it first runs.
         self.submit([0, 0][: self.context - 1], Sampling(), max_tokens=2, scores=True)
         while self.busy:
@@ -172,6 +186,8 @@ class Engine:
             # A step cut short leaves the caches unknown. Every sequence starts over from its tokens.
             self._draws.queued = None
             self._scheduler.start_over()
+            if self._upstream:
+                self._upstream.forget()
             raise
 
     def cancel(self, request: Request) -> None:
@@ -186,6 +202,7 @@ class Engine:
 
     def logit_slices(self, ids: Sequence[int], first: int = 0) -> Iterator[Tensor]:
         """The rows of `logits` from `first` on, cut at multiples of LOGIT_ROWS. Take no step meanwhile."""
+        assert not self._upstream, "only the engine's steps go through other processes"
         self._check(ids, room=self.context)
         self._scheduler.vacate()
         step = self.runner.budget.prefill_tokens
@@ -208,25 +225,16 @@ class Engine:
             self.__dict__.pop(holder, None)
         if self._small:
             self._small.close()
+        if self._upstream:
+            self._upstream.unload()
         torch.cuda.empty_cache()
 
-    def _drafters(self) -> Callable[[Request], Drafter]:
-        if not (small := self._small):
-            return lambda request: Lookup(request.prompt_length)
-        theirs, ours = (sum(s.weight_bytes for s in engine.runner.plan.stages) for engine in (small, self))
-        # A small model is further from its floor, and a recurrent one reads again from its last checkpoint.
-        slowness = 4 if any(stage.slot_bytes for stage in small.runner.plan.stages) else 2
-        return partial(SmallModel, small, slowness * theirs / ours)
-
     def _queue_step(self, advanced: list[Request]) -> Queued | None:
-        if not (step := self._scheduler.schedule()):
-            return None
-        if step.before:
-            self.runner.copy(step.before)
-        trunk = self.runner.forward(step.decodes, step.prefills)
-        if step.after:
-            self.runner.copy(step.after)
-        return self._draws.after(step, trunk, advanced)
+        if self._upstream:
+            step, hidden = self._upstream.pull(self._scheduler.schedule)
+        else:
+            step, hidden = self._scheduler.schedule(), None
+        return self._draws.after(step, self.runner.take(step, hidden), advanced) if step else None
 
     def _check(self, ids: Sequence[int], *, room: int) -> None:
         if not len(ids):

@@ -60,6 +60,8 @@ class Placement:
             note(f"The experts of {len(errands)} of the {gpu}'s layers run on the CPU.")
         elif self._device.settings.n_cpu_moe:
             note("No layer on a GPU has experts to give to the CPU, so --n-cpu-moe has no effect.")
+        if self._device.settings.spec_type == "mtp" and plan.drafts == "lookup":
+            note("The file has no MTP block, so drafts come from lookup.")
         note(summarize(plan, budget))
         if budget.context > plan.trained_context:
             note(f"The model was trained on {plan.trained_context} tokens; its text will suffer past them.")

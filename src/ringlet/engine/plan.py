@@ -1,20 +1,26 @@
 """A model as fused graphs, a stage for each device, and the memory that they need. It loads nothing."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 
 from ringlet.device import Device
-from ringlet.engine.drafts import kind_of_drafts
+from ringlet.engine.drafts.choice import kind_of_drafts
 from ringlet.graph.errand import Away
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.offload import send_experts_away
 from ringlet.graph.rules import RULES, fuse
-from ringlet.graph.trace import trace
+from ringlet.graph.trace import previous, trace
 from ringlet.models import open_model
 from ringlet.ops.batch import Bucket
-from ringlet.ops.experts import FanIn
+from ringlet.ops.experts import FanIn, FanOut
+from ringlet.ops.flash_attention import Attention
+from ringlet.ops.op import Op
+from ringlet.ops.packed_matmul import Matmul
+from ringlet.quant import WeightType
 from ringlet.weights import WeightFile
 
 LEAST_PREFILL = 16  # the narrowest tile of a matrix core
@@ -37,18 +43,36 @@ def most_head_rows(slots: int) -> int:
     return max(round_up(slots), LEAST_HEAD_ROWS)
 
 
+def weights_read(ops: Iterable[Op], tokens: int) -> float:
+    """The bytes that a step multiplies by."""
+    return sum(
+        op.matrix.nbytes if isinstance(op, Matmul) else op.bank.matrix.nbytes * op.router.share_chosen(tokens)
+        for op in ops
+        if isinstance(op, Matmul | FanOut | FanIn)
+    )
+
+
 class Stage:
     """A run of layers on one device. The first stage also has the embedding, and the last the head.
 
-    `errands` are the parts of a later stage that run here.
+    `errands` are the parts of a later stage that run here, and `draft` is the model's MTP block.
     """
 
     def __init__(
-        self, device: Device, layers: range, trunk: Graph, head: Graph | None, errands: Sequence[Graph] = ()
+        self,
+        device: Device,
+        layers: range,
+        trunk: Graph,
+        *,
+        spare_slots: int,
+        head: Graph | None = None,
+        draft: Graph | None = None,
+        errands: Sequence[Graph] = (),
     ) -> None:
-        self.device, self.layers, self.trunk, self.head = device, layers, trunk, head
+        self.device, self.layers, self.trunk, self.head, self.draft = device, layers, trunk, head, draft
+        self.name = device.name
         self.graphs, self.errands = [trunk, head] if head else [trunk], errands
-        self.ops = [op for graph in (*self.graphs, *errands) for op in graph.ops()]
+        self.ops = [op for graph in (*self.graphs, *errands, draft) if graph for op in graph.ops()]
         self.matrices = list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices()))
         self.caches = {op: cache for op in self.ops if (cache := op.cache(device))}
         self.weight_bytes = sum(matrix.nbytes for matrix in self.matrices)
@@ -57,13 +81,19 @@ class Stage:
         self.twin_bytes = sum(cache.entry_bytes for cache in paged if cache.window)
         self.window = max((cache.window for cache in paged), default=0)
         self.slot_bytes = sum(cache.entry_bytes for cache in self.caches.values() if not cache.paged)
-        self.spare_slots = 1 if kind_of_drafts(device) else 0  # takes the states after unchecked drafts
+        self.spare_slots = spare_slots  # for the states after unchecked drafts
         self._arena_sizes: dict[tuple[Graph, int], int] = {}
 
     @cached_property
     def free_bytes(self) -> int:
         """Read once, so that the choice of a split, its budget and the report of both agree."""
         return self.device.free_memory()
+
+    def host_state_bytes(self) -> int:
+        """Of a slot's copy. PyTorch rounds each piece of pinned memory up to a power of two."""
+        states = (cache for cache in self.caches.values() if not cache.paged)
+        pieces = (math.prod(shape) * cache.dtype.itemsize for cache in states for shape in cache.shapes)
+        return sum(map(round_up, pieces) if self.device.is_gpu else pieces)
 
     def arena_sizes(self, slots: int, prefill_tokens: int) -> dict[Graph, int]:
         """In fp32 elements, for the largest step. All errands share the arena of the first."""
@@ -117,15 +147,25 @@ class Plan:
         self.head = fuse(trace(model.head, model.width), rules)
         trunks = [trunk(layers, first=i == 0) for i, layers in enumerate(runs)]
         errands = [op.graph for graph in trunks[1:] for op in graph.ops() if isinstance(op, Away)]
+        block, draft = model.draft_block(), None
+        self.drafts = kind_of_drafts(device.settings, has_block=block is not None)
+        if block and self.drafts == "mtp":
+            draft = fuse(trace(block, model.width), rules)
+            shift = fuse(trace(lambda x: previous(model.final_norm(x)), model.width), rules)
+            (attention,) = (node for node in draft.schedule() if isinstance(node.op, Attention))
+            trunks[-1] = trunks[-1].then(shift).then(draft.as_far_as(attention)).giving(trunks[-1].outputs)
+        stage = partial(Stage, spare_slots=1 if self.drafts else 0)
         self.stages = [
-            Stage(devices[i], layers, trunks[i], self.head if i == len(ahead) else None, () if i else errands)
-            for i, layers in enumerate(runs)
+            *(stage(devices[i], runs[i], trunks[i], errands=() if i else errands) for i in range(len(ahead))),
+            stage(device, runs[-1], trunks[-1], head=self.head, draft=draft),
         ]
         model.check_nothing_is_left()
         self.ops = [op for stage in self.stages for op in stage.ops]
         self.window = max(stage.window for stage in self.stages)
         self.routes = any(isinstance(op, FanIn) for op in self.ops)  # tokens to experts
-        matrices = [matrix for stage in self.stages for matrix in stage.matrices]
-        self.bits = 8 * sum(m.nbytes for m in matrices) / sum(m.rows * m.width for m in matrices)  # a weight
+        weights = Counter[WeightType]()
+        for matrix in (matrix for stage in self.stages for matrix in stage.matrices):
+            weights[matrix.type] += matrix.rows * matrix.width
+        ((self.main_type, _),) = weights.most_common(1)
         self.hardware = " + ".join(d.name for d in devices)
         self.gpu_layers = sum(len(stage.layers) for stage in self.stages if stage.device.kernels == "triton")

@@ -47,10 +47,6 @@ class Request:
         return len(self.known) + self.unread
 
     @property
-    def latest(self) -> list[int]:
-        return self.ending or self.known[-1:]
-
-    @property
     def wants_more(self) -> bool:
         return len(self.tokens) + self.unread < self.max_tokens
 
@@ -64,14 +60,18 @@ class Request:
         return Chunk([self.known[-1], *drafts], self.cached, tuple(self.pages), self.slot, self.slot)
 
     def take_draw(self) -> Draw:
-        """Its random number depends on the seed and its place alone, not on neighbours or restarts."""
-        s = self.sampling
-        first = 0 if s.repeat_last_n < 0 else max(self.length - s.repeat_last_n, 0)
-        history = self._span(first, self.length) if s.penalizes else []
-        uniform = random.Random(f"{self.seed} {self.length}").random()
+        draw = self.draw_after((), self.slot)
         self.unread += 1
+        return draw
+
+    def draw_after(self, drafts: Sequence[int], place: int) -> Draw:
+        """Its random number depends on the seed and its position alone, not on neighbours or restarts."""
+        s, length = self.sampling, self.length + len(drafts)
+        first = 0 if s.repeat_last_n < 0 else max(length - s.repeat_last_n, 0)
+        history = [*self._span(first, self.length), *drafts][first - length :] if s.penalizes else []
+        uniform = random.Random(f"{self.seed} {length}").random()
         return Draw(
-            self.slot, history, uniform, s.temperature, max(s.top_k, 0), s.top_p, s.min_p,
+            place, history, uniform, s.temperature, max(s.top_k, 0), s.top_p, s.min_p,
             s.repeat_penalty, s.presence_penalty, s.frequency_penalty,
         )  # fmt: skip
 

@@ -13,13 +13,15 @@ from torch import Tensor
 from ringlet.device import Device
 from ringlet.engine.biases import add_biases
 from ringlet.engine.budget import Budget
-from ringlet.engine.plan import Plan, bucket_for, most_head_rows, round_up
+from ringlet.engine.plan import LEAST_HEAD_ROWS, Plan, Stage, bucket_for, most_head_rows, round_up
 from ringlet.engine.prefixes import Copy
+from ringlet.engine.scheduler import Step
 from ringlet.engine.scores import Score, queue_scores
 from ringlet.engine.workspace import Workspace
 from ringlet.graph.ir import Node
 from ringlet.graph.segment import Segment
 from ringlet.ops.batch import PAGE, Batch, Bucket, Chunk
+from ringlet.ops.op import Context
 from ringlet.ops.sample import Draw, Sampler
 
 
@@ -44,11 +46,20 @@ class Head(NamedTuple):
 
 
 class Runner:
-    def __init__(self, plan: Plan, budget: Budget, drawable: Sequence[bool] | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        budget: Budget,
+        drawable: Sequence[bool] | None = None,
+        *,
+        stages: Sequence[Stage] = (),
+    ) -> None:
+        """With `stages`, other processes have the rest of the plan's."""
         self.plan, self.budget, self.device = plan, budget, plan.device
         self.compile_seconds = 0.0
-        first = Workspace(plan.stages[0], budget, plan.file, None)
-        self.workspaces = [first, *(Workspace(stage, budget, plan.file, first) for stage in plan.stages[1:])]
+        stage, *later = stages or plan.stages
+        first = Workspace(stage, budget, plan.file, None)
+        self.workspaces = [first, *(Workspace(stage, budget, plan.file, first) for stage in later)]
         self._latest, place = self.workspaces[-1].latest, plan.device.place
         allowed = [True] * plan.vocabulary if drawable is None else drawable[: plan.vocabulary]
         self._drawable = torch.zeros(plan.vocabulary, dtype=torch.int8, device=place)
@@ -57,10 +68,23 @@ class Runner:
         self._trunks: dict[Bucket, list[Trunk]] = {}
         self._heads: dict[int, Head] = {}
 
-    def forward(self, decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> Trunk:
-        """Queues a step, and returns the last stage's part, which holds until the next."""
-        bucket = bucket_for(len(decodes), sum(len(chunk.tokens) for chunk in prefills))
-        return self.run(self.trunks(bucket), decodes, prefills)
+    def take(self, step: Step, hidden: Tensor | None = None) -> Trunk:
+        self._copy(step.before)
+        trunk = self.forward(step.decodes, step.prefills, hidden)
+        self._copy(step.after)
+        return trunk
+
+    def forward(
+        self, decodes: Sequence[Chunk], prefills: Sequence[Chunk], hidden: Tensor | None = None
+    ) -> Trunk:
+        """Queues a step, and returns the last stage's part, which holds until the next.
+
+        `hidden` is the residual stream from the stage before, if another process has that.
+        """
+        trunks = self.trunks(bucket_for(len(decodes), sum(len(chunk.tokens) for chunk in prefills)))
+        if hidden is not None:
+            _hand_over(hidden, trunks[0].inputs[0][: len(hidden)], trunks[0].device)
+        return self.run(trunks, decodes, prefills)
 
     def run(self, trunks: Sequence[Trunk], decodes: Sequence[Chunk], prefills: Sequence[Chunk]) -> Trunk:
         trunk, *later = trunks
@@ -82,7 +106,7 @@ class Runner:
             some = rows[first : first + step]
             out[first : first + step] = self._run_head(trunk, some).sampler.logits[: len(some)]
 
-    def copy(self, copies: Sequence[Copy]) -> None:
+    def _copy(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
             for workspace in self.workspaces if copy.source != copy.target else ():
                 with workspace.device.in_use():
@@ -127,14 +151,16 @@ class Runner:
         scores = queue_scores(logprobs, torch.stack([self._latest[draws[row].slot] for row in scored]))
         return self._read_later(draws), scores
 
-    def bind_all(self, advance: Callable[[float], None]) -> None:
-        """Compiles and records every shape of step, so that no request waits for that."""
+    def warm_up(self, advance: Callable[[float], None], host_states: int) -> None:
+        """Compiles and records every shape of step, and pins memory, so that no request waits for that."""
+        for workspace in self.workspaces:
+            workspace.pin_host_states(host_states)
         slots, tokens = self.budget.slots, self.budget.prefill_tokens
         buckets = {bucket_for(d, p) for d in _sizes_up_to(slots) for p in range(tokens + 1) if d or p}
         for bucket in sorted(buckets, reverse=True):
             self.trunks(bucket)
             advance(1 / len(buckets))
-        for rows in _sizes_up_to(most_head_rows(slots))[1:]:
+        for rows in _sizes_up_to(most_head_rows(slots))[1:] if self.workspaces[-1].stage.head else ():
             self.head(rows)
 
     def head_for(self, trunk: Trunk, draws: Sequence[Draw]) -> Head:
@@ -169,17 +195,25 @@ class Runner:
                 context, (launches, (hidden,), (logits,), nodes) = self.workspaces[-1].bind(
                     self.plan.head, Bucket(rows, 0)
                 )
-                sampler = Sampler(context, logits, self._drawable, max_history=self.budget.pages * PAGE)
+                sampler = self.sampler(context, logits)
                 gathered = torch.zeros(rows, dtype=torch.int64, device=self.device.place)
                 segment, sampling = Segment(launches, self.device), Segment(sampler.bind(), self.device)
                 self._heads[rows] = Head(segment, nodes, gathered, hidden, sampler, sampling)
         return self._heads[rows]
 
-    def _run_head(self, trunk: Trunk, rows: Sequence[int]) -> Head:
-        head = self.head(round_up(len(rows)))
+    def sampler(self, context: Context, logits: Tensor) -> Sampler:
+        """Its rows may all look back on the same tokens: a shared prefix, or those before some drafts."""
+        history = max(self.budget.pages * PAGE, self.budget.context * min(len(logits), LEAST_HEAD_ROWS))
+        return Sampler(context, logits, self._drawable, max_history=history)
+
+    def gather(self, trunk: Trunk, rows: Sequence[int], head: Head, out: Tensor) -> None:
         padded = [*rows] + [rows[0]] * (len(head.rows) - len(rows))
         self.device.upload(torch.tensor(padded, device="cpu"), head.rows)
-        torch.index_select(trunk.hidden, 0, head.rows, out=head.hidden)
+        torch.index_select(trunk.hidden, 0, head.rows, out=out)
+
+    def _run_head(self, trunk: Trunk, rows: Sequence[int]) -> Head:
+        head = self.head(round_up(len(rows)))
+        self.gather(trunk, rows, head, head.hidden)
         head.segment.run()
         return head
 

@@ -15,6 +15,7 @@ class Step:
     decodes: list[Chunk] = field(default_factory=list)
     prefills: list[Chunk] = field(default_factory=list)
     draws: dict[Request, Draw] = field(default_factory=dict)  # of chunks that end a sequence
+    slots: dict[Request, int] = field(default_factory=dict)  # of all running requests, as the step has them
     before: list[Copy] = field(default_factory=list)  # the forward pass
     after: list[Copy] = field(default_factory=list)
 
@@ -24,6 +25,7 @@ class Scheduler:
 
     `host_states` is how many recurrent states the host may hold, or None if the model has none.
     With `twins`, layers that see only `window` tokens have a pool of that many pages.
+    With `stages` that work at once, the decodes are dealt among as many steps, and wait for their tokens.
     """
 
     def __init__(
@@ -35,11 +37,13 @@ class Scheduler:
         host_states: int | None = None,
         window: int = 0,
         twins: int = 0,
+        stages: int = 1,
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self._pages, self._slots, self._prefill_tokens = pages, slots, prefill_tokens
         self._host_states, self._window, self._twins = host_states, window, twins
+        self._stages = stages
         self.start_over()
 
     def start_over(self) -> None:
@@ -52,7 +56,7 @@ class Scheduler:
         for request in self.waiting:
             request.slot, request.pages, request.cached, request.unread = -1, [], 0, 0
 
-    def schedule(self) -> Step | None:
+    def schedule(self, idle_stages: int = 1) -> Step | None:
         step, room = Step(), self._prefill_tokens
         for request in [r for r in self.running if r.length > len(r.pages) * PAGE]:
             while request in self.running and request.wants_more and not self.cache.grow(request):
@@ -61,10 +65,13 @@ class Scheduler:
         while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0], step):
             self.running.append(self.waiting.popleft())
 
-        for request in self.running:
-            if not request.wants_more:
-                continue
+        step.slots = {request: request.slot for request in self.running}
+        ready = [r for r in self.running if r.wants_more and not (r.unread and self._stages > 1)]
+        share = min(-(-len(ready) // idle_stages), -(-len(self.running) // self._stages))
+        for request in ready:
             if (missing := request.length - request.cached) == 1:
+                if len(step.decodes) == share:
+                    continue
                 step.decodes.append(request.take_chunk(1))
             elif room and len(step.prefills) < MAX_PREFILLS:
                 count = min(request.stops[-1] - request.cached if request.stops else missing, room)

@@ -4,11 +4,10 @@ Each token is drawn as if there were none, by its own mask, penalties and random
 foresaw it only spares the pass for the next.
 """
 
-from functools import cached_property
 from itertools import takewhile
 
-from ringlet.engine.drafts import Drafting
-from ringlet.engine.draws import Draws
+from ringlet.engine.drafts.choice import Drafting
+from ringlet.engine.draws import Draws, Queued
 from ringlet.engine.request import Request
 from ringlet.engine.runner import Runner
 from ringlet.engine.scheduler import Scheduler
@@ -18,10 +17,11 @@ from ringlet.engine.verifier import Verifier
 class Speculation:
     def __init__(self, runner: Runner, scheduler: Scheduler, draws: Draws, drafting: Drafting) -> None:
         self._runner, self._scheduler, self._draws, self.drafting = runner, scheduler, draws, drafting
+        self.verifier = Verifier(runner)
 
-    @cached_property
-    def verifier(self) -> Verifier:
-        return Verifier(self._runner)
+    def warm_up(self) -> None:
+        self.verifier.bind_all()
+        self.drafting.source.warm_up()
 
     def step(self, advanced: list[Request]) -> bool:
         """Takes one, unless a plain step promises more."""
@@ -45,13 +45,28 @@ class Speculation:
         self.verifier.forward(self._scheduler.with_drafts(drafts))
         going, kept = list(drafts), dict.fromkeys(drafts, 0)
         while going:
-            head = self.verifier.head_for([(list(drafts).index(r), kept[r]) for r in going])
-            for request in going:
-                kept[request] += 1
-                request.cached += 1
-            self._draws.collect(self._draws.from_head(head, {r: r.take_draw() for r in going}))
-            right = [r for r in going if drafts[r][kept[r] - 1 : kept[r]] == r.latest]
-            for request in right:
-                request.accepted += 1
-            going = [request for request in right if not request.finish_reason]
+            for request, token, score in self._draw(drafts, going, kept).results():
+                if request in going:
+                    right = drafts[request][kept[request] :][:1] == [token]
+                    kept[request] += 1
+                    request.cached += 1
+                    request.unread += 1
+                    request.accepted += right
+                    self._draws.deliver(request, token, score)
+                    if request.finish_reason or not right:
+                        going.remove(request)
         self.verifier.commit(list(kept.values()))
+
+    def _draw(
+        self, drafts: dict[Request, list[int]], going: list[Request], kept: dict[Request, int]
+    ) -> Queued:
+        """After each row, as if all drafts were right. A grammar must see each token, so it gets one."""
+        rows = [
+            (r, row)
+            for r in going
+            for row in range(kept[r], 1 + (kept[r] if r.constraint else len(drafts[r])))
+        ]
+        places = self._runner.budget.draft_places
+        draws = [r.draw_after(drafts[r][kept[r] : row], places[i]) for i, (r, row) in enumerate(rows)]
+        head = self.verifier.head_for([(list(drafts).index(r), row) for r, row in rows])
+        return self._draws.from_head(head, [r for r, _ in rows], draws)

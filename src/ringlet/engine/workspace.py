@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ringlet.engine.budget import Budget
-from ringlet.engine.plan import Stage, round_up
+from ringlet.engine.plan import Stage
 from ringlet.engine.prefixes import Copy, Kind
 from ringlet.graph.errand import Errand
 from ringlet.graph.ir import Graph
@@ -37,7 +37,7 @@ def load_weights(stage: Stage, store: Store, file: WeightFile) -> None:
 class Workspace:
     def __init__(self, stage: Stage, budget: Budget, file: WeightFile, host: "Workspace | None") -> None:
         """`host` runs this stage's errands."""
-        self._host = host
+        self._host, self._slots = host, budget.slots
         self.stage, self.device, self._store = stage, stage.device, Store(stage.device)
         self._max_pages, place = count_pages(budget.context), stage.device.place
         self._twins = budget.twins if stage.window else 0
@@ -59,7 +59,7 @@ class Workspace:
             self._arenas = {
                 graph: torch.empty(size, dtype=torch.float32, device=place) for graph, size in sizes.items()
             }
-            self.latest = torch.zeros(budget.slots, dtype=torch.int32, device=place)
+            self.latest = torch.zeros(budget.draft_places.stop, dtype=torch.int32, device=place)
 
     def copy(self, copy: Copy) -> None:
         """In the order of the device's stream, so the host does not wait."""
@@ -67,16 +67,17 @@ class Workspace:
         for source, target in zip(sources, targets, strict=True):
             target.copy_(source, non_blocking=True)
 
-    def host_state_bytes(self) -> int:
-        """PyTorch rounds each piece of pinned memory up to a power of two."""
-        return sum(round_up(t.nbytes) if self.device.is_gpu else t.nbytes for t in self._entry("state", 0))
+    def pin_host_states(self, count: int) -> None:
+        """Pinning a state's memory takes longer than a short prompt does."""
+        for index in range(count if self.device.is_gpu else 0):
+            self._entry("state", self._slots + index)
 
     def _kind(self, cache: Cache) -> Kind:
         return "twin" if cache.window and self._twins else "page" if cache.paged else "state"
 
     def _entry(self, kind: Kind, index: int) -> list[Tensor]:
         """Places past the slots are the host's, each allocated when first used."""
-        if kind != "state" or index < len(self.latest):
+        if kind != "state" or index < self._slots:
             ops = [op for op, cache in self.stage.caches.items() if self._kind(cache) == kind]
             return [pool[index] for op in ops for pool in self.caches[op]]
         if index not in self._host_states:

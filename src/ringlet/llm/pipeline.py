@@ -3,10 +3,11 @@
 import os
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ringlet.device import pick_device
 from ringlet.engine import Engine
-from ringlet.engine.drafts import kind_of_drafts
+from ringlet.engine.drafts.choice import kind_of_drafts
 from ringlet.errors import DeviceError, InputError
 from ringlet.hub import locate_model
 from ringlet.llm.driver import Driver
@@ -15,6 +16,9 @@ from ringlet.progress import note
 from ringlet.settings import SettingArguments, read_settings
 from ringlet.text import ChatFormat, Prompter, Tokenizer
 from ringlet.weights import AdapterScales, WeightFile, open_adapters
+
+if TYPE_CHECKING:
+    from ringlet.llm.split.leader import Leader
 
 
 class Pipeline:
@@ -31,9 +35,13 @@ class Pipeline:
         sequences: int | None = None,
         step_tokens: int | None = None,
         cache_bytes: int | None = None,
+        ranks: "Leader | None" = None,
     ) -> None:
         # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
-        self.device = pick_device(device, read_settings(device_settings))
+        if ranks:
+            self.device = ranks.choose(os.fspath(model), device, lora, device_settings or {})
+        else:
+            self.device = pick_device(device, read_settings(device_settings))
         self._adapters = open_adapters(lora)
         file = WeightFile(locate_model(model), self._adapters)
         self.path = file.path
@@ -50,6 +58,7 @@ class Pipeline:
             step_tokens=step_tokens,
             cache_bytes=cache_bytes,
             draft_file=self._open_drafter(),
+            upstream=ranks,
         )
         engine = self._make_engine(file, self.device, context=context)
         self.context, self.hardware = engine.context, engine.hardware
@@ -68,8 +77,8 @@ class Pipeline:
     def _open_drafter(self) -> WeightFile | None:
         settings = self.device.settings
         if settings.spec_type == "lacking":
-            note("Ringlet has no drafts from an MTP or EAGLE block, so --spec-type and -md have no effect.")
-        if kind_of_drafts(self.device) != "model":
+            note("Ringlet has no drafts from an EAGLE model, so --spec-type and -md have no effect.")
+        if kind_of_drafts(settings, has_block=False) != "model":
             return None
         if not settings.model_draft:
             raise InputError("Drafts from a model need one. Name it with -md, or model_draft.")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 
 from ringlet.errors import ModelError
 from ringlet.graph.projection import Projection, look_up, project
@@ -54,11 +55,22 @@ class Decoder(ABC):
         return x
 
     def head(self, x: Rows) -> Rows:
-        w, x = self.tensors, norm(x, self.tensors.gain("output_norm", self.width))
+        return project(self.final_norm(x), self.output)
+
+    def final_norm(self, x: Rows) -> Rows:
+        return norm(x, self.tensors.gain("output_norm", self.width))
+
+    @cached_property
+    def output(self) -> Projection:
+        w = self.tensors
         if "output" in w:
-            return project(x, w.projection("output", self.vocabulary, self.width))
+            return w.projection("output", self.vocabulary, self.width)
         bias = w.floats("output.bias", self.vocabulary) if w.has("output.bias") else None
-        return project(x, replace(self.table, deltas=(), bias=bias))  # an adapter changes only the lookup
+        return replace(self.table, deltas=(), bias=bias)  # an adapter changes only the lookup
+
+    def draft_block(self) -> Callable[[Rows], tuple[Rows, Rows]] | None:
+        """If the file has one: from a token and the normed state before it, the next state and its logits."""
+        return None
 
     def self_attention(self, w: Tensors, x: Rows, op: Attention) -> Rows:
         wide, narrow = op.heads * op.dim, op.kv_heads * op.dim

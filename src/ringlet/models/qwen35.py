@@ -1,6 +1,8 @@
 """Qwen3.5 and Bonsai 2: Gated DeltaNet layers, with gated attention in every fourth."""
 
-from ringlet.graph.projection import project
+from collections.abc import Callable
+
+from ringlet.graph.projection import look_up, project, project_pair
 from ringlet.graph.trace import Rows, attend, gated_delta, norm, sigmoid_gate, swiglu
 from ringlet.models.decoder import Decoder
 from ringlet.models.tensors import Tensors
@@ -21,9 +23,34 @@ class Qwen35(Decoder):
 
     def layer(self, index: int, w: Tensors, x: Rows) -> Rows:
         recurrent = self.recurrent[index] if index < len(self.recurrent) else (index + 1) % self.interval
-        mixer = self.delta_net if recurrent else self.attention
+        return self.block(self.delta_net if recurrent else self.attention, w, x)
+
+    def block(self, mixer: Callable[[Tensors, Rows], Rows], w: Tensors, x: Rows) -> Rows:
         x += mixer(w, norm(x, w.gain("attn_norm", self.width)))
         return x + self.feed_forward(w, norm(x, w.gain("post_attention_norm", self.width)))
+
+    def draft_block(self) -> Callable[[Rows], tuple[Rows, Rows]] | None:
+        name = f"blk.{self.depth}.nextn.eh_proj.weight"
+        whole = name in self.file.shapes and self.width % self.file.packed(name).type.block == 0
+        return self.predict_next if whole else None
+
+    def predict_next(self, state: Rows) -> tuple[Rows, Rows]:
+        w, width, words = self.tensors.of_layer(self.depth), self.width, self.vocabulary
+        table = w.table("nextn.embed_tokens", words, width) if "nextn.embed_tokens" in w else self.table
+        token = norm(look_up(state.tape, table), w.gain("nextn.enorm", width))
+        state = norm(state, w.gain("nextn.hnorm", width))
+        x = self.block(
+            self.attention, w, project_pair(token, state, w.projection("nextn.eh_proj", width, 2 * width))
+        )
+        x = (
+            norm(x, w.gain("nextn.shared_head_norm", width))
+            if "nextn.shared_head_norm" in w
+            else self.final_norm(x)
+        )
+        own_head = "nextn.shared_head_head" in w
+        return x, project(
+            x, w.projection("nextn.shared_head_head", words, width) if own_head else self.output
+        )
 
     def attention(self, w: Tensors, x: Rows) -> Rows:
         d = self.head_dim

@@ -6,15 +6,18 @@ The choice rests on measured acceptance and on fixed costs. With timed costs, a 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import mul
-from typing import Protocol
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from ringlet.device import Device
 from ringlet.engine.request import Request
+from ringlet.ops.packed_matmul.policy import THIN_SLICE, THIN_TOKENS, Method, choose
+from ringlet.quant import WeightType
+from ringlet.settings import Settings
 
 MOST_ROWS = 16  # of a step with drafts: each sequence's last token, and its drafts
 LEAST_GAIN = 1.1
-GPU_COST = 2.5
+THIN_COST = 1.75
 EXPERTS_COST = 0.7  # of a row in a mixture, which reads experts of its own
 
 
@@ -31,20 +34,28 @@ class Drafter(Protocol):
         """No more than `odds` has just spoken of."""
 
 
-def kind_of_drafts(device: Device) -> str | None:
-    settings = device.settings
+class Source(NamedTuple):
+    new_drafter: Callable[[Request], Drafter]
+    warm_up: Callable[[], object] = lambda: None
+
+
+def kind_of_drafts(settings: Settings, *, has_block: bool) -> str | None:
+    """A key of `sources.SOURCES`."""
     if settings.spec_type == "none" or settings.spec_draft_n_max == 0:
         return None
     if settings.spec_type in ("lookup", "model"):
         return settings.spec_type
     if settings.spec_type == "auto" and settings.model_draft:
         return "model"
-    return "lookup" if device.kernels == "numba" else None
+    return "mtp" if has_block else "lookup"
 
 
-def step_costs(device: Device, bits: float, *, routed: bool = False) -> list[float]:
-    """Of checking 0 to MOST_ROWS rows, in plain steps, at so many bits a weight. They should err high."""
-    costs = [GPU_COST] * (MOST_ROWS + 1)
+def step_costs(device: Device, kind: WeightType, *, routed: bool = False) -> list[float]:
+    """Of checking 0 to MOST_ROWS rows, in plain steps, on weights of this type. They should err high."""
+    bits = 8 * kind.block_bytes / kind.block
+    costs = [1.2 + 3.2 / max(bits, 1.5)] * (MOST_ROWS + 1)
+    if choose(device, kind, THIN_TOKENS[-1], 1 << 12, THIN_SLICE).method == Method.THIN:
+        costs[: THIN_TOKENS.stop] = [THIN_COST] * THIN_TOKENS.stop
     if device.kernels == "numba":
         from ringlet.ops.cpu.forms import FORM
 
@@ -55,8 +66,8 @@ def step_costs(device: Device, bits: float, *, routed: bool = False) -> list[flo
 
 
 class Drafting:
-    def __init__(self, new_drafter: Callable[[Request], Drafter], costs: Sequence[float], most: int) -> None:
-        self._new_drafter, self._costs, self._most = new_drafter, costs, most
+    def __init__(self, source: Source, costs: Sequence[float], most: int) -> None:
+        self.source, self._costs, self._most = source, costs, most
         self._drafters = WeakKeyDictionary[Request, Drafter]()
 
     def lengths(self, requests: Sequence[Request]) -> dict[Request, int]:
@@ -64,7 +75,7 @@ class Drafting:
         offers: list[tuple[float, Request]] = []
         for request in requests:
             if request not in self._drafters:
-                self._drafters[request] = self._new_drafter(request)
+                self._drafters[request] = self.source.new_drafter(request)
             if len(requests) > self._drafters[request].most_sequences:
                 return {}
             most = min(self._most, MOST_ROWS - 1, request.max_tokens - len(request.tokens) - 1)

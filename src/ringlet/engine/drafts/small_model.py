@@ -5,13 +5,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ringlet.engine.drafts.choice import MOST_ROWS
+from ringlet.engine.drafts.record import Record
 from ringlet.engine.request import Request
 
 if TYPE_CHECKING:
     from ringlet.engine.engine import Engine
-
-FIRST_ODDS, FIRST_WEIGHT = 0.8, 4
-MEMORY = 0.98  # for each token. Forgetting lets a drafter that went out of use come back
 
 
 class SmallModel:
@@ -23,19 +21,12 @@ class SmallModel:
     def __init__(self, engine: "Engine", cost: float, request: Request) -> None:
         self._engine, self.cost = engine, cost
         self._sampling = replace(request.sampling, seed=request.seed, logit_bias={})
-        self._read, self._proposed, self._fits = 0, list[int](), True
-        self._hits = self._tries = 0.0
+        self._record, self._read, self._fits = Record(), 0, True
 
     def odds(self, known: Sequence[int], count: int) -> list[float]:
         fresh, self._read = known[self._read :], len(known)
         self._fits &= max(fresh, default=0) < self._engine.vocabulary  # heads are padded differently
-        self._hits, self._tries = (x * MEMORY ** len(fresh) for x in (self._hits, self._tries))
-        for proposed, token in zip(self._proposed, fresh, strict=False):
-            self._hits, self._tries = self._hits + (proposed == token), self._tries + 1
-            if proposed != token:
-                break
-        self._proposed = []
-        return [(self._hits + FIRST_ODDS * FIRST_WEIGHT) / (self._tries + FIRST_WEIGHT)] * count * self._fits
+        return [self._record.odds(known)] * count * self._fits
 
     def propose(self, known: Sequence[int], count: int) -> list[int]:
         """Past its context it reads a window, which moves by halves so that the cache mostly holds."""
@@ -47,5 +38,5 @@ class SmallModel:
                 self._engine.step()
         finally:
             self._engine.cancel(request)
-        self._proposed = request.tokens
+        self._record.proposed = request.tokens
         return request.tokens

@@ -1,0 +1,104 @@
+"""Drafts from a file's MTP block, against the block's equations on the layers of `transformers`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ringlet.check.inputs import normal
+from ringlet.device import CPU
+from ringlet.engine import Engine, Sampling
+from ringlet.engine.plan import Plan
+from ringlet.gguf import GGUFFile
+from ringlet.settings import Settings
+from ringlet.weights import WeightFile
+from tests.support.checkpoints import tiny_model
+from tests.support.model_files import PROMPT, Converted, relative_error, tensors_of, write_floats
+
+WIDTH, LIKE = 128, 3  # the block is a copy of this attention layer
+OWN = {
+    "eh_proj": normal(WIDTH, 2 * WIDTH) / 16,
+    **{
+        name: 1 + normal(WIDTH, seed=seed) / 4
+        for seed, name in enumerate(["enorm", "hnorm", "shared_head_norm"])
+    },
+}
+PLAIN = replace(CPU, settings=Settings(spec_type="none"))
+
+
+def with_block(name, folder):
+    path = Converted(name).write(folder)
+    tensors = tensors_of(path)
+    tensors |= {n.replace(f"blk.{LIKE}.", "blk.4."): x for n, x in tensors.items()}
+    tensors |= {f"blk.4.nextn.{n}.weight": x for n, x in OWN.items()}
+    keys = {f"{name}.block_count": 5, f"{name}.nextn_predict_layers": 1}
+    return WeightFile(write_floats(folder / "mtp.gguf", {**GGUFFile(path).metadata, **keys}, tensors))
+
+
+@pytest.fixture(scope="module")
+def file(tmp_path_factory):
+    return with_block("qwen35", tmp_path_factory.mktemp("mtp"))
+
+
+@torch.no_grad()
+def expected_logits(name, known, drafts):
+    """Of the draw after `drafts`."""
+    model = tiny_model(name)
+    trunk = model.model
+
+    def norm(x, gain):
+        return torch.rms_norm(x, [WIDTH], OWN[gain], model.config.rms_norm_eps)
+
+    states = torch.cat([torch.zeros(1, WIDTH), trunk(torch.tensor([known[:-1]])).last_hidden_state[0]])
+    for count in range(len(known), len(known) + len(drafts) + 1):
+        tokens = trunk.embed_tokens(torch.tensor([*known, *drafts][:count]))
+        x = (torch.cat([norm(tokens, "enorm"), norm(states, "hnorm")], 1) @ OWN["eh_proj"].T)[None]
+        turns = trunk.rotary_emb(x, torch.arange(count).expand(3, 1, count))
+        mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
+        x = trunk.layers[LIKE](x, position_embeddings=turns, attention_mask=mask)
+        states = torch.cat([states, norm(x[0, -1:], "shared_head_norm")])
+    return model.lm_head(states[-1:])
+
+
+def always_drafting(file, device, **options):
+    engine = Engine(file, replace(device, settings=Settings(spec_draft_n_max=3)), context=256, **options)
+    engine._speculation.drafting._costs = [0.01] * 17
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("name", "device"), [("qwen35moe", None), ("qwen35", "cpu_device"), ("qwen35", "kernel_device")]
+)
+def test_drafts_follow_the_equations_after_a_cached_prefix_and_rejections(name, device, tmp_path, request):
+    device = request.getfixturevalue(device) if device else CPU
+    if device.name == "interpreter":
+        pytest.skip("needs a GPU")
+    engine = always_drafting(with_block(name, tmp_path), device)
+    for prompt in PROMPT[:40], PROMPT[:70]:
+        reply = engine.submit(prompt, Sampling(seed=1), max_tokens=40, boundaries=[])
+        while len(reply.tokens) < 8:
+            engine.step()
+        block = engine._speculation.drafting.source.new_drafter(reply)._block
+        drafts = block.draft(reply, 3)
+        ours = block.recorded.sampler.logits.cpu()
+        assert relative_error(expected_logits(name, reply.known, drafts[:2]), ours) < 0.01
+        engine.cancel(reply)
+    assert reply.reused and reply.drafted > reply.accepted
+
+
+def test_replies_are_those_without_drafts(file):
+    texts = []
+    for engine in Engine(file, PLAIN, context=256), always_drafting(file, CPU):
+        sampling = Sampling(seed=2, temperature=30, top_k=0, top_p=1, min_p=0, repeat_penalty=1.1)
+        replies = [engine.submit(prompt, sampling, max_tokens=12) for prompt in (PROMPT[:60], PROMPT[9:20])]
+        while engine.busy:
+            engine.step()
+        texts.append([reply.tokens for reply in replies])
+    assert texts[0] == texts[1] and all(reply.accepted for reply in replies)
+
+
+def test_the_block_is_counted_only_when_it_drafts_and_shares_the_head(file):
+    (plain,), (drafting,) = (Plan(file, device).stages for device in (PLAIN, CPU))
+    block = [file.packed(name) for name, shape in file.shapes.items() if "blk.4." in name and len(shape) == 2]
+    assert drafting.weight_bytes - plain.weight_bytes == sum(packed.nbytes for packed in block)
+    assert (drafting.page_bytes, drafting.slot_bytes) == (2 * plain.page_bytes, plain.slot_bytes + 4 * WIDTH)
