@@ -79,7 +79,11 @@ class Loaded:
             device=setup.device,
             context=max(row.case.context for row in rows) + PAGE,
             gpu_layers=None if setup.device == "cpu" else ALL_LAYERS,
-            device_settings={"cache_type_k": rows[0].cache, "cache_type_v": rows[0].cache},
+            device_settings={
+                "cache_type_k": rows[0].cache,
+                "cache_type_v": rows[0].cache,
+                "spec_type": "none",
+            },
         )
         self._model, self._device, self._repetitions = Model(pipeline), pipeline.device, setup.repetitions
         self._bench = Bench(runner := pipeline.driver.open_engine().runner)

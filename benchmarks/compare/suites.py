@@ -103,6 +103,7 @@ GPU_ROWS = [
             File("27b-q4km", "qwen35-27b", "Q4_K_M"),
             File("8b-q4km", "llama-8b", "Q4_K_M"),
             TERNARY_9B,
+            File("35b-q4km", "qwen35-35b-a3b", "Q4_K_M"),
         )
         for case in (TG128, PP2048)
     ),

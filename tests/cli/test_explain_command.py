@@ -48,7 +48,7 @@ def test_a_rule_that_is_switched_off(ringlet, path, monkeypatch):
     )
     said = lines(ringlet("explain", path, "--device", "cpu"))
     assert "add_into_norm switched off" in said
-    assert "4 x swiglu -> hadamard 256 + packed operand formula_rows" in said
+    assert "4 x swiglu -> hadamard 256 + 2-bit operand formula_rows" in said
     assert any(line.endswith("add_into_norm is switched off") for line in said)
 
 

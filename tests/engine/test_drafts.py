@@ -6,15 +6,17 @@ from functools import partial
 import numpy as np
 import pytest
 
-from ringlet.device import CPU
+from ringlet.device import CPU, absent_gpu
 from ringlet.engine import Engine, Request, Sampling
-from ringlet.engine.drafts.choice import Drafting, Source, step_costs
+from ringlet.engine.drafts.choice import Drafting, Source
+from ringlet.engine.drafts.costs import step_costs, step_sizes
 from ringlet.engine.drafts.lookup import Lookup
 from ringlet.engine.drafts.small_model import SmallModel
 from ringlet.quant import TYPES
 from ringlet.settings import Settings
+from ringlet.targets import TARGETS
 from ringlet.weights import WeightFile
-from tests.support.model_files import PROMPT, Converted, rewritten
+from tests.support.model_files import PACKED_MIXTURE, PROMPT, Converted, Synthetic, rewritten
 
 SEEDED = Sampling(seed=1, repeat_penalty=1.2, logit_bias={7: 1.0})
 PROMPTS = [PROMPT[:55], PROMPT[5:44], PROMPT[9:71]]  # two of their replies cross into a second page
@@ -103,6 +105,20 @@ def test_the_kernels_commit_only_the_accepted_rows(files, device, request):
     assert 0 < ours.accepted < ours.drafted
 
 
+@pytest.mark.parametrize("drafts", [1, 3, 7])
+@pytest.mark.parametrize("model", [Synthetic("qwen35-tiny", "Q2_0", 256), PACKED_MIXTURE], ids=str)
+def test_each_size_of_step_scores_packed_weights_rightly_on_a_gpu(kernel_device, tmp_path, model, drafts):
+    if not kernel_device.is_gpu:
+        pytest.skip("needs a GPU")
+    file, settings = WeightFile(model.write(tmp_path)), Settings(spec_type="lookup", spec_draft_n_max=drafts)
+    engine = Engine(file, replace(kernel_device, settings=settings), context=128)
+    foreseeing(engine, finished(engine, PROMPTS[:1]))._speculation.drafting._costs = [0.01] * 17
+    (ours,) = finished(engine, PROMPTS[:1], scores=True)
+    logits = Engine(file, PLAIN, context=128).logits(ours.known[:-1])
+    errors = logits.log_softmax(1)[-20:][range(20), ours.tokens].numpy() - [s.logprob for s in ours.scores]
+    assert ours.accepted and np.abs(errors).mean() < 0.1
+
+
 def test_an_end_inside_an_accepted_run_leaves_a_true_checkpoint(files):
     cold = Engine(files["qwen35"], PLAIN, context=128)
     (plain,) = finished(cold, PROMPTS[:1])
@@ -171,6 +187,13 @@ def test_drafts_grow_with_the_match_and_yield_to_load(cpu_device):
     assert lengths(3) == lengths(*[30] * 5) == []
     assert lengths(30)[0] >= 7
     assert lengths(30, 0)[1:] in ([0], [])
+
+
+def test_a_gpu_records_only_the_steps_that_save_time():
+    h100, other = (absent_gpu(TARGETS[name]) for name in ("sm_90", "sm_86"))
+    assert [step_sizes(h100, TYPES[name]) for name in ("Q2_0", "Q4_K")] == [[2, 8, 16], [2, 4, 16]]
+    assert step_sizes(other, TYPES["Q2_0"]) == [16]
+    assert (costs := step_costs(h100, TYPES["Q2_0"])) == sorted(costs) and costs[3] == costs[8] < costs[9]
 
 
 def test_a_lookup_that_keeps_missing_stops_drafting(cpu_device):

@@ -18,7 +18,7 @@ from ringlet.targets import TARGETS
 from ringlet.weights import WeightFile
 from tests.support.model_files import rewritten
 
-ROTATED = "hadamard 256 + packed operand"
+ROTATED = "hadamard 256 + 2-bit operand"
 FEED_FORWARD = [
     (f"add + norm -> {ROTATED}", "add_rms_norm"),
     ("matmul Q2_0 [1024, 256]", "packed_gemv"),

@@ -80,7 +80,7 @@ def test_the_bound_is_never_passed_and_the_operand_suits_the_method(device, kind
         )
     if kind.dtype is None:
         assert takes_int8(device, tokens, width) == (method in (GEMV, DP4A))
-        assert method in (THIN, GEMM) or not takes_woven(device, tokens, width)
+        assert (method == THIN) == (kind.has_two_bit_units and takes_woven(device, tokens, width))
 
 
 def test_slices_cover_the_product_within_the_bound_and_are_traced(kernel_device, capsys):

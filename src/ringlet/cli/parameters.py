@@ -45,7 +45,7 @@ ValueType = Annotated[
 ]
 SpecType = Annotated[
     str | None,
-    typer.Option(metavar="TYPE", help="Of drafts: none, lookup or model.  [default: lookup on a CPU]"),
+    typer.Option(metavar="TYPE", help="Of drafts: none, mtp, lookup or model.  [default: mtp, else lookup]"),
 ]
 MostDrafts = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="Most drafts in a step.  [default: 15]")

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ringlet.device import CPU, Device
 from ringlet.engine.constraint import Constraint
-from ringlet.engine.drafts.choice import Drafting, step_costs
+from ringlet.engine.drafts.choice import Drafting
+from ringlet.engine.drafts.costs import step_costs
 from ringlet.engine.drafts.small_model import SmallModel
 from ringlet.engine.drafts.sources import SOURCES
 from ringlet.engine.draws import Draws, Queued

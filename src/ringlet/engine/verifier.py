@@ -7,15 +7,13 @@ slot instead, and its inputs are kept. The commit runs those ops alone again, on
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ringlet.engine.drafts.choice import MOST_ROWS
+from ringlet.engine.drafts.costs import step_sizes
 from ringlet.engine.plan import round_up
 from ringlet.engine.runner import Head, Runner, Trunk
 from ringlet.engine.workspace import Workspace
 from ringlet.graph.segment import Segment
 from ringlet.ops.batch import Batch, Bucket, Chunk
 from ringlet.ops.op import Launch, Op
-
-GPU_SIZES = MOST_ROWS // 2, MOST_ROWS  # a CPU does no work for rows that are padding
 
 
 class Commit(NamedTuple):
@@ -32,7 +30,7 @@ class Recorded(NamedTuple):
 class Verifier:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._recorded = runner, dict[int, Recorded]()
-        self._sizes = GPU_SIZES if runner.device.kernels == "triton" else (MOST_ROWS,)
+        self._sizes = step_sizes(runner.device, runner.plan.main_type)
         self._last = Recorded([], [])
         self._chunks: Sequence[Chunk] = ()
         self._starts: list[int] = []

@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from ringlet.graph.ir import Columns
 from ringlet.graph.trace import Rows, operand
 from ringlet.ops.experts import Bank, FanIn, FanOut, Route, Router
+from ringlet.ops.sink import Form
+
+
+def _operand(x: Rows, bank: Bank) -> Rows:
+    return operand(x, bank.matrix, Form.for_experts(bank.matrix))
 
 
 class Choice:
@@ -18,11 +23,11 @@ class Choice:
         parts: list[Rows] = []
         for bank in banks:
             op, width = FanOut(self.router, bank), self.router.slots * bank.height
-            whole = operand(x, bank.matrix).through(op, self.routes, width=bank.parts * width)
+            whole = _operand(x, bank).through(op, self.routes, width=bank.parts * width)
             parts += [x.tape.record(Columns(start), width, whole) for start in range(0, whole.width, width)]
         return parts
 
     def fan_in(self, x: Rows, bank: Bank, shared: Sequence[Rows] = ()) -> Rows:
         """`shared` is a gate and an expert's answer, and adds `sigmoid(gate) * answer`."""
         op = FanIn(self.router, bank)
-        return operand(x, bank.matrix).through(op, self.routes, *shared, width=bank.height)
+        return _operand(x, bank).through(op, self.routes, *shared, width=bank.height)

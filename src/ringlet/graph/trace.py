@@ -62,7 +62,7 @@ def embed(tokens: Tape, table: Matrix) -> Rows:
     return x.through(Elementwise(sink=Sink(table.rotation, inverse=True))) if table.rotation else x
 
 
-def operand(x: Rows, matrix: Matrix) -> Rows:
+def operand(x: Rows, matrix: Matrix, form: Form) -> Rows:
     """A rotated matrix brings its rotation, so no model can forget it.
 
     A row of `x` may hold the inputs of several experts, side by side.
@@ -70,11 +70,11 @@ def operand(x: Rows, matrix: Matrix) -> Rows:
     if rotation := matrix.rotation:
         signs = rotation.signs and rotation.signs * (x.width // matrix.width)
         x = x.through(Elementwise(sink=Sink(replace(rotation, signs=signs))))
-    return x.through(Elementwise(sink=Sink(form=Form.for_matrix(matrix))))
+    return x.through(Elementwise(sink=Sink(form=form)))
 
 
 def linear(x: Rows, matrix: Matrix) -> Rows:
-    return operand(x, matrix).through(Matmul(matrix), width=matrix.rows)
+    return operand(x, matrix, Form.for_matrix(matrix)).through(Matmul(matrix), width=matrix.rows)
 
 
 def norm(x: Rows, gain: Gain) -> Rows:

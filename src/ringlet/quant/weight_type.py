@@ -90,6 +90,11 @@ class WeightType:
         """Kernels multiply unsigned bytes: each value plus this."""
         return -min(self.levels) if self.levels else self.zero
 
+    @property
+    def has_two_bit_units(self) -> bool:
+        """Whether each 64 weights are plain 2-bit codes under one scale."""
+        return (self.coding, self.bits) == (Coding.LINEAR, 2) and self.group >= 64
+
     def nbytes(self, weights: int) -> int:
         return weights // self.block * self.block_bytes
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ringlet.check.case import FP16, FP32, INT8, Case
-from ringlet.check.cases.matmul import DP4A, SAMPLE, THIN, exact_in_int8
+from ringlet.check.cases.matmul import DP4A, SAMPLE, exact_in_int8
 from ringlet.check.inputs import Step, chunk, normal, random_matrix, random_rotation, rows
 from ringlet.check.step_case import StepCase
 from ringlet.graph.mixture import Choice
@@ -90,7 +90,6 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "experts, fan-out in batches", fan_out("Q4_K", 256, PADDED, **batched, demanding=True)
     yield "experts, fan-in", fan_in("Q4_K", 1536, two, **exact, **DP4A)
     yield "experts, fan-in in batches", fan_in("F16", 192, PADDED, **huge)
-    yield "experts, woven operands", layer("Q8_0 " * 3, 3, 2, 256, 128, 5, bucket=THIN)
 
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
     for tokens in 1, 4, 32, 300, 2048:  # with the models' widths and fewer experts, which are slow to draw

@@ -101,7 +101,6 @@ def cases() -> Iterator[tuple[str, Case]]:
             f"thin {name}",
             product(name, 21, 1280 if name == "Q2_0" else 6400, 5, bucket=THIN, repeats=name != "Q2_0"),
         )
-    yield "gemm, woven operand", product("Q4_K", 20, 512, 7, bucket=THIN)
     yield "dp4a, ragged tiles", product("Q4_K", 3, 2304, 11, **exact, **DP4A)
     yield "blas, in slices", product("F16", 150, 2112, 65, **SLICED)
     yield "blas, unpacked in slices", product("F32", 130, 4096, 2, **SLICED)

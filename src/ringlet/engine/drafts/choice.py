@@ -1,7 +1,4 @@
-"""Whether a step is worth drafting for, and how far.
-
-The choice rests on measured acceptance and on fixed costs. With timed costs, a seed would not repeat a reply.
-"""
+"""Whether a step is worth drafting for, and how far. It rests on measured acceptance, and on `costs.py`."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -9,16 +6,11 @@ from operator import mul
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
-from ringlet.device import Device
 from ringlet.engine.request import Request
-from ringlet.ops.packed_matmul.policy import THIN_SLICE, THIN_TOKENS, Method, choose
-from ringlet.quant import WeightType
 from ringlet.settings import Settings
 
 MOST_ROWS = 16  # of a step with drafts: each sequence's last token, and its drafts
 LEAST_GAIN = 1.1
-THIN_COST = 1.75
-EXPERTS_COST = 0.7  # of a row in a mixture, which reads experts of its own
 
 
 class Drafter(Protocol):
@@ -48,21 +40,6 @@ def kind_of_drafts(settings: Settings, *, has_block: bool) -> str | None:
     if settings.spec_type == "auto" and settings.model_draft:
         return "model"
     return "mtp" if has_block else "lookup"
-
-
-def step_costs(device: Device, kind: WeightType, *, routed: bool = False) -> list[float]:
-    """Of checking 0 to MOST_ROWS rows, in plain steps, on weights of this type. They should err high."""
-    bits = 8 * kind.block_bytes / kind.block
-    costs = [1.2 + 3.2 / max(bits, 1.5)] * (MOST_ROWS + 1)
-    if choose(device, kind, THIN_TOKENS[-1], 1 << 12, THIN_SLICE).method == Method.THIN:
-        costs[: THIN_TOKENS.stop] = [THIN_COST] * THIN_TOKENS.stop
-    if device.kernels == "numba":
-        from ringlet.ops.cpu.forms import FORM
-
-        # A plain step is bound by the weights' bytes, and a tile of rows by their number.
-        tile = FORM.depth * (0.15 if "VNNI" in FORM.name else 0.3) * max(4.5 / bits, 1)
-        costs = [0.5 + -(-rows // FORM.depth) * tile for rows in range(MOST_ROWS + 1)]
-    return [max(cost, routed * EXPERTS_COST * rows) for rows, cost in enumerate(costs)]
 
 
 class Drafting:

@@ -43,21 +43,14 @@ def delta_step(
     values = head * shape.DIM + tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
     SLOT: tl.constexpr = shape.VALUE_HEADS * shape.DIM * shape.DIM
     state = tl.load(States + span.read_slot * SLOT + values * shape.DIM + keys, span.past > 0, 0.0)
-    q_channels = head % shape.KEY_HEADS * shape.DIM + keys
-    k_channels = q_channels + shape.KEY_HEADS * shape.DIM
-    v_channels = values + 2 * shape.KEY_HEADS * shape.DIM
-    recalled = (
-        recall(conv, span, 0, q_channels),
-        recall(conv, span, 0, k_channels),
-        recall(conv, span, 0, v_channels),
-    )
     await_previous()
     if span.tokens > 0:
-        q, k = (
-            convolve(conv, span, 0, q_channels, recalled[0]),
-            convolve(conv, span, 0, k_channels, recalled[1]),
-        )
-        v = convolve(conv, span, 0, v_channels, recalled[2])
+        q_channels = head % shape.KEY_HEADS * shape.DIM + keys
+        k_channels = q_channels + shape.KEY_HEADS * shape.DIM
+        v_channels = values + 2 * shape.KEY_HEADS * shape.DIM
+        q = convolve(conv, span, 0, q_channels, recall(conv, span, 0, q_channels))
+        k = convolve(conv, span, 0, k_channels, recall(conv, span, 0, k_channels))
+        v = convolve(conv, span, 0, v_channels, recall(conv, span, 0, v_channels))
         decay, beta = load_gates(gates, row, head, True)
         q, k = unit_length(q, conv.eps) * shape.DIM**-0.5, unit_length(k, conv.eps)
         state = _advance(state, k, v, decay, beta)

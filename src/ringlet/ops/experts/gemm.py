@@ -12,7 +12,6 @@ from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.op import Context, Launch
 from ringlet.ops.packed_matmul.decode import Weights
 from ringlet.ops.packed_matmul.gemm import load_tile, pick_tile
-from ringlet.ops.sink.gpu import woven
 from ringlet.ops.strided import Strided
 
 MIXED_COLUMNS = 1024  # by one program
@@ -22,7 +21,7 @@ MIXED_COLUMNS = 1024  # by one program
 def grouped_gemm(
     w: Weights, slabs: Slabs, X: tl.tensor, Scales: tl.tensor, Order: tl.tensor, Batches: tl.tensor,
     Y: tl.tensor, batches: tl.tensor, X_BY_PAIR: tl.constexpr,
-    ROWS: tl.constexpr, BATCH: tl.constexpr, DEPTH: tl.constexpr, WOVEN: tl.constexpr,
+    ROWS: tl.constexpr, BATCH: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Y is `[tokens, parts, slots, height]`. Neighbouring programs share their weights in the L2 cache."""
     Batch, part = Batches + tl.program_id(0) % batches * 3, tl.program_id(1)
@@ -39,8 +38,7 @@ def grouped_gemm(
         total = tl.zeros([ROWS, BATCH], tl.float32)
         for step in range((w.WIDTH + DEPTH - 1) // DEPTH):
             columns = step * DEPTH + tl.arange(0, DEPTH)[:, None]
-            at = X + woven(token, slot * w.WIDTH * X_BY_PAIR + columns) if WOVEN else Inputs + columns
-            x = tl.load(at, (places < stop) & (columns < w.WIDTH), 0.0)
+            x = tl.load(Inputs + columns, (places < stop) & (columns < w.WIDTH), 0.0)
             total = settle(tl.dot(load_tile(w, slab * slabs.HEIGHT + row, step, DEPTH), x, total))
         out = Y + ((token * slabs.PARTS + part) * slabs.SLOTS + slot) * slabs.HEIGHT + rows
         products = finish(slabs, slab, row, total * tl.load(Scales + token))
@@ -67,14 +65,14 @@ def mix_slots(
 
 def bind_products(
     context: Context, router: Router, w: Weights, slabs: Slabs, x: Tensor, scales: Tensor | None,
-    routes: Routes, y: Tensor, *, x_by_pair: bool, is_woven: bool,
+    routes: Routes, y: Tensor, *, x_by_pair: bool,
 ) -> Launch:  # fmt: skip
     size, batches = size_batches(router, len(y), context.device)
     tile = pick_tile(w, size, context.device)
     grid = batches * triton.cdiv(slabs.HEIGHT.value, tile.rows), slabs.PARTS.value
     return KernelLaunch(
         grouped_gemm, grid, context.device, w, slabs, x, scales, routes.order, routes.batches, y, batches,
-        x_by_pair, tile.rows, size, tile.depth, is_woven, num_warps=tile.warps, num_stages=tile.stages,
+        x_by_pair, tile.rows, size, tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 

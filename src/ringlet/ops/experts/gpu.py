@@ -13,12 +13,12 @@ from ringlet.ops.experts.slabs import bind_slabs
 from ringlet.ops.op import Context, Launch
 from ringlet.ops.packed_matmul.decode import bind_weights
 from ringlet.ops.sink import Form
-from ringlet.ops.sink.gpu import carve, is_woven
+from ringlet.ops.sink.gpu import carve
 from ringlet.ops.strided import Strided
 
 
 def _carve_operand(context: Context, bank: Bank, place: Tensor) -> tuple[Tensor, Tensor | None]:
-    x, scales = carve(place, Form.for_matrix(bank.matrix), context.device)
+    x, scales = carve(place, Form.for_experts(bank.matrix), context.device)
     return x.view(torch.int32) if x.dtype == torch.int8 else x, scales
 
 
@@ -29,10 +29,7 @@ def bind_fan_out(
     (x, scales), routes = _carve_operand(context, bank, inputs[0]), router.carve(inputs[1])
     if goes_by_pairs(context.device, len(y)):
         return gemv.bind_fan_out(context, w, slabs, x, scales, routes, y)
-    woven = is_woven(inputs[0], Form.for_matrix(bank.matrix), context.device)
-    return [
-        gemm.bind_products(context, router, w, slabs, x, scales, routes, y, x_by_pair=False, is_woven=woven)
-    ]
+    return [gemm.bind_products(context, router, w, slabs, x, scales, routes, y, x_by_pair=False)]
 
 
 def bind_fan_in(
@@ -44,10 +41,7 @@ def bind_fan_in(
     if goes_by_pairs(context.device, len(y)):
         return gemv.bind_fan_in(context, w, slabs, x, scales, routes, gate, shared, y)
     (products,) = context.store.scratch(((len(y), router.slots, bank.height), torch.float32))
-    woven = is_woven(inputs[0], Form.for_matrix(bank.matrix), context.device)
     return [
-        gemm.bind_products(
-            context, router, w, slabs, x, scales, routes, products, x_by_pair=True, is_woven=woven
-        ),
+        gemm.bind_products(context, router, w, slabs, x, scales, routes, products, x_by_pair=True),
         gemm.bind_mix(context, products, routes, gate, shared, y),
     ]

@@ -13,7 +13,6 @@ from ringlet.ops.intrinsics import await_previous, release_next, settle, widen_b
 from ringlet.ops.kernel import KernelLaunch
 from ringlet.ops.op import Context, Launch
 from ringlet.ops.packed_matmul.decode import Weights, codes_of, load_floats, load_parts, load_sides, scale_of
-from ringlet.ops.sink.gpu import woven
 
 
 @triton.jit
@@ -45,7 +44,7 @@ def load_tile(w: Weights, row: tl.tensor, step: tl.tensor, DEPTH: tl.constexpr) 
 @triton.jit(do_not_specialize=["tokens"])
 def gemm(
     w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, Live: tl.tensor, tokens: tl.tensor,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, WOVEN: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Y is `[SPLITS, tokens, rows]`. Neighbouring programs share their weights in the L2 cache."""
     STEPS: tl.constexpr = (w.WIDTH + DEPTH - 1) // DEPTH
@@ -61,7 +60,7 @@ def gemm(
         for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
             columns = step * DEPTH + tl.arange(0, DEPTH)[:, None]
             inside = (token < live) & (columns < w.WIDTH) if w.WIDTH % DEPTH else token < live
-            x = tl.load(X + (woven(token, columns) if WOVEN else token * w.WIDTH + columns), inside, 0.0)
+            x = tl.load(X + token * w.WIDTH + columns, inside, 0.0)
             total = settle(tl.dot(load_tile(w, row, step, DEPTH), x, total))
         out = Y + (split * tokens + token).to(tl.int64) * w.rows + rows
         tl.store(out, total * tl.load(Scales + token, token < live), (token < live) & (rows < w.rows))
@@ -132,15 +131,14 @@ def _count_splits(tile: Tile, programs: int, width: int, device: Device) -> int:
     return min(range(1, most + 1), key=cost)
 
 
-def bind(context: Context, w: Weights, x: Tensor, scales: Tensor, y: Tensor, is_woven: bool) -> list[Launch]:
+def bind(context: Context, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
     device, tokens = context.device, len(y)
     tile = pick_tile(w, tokens, device)
     (out,) = [y] if tile.splits == 1 else context.store.scratch(((tile.splits, *y.shape), torch.float32))
     grid = triton.cdiv(tokens, tile.tokens) * triton.cdiv(w.rows, tile.rows), tile.splits
     product = KernelLaunch(
         gemm, grid, device, w, x, scales, out, context.batch.live, tokens,
-        tile.rows, tile.tokens, tile.depth, tile.splits, is_woven,
-        num_warps=tile.warps, num_stages=tile.stages,
+        tile.rows, tile.tokens, tile.depth, tile.splits, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if tile.splits == 1:
         return [product]

@@ -9,7 +9,7 @@ from ringlet.ops.packed_matmul import blas, dp4a, gemm, gemv, thin
 from ringlet.ops.packed_matmul.decode import bind_weights
 from ringlet.ops.packed_matmul.policy import Choice, Method, choose
 from ringlet.ops.sink import Form
-from ringlet.ops.sink.gpu import carve, is_woven
+from ringlet.ops.sink.gpu import carve
 from ringlet.progress import note
 
 
@@ -18,7 +18,7 @@ def bind(context: Context, matrix: Matrix, operand: Tensor, y: Tensor) -> list[L
     choice = choose(device, matrix.type, len(y), matrix.rows, matrix.width)
     if device.settings.trace:
         note(_describe(choice, matrix, len(y)))
-    x, scales = carve(operand, form := Form.for_matrix(matrix), device)
+    x, scales = carve(operand, Form.for_matrix(matrix), device)
     if scales is None or (choice.method == Method.GEMV and matrix.type.dtype):
         return gemv.bind_float(device, w, x, scales, y)
     match choice.method:
@@ -29,7 +29,7 @@ def bind(context: Context, matrix: Matrix, operand: Tensor, y: Tensor) -> list[L
         case Method.THIN:
             return thin.bind(context, w, x.view(torch.int32), scales, y)
         case Method.GEMM:
-            return gemm.bind(context, w, x, scales, y, is_woven(operand, form, device))
+            return gemm.bind(context, w, x, scales, y)
         case Method.BLAS:
             return blas.bind(context, w, x, scales, y, choice)
 

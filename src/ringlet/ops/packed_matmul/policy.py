@@ -33,7 +33,7 @@ def choose(device: Device, kind: WeightType, tokens: int, rows: int, width: int)
         return Choice(Method.BLAS, *_largest_call(device, tokens, rows, width))
     if kind.dtype and tokens <= 8 and tokens * rows <= 8 * device.processors:  # bound by latency alone
         return Choice(Method.GEMV, tokens, rows)
-    if _is_two_bit(kind) and kind.group >= UNIT and takes_woven(device, tokens, width):
+    if kind.has_two_bit_units and takes_woven(device, tokens, width):
         return Choice(Method.THIN, tokens, rows)
     in_int8 = kind.dtype is None and takes_int8(device, tokens, width)
     return Choice(Method.DP4A if in_int8 else Method.GEMM, tokens, rows)
@@ -46,7 +46,7 @@ def takes_int8(device: Device, tokens: int, width: int) -> bool:
 
 
 def takes_woven(device: Device, tokens: int, width: int) -> bool:
-    """Likewise, whether they meet fp16 activations in the order of `sink.gpu.woven`."""
+    """Whether 2-bit weights meet fp16 activations in the order of `sink.gpu.woven`."""
     suits = device.target.thin_gemm and tokens in THIN_TOKENS and width % THIN_SLICE == 0
     return suits and not _takes_blas(device, tokens, width)
 
@@ -63,17 +63,13 @@ def scratch_bytes(device: Device, kind: WeightType, most_tokens: int, rows: int,
     return min(2 * rows * width, _bound(device))
 
 
-def _is_two_bit(kind: WeightType) -> bool:
-    return (kind.coding, kind.bits) == (Coding.LINEAR, 2)
-
-
 def _bound(device: Device) -> int:
     return device.settings.blas_scratch_mib << 20
 
 
 def _takes_blas(device: Device, tokens: int, width: int, kind: WeightType | None = None) -> bool:
     settings, own = device.settings, device.target.blas_min_batch
-    if own and device.target.matrix_instruction and kind and _is_two_bit(kind):
+    if own and device.target.matrix_instruction and kind and (kind.coding, kind.bits) == (Coding.LINEAR, 2):
         own *= 2  # these unpack cheaply, and keep the packed tiles ahead for longer
     if settings.matmul == "packed" or call_bytes(1, 1, width) > _bound(device):
         return False

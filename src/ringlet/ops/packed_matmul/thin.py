@@ -118,7 +118,8 @@ class Tile(NamedTuple):
 
 
 def pick_tile(units: int) -> Tile:
-    return Tile(4, 6, 2, 168) if units <= 96 else Tile(4, 6, 1, 168)
+    """Short rows are loaded at once. Long ones belong to short matrices, which need more warps."""
+    return Tile(4, 6, 2, 128) if units <= 80 else Tile(4, 6, 2, 168) if units <= 96 else Tile(8, 1, 2, 80)
 
 
 def bind(context: Context, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:

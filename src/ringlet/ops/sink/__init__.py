@@ -14,10 +14,19 @@ class Form(Enum):
 
     PLAIN = "plain"
     PACKED_OPERAND = "packed operand"
+    TWO_BIT_OPERAND = "2-bit operand"  # a packed one, but woven where `thin_gemm` reads it
     FLOAT_OPERAND = "float operand"
+
+    @property
+    def is_packed(self) -> bool:
+        return self in (Form.PACKED_OPERAND, Form.TWO_BIT_OPERAND)
 
     @classmethod
     def for_matrix(cls, matrix: Matrix) -> "Form":
+        return cls.TWO_BIT_OPERAND if matrix.type.has_two_bit_units else cls.for_experts(matrix)
+
+    @classmethod
+    def for_experts(cls, matrix: Matrix) -> "Form":
         return cls.PACKED_OPERAND if matrix.type.dtype is None else cls.FLOAT_OPERAND
 
 

@@ -15,7 +15,7 @@ from ringlet.ops.cpu.kernel import jit
 from ringlet.ops.cpu.values import Pointer
 from ringlet.ops.cpu.vector import largest, load, load_some, reinterpret, store, total, view
 from ringlet.ops.op import Context
-from ringlet.ops.sink import Form, Sink
+from ringlet.ops.sink import Sink
 
 GROUP = 32
 SCALE, SUM, HALF_SUMS, RECORD = 8, 9, 10, 12  # in words
@@ -39,7 +39,7 @@ class Drain(NamedTuple):
 
 
 def bind_sink(context: Context, sink: Sink, out: Tensor) -> Drain:
-    tile = token_tile(len(out)) if sink.form == Form.PACKED_OPERAND else 0
+    tile = token_tile(len(out)) if sink.form.is_packed else 0
     drain = Drain(Rows.of(out), tile, sink.block, sink.block**-0.5)
     if not sink.rotation or not (listed := sink.rotation.signs):
         return drain

@@ -44,7 +44,7 @@ def carve(place: Tensor, form: Form, device: Device) -> tuple[Tensor, Tensor | N
     if form == Form.PLAIN or (form == Form.FLOAT_OPERAND and rows == 1):
         return place, None
     words = place.view(-1)
-    if form == Form.PACKED_OPERAND and takes_int8(device, rows, width):
+    if form.is_packed and takes_int8(device, rows, width):
         units = rows * count_units(width)
         return words[: units * UNIT // 4].view(torch.int8), words[units * UNIT // 4 :][: 2 * units]
     halves = (WOVEN_ROWS.value if is_woven(place, form, device) else rows) * width
@@ -52,7 +52,7 @@ def carve(place: Tensor, form: Form, device: Device) -> tuple[Tensor, Tensor | N
 
 
 def is_woven(place: Tensor, form: Form, device: Device) -> bool:
-    return form == Form.PACKED_OPERAND and takes_woven(device, *place.shape)
+    return form == Form.TWO_BIT_OPERAND and takes_woven(device, *place.shape)
 
 
 @triton.jit
