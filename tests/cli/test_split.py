@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.adapters import Lora
 from tests.support.model_files import Synthetic
 
 PATIENCE = 180  # seconds, after which a hang is a failure
@@ -56,6 +58,7 @@ def complete(client, prompt, **more):
     return client.post("/v1/completions", json={"prompt": prompt, "temperature": 0, "max_tokens": 8} | more)
 
 
+@slow
 def test_two_ranks_write_the_text_of_one_process(ringlet, path):
     text, notes = printed("-m", "ringlet", "run", path, *GREEDY, "--split", 2)
     assert text == ringlet("run", path, *GREEDY).out and len(text) > 12
@@ -113,10 +116,27 @@ def test_a_dead_rank_fails_the_running_reply_and_ends_the_server(path, number):
 
 
 @slow
-def test_the_others_end_when_rank_0_is_killed(path):
-    with served(path, "--split", 2, "--no-warmup") as (process, _, _):
+def test_a_rank_that_raises_ends_the_server_with_its_reason(path):
+    adapter = Lora().write(path)
+    with served(path, "--split", 3, "--no-warmup", "--lora", adapter, "--sleep-idle-seconds", 0.1) as serving:
+        process, _, client = serving
+        next(line for line in process.stderr if "Idle" in line)
+        adapter.unlink()  # which only the other ranks open again
+        reply = complete(client, "Hi")
+        assert reply.status_code == 503 and "Rank 1 of the split has failed" in reply.text
+        assert process.wait(PATIENCE) == 1 and adapter.name in process.stderr.read()
+
+
+@slow
+@pytest.mark.parametrize("early", [False, True])
+def test_the_others_end_when_rank_0_is_killed(path, early):
+    command = [sys.executable, "-m", "ringlet", "serve", path, "--port=0", "--split=2", "--no-warmup"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while early and not psutil.Process(process.pid).children():
+            time.sleep(0.05)
+        assert early or any("Serving" in line for line in process.stderr)
         process.kill()
-        assert "Rank 0 of the split has stopped" in process.communicate(timeout=PATIENCE)[1]
+        assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]  # they hold the pipe till they end
 
 
 def test_flags_that_cannot_go_with_it_are_named(ringlet, path, monkeypatch):
@@ -125,3 +145,4 @@ def test_flags_that_cannot_go_with_it_are_named(ringlet, path, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert "give --split 3" in ringlet("run", path, "Hi", "--split", 2).complaint
+    assert ringlet("run", path, *GREEDY).status == 0  # within another program's job

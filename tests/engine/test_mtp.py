@@ -5,13 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks import synth_gguf
 from ringlet.check.inputs import normal
 from ringlet.device import CPU
 from ringlet.engine import Engine, Sampling
 from ringlet.engine.plan import Plan
 from ringlet.gguf import GGUFFile
 from ringlet.settings import Settings
-from ringlet.weights import WeightFile
+from ringlet.weights import WeightFile, open_adapters
+from tests.support.adapters import Lora
 from tests.support.checkpoints import tiny_model
 from tests.support.model_files import PROMPT, Converted, relative_error, tensors_of, write_floats
 
@@ -23,7 +25,7 @@ OWN = {
         for seed, name in enumerate(["enorm", "hnorm", "shared_head_norm"])
     },
 }
-PLAIN = replace(CPU, settings=Settings(spec_type="none"))
+PLAIN, ASKED = (replace(CPU, settings=Settings(spec_type=kind)) for kind in ("none", "mtp"))
 
 
 def with_block(name, folder):
@@ -61,7 +63,9 @@ def expected_logits(name, known, drafts):
 
 
 def always_drafting(file, device, **options):
-    engine = Engine(file, replace(device, settings=Settings(spec_draft_n_max=3)), context=256, **options)
+    engine = Engine(
+        file, replace(device, settings=Settings(spec_type="mtp", spec_draft_n_max=3)), context=256, **options
+    )
     engine._speculation.drafting._costs = [0.01] * 17
     return engine
 
@@ -98,7 +102,26 @@ def test_replies_are_those_without_drafts(file):
 
 
 def test_the_block_is_counted_only_when_it_drafts_and_shares_the_head(file):
-    (plain,), (drafting,) = (Plan(file, device).stages for device in (PLAIN, CPU))
+    (plain,), (drafting,) = (Plan(file, device).stages for device in (PLAIN, ASKED))
     block = [file.packed(name) for name, shape in file.shapes.items() if "blk.4." in name and len(shape) == 2]
     assert drafting.weight_bytes - plain.weight_bytes == sum(packed.nbytes for packed in block)
     assert (drafting.page_bytes, drafting.slot_bytes) == (2 * plain.page_bytes, plain.slot_bytes + 4 * WIDTH)
+
+
+def test_unasked_the_block_drafts_only_where_it_can_pay(file, tmp_path, capsys):
+    assert Plan(file, CPU).drafts == "lookup"  # its block is as large as a quarter of its layers
+    Engine(file, ASKED, context=64)
+    assert "would cost more than they save" in capsys.readouterr().err
+    deep = replace(synth_gguf.SHAPES["qwen35-tiny"], layers=12, mtp=True)
+    synth_gguf.write(path := tmp_path / "deep.gguf", deep, "Q2_0", 256, seed=0)
+    engine = Engine(WeightFile(path), CPU, context=64)
+    reply = engine.submit([1, 2], Sampling(seed=0), max_tokens=8)
+    while not reply.drafted and engine.busy:
+        engine.step()
+    assert engine.runner.plan.drafts == "mtp" and reply.drafted
+
+
+@pytest.mark.parametrize("device", [PLAIN, ASKED], ids=["unused", "drafting"])
+def test_an_adapter_may_cover_the_block(file, device):
+    adapted = WeightFile(file.path, open_adapters(Lora().write(file.path)))
+    assert Plan(adapted, device).token_bytes > Plan(file, device).token_bytes

@@ -19,7 +19,7 @@ Split = Annotated[
 
 def follow_if_told(split: int) -> None:
     """`torchrun` gives every rank the same command. All but the first do their part here, and exit."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if split > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
         if (started := int(os.environ["WORLD_SIZE"])) != split:
             raise InputError(f"torchrun started {started} ranks; give --split {started}.")
         if rank := int(os.environ["RANK"]):
@@ -29,11 +29,16 @@ def follow_if_told(split: int) -> None:
             raise Exit
 
 
+def _is_harmless(flag: str, value: object) -> bool:
+    """`-ngl 99` is how launch lines say that all layers are for the GPUs."""
+    return value in (None, "none") or (flag == "-ngl" and isinstance(value, int) and value >= 99)
+
+
 def ranks_of(split: int, rivals: Mapping[str, object]) -> AbstractContextManager["Leader | None"]:
     """`rivals` are the flags that cannot go with it, with their values."""
     if split == 1:
         return nullcontext()
-    if given := [flag for flag, value in rivals.items() if value not in (None, "none")]:
+    if given := [flag for flag, value in rivals.items() if not _is_harmless(flag, value)]:
         raise InputError(f"--split does not work with {given[0]}. Leave out one of them.")
     from ringlet.llm.split.launch import lead
 

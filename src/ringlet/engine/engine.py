@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ringlet.device import CPU, Device
 from ringlet.engine.constraint import Constraint
-from ringlet.engine.drafts.choice import Drafting
-from ringlet.engine.drafts.costs import step_costs
+from ringlet.engine.drafts.choice import Drafting, can_pay
 from ringlet.engine.drafts.small_model import SmallModel
 from ringlet.engine.drafts.sources import SOURCES
 from ringlet.engine.draws import Draws, Queued
@@ -25,7 +24,7 @@ from ringlet.engine.speculation import Speculation
 from ringlet.engine.upstream import Upstream
 from ringlet.errors import ContextError, InputError
 from ringlet.ops.batch import Bucket, Chunk, count_pages
-from ringlet.progress import progress
+from ringlet.progress import note, progress
 from ringlet.weights import WeightFile
 
 LOGIT_ROWS = 128  # divides every size of step
@@ -104,10 +103,10 @@ class Engine:
         )
         self._draws, self._speculation = Draws(self.runner, self._scheduler), None
         if plan.drafts:
-            costs = step_costs(plan.device, plan.main_type, routed=plan.routes)
-            drafting = Drafting(
-                SOURCES[plan.drafts](self.runner, self._small), costs, device.settings.spec_draft_n_max
-            )
+            source = SOURCES[plan.drafts](self.runner, self._small)
+            if source.cost and not can_pay(plan.step_costs, source.cost):
+                note(f"Drafts by {plan.drafts} would cost more than they save here; use --spec-type lookup.")
+            drafting = Drafting(source, plan.step_costs, device.settings.spec_draft_n_max)
             self._speculation = Speculation(self.runner, self._scheduler, self._draws, drafting)
 
     @property

@@ -18,6 +18,17 @@ from ringlet.weights import WeightFile
 SPLIT_CONTEXT = 4096  # a GPU that cannot take every layer keeps room for this much
 
 
+def check_context(context: int | None) -> None:
+    if context is not None and not (isinstance(context, Integral) and context > 0):
+        raise InputError(f"The context cannot be {context!r}; give a positive whole number of tokens.")
+
+
+def announce_budget(plan: Plan, budget: Budget) -> None:
+    note(summarize(plan, budget))
+    if budget.context > plan.trained_context:
+        note(f"The model was trained on {plan.trained_context} tokens; its text will suffer past them.")
+
+
 class Placement:
     """Chooses a `plan`, and loads nothing. With no `gpu_layers` the GPU takes as many as fit."""
 
@@ -30,8 +41,7 @@ class Placement:
         sequences: int | None = None,
         gpu_layers: int | None = None,
     ) -> None:
-        if context is not None and not (isinstance(context, Integral) and context > 0):
-            raise InputError(f"The context cannot be {context!r}; give a positive whole number of tokens.")
+        check_context(context)
         if gpu_layers is not None and not (isinstance(gpu_layers, Integral) and gpu_layers >= 0):
             raise InputError(f"gpu_layers cannot be {gpu_layers!r}; give a whole number, 0 or more.")
         self._file, self._device, self._context, self._sequences = file, device, context, sequences
@@ -62,9 +72,7 @@ class Placement:
             note("No layer on a GPU has experts to give to the CPU, so --n-cpu-moe has no effect.")
         if self._device.settings.spec_type == "mtp" and plan.drafts == "lookup":
             note("The file has no MTP block, so drafts come from lookup.")
-        note(summarize(plan, budget))
-        if budget.context > plan.trained_context:
-            note(f"The model was trained on {plan.trained_context} tokens; its text will suffer past them.")
+        announce_budget(plan, budget)
 
     def _by_hand(self, gpu_layers: int) -> Plan:
         if gpu_layers >= self._whole.depth and self._fits(self._whole, self._least):

@@ -7,14 +7,15 @@ from functools import cached_property, partial
 from itertools import accumulate, pairwise
 
 from ringlet.device import Device
-from ringlet.engine.drafts.choice import kind_of_drafts
+from ringlet.engine.drafts.choice import can_pay, kind_of_drafts
+from ringlet.engine.drafts.costs import BLOCK_SLOWNESS, step_costs
 from ringlet.graph.errand import Away
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.offload import send_experts_away
 from ringlet.graph.rules import RULES, fuse
 from ringlet.graph.trace import previous, trace
-from ringlet.models import open_model
+from ringlet.models import Decoder, open_model
 from ringlet.ops.batch import Bucket
 from ringlet.ops.experts import FanIn, FanOut
 from ringlet.ops.flash_attention import Attention
@@ -147,10 +148,8 @@ class Plan:
         self.head = fuse(trace(model.head, model.width), rules)
         trunks = [trunk(layers, first=i == 0) for i, layers in enumerate(runs)]
         errands = [op.graph for graph in trunks[1:] for op in graph.ops() if isinstance(op, Away)]
-        block, draft = model.draft_block(), None
-        self.drafts = kind_of_drafts(device.settings, has_block=block is not None)
-        if block and self.drafts == "mtp":
-            draft = fuse(trace(block, model.width), rules)
+        self._weigh([op for graph in (*trunks, self.head, *errands) for op in graph.ops()])
+        if draft := self._choose_drafts(model, rules):  # every step writes the block's keys and values
             shift = fuse(trace(lambda x: previous(model.final_norm(x)), model.width), rules)
             (attention,) = (node for node in draft.schedule() if isinstance(node.op, Attention))
             trunks[-1] = trunks[-1].then(shift).then(draft.as_far_as(attention)).giving(trunks[-1].outputs)
@@ -162,10 +161,29 @@ class Plan:
         model.check_nothing_is_left()
         self.ops = [op for stage in self.stages for op in stage.ops]
         self.window = max(stage.window for stage in self.stages)
-        self.routes = any(isinstance(op, FanIn) for op in self.ops)  # tokens to experts
-        weights = Counter[WeightType]()
-        for matrix in (matrix for stage in self.stages for matrix in stage.matrices):
-            weights[matrix.type] += matrix.rows * matrix.width
-        ((self.main_type, _),) = weights.most_common(1)
         self.hardware = " + ".join(d.name for d in devices)
         self.gpu_layers = sum(len(stage.layers) for stage in self.stages if stage.device.kernels == "triton")
+
+    @cached_property
+    def step_costs(self) -> list[float]:
+        return step_costs(self.device, self.main_type, routed=self.routes)
+
+    def _weigh(self, ops: Sequence[Op]) -> None:
+        self.routes = any(isinstance(op, FanIn) for op in ops)  # tokens to experts
+        self.token_bytes, weights = weights_read(ops, 1), Counter[WeightType]()
+        for matrix in (matrix for op in ops for matrix in op.matrices()):
+            weights[matrix.type] += matrix.rows * matrix.width
+        ((self.main_type, _),) = weights.most_common(1)
+
+    def _choose_drafts(self, model: Decoder, rules: Sequence[str]) -> Graph | None:
+        """Returns the MTP block, if that is to draft. Unasked, it does only where it can pay."""
+        block, settings = model.draft_block(), self.device.settings
+        self.drafts, self.draft_cost = kind_of_drafts(settings, has_block=block is not None), 0.0
+        if not (block and self.drafts == "mtp"):
+            return None
+        draft = fuse(trace(block, model.width), rules)
+        self.draft_cost = BLOCK_SLOWNESS * weights_read(draft.ops(), 1) / self.token_bytes
+        if settings.spec_type == "mtp" or can_pay(self.step_costs, self.draft_cost):
+            return draft
+        self.drafts = "lookup"
+        return None

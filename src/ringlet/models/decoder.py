@@ -141,14 +141,15 @@ class Decoder(ABC):
     def check_nothing_is_left(self) -> None:
         """After tracing. An ignored tensor, such as a bias, would make the output wrong in silence."""
         for name in self.file.shapes:
-            kind, _, rest = name.partition(".")
-            drafts = (
-                kind == "blk"
-                and (index := rest.partition(".")[0]).isdecimal()
-                and self.depth <= int(index) < self.blocks
+            needless = (
+                self._drafts(name) or name.startswith(ollama.OTHER_PARTS) or name.endswith(CALIBRATIONS)
             )
-            needless = drafts or name.startswith(ollama.OTHER_PARTS) or name.endswith(CALIBRATIONS)
             self.require(name in self.tensors.used or needless, f"the tensor {name!r}")
         for adapter in self.file.adapters:
-            if unused := adapter.targets - self.tensors.adapted:
+            if unused := [name for name in adapter.targets - self.tensors.adapted if not self._drafts(name)]:
                 raise adapter.refusal(f"changes {min(unused)!r}, which is no dense matrix of the model")
+
+    def _drafts(self, tensor: str) -> bool:
+        kind, _, rest = tensor.partition(".")
+        index = rest.partition(".")[0]
+        return kind == "blk" and index.isdecimal() and self.depth <= int(index) < self.blocks

@@ -32,7 +32,7 @@ class Qwen35(Decoder):
     def draft_block(self) -> Callable[[Rows], tuple[Rows, Rows]] | None:
         name = f"blk.{self.depth}.nextn.eh_proj.weight"
         whole = name in self.file.shapes and self.width % self.file.packed(name).type.block == 0
-        return self.predict_next if whole else None
+        return self.predict_next if whole and not self.file.rotation(name) else None
 
     def predict_next(self, state: Rows) -> tuple[Rows, Rows]:
         w, width, words = self.tensors.of_layer(self.depth), self.width, self.vocabulary

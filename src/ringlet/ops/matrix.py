@@ -40,7 +40,7 @@ class Matrix:
         return type(self)(tuple(kept), self.rotation)
 
     def halves(self) -> list[Self]:
-        """Its first columns and its last, each of whole blocks."""
+        """Its first columns and its last, each of whole blocks. It must not be rotated."""
         cut = ([Packed(piece.type, half) for half in piece.blocks.chunk(2, 1)] for piece in self.pieces)
         return [type(self)(pieces) for pieces in zip(*cut, strict=True)]
 

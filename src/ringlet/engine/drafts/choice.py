@@ -6,6 +6,7 @@ from operator import mul
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
+from ringlet.engine.drafts.record import FIRST_ODDS
 from ringlet.engine.request import Request
 from ringlet.settings import Settings
 
@@ -29,6 +30,7 @@ class Drafter(Protocol):
 class Source(NamedTuple):
     new_drafter: Callable[[Request], Drafter]
     warm_up: Callable[[], object] = lambda: None
+    cost: float = 0.0  # that its drafters have
 
 
 def kind_of_drafts(settings: Settings, *, has_block: bool) -> str | None:
@@ -40,6 +42,12 @@ def kind_of_drafts(settings: Settings, *, has_block: bool) -> str | None:
     if settings.spec_type == "auto" and settings.model_draft:
         return "model"
     return "mtp" if has_block else "lookup"
+
+
+def can_pay(costs: Sequence[float], drafter_cost: float) -> bool:
+    """Whether a drafting model is ever tried. Only then are its odds measured."""
+    tokens = accumulate(FIRST_ODDS**drafts for drafts in range(MOST_ROWS))
+    return any(n > LEAST_GAIN * (costs[i + 1] + i * drafter_cost) for i, n in enumerate(tokens) if i)
 
 
 class Drafting:

@@ -9,6 +9,7 @@ from ringlet.ops.packed_matmul.policy import THIN_SLICE, Method, choose
 from ringlet.quant import WeightType
 
 EXPERTS_COST = 0.7  # of a row in a mixture, which reads experts of its own
+BLOCK_SLOWNESS = 1.5  # of an MTP block and its head, over a step with as many bytes
 
 
 def step_costs(device: Device, kind: WeightType, *, routed: bool = False) -> list[float]:
@@ -38,10 +39,10 @@ def _gpu_cost(device: Device, kind: WeightType, rows: int) -> float:
     """As measured on an H100."""
     match choose(device, kind, rows, 1 << 12, THIN_SLICE).method:
         case Method.THIN:
-            return 1.7
+            return 1.65
         case Method.DP4A:
-            return 1.15 + 0.42 * rows / min(_bits(kind), 4.5)
-    return 2.6 * max(2.25 / _bits(kind), 1)
+            return 1.1 + 0.32 * rows / min(_bits(kind), 4.5)
+    return 2.45 * max(2.25 / _bits(kind), 1)
 
 
 def _bits(kind: WeightType) -> float:

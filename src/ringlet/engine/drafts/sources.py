@@ -7,7 +7,6 @@ from ringlet.engine.drafts.choice import Source
 from ringlet.engine.drafts.lookup import Lookup
 from ringlet.engine.drafts.mtp import Block, Mtp
 from ringlet.engine.drafts.small_model import SmallModel
-from ringlet.engine.plan import weights_read
 from ringlet.engine.runner import Runner
 
 if TYPE_CHECKING:
@@ -19,26 +18,16 @@ def _lookup(runner: Runner, small: "Engine | None") -> Source:
 
 
 def _mtp(runner: Runner, small: "Engine | None") -> Source:
-    block, graph = Block(runner), runner.plan.stages[-1].draft
-    assert graph
-    cost = 1.5 * weights_read(graph.ops(), 1) / _step_bytes(runner)
-    return Source(partial(Mtp, block, cost), lambda: block.recorded)
+    block, cost = Block(runner), runner.plan.draft_cost
+    return Source(partial(Mtp, block, cost), lambda: block.recorded, cost)
 
 
 def _small_model(runner: Runner, small: "Engine | None") -> Source:
     """A small model is further from its floor, and a recurrent one reads again from its last checkpoint."""
     assert small
     slowness = 4 if any(stage.slot_bytes for stage in small.runner.plan.stages) else 2
-    cost = slowness * _step_bytes(small.runner) / _step_bytes(runner)
-    return Source(partial(SmallModel, small, cost), small.warm_up)
-
-
-def _step_bytes(runner: Runner) -> float:
-    return sum(
-        weights_read(graph.ops(), 1)
-        for stage in runner.plan.stages
-        for graph in (*stage.graphs, *stage.errands)
-    )
+    cost = slowness * small.runner.plan.token_bytes / runner.plan.token_bytes
+    return Source(partial(SmallModel, small, cost), small.warm_up, cost)
 
 
 SOURCES = {"lookup": _lookup, "mtp": _mtp, "model": _small_model}

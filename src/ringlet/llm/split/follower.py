@@ -26,8 +26,12 @@ def follow(rank: int, size: int, rendezvous: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     with closing(Ring(rank, size, rendezvous)) as ring:
         follower = Follower(ring)
-        while (message := ring.receive()).body["kind"] != "quit":
-            getattr(follower, f"on_{message.body['kind']}")(*message)
+        try:
+            while (message := ring.receive()).body["kind"] != "quit":
+                getattr(follower, f"on_{message.body['kind']}")(*message)
+        except BaseException as error:
+            ring.fail(f"Rank {rank} of the split has failed: {str(error) or type(error).__name__}")
+            raise
 
 
 class Follower:

@@ -40,9 +40,7 @@ def _started(rank: int, size: int, rendezvous: str) -> Iterator[subprocess.Popen
     """In a session of its own, out of Ctrl-C's reach. It draws no progress bars over ours."""
     command = [sys.executable, "-P", "-m", "ringlet.llm.split", str(rank), str(size), rendezvous]
     environment = os.environ | {"TTY_COMPATIBLE": "0"}
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, env=environment, start_new_session=True
-    ) as child:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True) as child:
         try:
             yield child
         finally:
@@ -54,4 +52,4 @@ def _started(rank: int, size: int, rendezvous: str) -> Iterator[subprocess.Popen
 def _watch(child: subprocess.Popen[bytes], rank: int, ring: Ring) -> None:
     """It may die before there is a link to break."""
     child.wait()
-    ring.fail(f"Rank {rank}")
+    ring.lose(rank)

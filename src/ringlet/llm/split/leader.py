@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from ringlet.device import Device
-from ringlet.engine.budget import Budget, fit, summarize
+from ringlet.engine.budget import Budget, fit
+from ringlet.engine.placement import announce_budget, check_context
 from ringlet.engine.plan import Plan
 from ringlet.engine.scheduler import Step
 from ringlet.errors import InputError, ModelError
@@ -51,6 +52,7 @@ class Leader:
     def place(
         self, file: WeightFile, device: Device, context: int | None, sequences: int | None
     ) -> tuple[Plan, Budget]:
+        check_context(context)
         others = self._await(self._send("open", members=[], **self._choice)).body["members"]
         members = [*map(Member._make, others), Member.of(device, file)]
         if len({member.file_bytes for member in members}) > 1:
@@ -68,8 +70,8 @@ class Leader:
         if nccl:
             self._ring.link_gpus(device.place)
         counts = " + ".join(str(len(stage.layers)) for stage in plan.stages)
-        note(f"{counts} layers on {self.size} ranks, joined by {'NCCL' if nccl else 'Gloo'}.")
-        note(summarize(plan, budget))
+        note(f"{counts} layers on {self.size} ranks, joined by {'NCCL' if nccl else 'Gloo'}. Drafts are off.")
+        announce_budget(plan, budget)
         return plan, budget
 
     def warm_up(self, host_states: int) -> None:

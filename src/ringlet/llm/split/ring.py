@@ -59,19 +59,19 @@ class Ring:
             for rank in range(1, self.size)
         }
 
-    def fail(self, who: str) -> None:
+    def fail(self, why: str) -> None:
         if not (self.error or self._closing):
-            self.error = DeviceError(
-                f"{who} of the split has stopped or cannot be reached; start all ranks again."
-            )
+            self.error = DeviceError(why)
             self._inbox.put(None)
             self.on_break()
 
+    def lose(self, rank: int) -> None:
+        self.fail(f"Rank {rank} of the split has stopped or cannot be reached; start all ranks again.")
+
     def close(self) -> None:
-        """Tells the next rank to do the same."""
+        """Tells the next rank to do the same, and of any failure."""
         self._closing = True
-        if not self.error:
-            self.send({"kind": "quit"})
+        self.send({"kind": "quit", "why": self.error and str(self.error)})
         self._outbox.put(None)
         for thread in self._sender, self._receiver:
             if thread.is_alive():
@@ -88,7 +88,10 @@ class Ring:
                     body = json.loads(self._take(torch.empty(length, dtype=torch.uint8)).numpy().tobytes())
                     shape = body.pop("shape")
                     hidden = shape and self._take(torch.empty(shape, dtype=torch.float32, device=self._place))
-                    self._closing |= body["kind"] == "quit"
+                    if body["kind"] == "quit":
+                        if body["why"]:
+                            self.fail(body["why"])
+                        self._closing = True
                     self._inbox.put(Message(body, hidden))
 
     def _send_all(self) -> None:
@@ -128,4 +131,4 @@ class Ring:
         try:
             yield
         except Exception:  # each backend has its own, and none says more than this
-            self.fail(f"Rank {neighbour}")
+            self.lose(neighbour)
