@@ -24,7 +24,7 @@ PAIRS = list(itertools.product(NAMES, NAMES)) if torch.cuda.is_available() else 
 def attention(key_type, value_type, dim, make_input=lambda index, x: x):
     rope = Rope(1e4 ** -(torch.arange(16) / 16), adjacent=False)
     op = Attention(2, 1, dim, rope, None, None, key_type, value_type)
-    steps = [([], [chunk(0, 9)]), ([chunk(0, 1, 9)], [])]
+    steps = [([], [chunk(0, 17)]), ([chunk(0, 1, 17)], [chunk(1, 3)])]
     return StepCase(lambda *qkv: attend(op, *qkv), [2 * dim, dim, dim], steps, make_input)
 
 
@@ -51,6 +51,8 @@ def test_the_same_kernels_serve_every_pair(kernel_device):
             "attend_prefill",
             "rope_and_append",
             "attend_decode",
+            "merge_slices",
+            "attend_short",
             "merge_slices",
         ]
 

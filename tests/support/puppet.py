@@ -7,16 +7,17 @@ from_head = Draws.from_head
 
 
 def make_it_say(monkeypatch, ids):
-    def pulled(self, head, draws):
-        (request,) = draws
-        said = request.length - 1 - request.prompt_length
-        head.sampler.logits.zero_()[0, ids[said] if said < len(ids) else END] = 100
-        return from_head(self, head, draws)
+    def pulled(self, head, requests, draws):
+        (request,), logits = set(requests), head.sampler.logits.zero_()
+        for row, said in enumerate(range(len(request.tokens), len(request.tokens) + len(draws))):
+            logits[row, ids[said] if said < len(ids) else END] = 100
+        return from_head(self, head, requests, draws)
 
     def after(self, step, trunk, advanced):
         self.catch_up(advanced)
         if step.draws:
-            return self.from_head(self._runner.head_for(trunk, list(step.draws.values())), step.draws)
+            draws = list(step.draws.values())
+            return self.from_head(self._runner.head_for(trunk, draws), list(step.draws), draws)
 
     monkeypatch.setattr(Draws, "from_head", pulled)
     monkeypatch.setattr(Draws, "after", after)
