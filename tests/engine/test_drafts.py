@@ -92,6 +92,18 @@ def test_a_rejection_at_any_depth_changes_no_token_and_no_score(files, name, ahe
     assert engine.occupancy().pages_free == engine.occupancy().pages
 
 
+def test_a_page_that_drafts_take_reaches_the_host_before_they_write_it(files):
+    def replies(engine):
+        prompts = PROMPT[::-1], PROMPTS[0], PROMPT[::-1]
+        return [finished(engine, [prompt], boundaries=[], scores=True)[0] for prompt in prompts]
+
+    plain = replies(Engine(files["llama3"], PLAIN, context=512))
+    engine = Engine(files["llama3"], DRAFTING, context=128, sequences=1, spill_pages=True)
+    *_, last = replies(foreseeing(engine, plain))
+    assert last.reused == len(PROMPT) - 1
+    assert [s.logprob for s in last.scores] == pytest.approx([s.logprob for s in plain[2].scores], abs=1e-3)
+
+
 @pytest.mark.parametrize("device", ["cpu_device", "kernel_device"])
 def test_the_kernels_commit_only_the_accepted_rows(files, device, request):
     device = replace(request.getfixturevalue(device), settings=Settings(spec_type="lookup"))

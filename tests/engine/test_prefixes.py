@@ -13,6 +13,7 @@ from ringlet.engine.prefixes import LEAST_GAP, TAIL
 from ringlet.engine.scheduler import Scheduler
 from ringlet.engine.windows import count_twins
 from ringlet.ops.batch import PAGE
+from ringlet.settings import Settings
 from ringlet.weights import WeightFile
 from tests.support.model_files import PROMPT, Converted
 from tests.support.pretend import END, PretendDevice, alone
@@ -21,13 +22,14 @@ from tests.support.pretend import END, PretendDevice, alone
 class Rig:
     """Reads each token one step late, as on a GPU."""
 
-    def __init__(self, host_states, pages=200, slots=4, prefill_tokens=100, window=0):
+    def __init__(self, host_states, pages=200, slots=4, prefill_tokens=100, window=0, host_pages=0):
         twins = window and count_twins(window, slots, prefill_tokens)
         self.scheduler = Scheduler(
             pages=pages,
             slots=slots,
             prefill_tokens=prefill_tokens,
             host_states=host_states,
+            host_pages=host_pages,
             window=window,
             twins=twins,
         )
@@ -66,9 +68,12 @@ class Rig:
     pages=st.integers(6, 30),
     slots=st.integers(1, 5),
     host_states=st.sampled_from([None, 0, 1, 5]),
+    host_pages=st.sampled_from([0, 1, 4, 50]),
 )
-def test_overlapping_chats_get_their_own_text_and_return_all_memory(seed, pages, slots, host_states):
-    chance, rig, chats = random.Random(seed), Rig(host_states, pages, slots), {}
+def test_overlapping_chats_get_their_own_text_and_return_all_memory(
+    seed, pages, slots, host_states, host_pages
+):
+    chance, rig, chats = random.Random(seed), Rig(host_states, pages, slots, host_pages=host_pages), {}
     for _ in range(20):
         earlier = chance.choice([None, *chats])
         messages = [*chats[earlier], [99, 98, *earlier.tokens, *earlier.ending]] if earlier else []
@@ -92,7 +97,7 @@ def test_overlapping_chats_get_their_own_text_and_return_all_memory(seed, pages,
     cache = rig.scheduler.cache
     assert cache.pages.unused == pages
     cache.clear()
-    assert sorted(cache.pages.free) == [*range(pages)]
+    assert sorted(cache.pages.free + cache.pages.free_on_host) == [*range(pages + host_pages)]
     assert sorted(cache.free_slots + cache.free_host_places) == [*range(slots + (host_states or 0))]
 
 
@@ -156,6 +161,26 @@ def test_a_side_request_takes_only_the_pages_that_it_needs():
     assert rig.ask([[1] * 600]).reused == 8 * PAGE
 
 
+@pytest.mark.parametrize("host_states", [None, 20])
+def test_chats_that_each_fill_the_device_take_turns_through_the_host(host_states):
+    """Its pages hold three chats once, so none may lie there twice."""
+    rig = Rig(host_states, pages=12, slots=1, host_pages=30)
+    chats = [[[first] * 500] for first in (1, 2, 3)]
+    for turn in range(5):
+        for messages in chats:
+            before = sum(map(len, messages))
+            messages.append([10 + turn] * 40)
+            assert rig.ask(messages).reused >= (before if turn else 0)
+
+
+def test_a_full_host_gives_up_the_end_of_the_oldest_chat():
+    rig = Rig(None, pages=10, host_pages=14)
+    for first in 1, 2, 3:
+        rig.ask([[first] * 600])
+    assert rig.ask([[1] * 600]).reused == 4 * PAGE
+    assert rig.ask([[3] * 600]).reused == 601
+
+
 @pytest.mark.parametrize(("name", "sequences"), [("llama", 2), ("qwen35", 4), ("qwen35", 1)])
 def test_a_resumed_model_scores_as_a_cold_one(tmp_path, name, sequences):
     """With one slot, every checkpoint goes through the host."""
@@ -182,12 +207,30 @@ def test_a_resumed_model_scores_as_a_cold_one(tmp_path, name, sequences):
     assert answer(edited, [70]).reused == 0
 
 
-def test_states_on_the_host_stay_within_their_bytes(tmp_path):
+@pytest.mark.parametrize(("name", "cache_type"), [("llama", "q8_0"), ("qwen35", "f16")])
+def test_pages_come_back_from_the_host_bit_for_bit(tmp_path, name, cache_type):
+    file = WeightFile(Converted(name).write(tmp_path))
+    device = pick_device("auto", Settings(cache_type_k=cache_type, cache_type_v=cache_type))
+    replies = []
+    for context, spills in (1024, False), (128, True), (128, False):
+        engine = Engine(file, device, context=context, sequences=1, spill_pages=spills)
+        for prompt in PROMPT, PROMPT[::-1], PROMPT[:70] + PROMPT[:LEAST_GAP]:
+            reply = engine.submit(prompt, Sampling(temperature=0), max_tokens=3, boundaries=[70], scores=True)
+            while engine.busy:
+                engine.step()
+        replies.append(reply)
+    assert [reply.reused for reply in replies] == [70, 70, 0]
+    assert replies[0].scores == replies[1].scores
+
+
+@pytest.mark.parametrize(("spills", "most"), [(False, 300_000), (True, 2_000_000)])
+def test_the_host_holds_no_more_than_its_bytes(tmp_path, spills, most):
     file = WeightFile(Converted("qwen35").write(tmp_path))
-    engine = Engine(file, pick_device(), context=1024, sequences=1, cache_bytes=300_000)
-    for first in range(8):
+    engine = Engine(file, pick_device(), context=256, sequences=1, cache_bytes=most, spill_pages=spills)
+    for first in range(20):
         engine.submit([first, *PROMPT], Sampling(), max_tokens=1, boundaries=[40])
         while engine.busy:
             engine.step()
-    states = engine.runner.workspaces[0]._host_states.values()
-    assert 150_000 < sum(tensor.nbytes for state in states for tensor in state) <= 300_000
+    pools = engine.runner.workspaces[0]._host_pools
+    assert {kind for kind, _ in pools} == ({"state", "page"} if spills else {"state"})
+    assert most / 2 < sum(tensor.nbytes for pool in pools.values() for tensor in pool) <= most

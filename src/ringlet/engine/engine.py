@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringlet.device import CPU, Device
+from ringlet.device import Device
 from ringlet.engine.constraint import Constraint
 from ringlet.engine.drafts.choice import Drafting, can_pay
 from ringlet.engine.drafts.small_model import SmallModel
 from ringlet.engine.drafts.sources import SOURCES
 from ringlet.engine.draws import Draws, Queued
+from ringlet.engine.host_room import HostRoom
 from ringlet.engine.placement import Placement
-from ringlet.engine.prefixes import MOST_PREFIXES
 from ringlet.engine.request import Request
 from ringlet.engine.runner import Runner
 from ringlet.engine.sampling import Sampling
@@ -28,7 +28,6 @@ from ringlet.progress import note, progress
 from ringlet.weights import WeightFile
 
 LOGIT_ROWS = 128  # divides every size of step
-MOST_CACHE_BYTES = 8 << 30  # for states on the host, unless a quarter of its free memory is less
 
 
 class Occupancy(NamedTuple):
@@ -46,6 +45,7 @@ class Engine:
     """Not for two threads at once. `drawable` says which ids may be drawn; those past its end never are.
 
     `step_tokens` caps the prompt tokens in a step, and `cache_bytes` the checkpoints in the host's memory.
+    With `spill_pages`, keys and values go there too.
     `draft_file` is a small model with the same vocabulary. `upstream` holds all stages but the last.
     """
 
@@ -60,6 +60,7 @@ class Engine:
         sequences: int | None = None,
         step_tokens: int | None = None,
         cache_bytes: int | None = None,
+        spill_pages: bool = False,
         draft_file: WeightFile | None = None,
         upstream: Upstream | None = None,
     ) -> None:
@@ -86,17 +87,13 @@ class Engine:
         self.context, self.vocabulary, self._device = budget.context, plan.vocabulary, plan.device
         self.hardware, self.gpu_layers = plan.hardware, plan.gpu_layers
         self._runs_ahead = not upstream and all(stage.device.kernels == "triton" for stage in plan.stages)
-        if cache_bytes is None:
-            cache_bytes = min(MOST_CACHE_BYTES, CPU.free_memory() // 4)
-        state_bytes = sum(stage.host_state_bytes() for stage in plan.stages)
-        self._pinned_states = state_bytes and min(
-            min(cache_bytes, MOST_CACHE_BYTES) // state_bytes, MOST_PREFIXES
-        )
+        self._host_room = HostRoom.of(plan, budget, cache_bytes, with_pages=spill_pages)
         self._scheduler = Scheduler(
             pages=budget.pages,
             slots=budget.slots,
             prefill_tokens=budget.prefill_tokens,
-            host_states=min(cache_bytes // state_bytes, MOST_PREFIXES) if state_bytes else None,
+            host_states=self._host_room.states,
+            host_pages=self._host_room.pages,
             window=plan.window,
             twins=budget.twins,
             stages=upstream.size if upstream else 1,
@@ -127,9 +124,9 @@ class Engine:
 
     def warm_up(self) -> None:
         if self._upstream:
-            self._upstream.warm_up(self._pinned_states)
+            self._upstream.warm_up(self._host_room.pinned_states)
         with progress("Warming up", 1) as advance:
-            self.runner.warm_up(advance, self._pinned_states)
+            self.runner.warm_up(advance, self._host_room.pinned_states)
             if self._speculation:
                 self._speculation.warm_up()
         # Some code is loaded or compiled only when it first runs.

@@ -90,10 +90,10 @@ class Stage:
         """Read once, so that the choice of a split, its budget and the report of both agree."""
         return self.device.free_memory()
 
-    def host_state_bytes(self) -> int:
-        """Of a slot's copy. PyTorch rounds each piece of pinned memory up to a power of two."""
-        states = (cache for cache in self.caches.values() if not cache.paged)
-        pieces = (math.prod(shape) * cache.dtype.itemsize for cache in states for shape in cache.shapes)
+    def host_bytes(self, *, paged: bool) -> int:
+        """Of a page's copy, or a slot's. PyTorch rounds each piece of pinned memory up to a power of two."""
+        caches = (cache for cache in self.caches.values() if cache.paged == paged)
+        pieces = (math.prod(shape) * cache.dtype.itemsize for cache in caches for shape in cache.shapes)
         return sum(map(round_up, pieces) if self.device.is_gpu else pieces)
 
     def arena_sizes(self, slots: int, prefill_tokens: int) -> dict[Graph, int]:

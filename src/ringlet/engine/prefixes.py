@@ -2,6 +2,7 @@
 
 Keys and values can be cut at any token. A recurrent state cannot, so a model that has one resumes only
 from a checkpoint: a prefix whose state was saved. States lie in *places*: first the slots, then the host's.
+Pages too move to the host when the device has none free, and come back when a prompt resumes from them.
 Nothing here touches a tensor. It lists copies, which must be made in their order.
 """
 
@@ -42,36 +43,35 @@ class Prefix:
 class PrefixCache:
     """`host_states` is None for a model with no recurrent state."""
 
-    def __init__(self, pages: int, slots: int, host_states: int | None, windows: Windows | None) -> None:
-        self.windows = windows
-        self.pages, self.prefixes = Pages(pages), list[Prefix]()
+    def __init__(self, pages: Pages, slots: int, host_states: int | None, windows: Windows | None) -> None:
+        self.pages, self.windows = pages, windows
+        self.prefixes, self._copies = list[Prefix](), list[Copy]()
         self.free_slots = list(range(slots))[::-1]
         self.free_host_places = list(range(slots, slots + (host_states or 0)))[::-1]
         self._slots, self._recurrent, self._now = slots, host_states is not None, 0
 
-    def admit(self, request: Request, copies: list[Copy]) -> bool:
+    def admit(self, request: Request) -> bool:
         """Gives it a slot and pages, filled as far as any prefix goes. Some slot must have no sequence."""
         source, length, alike = self._best_match(request)
         shared = source.pages[: length // PAGE] if source else []
         if count_pages(request.length) - sum(map(self.pages.in_use, shared)) > self.pages.unused:
             return False
         self._now += 1
-        self.pages.use(shared)
-        request.pages, request.cached = shared, length
-        partial = source.pages[length // PAGE] if source and length % PAGE else None
+        partial = source.pages[len(shared) : count_pages(length)] if source else []
+        # Making room may evict the source. On the device its part-filled page outlasts that; on the host not.
+        shielded = [page for page in partial if self.pages.on_host(page)]
+        self.pages.use(shared + shielded)
         if source:
             source.used = self._now
             if self.windows:
                 self.windows.hold(shared, length)
-        request.slot = self._take_slot(source, copies)
+        request.slot = self._take_slot(source)
         if source and self._recurrent:
-            copies.append(Copy("state", source.place, request.slot))
-        self.grow(request)  # may evict the source, whose page is still copied before anything writes it
-        if partial is not None:
-            own = request.pages[length // PAGE]
-            copies.append(Copy("page", partial, own))
-            if self.windows:
-                copies.append(Copy("twin", self.windows.twins[partial], self.windows.twin_of(own)))
+            self._copies.append(Copy("state", source.place, request.slot))
+        own = [self._take_copy(page) for page in partial]
+        self.pages.leave(shielded)
+        request.pages, request.cached = [*map(self._on_device, shared), *own], length
+        self.grow(request)
         request.stops = self._stops(request, alike)
         return True
 
@@ -80,11 +80,13 @@ class PrefixCache:
         needed = count_pages(request.length + drafts) - len(request.pages)
         if needed > self.pages.unused:
             return False
-        for _ in range(needed):
-            while not self.pages.free:
-                self._give_up_a_page()
-            request.pages.append(self.pages.take())
+        request.pages += [self._take_page() for _ in range(needed)]
         return True
+
+    def take_copies(self) -> list[Copy]:
+        """What `admit` and `grow` have asked for. Make them before the next step."""
+        copies, self._copies = self._copies, []
+        return copies
 
     def checkpoint(self, request: Request, copies: list[Copy]) -> None:
         """Keeps what a running sequence has read."""
@@ -106,6 +108,7 @@ class PrefixCache:
         request.slot, request.pages, request.cached = -1, [], 0
 
     def clear(self) -> None:
+        self._copies = []
         while self.prefixes:
             self._drop(self.prefixes[-1])
 
@@ -169,16 +172,47 @@ class PrefixCache:
             self._drop(min(self.prefixes[:-1], key=self._worth))
         return prefix
 
-    def _take_slot(self, sparing: Prefix | None, copies: list[Copy]) -> int:
+    def _take_slot(self, sparing: Prefix | None) -> int:
         while not self.free_slots:
             if self.free_host_places:
                 spilled = min((p for p in self.prefixes if p.place < self._slots), key=lambda p: p.used)
                 self.free_slots.append(spilled.place)
-                copies.append(Copy("state", spilled.place, self.free_host_places[-1]))
+                self._copies.append(Copy("state", spilled.place, self.free_host_places[-1]))
                 spilled.place = self.free_host_places.pop()
             else:
                 self._drop(min(self.prefixes, key=lambda p: (p is sparing, self._worth(p))))
         return self.free_slots.pop()
+
+    def _take_page(self) -> int:
+        while not self.pages.free:
+            if self.pages.free_on_host:
+                self._move(self.pages.longest_idle(), self.pages.free_on_host.pop())
+            else:
+                self._give_up_a_page()
+        return self.pages.take()
+
+    def _take_copy(self, page: int) -> int:
+        own = self._take_page()
+        self._copies.append(Copy("page", page, own))
+        if self.windows:
+            self._copies.append(Copy("twin", self.windows.twins[page], self.windows.twin_of(own)))
+        return own
+
+    def _on_device(self, page: int) -> int:
+        """For a page that is in use."""
+        if not self.pages.on_host(page):
+            return page
+        self._move(page, heir := self._take_page())
+        self.pages.leave([page])
+        return heir
+
+    def _move(self, page: int, heir: int) -> None:
+        self._copies.append(Copy("page", page, heir))
+        position = self.pages.positions[page]
+        for prefix in self.prefixes:
+            if position < len(prefix.pages) and prefix.pages[position] == page:
+                prefix.pages[position] = heir
+        self.pages.hand_over(page, heir)
 
     def _give_up_a_page(self) -> None:
         """The prefix that was used longest ago loses its end, if that frees a page."""

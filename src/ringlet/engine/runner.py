@@ -69,9 +69,9 @@ class Runner:
         self._heads: dict[int, Head] = {}
 
     def take(self, step: Step, hidden: Tensor | None = None) -> Trunk:
-        self._copy(step.before)
+        self.copy(step.before)
         trunk = self.forward(step.decodes, step.prefills, hidden)
-        self._copy(step.after)
+        self.copy(step.after)
         return trunk
 
     def forward(
@@ -106,7 +106,7 @@ class Runner:
             some = rows[first : first + step]
             out[first : first + step] = self._run_head(trunk, some).sampler.logits[: len(some)]
 
-    def _copy(self, copies: Sequence[Copy]) -> None:
+    def copy(self, copies: Sequence[Copy]) -> None:
         for copy in copies:
             for workspace in self.workspaces if copy.source != copy.target else ():
                 with workspace.device.in_use():

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from ringlet.engine.pages import Pages
 from ringlet.engine.prefixes import Copy, PrefixCache
 from ringlet.engine.request import Request
 from ringlet.engine.windows import Windows
@@ -24,6 +25,7 @@ class Scheduler:
     """First come, first served. When pages run out the youngest sequence frees its own and waits again.
 
     `host_states` is how many recurrent states the host may hold, or None if the model has none.
+    `host_pages` is how many pages it may.
     With `twins`, layers that see only `window` tokens have a pool of that many pages.
     With `stages` that work at once, the decodes are dealt among as many steps, and wait for their tokens.
     """
@@ -35,6 +37,7 @@ class Scheduler:
         slots: int,
         prefill_tokens: int,
         host_states: int | None = None,
+        host_pages: int = 0,
         window: int = 0,
         twins: int = 0,
         stages: int = 1,
@@ -43,13 +46,15 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self._pages, self._slots, self._prefill_tokens = pages, slots, prefill_tokens
         self._host_states, self._window, self._twins = host_states, window, twins
-        self._stages = stages
+        self._host_pages, self._stages = host_pages, stages
         self.start_over()
 
     def start_over(self) -> None:
         """Forgets all that the device holds or was asked to draw. It trusts no list of what is free."""
         windows = Windows(self._window, self._twins) if self._twins else None
-        self.cache = PrefixCache(self._pages, self._slots, self._host_states, windows)
+        self.cache = PrefixCache(
+            Pages(self._pages, self._host_pages), self._slots, self._host_states, windows
+        )
         self.waiting = deque(r for r in dict.fromkeys([*self.running, *self.waiting]) if not r.finish_reason)
         self.running = []
         self._refused: Request | None = None  # not looked up again until the cache has changed
@@ -62,7 +67,7 @@ class Scheduler:
             while request in self.running and request.wants_more and not self.cache.grow(request):
                 self._preempt_youngest()
         self._hold_windows()
-        while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0], step):
+        while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
         step.slots = {request: request.slot for request in self.running}
@@ -83,8 +88,11 @@ class Scheduler:
                     self._refused = None
             if request.cached == request.length:
                 step.draws[request] = request.take_draw()
+        if not (step.decodes or step.prefills):
+            return None
         step.decodes, step.prefills = self._with_twins(step.decodes), self._with_twins(step.prefills)
-        return step if step.decodes or step.prefills else None
+        step.before = self.cache.take_copies()
+        return step
 
     def only_decoding(self) -> list[Request]:
         """The running requests, unless any request has more than its last token to read."""
@@ -123,11 +131,11 @@ class Scheduler:
         self.remove(request)
         self.waiting.appendleft(request)
 
-    def _admit(self, request: Request, step: Step) -> bool:
+    def _admit(self, request: Request) -> bool:
         # The unread token of a preempted request lies in a slot that it no longer has.
         if request.unread or request is self._refused:
             return False
-        if not self.cache.admit(request, step.before):
+        if not self.cache.admit(request):
             self._refused = request
             return False
         if request.reused is None:

@@ -38,6 +38,7 @@ class Speculation:
             lengths = self.drafting.lengths(self._scheduler.only_decoding())
         if not all(self._scheduler.cache.grow(request, count) for request, count in lengths.items()):
             return {}
+        self._runner.copy(self._scheduler.cache.take_copies())
         size, drafts = self._runner.plan.vocabulary, self.drafting.propose(lengths)
         return {request: list(takewhile(size.__gt__, tokens)) for request, tokens in drafts.items()}
 

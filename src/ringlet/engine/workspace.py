@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ringlet.engine.budget import Budget
+from ringlet.engine.host_room import PAGES_AT_ONCE
 from ringlet.engine.plan import Stage
 from ringlet.engine.prefixes import Copy, Kind
 from ringlet.graph.errand import Errand
@@ -37,11 +38,11 @@ def load_weights(stage: Stage, store: Store, file: WeightFile) -> None:
 class Workspace:
     def __init__(self, stage: Stage, budget: Budget, file: WeightFile, host: "Workspace | None") -> None:
         """`host` runs this stage's errands."""
-        self._host, self._slots = host, budget.slots
+        self._host, self._slots, self._pages = host, budget.slots, budget.pages
         self.stage, self.device, self._store = stage, stage.device, Store(stage.device)
         self._max_pages, place = count_pages(budget.context), stage.device.place
         self._twins = budget.twins if stage.window else 0
-        self._host_states: dict[int, list[Tensor]] = {}
+        self._host_pools: dict[tuple[Kind, int], list[Tensor]] = {}
         with self.device.in_use():
             load_weights(stage, self._store, file)
             # Whole from the start: a scratch that grows leaves its smaller selves to the earlier launches.
@@ -76,16 +77,18 @@ class Workspace:
         return "twin" if cache.window and self._twins else "page" if cache.paged else "state"
 
     def _entry(self, kind: Kind, index: int) -> list[Tensor]:
-        """Places past the slots are the host's, each allocated when first used."""
-        if kind != "state" or index < self._slots:
+        """Those past the slots and pages are the host's, in small pools allocated when first used."""
+        on_device, at_once = (self._slots, 1) if kind == "state" else (self._pages, PAGES_AT_ONCE)
+        if index < on_device:
             ops = [op for op, cache in self.stage.caches.items() if self._kind(cache) == kind]
             return [pool[index] for op in ops for pool in self.caches[op]]
-        if index not in self._host_states:
-            self._host_states[index] = [
-                torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=self.device.is_gpu)
-                for t in self._entry("state", 0)
+        number, row = divmod(index - on_device, at_once)
+        if (kind, number) not in self._host_pools:
+            self._host_pools[kind, number] = [
+                torch.empty(at_once, *t.shape, dtype=t.dtype, device="cpu", pin_memory=self.device.is_gpu)
+                for t in self._entry(kind, 0)
             ]
-        return self._host_states[index]
+        return [pool[row] for pool in self._host_pools[kind, number]]
 
     def context(self, bucket: Bucket) -> Context:
         batch = Batch(bucket, self.device, max_pages=self._max_pages, latest=self.latest, twins=self._twins)

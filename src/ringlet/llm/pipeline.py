@@ -35,6 +35,7 @@ class Pipeline:
         sequences: int | None = None,
         step_tokens: int | None = None,
         cache_bytes: int | None = None,
+        spill_pages: bool = False,
         ranks: "Leader | None" = None,
     ) -> None:
         # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
@@ -57,6 +58,7 @@ class Pipeline:
             sequences=sequences,
             step_tokens=step_tokens,
             cache_bytes=cache_bytes,
+            spill_pages=spill_pages,
             draft_file=self._open_drafter(),
             upstream=ranks,
         )
