@@ -52,9 +52,9 @@ def main() -> int:
             print(name, "refused:", str(refusal).partition(". ")[0])
             continue
         known = cases(vocabulary)
-        wrong = [
-            text for text, ids in known if tokenizer.encode(text) != ids or tokenizer.decode(ids) != text
-        ]
+        lossy = "bert" in name  # WordPiece drops case, accents and spacing
+        wrong = [text for text, ids in known if tokenizer.encode(text) != ids]
+        wrong += [text for text, ids in known if not lossy and tokenizer.decode(ids) != text]
         failures += len(wrong)
         line = f"{name} {len(known) - len(wrong)} of {len(known)} equal"
         if arguments.time:

@@ -1,13 +1,11 @@
 """Byte-level BPE: a rule cuts text into words, and a ranked list of merges joins each word's bytes."""
 
-from collections.abc import Sequence
-
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.text.splitting import SplittingRule, splitting_rule
+from ringlet.text.merges import merger
+from ringlet.text.splitting import splitting_rule
 from ringlet.text.vocabulary import Vocabulary
 
 # Tokens are spelled in GPT-2's alphabet: a byte that prints as Latin-1 is itself, the rest count from U+0100.
@@ -18,14 +16,17 @@ _BYTE_OF = {chr(byte): byte for byte in range(0x100)} | {
 
 
 class ByteLevel:
-    prefix = b""
+    prefix, adds_eos = b"", False
 
     def __init__(self, keys: Metadata) -> None:
         rule = splitting_rule(keys.text("pre"))
         self.name = f"byte-level BPE ({keys['pre']})"
         self.vocabulary = Vocabulary(keys, _bytes_of, default_ids={})
         self.adds_bos, self._seam = rule.adds_bos, rule.seam
-        self._merger = _merger(self.vocabulary.tokens, keys.texts("merges"), rule)
+        cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
+        to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        self._merger = merger(keys, whole_words=rule.whole_words)
+        self._merger.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_alphabet])
 
     def encode(self, text: str) -> list[int]:
         (encoding,) = self._merger.encode_batch_fast([text])  # which, unlike `encode`, keeps no offsets
@@ -39,18 +40,3 @@ def _bytes_of(text: str) -> bytes:
     if not all(character in _BYTE_OF for character in text):
         return text.encode()  # added tokens are stored as plain text
     return bytes(_BYTE_OF[character] for character in text)
-
-
-def _merger(tokens: Sequence[str], merges: Sequence[str], rule: SplittingRule) -> tokenizers.Tokenizer:
-    ids = {text: token for token, text in enumerate(tokens)}
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    # `tokenizers` answers some of these with a panic, which prints to stderr and is no Exception.
-    if not all(left in ids and right in ids and left + right in ids for left, right in pairs):
-        raise ModelError(
-            "The tokenizer's merges do not fit its vocabulary. Download or convert the model again."
-        )
-    cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
-    to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    merger = tokenizers.Tokenizer(tokenizers.models.BPE(ids, pairs, ignore_merges=rule.whole_words))
-    merger.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_alphabet])
-    return merger

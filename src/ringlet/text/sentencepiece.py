@@ -26,7 +26,7 @@ Pieces = list[str]
 
 class SentencePiece:
     name = "SentencePiece"
-    adds_bos = True
+    adds_bos, adds_eos = True, False
 
     def __init__(self, keys: Metadata) -> None:
         self.vocabulary = Vocabulary(keys, _bytes_of, default_ids={"unknown": 0, "bos": 1, "eos": 2})

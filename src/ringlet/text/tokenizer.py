@@ -8,14 +8,17 @@ from ringlet.gguf import Metadata
 from ringlet.text.byte_level import ByteLevel
 from ringlet.text.limit import LONGEST_RUN, Limit
 from ringlet.text.markers import Markers, checked
+from ringlet.text.merged_pieces import MergedPieces
 from ringlet.text.sentencepiece import SentencePiece
 from ringlet.text.vocabulary import Vocabulary
+from ringlet.text.wordpiece import WordPiece
 
 
 class TextModel(Protocol):
     name: str
     vocabulary: Vocabulary
     adds_bos: bool  # unless the file says otherwise
+    adds_eos: bool
     prefix: bytes  # what goes before each plain text
 
     def encode(self, text: str) -> list[int]:
@@ -26,7 +29,12 @@ class TextModel(Protocol):
 
 
 # By `tokenizer.ggml.model`. Each takes the keys under `tokenizer.ggml.`.
-MODELS: dict[str, Callable[[Metadata], TextModel]] = {"gpt2": ByteLevel, "llama": SentencePiece}
+MODELS: dict[str, Callable[[Metadata], TextModel]] = {
+    "gpt2": ByteLevel,
+    "llama": SentencePiece,
+    "gemma4": MergedPieces,
+    "bert": WordPiece,
+}
 
 _ASCII_SPACES = " \t\n\v\f\r"
 _PART = 1 << 16  # characters encoded at once under a limit: `tokenizers` takes 700 bytes a word
@@ -39,7 +47,7 @@ class Tokenizer:
         if (name := own.text("model")) not in MODELS:
             raise ModelError(
                 f"The tokenizer model {name[:80]!r} is not supported. "
-                "Use a model with byte-level BPE ('gpt2') or SentencePiece ('llama')."
+                f"Use a model with one of: {', '.join(MODELS)}."
             )
         self._model = MODELS[name](own)
         self.vocabulary = vocabulary = self._model.vocabulary
@@ -54,7 +62,7 @@ class Tokenizer:
             wanted = own.flag(f"add_{role}_token", default) and role in vocabulary.named
             return [vocabulary.named[role]] if wanted else []
 
-        self.opening, self.closing = added("bos", self._model.adds_bos), added("eos", False)
+        self.opening, self.closing = added("bos", self._model.adds_bos), added("eos", self._model.adds_eos)
 
     def __str__(self) -> str:
         return f"{self._model.name}, {len(self.vocabulary):,} tokens"

@@ -1,0 +1,25 @@
+"""Gemma 4's tokenizer: SentencePiece's tokens, joined a line at a time by a list of merges."""
+
+import re
+
+from ringlet.gguf import Metadata
+from ringlet.text.merges import merger
+from ringlet.text.sentencepiece import SPACE, SentencePiece
+
+_LINE_OR_GAP = re.compile(r"[^\n]+|\n+")
+
+
+class MergedPieces(SentencePiece):
+    name = "BPE of SentencePiece's tokens"
+
+    def __init__(self, keys: Metadata) -> None:
+        super().__init__(keys)
+        self.prefix, self._merger = b"", merger(keys, byte_tokens=True)
+        self._whole_gaps = {text: [token] for text, token in self._ids.items() if not text.strip("\n")}
+
+    def encode(self, text: str) -> list[int]:
+        runs = _LINE_OR_GAP.findall(text.replace(" ", SPACE))
+        distinct = list(set(runs))
+        merged = (encoding.ids for encoding in self._merger.encode_batch_fast(distinct))
+        ids_of = dict(zip(distinct, merged, strict=True)) | self._whole_gaps
+        return [token for run in runs for token in ids_of[run]]

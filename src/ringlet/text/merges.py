@@ -1,0 +1,19 @@
+"""A file's ranked list of merges, as a model of `tokenizers`."""
+
+import tokenizers
+
+from ringlet.errors import ModelError
+from ringlet.gguf import Metadata
+
+
+def merger(keys: Metadata, *, whole_words: bool = False, byte_tokens: bool = False) -> tokenizers.Tokenizer:
+    """With `byte_tokens`, those spell a character that has no token of its own."""
+    ids = {text: token for token, text in enumerate(keys.texts("tokens"))}
+    pairs = [merge.partition(" ")[::2] for merge in keys.texts("merges")]
+    # `tokenizers` answers some of these with a panic, which prints to stderr and is no Exception.
+    if not all(left in ids and right in ids and left + right in ids for left, right in pairs):
+        raise ModelError(
+            "The tokenizer's merges do not fit its vocabulary. Download or convert the model again."
+        )
+    model = tokenizers.models.BPE(ids, pairs, ignore_merges=whole_words, byte_fallback=byte_tokens)
+    return tokenizers.Tokenizer(model)
