@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from ringlet.convert import FILE_TYPES, convert, pipeline
 from ringlet.errors import InputError, ModelError
 from ringlet.quant import quantize
 from ringlet.weights import WeightFile
-from tests.support.checkpoints import save_checkpoint, tiny_model, update_json
+from tests.support.checkpoints import save_checkpoint, tiny_model, update_json, update_tensors
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
@@ -24,13 +24,6 @@ def llama(tmp_path):
 def converted(folder, type="F32", rotate=None):
     convert(folder, folder / "out.gguf", type=type, rotate=rotate)
     return folder / "out.gguf"
-
-
-def update_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
-    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
-    del tensors  # and with them the map of the file
-    save_file(kept, folder / "model.safetensors")
 
 
 def assert_refused(folder, cause, error=ModelError, **options):
@@ -67,7 +60,7 @@ def test_shards_and_chunks_change_nothing(llama, tmp_path, monkeypatch):
     assert converted(sharded, "Q8_0", rotate=64).read_bytes() == whole
 
 
-def test_a_multimodal_checkpoint_gives_its_language_model(tmp_path):
+def test_a_multimodal_checkpoint_gives_its_language_model(tmp_path, capsys):
     text = tiny_model("qwen35")
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 128}
     config = transformers.Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision)
@@ -76,6 +69,7 @@ def test_a_multimodal_checkpoint_gives_its_language_model(tmp_path):
     folder = save_checkpoint(both, tmp_path / "both")
     update_tensors(folder, {"mtp.fc.weight": torch.ones(128, 256)})
     assert converted(folder).read_bytes() == converted(save_checkpoint(text, tmp_path / "text")).read_bytes()
+    assert capsys.readouterr().err.count("only part of its MTP block") == 1
 
 
 def test_a_published_gemma3_gives_its_language_model(tmp_path):

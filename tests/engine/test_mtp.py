@@ -4,18 +4,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from benchmarks import synth_gguf
 from ringlet.check.inputs import normal
+from ringlet.convert import convert
 from ringlet.device import CPU
 from ringlet.engine import Engine, Sampling
 from ringlet.engine.plan import Plan
-from ringlet.gguf import GGUFFile
 from ringlet.settings import Settings
 from ringlet.weights import WeightFile, open_adapters
 from tests.support.adapters import Lora
-from tests.support.checkpoints import tiny_model
-from tests.support.model_files import PROMPT, Converted, relative_error, tensors_of, write_floats
+from tests.support.checkpoints import save_checkpoint, tiny_model, update_tensors
+from tests.support.model_files import PROMPT, relative_error
 
 WIDTH, LIKE = 128, 3  # the block is a copy of this attention layer
 OWN = {
@@ -28,13 +29,21 @@ OWN = {
 PLAIN, ASKED = (replace(CPU, settings=Settings(spec_type=kind)) for kind in ("none", "mtp"))
 
 
-def with_block(name, folder):
-    path = Converted(name).write(folder)
-    tensors = tensors_of(path)
-    tensors |= {n.replace(f"blk.{LIKE}.", "blk.4."): x for n, x in tensors.items()}
-    tensors |= {f"blk.4.nextn.{n}.weight": x for n, x in OWN.items()}
-    keys = {f"{name}.block_count": 5, f"{name}.nextn_predict_layers": 1}
-    return WeightFile(write_floats(folder / "mtp.gguf", {**GGUFFile(path).metadata, **keys}, tensors))
+def with_block(name, folder, type="F32", rotate=None):
+    """`transformers` has no such block, so it joins the checkpoint under its published names."""
+    source, like = save_checkpoint(tiny_model(name), folder / name), f"model.layers.{LIKE}."
+    layer = {
+        n.replace(like, "layers.0."): x
+        for n, x in load_file(source / "model.safetensors").items()
+        if like in n
+    }
+    norms = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
+    own = {"fc.weight": OWN["eh_proj"]} | {
+        f"{theirs}.weight": OWN[ours] - 1 for theirs, ours in norms.items()
+    }
+    update_tensors(source, {f"mtp.{n}": x for n, x in (layer | own).items()})
+    convert(source, folder / "mtp.gguf", type=type, rotate=rotate)
+    return WeightFile(folder / "mtp.gguf")
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +97,21 @@ def test_drafts_follow_the_equations_after_a_cached_prefix_and_rejections(name, 
         assert relative_error(expected_logits(name, reply.known, drafts[:2]), ours) < 0.01
         engine.cancel(reply)
     assert reply.reused and reply.drafted > reply.accepted
+
+
+def test_a_rotated_file_drafts_alike_from_an_unrotated_block(tmp_path):
+    engine = always_drafting(file := with_block("qwen35", tmp_path, rotate=64), CPU)
+    assert file.rotation("blk.3.attn_q.weight") and not file.rotation("blk.4.attn_q.weight")
+    reply = engine.submit(PROMPT[:20], Sampling(seed=1))
+    engine.step()
+    block = engine._speculation.drafting.source.new_drafter(reply)._block
+    block.draft(reply, 1)
+    assert relative_error(expected_logits("qwen35", reply.known, []), block.recorded.sampler.logits) < 0.01
+
+
+def test_a_ternary_file_keeps_four_bits_for_its_block(tmp_path):
+    file = with_block("qwen35", tmp_path, "Q2_0")
+    assert [file.packed(f"blk.{layer}.attn_q.weight").type.name for layer in (3, 4)] == ["Q2_0", "Q4_0"]
 
 
 def test_replies_are_those_without_drafts(file):

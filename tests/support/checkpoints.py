@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 320  # wider than the tokenizer, as in published models
@@ -130,6 +131,13 @@ def save_checkpoint(model: transformers.PreTrainedModel, folder: Path, **options
     settings = {"eos_token": "<|im_end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def update_tensors(folder: Path, changes: dict) -> None:
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    del tensors  # and with them the map of the file
+    save_file(kept, folder / "model.safetensors")
 
 
 def update_json(path: Path, **changes) -> None:

@@ -36,7 +36,7 @@ class Checkpoint:
             with _open(shard) as file:
                 for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
                     name = stored_name.removeprefix("language_model.")
-                    name = name.replace("model.language_model.", "model.", 1)
+                    name = name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
                     shape = tuple(file.get_slice(stored_name).get_shape())
                     pieces[name] = Stored(shape, partial(_read, shard, stored_name))
         self._tensors = join_mxfp4(stack_experts(pieces))

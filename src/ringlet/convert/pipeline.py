@@ -1,7 +1,8 @@
 """The conversion itself: check everything, then read, edit, rotate, quantize and write a tensor at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -51,14 +52,14 @@ def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) ->
     if type not in FILE_TYPES:
         raise InputError(f"Ringlet cannot convert to {type}; choose one of {', '.join(FILE_TYPES)}.")
     checkpoint = Checkpoint(source)
-    recipe = _recipe(checkpoint)
+    recipe = _with_draft_block(checkpoint, _recipe(checkpoint))
     sources = _checked_sources(checkpoint, recipe)
     shapes = {name: origin.shape for name, origin in sources.items()}
     metadata = _metadata(checkpoint, recipe, type)
     if rotate is not None:
-        metadata |= rotation_keys(shapes, rotate)
+        metadata |= rotation_keys({n: x for n, x in shapes.items() if n not in recipe.draft_block}, rotate)
     rotations = read_rotations(Metadata(metadata), shapes)
-    types = _choose_types(sources, TYPES[type])
+    types = _choose_types(sources, TYPES[type], recipe.draft_block)
 
     with progress(f"Converting to {type}", sum(map(math.prod, shapes.values()))) as advance:
         tensors = [
@@ -78,6 +79,20 @@ def _recipe(checkpoint: Checkpoint) -> Recipe:
             f"Ringlet cannot convert the architecture {model_type!r}; use one of {', '.join(RECIPES)}."
         )
     return RECIPES[model_type](checkpoint.config)
+
+
+def _with_draft_block(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
+    """Makes it the last layer, if the checkpoint has all of it."""
+    names = checkpoint.shapes
+    found = [origin.among(names).name in names for origin in recipe.draft_block.values()]
+    if not (found and all(found)):
+        if any(found):
+            note("The checkpoint has only part of its MTP block, so that is left out.")
+        return recipe
+    keys = {"block_count": recipe.hyperparameters["block_count"] + 1, "nextn_predict_layers": 1}
+    return replace(
+        recipe, hyperparameters=recipe.hyperparameters | keys, sources=recipe.sources | recipe.draft_block
+    )
 
 
 def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
@@ -125,7 +140,9 @@ def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, An
     }
 
 
-def _choose_types(sources: dict[str, Source], wanted: WeightType) -> dict[str, WeightType]:
+def _choose_types(
+    sources: dict[str, Source], wanted: WeightType, drafting: Container[str]
+) -> dict[str, WeightType]:
     kept = {name: TYPES[origin.packed_as] for name, origin in sources.items() if origin.packed_as}
     matrices = [name for name, x in sources.items() if len(x.shape) > 1 and not x.exact and name not in kept]
     misfits = [name for name in matrices if sources[name].shape[-1] % wanted.block]
@@ -133,9 +150,10 @@ def _choose_types(sources: dict[str, Source], wanted: WeightType) -> dict[str, W
         note(f"{len(misfits)} matrices stay F16: {wanted.name} needs widths that {wanted.block} divides.")
     if wanted.bits == 2:
         note(f"{wanted.name} keeps three values in a block. Only a model trained for that survives it.")
+    for_drafts = TYPES["Q4_0"] if wanted.bits == 2 else wanted  # no MTP block is trained for that
     return (
         dict.fromkeys(sources, TYPES["F32"])
-        | dict.fromkeys(matrices, wanted)
+        | {name: for_drafts if name in drafting else wanted for name in matrices}
         | dict.fromkeys(misfits, TYPES["F16"])
         | kept
     )

@@ -46,8 +46,24 @@ def _recipe(architecture: str, model: Decoder) -> Recipe:
         | model.feed_forward()
         for index in range(model.layers)
     ]
-    sources = model.sources(layers, norm=plus_one)
-    return Recipe(architecture, hyperparameters, sources, skipped=("model.visual.*", "mtp.*", "model.mtp.*"))
+    return Recipe(
+        architecture,
+        hyperparameters,
+        model.sources(layers, norm=plus_one),
+        skipped=("model.visual.*", "mtp.*"),
+        draft_block=_draft_block(model, norms | _attention(model) | model.feed_forward()),
+    )
+
+
+def _draft_block(model: Decoder, layer: dict[str, Source]) -> dict[str, Source]:
+    width = model.width
+    sources = {name: source.under("layers.0.") for name, source in layer.items()} | {
+        "nextn.eh_proj.weight": Source("fc.weight", (width, 2 * width)),
+        "nextn.enorm.weight": Source("pre_fc_norm_embedding.weight", (width,), plus_one),
+        "nextn.hnorm.weight": Source("pre_fc_norm_hidden.weight", (width,), plus_one),
+        "nextn.shared_head_norm.weight": Source("norm.weight", (width,), plus_one),
+    }
+    return {f"blk.{model.layers}.{name}": source.under("mtp.") for name, source in sources.items()}
 
 
 def _attention(model: Decoder) -> dict[str, Source]:

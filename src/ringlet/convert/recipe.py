@@ -52,6 +52,7 @@ class Recipe:
     sources: dict[str, Source]  # by GGUF name
     computed: dict[str, Tensor] = field(default_factory=dict)  # tensors that the config alone gives
     skipped: tuple[str, ...] = ()  # glob patterns of checkpoint tensors that text generation does not use
+    draft_block: dict[str, Source] = field(default_factory=dict)  # for MTP; many fine-tunes have lost theirs
 
 
 def size(config: Metadata, key: str, default: int | None = None) -> int:
