@@ -1,6 +1,6 @@
 """Many clients at once against a running server, some of which leave or send nonsense.
 
-    ringlet serve MODEL -c 512 &        # too few pages for all at once
+    ringlet serve MODEL -c 512 --cache-ram 256 &   # too few pages for all at once, and a cache that fills
     python -m benchmarks.soak --url http://127.0.0.1:8080
 
 Each request must repeat a word of its own, which a grammar enforces; so text in the wrong reply shows.

@@ -7,8 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringlet.device import pick_device
+from ringlet.device import CPU, Device, pick_device
 from ringlet.engine import Engine, Request, Sampling
+from ringlet.engine.budget import RESERVE, Budget
+from ringlet.engine.host_room import HostRoom
+from ringlet.engine.plan import Plan
 from ringlet.engine.prefixes import LEAST_GAP, TAIL
 from ringlet.engine.scheduler import Scheduler
 from ringlet.engine.windows import count_twins
@@ -179,6 +182,29 @@ def test_a_full_host_gives_up_the_end_of_the_oldest_chat():
         rig.ask([[first] * 600])
     assert rig.ask([[1] * 600]).reused == 4 * PAGE
     assert rig.ask([[3] * 600]).reused == 601
+
+
+def test_a_long_prompt_sends_pages_to_the_host_a_step_at_a_time():
+    rig = Rig(None, pages=50, host_pages=50)
+    rig.ask([[1] * 3100])
+    rig.submit([[2] * 3100])
+    assert max(len(rig.scheduler.schedule().before) for _ in range(31)) == 2
+
+
+def test_the_oldest_chat_goes_though_two_checkpoints_end_on_its_last_page():
+    rig = Rig(20, pages=14, slots=1)
+    rig.ask([[1] * 260, [1] * 40])
+    rig.ask([[2] * 300]), rig.ask([[3] * 300])
+    assert rig.ask([[2] * 300]).reused == 300
+
+
+def test_by_default_the_host_takes_no_memory_that_a_cpu_has_planned_for(tmp_path, monkeypatch):
+    plan = Plan(WeightFile(Converted("llama").write(tmp_path)), CPU)
+    monkeypatch.setattr(Device, "free_memory", lambda self: RESERVE + 1000 * plan.stages[0].page_bytes)
+    small, large = (
+        HostRoom.of(plan, Budget(512, pages, 1, 128), None, with_pages=True).pages for pages in (100, 1000)
+    )
+    assert 150 < small <= 225 and large == 0
 
 
 @pytest.mark.parametrize(("name", "sequences"), [("llama", 2), ("qwen35", 4), ("qwen35", 1)])

@@ -35,6 +35,13 @@ def test_gemma4_merges_by_rank_within_a_line_and_takes_a_gap_whole():
     assert built.decode(built.encode(text)) == text
 
 
+def test_gemma4_must_be_able_to_spell_every_byte():
+    keys = sentencepiece({"a": 0}, model="gemma4", merges=[])
+    keys["tokenizer.ggml.tokens"] = [text.replace("0xC3", "none") for text in keys["tokenizer.ggml.tokens"]]
+    with pytest.raises(ModelError, match="lacks some of its byte tokens"):
+        Tokenizer(Metadata(keys))
+
+
 def test_wordpiece_takes_the_longest_tokens_of_each_normalized_word():
     built = bert()
     assert spelled(built, "CAFÉS!s\n cas cat ##") == [

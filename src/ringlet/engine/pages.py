@@ -13,7 +13,7 @@ class Pages:
     def __init__(self, count: int, on_host: int = 0) -> None:
         self.free = list(range(count))[::-1]
         self.free_on_host = list(range(count, count + on_host))[::-1]
-        self.unused = count  # by running sequences: the free ones, and those that eviction would free
+        self.unused = count  # free or evictable, and promised to no running sequence
         self.positions = [0] * (count + on_host)  # of a kept page, in each prefix that keeps it
         self._count, self._idle = count, OrderedDict[int, None]()  # the device's that are only kept
         self._users, self._keepers = [0] * (count + on_host), [0] * (count + on_host)
@@ -62,8 +62,8 @@ class Pages:
     def in_use(self, page: int) -> bool:
         return self._users[page] > 0
 
-    def has_one_keeper(self, page: int) -> bool:
-        return self._keepers[page] == 1 and not self._users[page]
+    def count_holders(self, page: int) -> int:
+        return self._keepers[page] + self._users[page]
 
     def _settle(self, pages: list[int]) -> None:
         for page in reversed(pages):

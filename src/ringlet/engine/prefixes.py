@@ -7,6 +7,7 @@ Nothing here touches a tensor. It lists copies, which must be made in their orde
 """
 
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -71,15 +72,20 @@ class PrefixCache:
         own = [self._take_copy(page) for page in partial]
         self.pages.leave(shielded)
         request.pages, request.cached = [*map(self._on_device, shared), *own], length
-        self.grow(request)
+        request.promised = count_pages(request.length) - len(request.pages)
+        self.pages.unused -= request.promised
         request.stops = self._stops(request, alike)
         return True
 
-    def grow(self, request: Request, drafts: int = 0) -> bool:
-        """Gives it the pages that its length needs, if running sequences leave that many."""
-        needed = count_pages(request.length + drafts) - len(request.pages)
-        if needed > self.pages.unused:
+    def grow(self, request: Request, length: int) -> bool:
+        """Gives it pages for so many tokens, if running sequences leave that many.
+
+        Each may send another to the host, so a long prompt takes them a step at a time.
+        """
+        needed = max(count_pages(length) - len(request.pages), 0)
+        if needed > self.pages.unused + request.promised:
             return False
+        self._redeem(request, min(needed, request.promised))
         request.pages += [self._take_page() for _ in range(needed)]
         return True
 
@@ -105,6 +111,7 @@ class PrefixCache:
         else:
             self.free_slots.append(request.slot)
         self.pages.leave(request.pages)
+        self._redeem(request, request.promised)
         request.slot, request.pages, request.cached = -1, [], 0
 
     def clear(self) -> None:
@@ -183,6 +190,10 @@ class PrefixCache:
                 self._drop(min(self.prefixes, key=lambda p: (p is sparing, self._worth(p))))
         return self.free_slots.pop()
 
+    def _redeem(self, request: Request, pages: int) -> None:
+        request.promised -= pages
+        self.pages.unused += pages
+
     def _take_page(self) -> int:
         while not self.pages.free:
             if self.pages.free_on_host:
@@ -215,8 +226,10 @@ class PrefixCache:
         self.pages.hand_over(page, heir)
 
     def _give_up_a_page(self) -> None:
-        """The prefix that was used longest ago loses its end, if that frees a page."""
-        oldest = min(self.prefixes, key=lambda p: (not self.pages.has_one_keeper(p.pages[-1]), p.used))
+        """The prefix that was used longest ago loses its end, unless something longer holds that too."""
+        ends = Counter(prefix.pages[-1] for prefix in self.prefixes)
+        passed = {page for page, count in ends.items() if self.pages.count_holders(page) > count}
+        oldest = min(self.prefixes, key=lambda p: (p.pages[-1] in passed, p.used))
         if self._recurrent or len(oldest.pages) == 1:
             self._drop(oldest)
         else:

@@ -39,6 +39,7 @@ class Request:
         self.stops: list[int] = []  # where its prefill leaves checkpoints, last first
         self.slot = -1
         self.pages: list[int] = []
+        self.promised = 0  # further pages, which it takes as its prefill reaches them
         self.drafted = self.accepted = 0
         self.seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
 

@@ -63,8 +63,12 @@ class Scheduler:
 
     def schedule(self, idle_stages: int = 1) -> Step | None:
         step, room = Step(), self._prefill_tokens
-        for request in [r for r in self.running if r.length > len(r.pages) * PAGE]:
-            while request in self.running and request.wants_more and not self.cache.grow(request):
+        for request in [r for r in self.running if r.length > (len(r.pages) + r.promised) * PAGE]:
+            while (
+                request in self.running
+                and request.wants_more
+                and not self.cache.grow(request, request.length)
+            ):
                 self._preempt_youngest()
         self._hold_windows()
         while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0]):
@@ -77,10 +81,10 @@ class Scheduler:
             if (missing := request.length - request.cached) == 1:
                 if len(step.decodes) == share:
                     continue
-                step.decodes.append(request.take_chunk(1))
+                step.decodes.append(self._take_chunk(request, 1))
             elif room and len(step.prefills) < MAX_PREFILLS:
                 count = min(request.stops[-1] - request.cached if request.stops else missing, room)
-                step.prefills.append(request.take_chunk(count))
+                step.prefills.append(self._take_chunk(request, count))
                 room -= count
                 if request.stops[-1:] == [request.cached]:
                     request.stops.pop()
@@ -117,6 +121,11 @@ class Scheduler:
         while self.running:
             self._preempt_youngest()
         self.cache.clear()
+
+    def _take_chunk(self, request: Request, count: int) -> Chunk:
+        if request.promised:
+            self.cache.grow(request, request.cached + count)
+        return request.take_chunk(count)
 
     def _hold_windows(self) -> None:
         if windows := self.cache.windows:

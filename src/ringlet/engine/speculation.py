@@ -36,7 +36,7 @@ class Speculation:
         if lengths and self._draws.queued:
             self._draws.catch_up(advanced)
             lengths = self.drafting.lengths(self._scheduler.only_decoding())
-        if not all(self._scheduler.cache.grow(request, count) for request, count in lengths.items()):
+        if not all(self._scheduler.cache.grow(r, r.length + count) for r, count in lengths.items()):
             return {}
         self._runner.copy(self._scheduler.cache.take_copies())
         size, drafts = self._runner.plan.vocabulary, self.drafting.propose(lengths)

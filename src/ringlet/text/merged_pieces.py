@@ -2,6 +2,7 @@
 
 import re
 
+from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 from ringlet.text.merges import merger
 from ringlet.text.sentencepiece import SPACE, SentencePiece
@@ -14,6 +15,8 @@ class MergedPieces(SentencePiece):
 
     def __init__(self, keys: Metadata) -> None:
         super().__init__(keys)
+        if len(self._byte_ids) < 0x100:  # `tokenizers` would drop the characters that need them
+            raise ModelError("The tokenizer lacks some of its byte tokens. Convert the model again.")
         self.prefix, self._merger = b"", merger(keys, byte_tokens=True)
         self._whole_gaps = {text: [token] for text, token in self._ids.items() if not text.strip("\n")}
 

@@ -25,6 +25,7 @@ class Kind(IntEnum):
 _END_MARKERS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>"),
+    *("<turn|>", "<|tool_response>"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
