@@ -46,8 +46,11 @@ LLAMA3 = """\
 {%- endfor %}<|start_header_id|>assistant
 """
 HARMONY = """\
-{{ tools | tojson }}
-{%- for m in messages %}<|start|>{{ m.role }}<|channel|>final<|message|>{{ m.content }}<|end|>
+{{ tools | tojson }}{% set last = namespace(called=false) %}
+{%- for m in messages %}
+{%- if m.role == 'tool' and not last.called %}{{ raise_exception('A result with no call.') }}{% endif %}
+{%- if m.role == 'assistant' %}{% set last.called = 'tool_calls' in m %}{% endif -%}
+<|start|>{{ m.role }}<|channel|>final<|message|>{{ m.content }}<|end|>
 {%- endfor %}<|start|>assistant"""
 TEMPLATES = {"xml": QWEN_XML, "hermes": HERMES, "llama3": LLAMA3, "harmony": HARMONY, "taught": CHATML}
 

@@ -408,6 +408,14 @@ def test_a_strict_template_takes_what_clients_send():
     assert text_for(alternating, said("system A", "user B", "user C")) == "[A\n\nB\n\nC]"
 
 
+@pytest.mark.parametrize("before", [["system A"], ["user A"], ["user A", "assistant B"]])
+def test_a_result_whose_call_was_cut_from_the_history_becomes_the_users(before):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "clock"}}]}
+    text = text_for("harmony", [*said(*before, "tool sunny"), call, *said("tool noon")], tools=TOOLS)
+    assert "user<|channel|>final<|message|><tool_response>\nsunny\n</tool_response><|end|>" in text
+    assert "tool<|channel|>final<|message|>noon<|end|>" in text
+
+
 @pytest.mark.parametrize(
     ("syntax", "expected"),
     [

@@ -4,7 +4,7 @@ A refused message stays in a client's history and ends its conversation, so what
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ringlet.errors import InputError
@@ -34,6 +34,28 @@ def normalized(messages: Sequence[Message], *, late_system: bool) -> list[Turn]:
             turn["role"] = "system" if late_system else "user"
         turns.append(turn)
     return turns
+
+
+def mended_forms(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
+    """To try in turn on a template that has refused these."""
+    yield alternating(turns, system=True)
+    yield alternating(turns, system=False)
+    yield without_orphans(turns)
+
+
+def without_orphans(turns: Sequence[Turn]) -> list[Turn]:
+    """A client that shortens a history may cut a call from its result. That result becomes the user's."""
+    mended, called = list[Turn](), False
+    for turn in turns:
+        if turn["role"] != "tool":
+            called = "tool_calls" in turn
+        orphan = turn["role"] == "tool" and not called
+        mended.append({"role": "user", "content": result_text(turn)} if orphan else turn)
+    return mended
+
+
+def result_text(turn: Turn) -> str:
+    return f"<tool_response>\n{turn['content']}\n</tool_response>"
 
 
 def alternating(turns: Sequence[Turn], *, system: bool) -> list[Turn]:

@@ -120,9 +120,9 @@ class Prompter:
         try:
             return self._format.render(turns, **variables)
         except InputError:
-            for system in True, False:
+            for mended in history.mended_forms(turns):
                 with suppress(InputError):
-                    return self._format.render(history.alternating(turns, system=system), **variables)
+                    return self._format.render(mended, **variables)
             raise
 
     def _settle_thinking(self, text: str, wishes: Wishes, skip: bool) -> tuple[str, Start]:

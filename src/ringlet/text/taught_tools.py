@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ringlet.text.history import Turn
+from ringlet.text.history import Turn, result_text
 
 _LESSON = """\
 You can call these functions:
@@ -26,7 +26,7 @@ def with_lesson(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> list[
                 {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": text}
             )
             continue
-        result = f"<tool_response>\n{turn['content']}\n</tool_response>"
+        result = result_text(turn)
         if before and before["role"] == "tool":
             result = f"{taught.pop()['content']}\n{result}"
         taught.append({"role": "user", "content": result})
