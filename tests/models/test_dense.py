@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ringlet.device import CPU
-from ringlet.engine import Engine
+from ringlet.engine import Engine, budget
 from ringlet.engine.plan import Plan
 from ringlet.errors import ModelError
 from ringlet.models import open_model
@@ -58,6 +58,15 @@ def test_a_rotated_qwen3(written):
 def test_a_short_context_takes_phi3s_short_factors(written):
     logits = reference_logits(written(Converted("phi3-long")), PROMPT[:60], context=64)
     assert relative_error(transformers_logits(tiny_model("phi3-long"), PROMPT[:60]), logits) < EXACT
+
+
+def test_so_does_a_context_that_memory_has_made_short(written, monkeypatch):
+    monkeypatch.setattr(budget, "LEAST_CONTEXT", 64)
+    monkeypatch.setattr(budget, "_count_spare_pages", lambda *_: 1)
+    path = written(Converted("phi3-long"))
+    engine = Engine(WeightFile(path), CPU)
+    assert engine.context == 64
+    assert relative_error(reference_logits(path, PROMPT[:60], context=64), engine.logits(PROMPT[:60])) < EXACT
 
 
 def test_a_gemma3_of_62_layers_scales_its_scores_by_its_width(written, tmp_path):

@@ -77,6 +77,7 @@ class Engine:
             placement = Placement(file, device, context=context, sequences=sequences, gpu_layers=gpu_layers)
             placement.announce(budget := placement.budget())
             plan = placement.plan
+        plan = plan.for_context(budget.context)
         if step_tokens:
             rounded = max(1 << step_tokens.bit_length() - 1, LOGIT_ROWS)
             budget = replace(budget, prefill_tokens=min(budget.prefill_tokens, rounded))

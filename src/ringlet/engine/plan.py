@@ -135,6 +135,8 @@ class Plan:
         rules = [name for name in rules if name not in device.settings.no_fuse]
         self.file, self.device, self.depth = file, device, model.depth
         self.vocabulary, self.trained_context = model.vocabulary, model.trained_context
+        self._rope_context = model.context if model.rope_follows_context else None
+        self._again = partial(Plan, file, device, rules, ahead=ahead)
 
         def trunk(layers: range, first: bool) -> Graph:
             if first:
@@ -163,6 +165,14 @@ class Plan:
         self.window = max(stage.window for stage in self.stages)
         self.hardware = " + ".join(d.name for d in devices)
         self.gpu_layers = sum(len(stage.layers) for stage in self.stages if stage.device.kernels == "triton")
+
+    def for_context(self, context: int) -> "Plan":
+        """The context that fits is known only after planning, and some models choose their RoPE by it."""
+        if self._rope_context in (None, context):
+            return self
+        plan = self._again(context=context)
+        plan.hardware = self.hardware
+        return plan
 
     @cached_property
     def step_costs(self) -> list[float]:

@@ -39,6 +39,10 @@ class Decoder(ABC):
         self.table = self.tensors.table("token_embd", self.vocabulary, self.width)
 
     @property
+    def rope_follows_context(self) -> bool:
+        return "rope_factors_long" in self.tensors
+
+    @property
     def ffn_width(self) -> int:
         """A file whose layers all have experts may lack it."""
         return self.size("feed_forward_length")
@@ -105,7 +109,7 @@ class Decoder(ABC):
             frequencies /= factor
         if "rope_freqs" in w:  # Llama 3
             frequencies /= w.floats("rope_freqs.weight", dims // 2)
-        if "rope_factors_long" in w:  # one choice for all positions, or cached keys would go stale
+        if self.rope_follows_context:  # one choice for all positions, or cached keys would go stale
             long, short = (w.floats(f"rope_factors_{kind}.weight", dims // 2) for kind in ("long", "short"))
             frequencies /= long if self.context > original else short
         return Rope(frequencies, adjacent, magnitude)

@@ -49,9 +49,10 @@ class Follower:
         self._ring.send(body)
         if body["nccl"]:
             self._ring.link_gpus(self._device.place)
-        plan = plan_of(self._file, self._device, body["context"], body["layers"])
+        budget = Budget(**body["budget"])
+        plan = plan_of(self._file, self._device, budget.context, body["layers"])
         with self._device.in_use():
-            self._runner = Runner(plan, Budget(**body["budget"]), stages=[plan.stages[self._ring.rank - 1]])
+            self._runner = Runner(plan, budget, stages=[plan.stages[self._ring.rank - 1]])
 
     def on_warm_up(self, body: Body, hidden: None) -> None:
         self._ring.send(body)

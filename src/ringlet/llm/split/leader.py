@@ -66,7 +66,7 @@ class Leader:
             stage.free_bytes, stage.name = free[member.home], member.name
         budget = fit(plan, context, sequences)
         nccl = len(sharing) == self.size and all(member.is_gpu for member in members)
-        self._send("load", context=context, layers=layers, budget=asdict(budget), nccl=nccl)
+        self._send("load", layers=layers, budget=asdict(budget), nccl=nccl)
         if nccl:
             self._ring.link_gpus(device.place)
         counts = " + ".join(str(len(stage.layers)) for stage in plan.stages)
