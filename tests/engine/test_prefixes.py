@@ -198,13 +198,16 @@ def test_the_oldest_chat_goes_though_two_checkpoints_end_on_its_last_page():
     assert rig.ask([[2] * 300]).reused == 300
 
 
-def test_by_default_the_host_takes_no_memory_that_a_cpu_has_planned_for(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("asked", "most"), [(None, 225), (-1, 675)])
+def test_unless_given_a_size_the_host_takes_no_memory_that_a_cpu_has_planned_for(
+    tmp_path, monkeypatch, asked, most
+):
     plan = Plan(WeightFile(Converted("llama").write(tmp_path)), CPU)
     monkeypatch.setattr(Device, "free_memory", lambda self: RESERVE + 1000 * plan.stages[0].page_bytes)
     small, large = (
-        HostRoom.of(plan, Budget(512, pages, 1, 128), None, with_pages=True).pages for pages in (100, 1000)
+        HostRoom.of(plan, Budget(512, pages, 1, 128), asked, with_pages=True).pages for pages in (100, 1000)
     )
-    assert 150 < small <= 225 and large == 0
+    assert most * 2 / 3 < small <= most and large == 0
 
 
 @pytest.mark.parametrize(("name", "sequences"), [("llama", 2), ("qwen35", 4), ("qwen35", 1)])
@@ -245,6 +248,8 @@ def test_pages_come_back_from_the_host_bit_for_bit(tmp_path, name, cache_type):
             while engine.busy:
                 engine.step()
         replies.append(reply)
+        occupancy = engine.occupancy()
+        assert (occupancy.host_pages_free < occupancy.host_pages) == spills
     assert [reply.reused for reply in replies] == [70, 70, 0]
     assert replies[0].scores == replies[1].scores
 

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -77,7 +76,7 @@ def serve(
         int | None, _option("-ub", "--ubatch-size", min=1, metavar="N", help="Likewise; the less holds.")
     ] = None,
     cache_ram: Annotated[
-        int | None, _option(min=-1, metavar="MIB", help="Host memory for cached prompts; -1 is no limit.")
+        int | None, _option(min=-1, metavar="MIB", help="Host memory for cached prompts; -1 takes most.")
     ] = None,
     cache_prompt: Annotated[bool, Option(help="Reuse prompts that were read before.")] = True,
     sleep_idle_seconds: Annotated[
@@ -192,7 +191,7 @@ def serve(
         template=template,
         sequences=parallel,
         step_tokens=min(filter(None, [batch_size, ubatch_size]), default=None),
-        cache_bytes=None if cache_ram is None else sys.maxsize if cache_ram < 0 else cache_ram << 20,
+        cache_bytes=cache_ram and cache_ram << 20,
         spill_pages=True,
     )
     config = Config(

@@ -36,6 +36,8 @@ class Occupancy(NamedTuple):
     pages: int
     pages_in_use: int  # by running requests; cached prefixes give way
     pages_free: int
+    host_pages: int
+    host_pages_free: int
     slots: int
     slots_free: int
     prefixes: int
@@ -44,8 +46,8 @@ class Occupancy(NamedTuple):
 class Engine:
     """Not for two threads at once. `drawable` says which ids may be drawn; those past its end never are.
 
-    `step_tokens` caps the prompt tokens in a step, and `cache_bytes` the checkpoints in the host's memory.
-    With `spill_pages`, keys and values go there too.
+    `step_tokens` caps the prompt tokens in a step, and `cache_bytes` the checkpoints in the host's memory;
+    a negative count takes most of what is free. With `spill_pages`, keys and values go there too.
     `draft_file` is a small model with the same vocabulary. `upstream` holds all stages but the last.
     """
 
@@ -120,6 +122,7 @@ class Engine:
         return Occupancy(
             len(scheduler.running), len(scheduler.waiting),
             budget.pages, budget.pages - cache.pages.unused, len(cache.pages.free),
+            self._host_room.pages, len(cache.pages.free_on_host),
             budget.slots, len(cache.free_slots), len(cache.prefixes),
         )  # fmt: skip
 

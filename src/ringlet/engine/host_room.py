@@ -22,6 +22,8 @@ class HostRoom(NamedTuple):
         """Where both may lie there, states take half. A page would leave its twin behind, so those stay."""
         if nbytes is None:
             nbytes = min(USUAL_BYTES, _spare_bytes(plan, budget) // 4)
+        elif nbytes < 0:
+            nbytes = _spare_bytes(plan, budget) * 3 // 4
         state, page = (sum(stage.host_bytes(paged=paged) for stage in plan.stages) for paged in (False, True))
         page = page if with_pages and not budget.twins else 0
         for_states = min(max(nbytes // 2, LEAST_STATES * state), nbytes) if page else nbytes
