@@ -5,6 +5,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 
 import psutil
@@ -43,6 +44,20 @@ def steady(value):
         return value
     varying = "id", "created", "created_at", "timings"
     return {key: steady(item) for key, item in value.items() if key not in varying}
+
+
+def a_conversation_on_each(two):
+    """Opens conversations until both replicas have one. Gives a conversation's text by its replica."""
+    homes = {}
+    for text in map(secrets.token_hex, [8] * 40):  # idle replicas are drawn by lot
+        before = two.metric("replies_total")
+        assert two.post("/v1/responses", input=text).json()["output"][0]["content"][0]["text"] == SENTENCE
+        (home,) = [name for name, count in two.metric("replies_total").items() if count > before[name]]
+        homes[home] = text
+        if len(homes) == 2:
+            break
+    assert len(homes) == 2
+    return homes
 
 
 def test_routes_guards_and_errors_are_those_of_one_process(two, endless_file):
@@ -111,6 +126,21 @@ def test_a_client_that_leaves_frees_its_place(two, stream):
         two.wait_for(name, [0, 0])
 
 
+def test_clients_that_leave_before_a_replica_accepts_do_not_count_as_its_load(two):
+    homes = a_conversation_on_each(two)
+    stalled = two.replica_processes()[0]
+    with ExitStack() as stack:
+        stalled.suspend()
+        stack.callback(stalled.resume)
+        with ExitStack() as clients:
+            for text in homes.values():
+                clients.enter_context(closing(two.begin("/v1/responses", input=text)))
+            time.sleep(1)  # nothing shows from outside that they were sent on
+        time.sleep(1)  # nor that they were cancelled
+    two.wait_for("requests_running", [0, 0])
+    assert a_conversation_on_each(two).keys() == homes.keys()
+
+
 def test_killing_a_replica_fails_only_its_requests_and_it_comes_back(two):
     def load_with(text):
         """Three endless replies. They are of one conversation, so they share a replica."""
@@ -121,21 +151,7 @@ def test_killing_a_replica_fails_only_its_requests_and_it_comes_back(two):
         stack.callback(plain.leave)
         return numbered, plain, stack.enter_context(closing(two.begin("/v1/chat/completions", **chat)))
 
-    def home_of(text):
-        before = two.metric("replies_total")
-        assert two.post("/v1/responses", input=text).json()["output"][0]["content"][0]["text"] == SENTENCE
-        return next(name for name, count in two.metric("replies_total").items() if count > before[name])
-
-    def a_conversation_on_each():
-        homes = {}
-        for text in map(secrets.token_hex, [8] * 40):
-            homes[home_of(text)] = text
-            if len(homes) == 2:
-                break
-        assert len(homes) == 2
-        return homes
-
-    homes = a_conversation_on_each()
+    homes = a_conversation_on_each(two)
     with ExitStack() as stack:
         loads = {replica: load_with(text) for replica, text in homes.items()}
         two.wait_for("requests_running", [3, 3])
@@ -156,7 +172,7 @@ def test_killing_a_replica_fails_only_its_requests_and_it_comes_back(two):
         eventually(lambda: len(survivor.events) > so_far)
         assert two.metric("requests_running")[kept] == 3
     two.wait_for("requests_running", [0, 0])
-    assert a_conversation_on_each().keys() & homes.keys() == {kept}
+    assert a_conversation_on_each(two).keys() & homes.keys() == {kept}
 
 
 def test_ray_listens_on_loopback_only_and_has_no_dashboard(two):

@@ -1,6 +1,7 @@
 """Ray's prefix router, set up for fingerprints: the longest match wins, then the shortest queue."""
 
 import random
+from collections import Counter
 from typing import Any
 
 # Its public name, in `ray.serve.llm`, imports packages that only Ray's own LLM server needs.
@@ -8,13 +9,34 @@ from ray.llm._internal.serve.routing_policies.prefix_aware.prefix_aware_router i
     PrefixCacheAffinityRouter,
 )
 from ray.serve.config import RequestRouterConfig
-from ray.serve.request_router import RunningReplica
+from ray.serve.request_router import ReplicaID, RunningReplica
 
 
 class ConversationRouter(PrefixCacheAffinityRouter):
+    """Counts the queues itself, as every call passes through it.
+
+    Ray's count can keep a call that has ended. The replica then looks busy, and gets no call that would
+    correct that.
+    """
+
+    def initialize_state(self, *arguments: Any, **named: Any) -> None:
+        super().initialize_state(*arguments, **named)
+        self._unfinished = Counter[ReplicaID]()
+
+    def on_send_request(self, replica_id: ReplicaID) -> None:
+        super().on_send_request(replica_id)
+        self._unfinished[replica_id] += 1
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        super().on_request_completed(replica_id, internal_request_id)
+        self._unfinished -= Counter([replica_id])  # never below zero: a failed send is completed too
+
     async def choose_replicas(self, *arguments: Any, **named: Any) -> list[list[RunningReplica]]:
-        """Of equal queues Ray takes the first, which would home every chat of a quiet hour on one replica."""
-        return [random.sample(rank, len(rank)) for rank in await super().choose_replicas(*arguments, **named)]
+        for replica_id in self.curr_replicas:
+            self.on_new_queue_len_info(replica_id, self._unfinished[replica_id])
+        ranks = await super().choose_replicas(*arguments, **named)
+        # Of equal queues Ray takes the first, which would home every chat of a quiet hour on one replica.
+        return [random.sample(rank, len(rank)) for rank in ranks]
 
 
 def routing() -> RequestRouterConfig:
