@@ -1,5 +1,6 @@
 """Replicas on Ray Serve, as real processes."""
 
+import asyncio
 import ipaddress
 import secrets
 import signal
@@ -7,17 +8,21 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
+from unittest.mock import AsyncMock, Mock
 
 import psutil
 import pytest
 
 from ringlet.errors import DeviceError
+from ringlet.server.dialects import Completions
 from ringlet.server.guards import MOST_BODY_BYTES, Access
 from tests.support.replicas import KEY, Stream, eventually, is_running, replicating, serve_command, started
 from tests.support.scripted import SENTENCE, write_scripted
 from tests.support.serving import HELLO, events, serving
 
 pytestmark = [pytest.mark.targets, pytest.mark.skipif(sys.platform != "linux", reason="Tried only on Linux")]
+
+importing_ray = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 
 CONTEXT = 500_000  # no test lasts until a reply has filled it
 SITE = "http://site.test"
@@ -235,7 +240,39 @@ def test_a_cluster_that_is_joined_outlives_its_replicas(endless_file, tmp_path, 
         assert cluster.poll() is None
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own, as it is imported
+@importing_ray
+def test_a_call_is_cancelled_only_once_it_has_started():
+    from ringlet.server.replicas.ingress import Relay
+
+    async def leave_before_the_start():
+        asked, started, cancelled = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        class Call:
+            cancel = cancelled.set
+
+            def __aiter__(self):
+                return self
+
+            async def __anext__(self):
+                asked.set()
+                await started.wait()
+                return []
+
+        async def receive():
+            await asked.wait()
+            return {"type": "http.disconnect"}
+
+        relay = Relay(Mock(remote=lambda _: Call()), lambda: Completions({"prompt": "a"}, ""))
+        await asyncio.wait_for(relay({"path": "/v1/completions"}, receive, AsyncMock()), 60)
+        await asyncio.sleep(0.1)
+        assert asked.is_set() and not cancelled.is_set()
+        started.set()
+        await asyncio.wait_for(cancelled.wait(), 60)
+
+    asyncio.run(leave_before_the_start())
+
+
+@importing_ray
 def test_a_replica_takes_a_gpu_when_the_device_is_one():
     from ringlet.server.replicas.deployment import gpus_for_each
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from prometheus_client import Metric
@@ -55,7 +55,7 @@ class Relay(Attended):
         begun = False
         try:
             request = await asyncio.to_thread(self._read, scope["path"])
-            with _as_statuses(), self._asking(request) as answer:
+            async with self._asking(request) as answer:
                 async for messages in answer:
                     begun = True
                     for message in messages:
@@ -71,14 +71,23 @@ class Relay(Attended):
             else:
                 await refusal(as_http_error(error), scope["path"])(scope, receive, send)
 
-    @contextmanager
-    def _asking(self, request: Parsed) -> Iterator[AsyncIterator[list[Message]]]:
-        answer: Any = self._generate.remote(request)
-        try:
-            yield answer
-        except asyncio.CancelledError:
-            answer.cancel()
-            raise
+    @asynccontextmanager
+    async def _asking(self, request: Parsed) -> AsyncIterator[AsyncIterator[list[Message]]]:
+        """Ray can lose the cancellation of a call that has not started, so ours waits for the start."""
+
+        def cancel(started: asyncio.Future[object]) -> None:
+            if not started.cancelled() and not started.exception():
+                answer.cancel()
+
+        with _as_statuses():
+            answer: Any = self._generate.remote(request)
+            started = asyncio.ensure_future(anext(answer))
+            try:
+                await asyncio.shield(started)
+                yield answer
+            except asyncio.CancelledError:
+                started.add_done_callback(cancel)
+                raise
 
     def _read(self, path: str) -> Parsed:
         dialect = self._parse()

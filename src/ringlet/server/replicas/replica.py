@@ -41,13 +41,14 @@ class Replica:
             return refusal(as_http_error(error), route)
 
     async def generate(self, request: Parsed) -> AsyncIterator[list[Message]]:
-        """The answer's ASGI messages. When the client leaves, Ray cancels this."""
+        """An empty list, to say that this has started and can be cancelled, then the ASGI messages."""
         outbox, silence = asyncio.Queue[Message | None](), asyncio.Queue[Message]()
         response = self._local.generate(lambda: request.dialect)
         scope = {"type": "http", "path": request.path}
         answering = asyncio.create_task(response(scope, silence.get, outbox.put))
         answering.add_done_callback(lambda _: outbox.put_nowait(None))
         try:
+            yield []
             while first := await outbox.get():
                 # All that are ready go together, so a whole answer's status never arrives without its body.
                 others = [outbox.get_nowait() for _ in range(outbox.qsize())]
