@@ -55,9 +55,8 @@ def a_conversation_on_each(two):
     """Opens conversations until both replicas have one. Gives a conversation's text by its replica."""
     homes = {}
     for text in map(secrets.token_hex, [8] * 40):  # idle replicas are drawn by lot
-        before = two.metric("replies_total")
-        assert two.post("/v1/responses", input=text).json()["output"][0]["content"][0]["text"] == SENTENCE
-        (home,) = [name for name, count in two.metric("replies_total").items() if count > before[name]]
+        home, answer = two.routed("/v1/responses", input=text)
+        assert answer["output"][0]["content"][0]["text"] == SENTENCE
         homes[home] = text
         if len(homes) == 2:
             break
@@ -103,9 +102,8 @@ def test_routes_guards_and_errors_are_those_of_one_process(two, endless_file):
 
 def test_conversations_spread_and_each_returns_to_its_prefix(two):
     def turn(messages):
-        before = two.metric("replies_total")
-        usage = two.post("/v1/chat/completions", messages=messages).json()["usage"]
-        (replica,) = [name for name, count in two.metric("replies_total").items() if count > before[name]]
+        replica, answer = two.routed("/v1/chat/completions", messages=messages)
+        usage = answer["usage"]
         messages += [{"role": "assistant", "content": SENTENCE}, {"role": "user", "content": "More"}]
         return replica, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
 

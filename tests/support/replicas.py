@@ -38,6 +38,13 @@ class Replicated(Served):
         samples = [sample for family in families for sample in family.samples]
         return {each.labels["replica"]: each.value for each in samples if each.name == f"ringlet_{name}"}
 
+    def routed(self, path, **body):
+        """Posts a request. Gives the one replica that answered, and the answer's JSON."""
+        before = self.metric("replies_total")
+        answer = self.post(path, **body).json()
+        (replica,) = [name for name, count in self.metric("replies_total").items() if count > before[name]]
+        return replica, answer
+
     def wait_for(self, name, values):
         eventually(lambda: sorted(self.metric(name).values()) == sorted(values))
 
