@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,51 @@ def test_a_checkpoint_is_fetched_without_its_extras(hub):
     hub.publish("owner/repo", CHECKPOINT | dict.fromkeys(["onnx/config.json", "model.bin", "M.gguf"], b"x"))
     folder = locate_checkpoint("owner/repo")
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == CHECKPOINT
+
+
+def sharded(*shards):
+    index = json.dumps({"weight_map": {f"tensor{i}": shard for i, shard in enumerate(shards)}}).encode()
+    return {"config.json": b"{}", "tokenizer.json": b"[]", "model.safetensors.index.json": index}
+
+
+def test_a_listed_file_that_is_never_read_may_answer_404(hub):
+    optional = [
+        "generation_config.json",
+        "tokenizer_config.json",
+        "chat_template.json",
+        "chat_template.jinja",
+    ]
+    wanted = CHECKPOINT | dict.fromkeys(optional, b"{}")
+    hub.publish("owner/repo", {"all_results.json": b"{}", "trainer_state.json": b"{}"} | wanted)
+    hub.withheld.add("all_results.json")
+    folder = locate_checkpoint("owner/repo")
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == wanted
+
+
+def test_only_the_shards_in_the_index_are_fetched(hub):
+    shards = {"model-1-of-2.safetensors": b"one", "weights-2-of-2.safetensors": b"two"}
+    strays = dict.fromkeys(["model.safetensors", "model-1-of-3.safetensors", "model.fp32.safetensors"], b"x")
+    wanted = sharded(*shards, *shards) | shards
+    hub.publish("owner/repo", wanted | strays)
+    locate_checkpoint("owner/repo")
+    assert sorted(hub.downloads) == sorted(wanted)
+
+
+@pytest.mark.parametrize("missing", ["b.safetensors", "tokenizer.json"])
+def test_a_needed_file_that_is_not_listed_is_named_before_any_weights_are_fetched(hub, missing):
+    files = sharded("a.safetensors", "b.safetensors") | {"a.safetensors": b"a", "b.safetensors": b"b"}
+    del files[missing]
+    hub.publish("owner/repo", files)
+    with pytest.raises(ModelError, match=f"owner/repo has no {missing}"):
+        locate_checkpoint("owner/repo")
+    assert hub.downloads == ["model.safetensors.index.json"]
+
+
+def test_a_needed_file_that_answers_404_is_named(hub):
+    hub.publish("owner/repo", CHECKPOINT)
+    hub.withheld.add("model.safetensors")
+    with pytest.raises(ModelError, match=r"lists owner/repo/model\.safetensors but does not serve it"):
+        locate_checkpoint("owner/repo")
 
 
 def test_a_hub_checkpoint_is_converted_again_only_when_it_changes(hub, conversions):

@@ -15,6 +15,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # name -> {file: bytes}
         self.gated = set()
+        self.withheld = set()  # files that are listed but answer 404, as on a partial mirror
         self.downloads = []
 
     def publish(self, name, files):
@@ -52,6 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.respond(200, {}, json.dumps(listing).encode())
         if name in self.server.gated:
             return self.respond(403, {"X-Error-Code": "GatedRepo"})
+        if file in self.server.withheld:
+            return self.respond(404, {"X-Error-Code": "EntryNotFound"})
         if self.command == "GET":
             self.server.downloads.append(file)
         etag = hashlib.sha256(files[file]).hexdigest()

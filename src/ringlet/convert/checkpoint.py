@@ -15,6 +15,18 @@ from ringlet.gguf import Metadata
 
 FLOAT_DTYPES = ("F32", "F16", "BF16")
 
+SHARD_INDEX = "model.safetensors.index.json"
+# Every file that the converter reads, apart from the weights. No others are downloaded from the hub.
+METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    SHARD_INDEX,
+)
+
 
 class Checkpoint:
     """A multimodal checkpoint appears as its language model, whose config and tensors move up a level."""
@@ -32,7 +44,7 @@ class Checkpoint:
         )
 
         pieces = {}
-        for shard in self._shards():
+        for shard in (folder / name for name in shard_names(folder / SHARD_INDEX)):
             with _open(shard) as file:
                 for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
                     name = stored_name.removeprefix("language_model.")
@@ -52,18 +64,23 @@ class Checkpoint:
             if required:
                 raise ModelError(f"{self.folder} has no {name}; download the whole checkpoint.")
             return {}
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, TypeError, ValueError) as error:
-            raise ModelError(f"Cannot read {path} ({error}); download it again.") from None
+        return _read_json(path)
 
     def _settings(self, name: str, values: dict[str, Any]) -> Metadata:
         return Metadata(dict(_flattened(values)), source=str(self.folder / name))
 
-    def _shards(self) -> list[Path]:
-        index = self.json("model.safetensors.index.json", required=False)
-        names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
-        return [self.folder / name for name in sorted(names)]
+
+def shard_names(index: Path | None) -> list[str]:
+    """Return the weight files that the shard index names, or `model.safetensors` if there is no index."""
+    weight_map = _read_json(index).get("weight_map", {}) if index and index.exists() else {}
+    return sorted(set(weight_map.values())) or ["model.safetensors"]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise ModelError(f"Cannot read {path} ({error}); download it again.") from None
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from ringlet.convert import convert
-from ringlet.hub.repository import CHECKPOINT_FILE
+from ringlet.convert.checkpoint import METADATA_FILES
 
 _TYPE = "Q8_0"
 
@@ -28,7 +28,9 @@ def converted(checkpoint: Path, *, origin: str) -> Path:
 
 def _fingerprint(checkpoint: Path) -> str:
     """Sizes and times stand for the contents, which would take as long to hash as to load."""
-    files = sorted(file for file in checkpoint.iterdir() if CHECKPOINT_FILE.fullmatch(file.name))
+    files = sorted(
+        file for file in checkpoint.iterdir() if file.name in METADATA_FILES or file.suffix == ".safetensors"
+    )
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return _digest([version("ringlet"), stamps])
 

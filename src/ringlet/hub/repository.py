@@ -1,18 +1,21 @@
 """A repository on the Hugging Face hub or, when the hub is out of reach, what was downloaded from it."""
 
-import re
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
+from ringlet.convert.checkpoint import METADATA_FILES, SHARD_INDEX, shard_names
 from ringlet.errors import ModelError
 from ringlet.gguf import part_names
 from ringlet.progress import note
 
-# Weights, settings, tokenizer and template; not the copies for other runtimes.
-CHECKPOINT_FILE = re.compile(r"model[^/]*\.safetensors|[^/]+\.(json|jinja)")
 _CONFIG = "config.json"
 
 
@@ -51,6 +54,11 @@ class Repository:
             return Path(huggingface_hub.hf_hub_download(self.name, file))
         except GatedRepoError as error:
             raise _explained(error, self.name) from error
+        except RemoteEntryNotFoundError as error:
+            raise ModelError(
+                f"The hub lists {self.name}/{file} but does not serve it. "
+                "If HF_ENDPOINT names a mirror, try another; otherwise try again later."
+            ) from error
         except Exception as error:
             raise ModelError(
                 f"Downloading {self.name}/{file} failed ({_summary(error)}). "
@@ -58,13 +66,15 @@ class Repository:
             ) from error
 
     def fetch_checkpoint(self) -> Path:
-        files = [file for file in self.files if CHECKPOINT_FILE.fullmatch(file)]
-        if _CONFIG not in files or not any(file.endswith(".safetensors") for file in files):
-            raise self.lacks(
-                "safetensors checkpoint", "Name a repository that holds a model to run or convert."
-            )
-        for file in files:
-            if file != _CONFIG:
+        """Download the files that the converter reads, and return their folder."""
+        remedy = "Name a repository that holds a whole model to run or convert."
+        if _CONFIG not in self.files or not any(file.endswith(".safetensors") for file in self.files):
+            raise self.lacks("safetensors checkpoint", remedy)
+        shards = shard_names(self._fetch(SHARD_INDEX) if SHARD_INDEX in self.files else None)
+        if missing := [file for file in ("tokenizer.json", *shards) if file not in self.files]:
+            raise self.lacks(missing[0], remedy)
+        for file in (*METADATA_FILES, *shards):
+            if file in self.files and file != _CONFIG:
                 self._fetch(file)
         return self._fetch(_CONFIG).parent  # last, so that a folder that holds it is complete
 
