@@ -81,7 +81,7 @@ def test_the_context_bounds_prompt_and_reply(file):
 def test_cache_types_shrink_the_cache_at_a_small_cost(file):
     packed = dataclasses.replace(CPU, settings=Settings(cache_type_k="q8_0", cache_type_v="q5_1"))
     assert Plan(file, packed).stages[0].page_bytes / Plan(file, CPU).stages[0].page_bytes == (8.5 + 6) / 64
-    assert 0 < mean_kl(*(Engine(file, device, context=128).logits(PROMPT) for device in (CPU, packed))) < 0.01
+    assert 0 < mean_kl(*(Engine(file, device, context=128).logits(PROMPT) for device in (CPU, packed))) < 2e-4
     assert tuple(CACHE_TYPES) == CACHE_TYPE_NAMES
 
 

@@ -14,23 +14,24 @@ from ringlet.engine.runner import Runner
 from ringlet.ops.batch import Chunk, latest_of
 from ringlet.ops.sample import Draw
 from ringlet.weights import WeightFile
-from tests.support.model_files import PACKED_TOLERANCE, PROMPT, mean_kl
+from tests.support.model_files import PROMPT, mean_kl, reference_logits, write_synthetic
+from tests.support.mutations import assert_mutants_fail
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-# The smallest that have a layer of each kind on the GPU, for the interpreter's sake.
+# These are the smallest models that have a layer of each kind on the GPU, for the interpreter's sake.
 SHAPES = {
     "llama": (synth_gguf.Shape("llama", 2, 64, 64, 1, 1, 64, 260), 1),
     "qwen35": (synth_gguf.Shape("qwen35", 5, 64, 64, 1, 1, 64, 260, 2, 4, 16), 2),
 }
+KL_LIMITS = {"llama": 3e-4, "qwen35": 1.5e-3}
 PROMPTS = [PROMPT[:3], PROMPT[7:9], PROMPT[20:21]]  # three decodes leave a row of padding
 
 
 @pytest.fixture(scope="module", params=SHAPES)
 def split(request, tmp_path_factory):
     (shape, gpu_layers), path = SHAPES[request.param], tmp_path_factory.mktemp("offload") / "model.gguf"
-    synth_gguf.write(path, shape, "Q8_0", 64, 0)
-    return WeightFile(path), gpu_layers
+    return WeightFile(write_synthetic(path, shape, "Q8_0", 64)), gpu_layers, KL_LIMITS[request.param]
 
 
 def greedy(engine, prompts, count):
@@ -43,16 +44,19 @@ def greedy(engine, prompts, count):
 
 
 def test_logits_and_greedy_text_in_a_batch(split, model_device):
-    file, gpu_layers = split
+    file, gpu_layers, limit = split
     ours, reference = Engine(file, model_device, context=192, gpu_layers=gpu_layers), Engine(file, CPU)
     assert ours.hardware == f"CPU + {model_device.name}"
-    assert mean_kl(reference.logits(PROMPT[:2]), ours.logits(PROMPT[:2])) < PACKED_TOLERANCE
+    ids = PROMPT[:4]
+    expected = reference.logits(ids)
+    assert mean_kl(expected, ours.logits(ids)) < limit
+    assert_mutants_fail(file.path, expected, lambda mutant: reference_logits(mutant, ids), limit)
     assert greedy(ours, PROMPTS, 2) == greedy(reference, PROMPTS, 2)
 
 
 @pytest.mark.parametrize("split", ["llama"], indirect=True)
 def test_tokens_that_the_host_has_not_read_reach_the_first_stage(split, model_device):
-    file, gpu_layers = split
+    file, gpu_layers, limit = split
     placement = Placement(file, model_device, context=128, sequences=2, gpu_layers=gpu_layers)
     runner, logits = Runner(placement.plan, placement.budget()), torch.empty(2, 260)
 
@@ -62,7 +66,7 @@ def test_tokens_that_the_host_has_not_read_reach_the_first_stage(split, model_de
     read = runner.draw(decode([5, 6], 0), [Draw(0), Draw(1)])
     runner.logits(decode([latest_of(0), latest_of(1)], 1), [0, 1], logits)
     expected = [Engine(file, CPU).logits(ids)[1] for ids in zip([5, 6], read(), strict=True)]
-    assert mean_kl(torch.stack(expected), logits) < PACKED_TOLERANCE
+    assert mean_kl(torch.stack(expected), logits) < limit
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -77,6 +81,6 @@ def test_a_memory_cap_splits_the_model(tmp_path, kernel_device):
     try:
         ours, reference = (Engine(WeightFile(path), device, context=512) for device in (kernel_device, CPU))
         assert 0 < ours.gpu_layers < shape.layers
-        assert mean_kl(reference.logits(PROMPT), ours.logits(PROMPT)) < PACKED_TOLERANCE
+        assert mean_kl(reference.logits(PROMPT), ours.logits(PROMPT)) < 6e-4
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -17,13 +17,15 @@ from ringlet.graph.rules import RULES
 from ringlet.weights import WeightFile
 from tests.support.model_files import (
     FLOAT_TOLERANCE,
-    PACKED_TOLERANCE,
+    PACKED_MIXTURE,
     PROMPT,
     Converted,
     Synthetic,
     mean_kl,
     relative_error,
+    write_synthetic,
 )
+from tests.support.mutations import assert_mutants_fail, mutants
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,7 +38,17 @@ FILES = [
     Synthetic("qwen35-tiny", "Q4_K_M"),
     Synthetic("qwen35-tiny", "Q2_0", rotate=256),
     Synthetic("qwen35-tiny", "PQ2_0", rotate=256),
+    PACKED_MIXTURE,
 ]
+# Each limit is two to three times the worst mean KL divergence that the CPU kernels give.
+KL_LIMITS = {
+    "llama-tied-Q4_0-rotated": 3e-4,
+    "llama-tiny-Q4_K_M": 1.5e-4,
+    "qwen35-tiny-Q4_K_M": 2.5e-4,
+    "qwen35-tiny-Q2_0-rotated": 1.2e-3,
+    "qwen35-tiny-PQ2_0-rotated": 1.4e-3,
+    "qwen35moe-tiny-Q4_K_M": 5e-4,
+}
 
 
 def make_runner(path, device, rules=RULES, ahead=()):
@@ -49,7 +61,7 @@ def make_runner(path, device, rules=RULES, ahead=()):
 
 
 def logits_in_steps(runner, ends, *, crowded=False):
-    """Of PROMPT, cut at `ends`. A crowd is two other sequences: one decoding, one reading a prompt."""
+    """Return the logits of PROMPT, cut into steps at `ends`. A crowded step adds a decode and a prefill."""
     out = torch.empty(ends[-1], runner.plan.vocabulary)
     for step, (start, stop) in enumerate(zip([0, *ends], ends, strict=False)):
         ours = chunk(2, stop - start, start)._replace(tokens=PROMPT[start:stop])
@@ -75,7 +87,7 @@ def assert_close_enough(file, oracle, logits):
     if file.type in synth_gguf.PLAIN:
         assert relative_error(oracle[: len(logits)], logits) < FLOAT_TOLERANCE
     else:
-        assert mean_kl(oracle[: len(logits)], logits) < PACKED_TOLERANCE
+        assert mean_kl(oracle[: len(logits)], logits) < KL_LIMITS[str(file)]
 
 
 SPLITS = [
@@ -111,9 +123,11 @@ def test_any_stages_are_the_oracle(prepare, file, counts):
 def test_kernels_run_a_whole_model(tmp_path, model_device):
     """The smallest hybrid with both kinds of layer, for the interpreter's sake."""
     shape, path = synth_gguf.Shape("qwen35", 4, 64, 64, 1, 1, 64, 260, 2, 4, 16), tmp_path / "model.gguf"
-    synth_gguf.write(path, shape, "Q2_0", 64, 0)
+    write_synthetic(path, shape, "Q2_0", 64)
     oracle, logits = (logits_in_steps(make_runner(path, device), [3, 4]) for device in (CPU, model_device))
-    assert mean_kl(oracle, logits) < PACKED_TOLERANCE
+    limit = 6e-5
+    assert mean_kl(oracle, logits) < limit
+    assert_mutants_fail(path, oracle, lambda mutant: logits_in_steps(make_runner(mutant, CPU), [3, 4]), limit)
 
 
 @pytest.mark.parametrize("device", ["cpu_device", pytest.param("kernel_device", marks=needs_gpu)])
@@ -124,6 +138,19 @@ def test_kernels_are_close_enough_at_any_split_and_in_a_batch(prepare, file, dev
     for ends in SPLITS:
         for crowded in (False, True):
             assert_close_enough(file, oracle, logits_in_steps(runner, ends, crowded=crowded))
+
+
+@pytest.mark.parametrize("device", ["cpu_device", pytest.param("kernel_device", marks=needs_gpu)])
+@pytest.mark.parametrize("file", FILES, ids=str)
+def test_no_mutant_is_close_enough(prepare, file, device, request):
+    """Each mutant fails on the whole prompt, and on the eight rows that the test of decodes compares."""
+    path, oracle = prepare(file)
+    for name, mutant in mutants(path).items():
+        logits = logits_in_steps(make_runner(mutant, request.getfixturevalue(device)), [80])
+        for rows in (8, 80):
+            with pytest.raises(AssertionError):
+                assert_close_enough(file, oracle, logits[:rows])
+                pytest.fail(f"The mutant {name} passes on {rows} rows.")
 
 
 @pytest.mark.parametrize("device", ["cpu_device", pytest.param("kernel_device", marks=needs_gpu)])

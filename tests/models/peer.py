@@ -1,9 +1,13 @@
-"""llama.cpp's side of the model tests. It needs `pip install llama-cpp-python==0.3.38`, which they do not.
+"""Records llama.cpp's logits for the model tests. Only recording needs `llama-cpp-python==0.3.38`.
 
 python -m tests.models.peer record [NAME...]       records these files again, or those that are missing
 python -m tests.models.peer kl MODEL.gguf [ID...]  llama.cpp's mean KL divergence from our fp32 reference
 
 With LLAMA_PREFIX set to a folder that holds llama.cpp's include/ and lib/, that build serves instead.
+For a build that reads neither Q2_0 nor rotated weights, `record --dequantized` gives it an F32 copy.
+
+conda-forge's build 9222 recorded the dense files, the adapter and the two qwen35 files in Q4_K_M. It also
+recorded qwen35-tiny-Q2_0-rotated, dequantized. llama-cpp-python 0.3.38 recorded the other packed files.
 """
 
 import argparse
@@ -16,6 +20,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ringlet.gguf import GGUFFile
+from ringlet.nn import load_linears
 from tests.support.adapters import Lora
 from tests.support.model_files import (
     DENSE_FILES,
@@ -24,12 +30,15 @@ from tests.support.model_files import (
     PACKED_FILES,
     PACKED_MIXTURE,
     PROMPT,
+    RAW_TERNARY,
     Converted,
     mean_kl,
+    tensors_of,
+    write_floats,
 )
 
 RECORDED = Path(__file__).with_name("peer_logits.npz")
-POSITIONS = [0, 1, 4, 33, 64, 79]  # of PROMPT, whose logits are kept
+POSITIONS = [0, 1, 4, 33, 64, 79]  # Only these rows of the logits of PROMPT are kept.
 ADAPTED = {"llama-F32-lora": (Converted("llama"), Lora(table=True))}
 
 
@@ -69,8 +78,15 @@ def recorded_logits(case: object) -> torch.Tensor:
         return torch.from_numpy(recorded[str(case)]).float()
 
 
-def record(names: list[str]) -> None:
-    files = FLOAT_FILES + PACKED_FILES + DENSE_FILES + MIXTURE_FILES + [PACKED_MIXTURE]
+def dequantized(path: Path) -> Path:
+    """Write a copy in F32, with any rotation undone."""
+    matrices = {name: layer.weight.dequantize() for name, layer in load_linears(path).items()}
+    metadata = {key: value for key, value in GGUFFile(path).metadata.items() if not key.startswith("prism.")}
+    return write_floats(path.with_suffix(".F32.gguf"), metadata, tensors_of(path) | matrices)
+
+
+def record(names: list[str], dequantize: bool) -> None:
+    files = FLOAT_FILES + PACKED_FILES + DENSE_FILES + MIXTURE_FILES + [PACKED_MIXTURE, RAW_TERNARY]
     cases = {str(case): (case, None) for case in files} | ADAPTED
     with np.load(RECORDED) as recorded:
         logits = dict(recorded)
@@ -78,6 +94,7 @@ def record(names: list[str]) -> None:
         for name in names or [name for name in cases if name not in logits]:
             case, lora = cases[name]
             path = case.write(Path(folder))
+            path = dequantized(path) if dequantize else path
             logits[name] = peer_logits(path, PROMPT, lora and lora.write(path))[POSITIONS].half().numpy()
     np.savez_compressed(RECORDED, **logits)
 
@@ -85,12 +102,14 @@ def record(names: list[str]) -> None:
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = cli.add_subparsers(dest="command", required=True)
-    commands.add_parser("record").add_argument("names", nargs="*")
+    recording = commands.add_parser("record")
+    recording.add_argument("names", nargs="*")
+    recording.add_argument("--dequantized", action="store_true")
     kl = commands.add_parser("kl")
     kl.add_argument("model", type=Path)
     kl.add_argument("ids", type=int, nargs="*", default=PROMPT)
     args = cli.parse_args()
     if args.command == "record":
-        record(args.names)
+        record(args.names, args.dequantized)
     else:
         print(f"{mean_kl(our_logits(args.model, args.ids), peer_logits(args.model, args.ids)):.6f}")

@@ -16,7 +16,6 @@ from tests.models.peer import ADAPTED, POSITIONS, recorded_logits
 from tests.support.adapters import TABLE, Lora
 from tests.support.model_files import (
     FLOAT_TOLERANCE,
-    PACKED_TOLERANCE,
     PROMPT,
     Converted,
     mean_kl,
@@ -73,8 +72,8 @@ def test_load_adapts_a_packed_and_rotated_model_on_the_cpus_kernels(written):
     model = written("llama-tied", "Q4_0", 32)
     expected = adapted_logits(model, {Lora(): 2.0})
     with ringlet.load(model, device="cpu", context=128, lora={Lora().write(model): 2}) as adapted:
-        assert mean_kl(expected, adapted.logits(PROMPT)) < PACKED_TOLERANCE
-    assert mean_kl(expected, reference_logits(model)) > 10 * PACKED_TOLERANCE
+        assert mean_kl(expected, adapted.logits(PROMPT)) < 2.5e-4
+    assert mean_kl(expected, reference_logits(model)) > 0.1
 
 
 def test_a_model_that_wakes_keeps_its_adapter(written):

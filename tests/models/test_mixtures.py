@@ -22,7 +22,6 @@ from tests.support.model_files import (
     FLOAT_TOLERANCE,
     MIXTURE_FILES,
     PACKED_MIXTURE,
-    PACKED_TOLERANCE,
     PROMPT,
     Converted,
     mean_kl,
@@ -32,6 +31,7 @@ from tests.support.model_files import (
     tensors_of,
     write_floats,
 )
+from tests.support.mutations import assert_mutants_fail
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +47,9 @@ def test_all_three_agree(case, written):
 
 
 def test_packed_experts_agree_with_llama_cpp(written):
-    logits = reference_logits(written(PACKED_MIXTURE))[POSITIONS]
-    assert mean_kl(logits, recorded_logits(PACKED_MIXTURE)) < PACKED_TOLERANCE
+    path, expected, limit = written(PACKED_MIXTURE), recorded_logits(PACKED_MIXTURE), 5e-5
+    assert mean_kl(expected, reference_logits(path)[POSITIONS]) < limit
+    assert_mutants_fail(path, expected, lambda mutant: reference_logits(mutant)[POSITIONS], limit)
 
 
 def test_a_rotated_mixture(written):

@@ -11,9 +11,7 @@ from ringlet.gguf import PendingTensor, write_gguf
 from ringlet.quant import quantize
 from ringlet.weights import WeightFile
 from tests.support.model_files import (
-    PACKED_TOLERANCE,
     Converted,
-    mean_kl,
     reference_logits,
     relative_error,
     rewritten,
@@ -39,7 +37,7 @@ def test_neighbours_in_a_fused_projection_keep_their_own_types(plain, tmp_path):
     write_gguf(tmp_path / "mixed.gguf", file.metadata, mixed)
     write_gguf(tmp_path / "widened.gguf", file.metadata, widened)
     logits = (reference_logits(tmp_path / name) for name in ("widened.gguf", "mixed.gguf"))
-    assert mean_kl(*logits) < PACKED_TOLERANCE
+    assert relative_error(*logits) < 1e-4
 
 
 def test_ollamas_qwen35(plain, tmp_path):

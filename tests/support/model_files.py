@@ -1,7 +1,8 @@
-"""Tiny GGUF models that regenerate from seeds, and the design's two measures of "close enough"."""
+"""Tiny GGUF models made from seeds, and two measures of the distance between logits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +16,31 @@ from ringlet.gguf import GGUFFile, PendingTensor, write_gguf
 from ringlet.weights import WeightFile
 from tests.support.checkpoints import save_checkpoint, tiny_model
 
-# Longer than one 64-token chunk of the delta rule.
+# The prompt is longer than one 64-token chunk of the delta rule.
 PROMPT = np.random.RandomState(0).randint(256, size=80).tolist()
 
-FLOAT_TOLERANCE = 0.005  # of `relative_error`
-PACKED_TOLERANCE = 0.01  # of `mean_kl`
+# This limits `relative_error` on float files. A packed file has a limit on `mean_kl` in each test that
+# runs it, at two to three times the measured value, and `mutations.py` shows that the limit can be broken.
+FLOAT_TOLERANCE = 0.005
+
+# With plain random weights, a hybrid's recurrent and feed-forward layers drown out its attention, whose
+# scores are too flat for position to matter. These factors make every part move the logits. The router's
+# factor also lessens the cost of a near tie between the last expert chosen and the next.
+HYBRID_FACTORS = {
+    "attn_q_norm.weight": 1.5,
+    "attn_k_norm.weight": 1.5,
+    "ssm_norm.weight": 0.1,
+    "post_attention_norm.weight": 0.3,
+    "ffn_gate_inp.weight": 4.0,
+}
+HYBRID_ROPE_BASE = 20.0  # With this base, every RoPE pair turns noticeably within a short prompt.
+
+Edits = Mapping[str, Callable[[np.ndarray], object]]
 
 
 @dataclass(frozen=True)
 class Converted:
-    """A tiny `transformers` checkpoint, through our converter."""
+    """A tiny `transformers` checkpoint, converted to GGUF by Ringlet."""
 
     checkpoint: str
     type: str = "F32"
@@ -41,20 +57,33 @@ class Converted:
 
 @dataclass(frozen=True)
 class Synthetic:
-    """Random blocks, which reach the types that we cannot quantize to."""
+    """A model of random blocks, which can have the types that Ringlet cannot quantize to."""
 
     shape: str
     type: str
     rotate: int = 0
+    balanced: bool = True
 
     def __str__(self) -> str:
-        return f"{self.shape}-{self.type}" + ("-rotated" if self.rotate else "")
+        return f"{self.shape}-{self.type}" + "-rotated" * bool(self.rotate) + "-raw" * (not self.balanced)
 
     def write(self, folder: Path) -> Path:
-        synth_gguf.write(
-            folder / f"{self}.gguf", synth_gguf.SHAPES[self.shape], self.type, self.rotate, seed=0
-        )
-        return folder / f"{self}.gguf"
+        path, shape = folder / f"{self}.gguf", synth_gguf.SHAPES[self.shape]
+        return write_synthetic(path, shape, self.type, self.rotate, balanced=self.balanced)
+
+
+def write_synthetic(path: Path, shape: synth_gguf.Shape, type: str, rotate: int, *, balanced=True) -> Path:
+    """Write a model of random blocks. A `balanced` hybrid is rescaled by `HYBRID_FACTORS`."""
+    synth_gguf.write(path, shape, type, rotate, seed=0)
+    if balanced and shape.delta_v_heads:
+        edits = {ending: partial(_scale, factor) for ending, factor in HYBRID_FACTORS.items()}
+        changes = {f"{shape.arch}.rope.freq_base": HYBRID_ROPE_BASE}
+        rewritten(path, path.with_suffix(".balanced"), changes, edits=edits).replace(path)
+    return path
+
+
+def _scale(factor: float, data: np.ndarray) -> None:
+    data.view(np.float32)[:] *= factor
 
 
 def tensors_of(path: Path) -> dict[str, Tensor]:
@@ -72,17 +101,23 @@ def write_floats(path: Path, metadata: Mapping, tensors: Mapping[str, Tensor]) -
 
 
 def reference_logits(path: Path, ids: list[int] = PROMPT, *, context: int = 128) -> Tensor:
-    """By PyTorch's ops, so nothing is compiled."""
+    """Run the model on the PyTorch reference ops, so that no kernel is compiled."""
     return Engine(WeightFile(path), CPU, context=context).logits(ids)
 
 
-def rewritten(source: Path, target: Path, changes: dict, extra=()) -> Path:
-    """A copy with other metadata, where None removes a key, and with `extra` tensors."""
-    file = GGUFFile(source)
+def rewritten(source: Path, target: Path, changes: dict, extra=(), *, edits: Edits | None = None) -> Path:
+    """Copy a file with other metadata, where None removes a key, and with `extra` tensors.
+
+    Each of `edits` changes in place the bytes of the tensors whose names end with its key.
+    """
+    file, tensors = GGUFFile(source), []
     metadata = {key: value for key, value in {**file.metadata, **changes}.items() if value is not None}
-    tensors = [
-        PendingTensor(t.name, t.shape, t.type_id, t.span, [file.data(t.name)]) for t in file.tensors.values()
-    ]
+    for t in file.tensors.values():
+        data = file.data(t.name).copy()
+        for ending, edit in (edits or {}).items():
+            if t.name.endswith(ending):
+                edit(data)
+        tensors.append(PendingTensor(t.name, t.shape, t.type_id, t.span, [data]))
     write_gguf(target, metadata, [*tensors, *extra])
     return target
 
@@ -109,14 +144,15 @@ PACKED_FILES = [
     Synthetic("qwen35-tiny", "Q4_K_M"),
     Synthetic("qwen35-tiny", "Q2_0", rotate=256),
 ]
+RAW_TERNARY = Synthetic("qwen35-tiny", "Q2_0", rotate=256, balanced=False)
 
 
 def relative_error(reference: Tensor, logits: Tensor) -> float:
-    """Of the worst row, so that one wrong position cannot hide among the others."""
+    """Return the relative L2 error of the worst row, so that one wrong position cannot hide."""
     return float(((logits - reference).norm(dim=-1) / reference.norm(dim=-1)).max())
 
 
 def mean_kl(reference: Tensor, logits: Tensor) -> float:
-    """KL(reference ‖ logits) in nats, averaged over the rows."""
+    """Return KL(reference ‖ logits) in nats, averaged over the rows."""
     p, q = reference.double().log_softmax(-1), logits.double().log_softmax(-1)
     return float((p.exp() * (p - q)).sum(-1).mean())
