@@ -85,8 +85,8 @@ def score(
 
 
 def _chunks(tokenizer: Tokenizer, text: str, context: int) -> list[list[int]]:
-    opening = tokenizer.opening
-    ids = opening + tokenizer.encode_bare(text, controls=False)
+    opening = tokenizer.bos_ids
+    ids = opening + tokenizer.encode_without_bos(text, controls=False)
     if len(ids) < context:
         raise InputError(
             f"The text has {len(ids)} tokens, and one chunk takes {context}. "

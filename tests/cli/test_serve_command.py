@@ -62,8 +62,8 @@ def launch(ringlet, monkeypatch):
             seen.keys = access.keys
             return SimpleNamespace(run=lambda sockets: None)
 
-        monkeypatch.setattr("ringlet.server.backend.in_process", in_process)
-        monkeypatch.setattr("ringlet.server.listening.make_server", make_server)
+        monkeypatch.setattr("ringlet.server.engine_client.in_process", in_process)
+        monkeypatch.setattr("ringlet.server.launcher.make_server", make_server)
         seen.err = ringlet("serve", "a", "--port", 0, *words).err
         return seen
 
@@ -110,5 +110,7 @@ def test_a_taken_port_is_named_before_loading(ringlet):
 
 @pytest.mark.parametrize(("key", "warns"), [([], True), (["--api-key", "k"], False)])
 def test_listening_beyond_loopback_without_a_key_warns(ringlet, monkeypatch, key, warns):
-    monkeypatch.setattr("ringlet.server.listening.reserve", lambda host, port: socket.socket())  # never bound
+    monkeypatch.setattr(
+        "ringlet.server.launcher.bind_socket", lambda host, port: socket.socket()
+    )  # never bound
     assert ("Warning: anyone" in ringlet("serve", "missing.gguf", "--host", "0.0.0.0", *key).err) == warns

@@ -6,7 +6,7 @@ import anthropic
 import openai
 import pytest
 
-from ringlet.text import Limit
+from ringlet.text import TokenLimit
 from tests.support.scripted import CONTEXT, SENTENCE, SENTENCE_IDS, VOCABULARY
 from tests.support.serving import HELLO, events
 from tests.support.vocabularies import END, START
@@ -48,15 +48,15 @@ def test_a_bad_logit_bias_is_a_400(served, bias):
 
 
 def test_drafts_are_counted_and_each_token_has_its_score(served):
-    wishes = {"prompt": "ab" * 20 + "a", "max_tokens": 20, "temperature": 0, "logprobs": 1}
-    reply = served.post("/v1/completions", **wishes).json()
+    params = {"prompt": "ab" * 20 + "a", "max_tokens": 20, "temperature": 0, "logprobs": 1}
+    reply = served.post("/v1/completions", **params).json()
     assert reply["timings"]["draft_n"] == reply["timings"]["draft_n_accepted"] > 10
     assert reply["choices"][0]["logprobs"]["tokens"] == list("ba" * 10)
 
 
 def test_no_part_of_a_stop_string_or_of_a_character_is_sent(served):
-    def streamed(**wishes):
-        text = served.post("/v1/chat/completions", messages=HELLO, stream=True, **wishes).text
+    def streamed(**params):
+        text = served.post("/v1/chat/completions", messages=HELLO, stream=True, **params).text
         return "".join(event["choices"][0]["delta"].get("content", "") for event in events(text))
 
     assert streamed(stop="ck bro") == "[bold]The qui"
@@ -120,15 +120,15 @@ def test_responses_whole_and_streamed(served):
 
 
 def test_messages_whole_and_streamed(served):
-    messages, wishes = served.anthropic.messages, {"model": "any", "messages": HELLO, "system": "Be brief."}
-    whole = messages.create(**wishes, max_tokens=99)
+    messages, params = served.anthropic.messages, {"model": "any", "messages": HELLO, "system": "Be brief."}
+    whole = messages.create(**params, max_tokens=99)
     assert (whole.content[0].text, whole.stop_reason) == (SENTENCE, "end_turn")
-    with messages.stream(**wishes, max_tokens=99, stop_sequences=["brown"]) as stream:
+    with messages.stream(**params, max_tokens=99, stop_sequences=["brown"]) as stream:
         assert "".join(stream.text_stream) == "[bold]The quick "
         final = stream.get_final_message()
     assert (final.stop_reason, final.stop_sequence, final.usage.input_tokens) == ("stop_sequence", "brown", 1)
-    assert messages.count_tokens(**wishes).input_tokens == final.usage.cache_read_input_tokens + 1
-    assert served.anthropic.beta.messages.create(**wishes, max_tokens=1).stop_reason == "max_tokens"
+    assert messages.count_tokens(**params).input_tokens == final.usage.cache_read_input_tokens + 1
+    assert served.anthropic.beta.messages.create(**params, max_tokens=1).stop_reason == "max_tokens"
 
 
 def test_claude_codes_changing_first_line_does_not_defeat_the_cache(served):
@@ -166,7 +166,10 @@ def test_an_overflow_is_worded_as_agents_expect(served):
     messages = [{"role": "user", "content": "z" * (CONTEXT - 19)}]
     with pytest.raises(openai.BadRequestError, match=f"maximum context length is {CONTEXT}") as refusal:
         served.openai.chat.completions.create(model="any", messages=messages, stream=True)
-    assert (refusal.value.code, refusal.value.body["n_prompt_tokens"]) == ("context_length_exceeded", CONTEXT)
+    assert (refusal.value.code, refusal.value.body["n_prompt_tokens"]) == (
+        "context_length_exceeded",
+        CONTEXT,
+    )
     with pytest.raises(
         anthropic.BadRequestError, match=f"too long: {CONTEXT} tokens > {CONTEXT - 1} maximum"
     ):
@@ -183,7 +186,7 @@ def test_a_huge_prompt_is_refused_without_being_counted_to_its_end(served):
 
 
 def test_counting_has_a_limit_of_its_own(served, monkeypatch):
-    monkeypatch.setattr("ringlet.server.queries.COUNTED", Limit(2 * CONTEXT))
+    monkeypatch.setattr("ringlet.server.queries.COUNTING_LIMIT", TokenLimit(2 * CONTEXT))
     for length, status in (CONTEXT + 1, 200), (2 * CONTEXT + 1, 400):
         messages = [{"role": "user", "content": "z" * length}]
         assert served.post("/v1/messages/count_tokens", messages=messages).status_code == status

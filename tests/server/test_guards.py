@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from ringlet.server import guards, service
 from ringlet.server.dialects import DIALECTS
-from ringlet.server.guards import Access
+from ringlet.server.guards import AccessPolicy
 from ringlet.server.queries import GETS, POSTS
 from tests.support.scripted import SENTENCE
 from tests.support.serving import HELLO, serving
 
 
 def test_the_key_covers_every_route_but_health(scripted_file):
-    with serving(scripted_file, access=Access(["one", "two"])) as served:
+    with serving(scripted_file, access=AccessPolicy(["one", "two"])) as served:
         statuses = {path: served.http.get(path).status_code for path in [*GETS, "/metrics", "/nothing"]}
         statuses |= {path: served.post(path).status_code for path in [*POSTS, *DIALECTS]}
         assert [path for path, status in statuses.items() if status != 401] == ["/health", "/v1/health"]
@@ -37,7 +37,7 @@ def test_other_sites_are_refused_unless_named(served, scripted_file):
     assert call(served, origin=served.url).status_code == 200
     assert call(served, origin="http://site.test").status_code == 403
     assert call(served, origin="http://site.test", host="site.test").status_code == 403
-    with serving(scripted_file, access=Access(origins=["http://site.test"])) as open_to_one:
+    with serving(scripted_file, access=AccessPolicy(origins=["http://site.test"])) as open_to_one:
         allowed = call(open_to_one, origin="http://site.test")
         assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (
             200,
@@ -48,15 +48,15 @@ def test_other_sites_are_refused_unless_named(served, scripted_file):
 
 def test_a_large_body_is_refused_before_it_is_read(served, monkeypatch):
     connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
-    connection.request("POST", "/v1/completions", headers={"content-length": guards.MOST_BODY_BYTES + 1})
+    connection.request("POST", "/v1/completions", headers={"content-length": guards.MAX_BODY_BYTES + 1})
     assert connection.getresponse().status == 413
     connection.close()
-    monkeypatch.setattr(guards, "MOST_BODY_BYTES", 100)
+    monkeypatch.setattr(guards, "MAX_BODY_BYTES", 100)
     assert served.http.post("/v1/completions", content=iter([b" " * 60] * 2)).status_code == 413
 
 
 def test_a_full_queue_is_refused(served, monkeypatch):
-    monkeypatch.setattr(service, "MOST_REPLIES", 2)
+    monkeypatch.setattr(service, "MAX_REPLIES", 2)
     assert [served.post("/v1/completions", prompt="\n", n=n).status_code for n in (3, 2, 2)] == [
         429,
         200,
@@ -94,7 +94,7 @@ def test_half_an_emoji_does_not_end_a_conversation(served):
 
 
 FIELDS = sorted(
-    {name for dialect in DIALECTS.values() for name in dialect.shape.model_fields} - {"max_tokens"}
+    {name for dialect in DIALECTS.values() for name in dialect.body_model.model_fields} - {"max_tokens"}
 )
 WORDS = st.sampled_from(["type", "role", "content", "text", "name", "function", "user", "schema", "messages"])
 VALUES = st.recursive(

@@ -21,8 +21,8 @@ def test_twenty_turns_read_little_more_than_their_new_tokens(recurrent):
     """The template drops each turn's thinking. Two slots send most checkpoints to the host."""
     with serving(recurrent, context=4096, sequences=2) as served:
 
-        def ask(messages, **wishes):
-            body = {"max_tokens": 4, "temperature": 0, "logprobs": True, "top_logprobs": 5} | wishes
+        def ask(messages, **params):
+            body = {"max_tokens": 4, "temperature": 0, "logprobs": True, "top_logprobs": 5} | params
             return served.post("/v1/chat/completions", messages=messages, **body).json()
 
         def logprobs(reply):

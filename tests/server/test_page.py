@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from ringlet.engine.runner import Runner
-from ringlet.server.guards import Access
+from ringlet.server.guards import AccessPolicy
 from ringlet.server.static import FILES
 from tests.support.puppet import make_it_say
 from tests.support.scripted import write_scripted
@@ -20,7 +20,7 @@ REPLY = "Hm.</think># Hi\n**b** <img src=x> [j](javascript:0)\n- one\n  - two\n\
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     path = write_scripted(tmp_path_factory.mktemp("page") / "q.gguf", {"tokenizer.chat_template": QWEN_XML})
-    with serving(path, access=Access(["secret"])) as served:
+    with serving(path, access=AccessPolicy(["secret"])) as served:
         yield served
 
 

@@ -25,12 +25,12 @@ def served(tmp_path_factory):
 
 
 def test_both_clients_get_an_answer_whole_and_streamed(served):
-    wishes = GREEDY | {"messages": QUESTION, "max_tokens": 8}
-    assert "Paris" in served.openai.chat.completions.create(**wishes).choices[0].message.content
-    chunks = served.openai.chat.completions.create(**wishes, stream=True)
+    params = GREEDY | {"messages": QUESTION, "max_tokens": 8}
+    assert "Paris" in served.openai.chat.completions.create(**params).choices[0].message.content
+    chunks = served.openai.chat.completions.create(**params, stream=True)
     assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-    assert "Paris" in served.anthropic.messages.create(**wishes).content[0].text
-    with served.anthropic.messages.stream(**wishes) as stream:
+    assert "Paris" in served.anthropic.messages.create(**params).content[0].text
+    with served.anthropic.messages.stream(**params) as stream:
         assert "Paris" in stream.get_final_text()
 
 

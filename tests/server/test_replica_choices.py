@@ -16,7 +16,7 @@ from ringlet.server.replicas.fingerprint import fingerprint
 
 def matched(earlier, later):
     """The length of the fingerprints' common prefix."""
-    earlier, later = fingerprint(earlier.ask()), fingerprint(later.ask())
+    earlier, later = fingerprint(earlier.to_request()), fingerprint(later.to_request())
     return len(list(takewhile(bool, map(str.__eq__, earlier, later))))
 
 

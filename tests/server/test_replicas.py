@@ -15,7 +15,7 @@ import pytest
 
 from ringlet.errors import DeviceError
 from ringlet.server.dialects import Completions
-from ringlet.server.guards import MOST_BODY_BYTES, Access
+from ringlet.server.guards import MAX_BODY_BYTES, AccessPolicy
 from tests.support.replicas import KEY, Stream, eventually, is_running, replicating, serve_command, started
 from tests.support.scripted import SENTENCE, write_scripted
 from tests.support.serving import HELLO, events, serving
@@ -82,7 +82,7 @@ def test_routes_guards_and_errors_are_those_of_one_process(two, endless_file):
         ("POST", "/v1/chat/completions", {"json": {"messages": []}}),
         ("POST", "/v1/chat/completions", {"json": {"messages": HELLO, "top_p": 2, "stream": True}}),
         ("POST", "/v1/completions", {"json": {"prompt": [97] * CONTEXT, "stream": True}}),
-        ("POST", "/v1/completions", {"content": b" " * (MOST_BODY_BYTES + 1)}),
+        ("POST", "/v1/completions", {"content": b" " * (MAX_BODY_BYTES + 1)}),
     ]
 
     def answers(served):
@@ -92,7 +92,7 @@ def test_routes_guards_and_errors_are_those_of_one_process(two, endless_file):
             (r.status_code, r.headers.get("access-control-allow-origin"), steady(r.json())) for r in replies
         ]
 
-    with serving(endless_file, access=Access([KEY], [SITE])) as one:
+    with serving(endless_file, access=AccessPolicy([KEY], [SITE])) as one:
         expected = answers(one)
     assert {status for status, _, _ in expected} == {200, 400, 401, 403, 404, 413}
     assert answers(two) == expected
@@ -168,7 +168,10 @@ def test_killing_a_replica_fails_only_its_requests_and_it_comes_back(two):
         assert numbered.events[-1]["type"] == "response.failed"
         assert numbered.events[-1]["response"]["id"] == numbered.events[0]["response"]["id"]
         assert plain.events[-1]["error"]["type"] == "api_error"
-        assert ((refusal := whole.getresponse()).status, b"was lost" in refusal.read()) == (503, True)
+        assert ((refusal := whole.getresponse()).status, b"was lost" in refusal.read()) == (
+            503,
+            True,
+        )
 
         assert two.post("/v1/responses", input=homes[lost]).json()["status"] == "completed"
         survivor, so_far = loads[kept][0], len(loads[kept][0].events)
@@ -240,7 +243,7 @@ def test_a_cluster_that_is_joined_outlives_its_replicas(endless_file, tmp_path, 
 
 @importing_ray
 def test_a_call_is_cancelled_only_once_it_has_started():
-    from ringlet.server.replicas.ingress import Relay
+    from ringlet.server.replicas.ingress import RelayResponse
 
     async def leave_before_the_start():
         asked, started, cancelled = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -260,7 +263,7 @@ def test_a_call_is_cancelled_only_once_it_has_started():
             await asked.wait()
             return {"type": "http.disconnect"}
 
-        relay = Relay(Mock(remote=lambda _: Call()), lambda: Completions({"prompt": "a"}, ""))
+        relay = RelayResponse(Mock(remote=lambda _: Call()), lambda: Completions({"prompt": "a"}, ""))
         await asyncio.wait_for(relay({"path": "/v1/completions"}, receive, AsyncMock()), 60)
         await asyncio.sleep(0.1)
         assert asked.is_set() and not cancelled.is_set()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import ringlet
-from ringlet.text.guide import Guide
+from ringlet.text.grammar_matcher import GrammarMatcher
 from tests.support.puppet import make_it_say
 from tests.support.scripted import write_scripted
 from tests.support.serving import HELLO, serving
@@ -38,10 +38,10 @@ def say(served, monkeypatch):
 
 def test_chat(served, say):
     say(REPLY)
-    wishes = {"model": "any", "messages": HELLO, "tools": [WEATHER]}
-    with served.openai.chat.completions.stream(**wishes) as stream:
+    params = {"model": "any", "messages": HELLO, "tools": [WEATHER]}
+    with served.openai.chat.completions.stream(**params) as stream:
         streamed = stream.get_final_completion()
-    for reply in streamed, served.openai.chat.completions.create(**wishes):
+    for reply in streamed, served.openai.chat.completions.create(**params):
         message = reply.choices[0].message
         assert (message.reasoning_content, message.content) == ("Hm.", "Looking.")
         assert [json.loads(call.function.arguments) for call in message.tool_calls] == ARGUMENTS
@@ -79,14 +79,14 @@ def test_a_last_message_of_the_assistants_is_continued_unless_turned_off(served,
 def test_the_token_limit_inside_a_call_is_length(served, say):
     say(REPLY)
     limit = len(served.service.pipeline.tokenizer.encode(REPLY.partition("ris")[0]))
-    wishes = {"model": "any", "messages": HELLO, "max_tokens": limit}
-    (choice,) = served.openai.chat.completions.create(**wishes, tools=[WEATHER]).choices
+    params = {"model": "any", "messages": HELLO, "max_tokens": limit}
+    (choice,) = served.openai.chat.completions.create(**params, tools=[WEATHER]).choices
     assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == (
         "length",
         '{"city": "Pa',
     )
     reply = served.anthropic.messages.create(
-        **wishes, tools=[{"name": "weather", "input_schema": PARAMETERS}]
+        **params, tools=[{"name": "weather", "input_schema": PARAMETERS}]
     )
     assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", {})
 
@@ -97,10 +97,10 @@ def test_messages(served, say):
         {"name": "weather", "input_schema": PARAMETERS},
         {"type": "web_search_20250305", "name": "web_search"},
     ]
-    wishes = {"model": "any", "max_tokens": 999, "tools": tools}
-    with served.anthropic.messages.stream(messages=HELLO, **wishes) as stream:
+    params = {"model": "any", "max_tokens": 999, "tools": tools}
+    with served.anthropic.messages.stream(messages=HELLO, **params) as stream:
         streamed = stream.get_final_message()
-    for reply in streamed, served.anthropic.messages.create(messages=HELLO, **wishes):
+    for reply in streamed, served.anthropic.messages.create(messages=HELLO, **params):
         thinking, text, *calls = reply.content
         assert (thinking.thinking, text.text, [call.input for call in calls]) == (
             "Hm.",
@@ -111,7 +111,7 @@ def test_messages(served, say):
     say("Sunny.")
     results = [{"type": "tool_result", "tool_use_id": call.id, "content": "sunny"} for call in calls]
     history = [*HELLO, {"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
-    answer = served.anthropic.messages.create(messages=history, thinking={"type": "disabled"}, **wishes)
+    answer = served.anthropic.messages.create(messages=history, thinking={"type": "disabled"}, **params)
     assert [block.text for block in answer.content] == ["Sunny."]
     assert answer.usage.cache_read_input_tokens > reply.usage.cache_read_input_tokens + len("Hm.Looking.")
 
@@ -158,8 +158,8 @@ def test_python_has_the_same(file, say):
 
 
 def test_a_grammar_that_gives_out_fails_its_own_request(served, monkeypatch):
-    accept = Guide.accept
-    monkeypatch.setattr(Guide, "accept", lambda guide, token: accept(guide, ord("?")))
+    accept = GrammarMatcher.accept
+    monkeypatch.setattr(GrammarMatcher, "accept", lambda matcher, token: accept(matcher, ord("?")))
     body = {"prompt": "a", "grammar": 'root ::= "no"'}
     assert served.post("/v1/completions", **body).status_code == 400
     assert "The grammar gave out" in served.post("/v1/completions", **body, stream=True).text

@@ -10,10 +10,10 @@ import httpx
 import openai
 
 from ringlet.llm.pipeline import Pipeline
-from ringlet.server.backend import Local
-from ringlet.server.guards import Access
-from ringlet.server.listening import make_server, reserve, url_of
-from ringlet.server.service import Config, Service
+from ringlet.server.engine_client import InprocClient
+from ringlet.server.guards import AccessPolicy
+from ringlet.server.launcher import bind_socket, make_server, url_of
+from ringlet.server.service import ModelService, ServerConfig
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -49,10 +49,13 @@ class Served:
 @contextmanager
 def serving(path, *, access=None, context=None, sequences=4, template=None, **config):
     pipeline = Pipeline(path, device="cpu", context=context, sequences=sequences, template=template)
-    service = Service(pipeline, Config(**{"alias": "test", "warm_up": False} | config))
-    with closing(service.worker), closing(reserve("127.0.0.1", 0)) as socket:
+    service = ModelService(pipeline, ServerConfig(**{"alias": "test", "warm_up": False} | config))
+    with closing(service.worker), closing(bind_socket("127.0.0.1", 0)) as socket:
         socket.listen()
-        server, served = make_server(Local(service), access or Access()), Served(service, url_of(socket))
+        server, served = (
+            make_server(InprocClient(service), access or AccessPolicy()),
+            Served(service, url_of(socket)),
+        )
         thread = threading.Thread(target=server.run, args=([socket],))
         thread.start()
         try:

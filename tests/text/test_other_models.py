@@ -7,7 +7,7 @@ import pytest
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.text import Limit, Tokenizer, tokenizer
+from ringlet.text import Tokenizer, TokenLimit, tokenizer
 from tests.support.vocabularies import sentencepiece
 
 PIECES = ["▁", "a", "b", "\n", "ab", "▁a", "▁ab", "\n\n", "\n\n\n", "b\n"]
@@ -26,7 +26,7 @@ def bert(**changes):
 
 
 def spelled(built, text):
-    return [built.vocabulary.tokens[token] for token in built.encode_bare(text, controls=True)]
+    return [built.vocabulary.tokens[token] for token in built.encode_without_bos(text, controls=True)]
 
 
 def test_gemma4_merges_by_rank_within_a_line_and_takes_a_gap_whole():
@@ -55,7 +55,7 @@ def test_wordpiece_takes_the_longest_tokens_of_each_normalized_word():
         "▁#",
         "▁#",
     ]
-    assert (built.opening, built.closing, built.decode(built.encode("Cafés  s"))) == ([1], [2], "cafes s")
+    assert (built.bos_ids, built.eos_ids, built.decode(built.encode("Cafés  s"))) == ([1], [2], "cafes s")
     assert spelled(bert(**{"normalizer.lowercase": False}), "Café") == ["▁Café"]
     with pytest.raises(ModelError, match="no token for unknown words"):
         bert(unknown_token_id=99)
@@ -63,6 +63,6 @@ def test_wordpiece_takes_the_longest_tokens_of_each_normalized_word():
 
 @pytest.mark.parametrize("make", [gemma4, bert])
 def test_the_ids_are_the_same_in_parts(make, monkeypatch):
-    monkeypatch.setattr(tokenizer, "_PART", 20)
+    monkeypatch.setattr(tokenizer, "_CHUNK", 20)
     text = "".join(random.Random(0).choices(["a", "b", " ", "\n", "ca", "s", "é"], k=3000))
-    assert make().encode(text, Limit(10**6)) == make().encode(text)
+    assert make().encode(text, TokenLimit(10**6)) == make().encode(text)

@@ -1,7 +1,7 @@
 import pytest
 
 from ringlet.gguf import Metadata
-from ringlet.text import ReplyText, Tokenizer
+from ringlet.text import IncrementalDetokenizer, Tokenizer
 from tests.support.vocabularies import END_THINK, FIRST_WORD, START, vocabulary
 
 VOCABULARY = Tokenizer(Metadata(vocabulary(words=["quick", " brown"]))).vocabulary
@@ -9,7 +9,7 @@ QUICK, BROWN = FIRST_WORD, FIRST_WORD + 1
 
 
 def pieces(tokens, *stops):
-    text = ReplyText(VOCABULARY, stops)
+    text = IncrementalDetokenizer(VOCABULARY, stops)
     return [*map(text.add, tokens), text.finish()], text.stopped
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.text import ChatFormat, ReplyText, Tokenizer
+from ringlet.text import ChatFormat, IncrementalDetokenizer, Tokenizer
 from tests.support.vocabularies import FIRST_BYTE, FIRST_PIECE, sentencepiece
 
 LETTERS = dict.fromkeys("▁ab", 0)
@@ -67,7 +67,7 @@ def test_decoding_undoes_encoding(parts):
 
 def test_a_reply_keeps_its_spaces_and_joins_its_bytes():
     vocabulary = Tokenizer(Metadata(sentencepiece({"▁caf": 0}))).vocabulary
-    reply = ReplyText(vocabulary)
+    reply = IncrementalDetokenizer(vocabulary)
     assert [*map(reply.add, [FIRST_PIECE, FIRST_BYTE + 0xC3, FIRST_BYTE + 0xA9])] == [" caf", "", "é"]
     assert vocabulary.end_tokens == {2}
 

@@ -28,7 +28,7 @@ def echo(word):
 )
 def test_endless_work_is_stopped(monkeypatch, source):
     with monkeypatch.context() as patch:
-        patch.setattr(template, "MOST_SECONDS", 0.1)
+        patch.setattr(template, "MAX_SECONDS", 0.1)
         with pytest.raises(ModelError, match=r"does not finish in 0\.1 seconds"):
             render(source, {})
     assert echo("next") == "next"
@@ -53,8 +53,8 @@ def test_greed_is_refused(source, cause):
 
 
 def test_a_larger_input_has_more_time_up_to_a_bound(monkeypatch):
-    monkeypatch.setattr(template, "LEAST_SECONDS", 0.05)
-    monkeypatch.setattr(template, "MOST_SECONDS", 0.1)
+    monkeypatch.setattr(template, "MIN_SECONDS", 0.05)
+    monkeypatch.setattr(template, "MAX_SECONDS", 0.1)
     for size, seconds in (0, 0.05), (100_000, 0.1):
         with pytest.raises(ModelError, match=f"does not finish in {seconds} seconds"):
             render(LOOPS, {"history": "a" * size})

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
 from ringlet.text import Tokenizer
-from ringlet.text.markers import Markers
+from ringlet.text.special_tokens import SpecialTokens
 from tests.support.vocabularies import END, END_THINK, FIRST_WORD, START, THINK, UNUSED, spelled, vocabulary
 
 
@@ -98,21 +98,21 @@ def test_generation_ends_at_named_ids_and_at_known_markers():
 
 
 def test_gpt_oss_goes_on_after_the_end_of_a_message():
-    def ends(*markers):
-        kinds = np.array([1] * 261 + [3] * len(markers))
-        return tokenizer(words=markers, token_type=kinds).vocabulary.end_tokens - {END}
+    def ends(*special_tokens):
+        kinds = np.array([1] * 261 + [3] * len(special_tokens))
+        return tokenizer(words=special_tokens, token_type=kinds).vocabulary.end_tokens - {END}
 
     assert ends("<|end|>") == {FIRST_WORD}
     assert ends("<|end|>", "<|return|>", "<|call|>") == {FIRST_WORD + 1, FIRST_WORD + 2}
 
 
 @given(st.sets(st.text("a(", min_size=1, max_size=24)), st.lists(st.text("a(b", max_size=3)), st.randoms())
-def test_the_longest_marker_at_the_first_place_wins(markers, others, random):
-    markers |= {"a" * 17, "a" * 18, "a" * 20}
-    parts = [*sorted(markers), *others]
+def test_the_longest_marker_at_the_first_place_wins(special_tokens, others, random):
+    special_tokens |= {"a" * 17, "a" * 18, "a" * 20}
+    parts = [*sorted(special_tokens), *others]
     text = "".join(random.sample(parts, len(parts)))
-    longest_first = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
-    assert [*Markers(markers).split(text)] == re.split(f"({longest_first})", text)
+    longest_first = "|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True)))
+    assert [*SpecialTokens(special_tokens).split(text)] == re.split(f"({longest_first})", text)
 
 
 def test_only_unused_ids_cannot_be_drawn():

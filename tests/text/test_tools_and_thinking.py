@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from ringlet.errors import InputError
 from ringlet.gguf import Metadata
-from ringlet.text import ChatFormat, Prompter, Tokenizer, settle_wishes
-from ringlet.text.blocks import Transcript
-from ringlet.text.grammars import Spelling
-from ringlet.text.scanner import Scanner
-from ringlet.text.syntaxes import SYNTAXES
+from ringlet.text import ChatFormat, PromptBuilder, Tokenizer, resolve_chat_params
+from ringlet.text.grammar_compiler import GrammarTokenizer
+from ringlet.text.parsers import PARSERS
+from ringlet.text.parsers.blocks import BlockWriter
+from ringlet.text.parsers.scanner import Scanner
 from tests.support.templates import CLOCK, TEMPLATES, WEATHER, marked_vocabulary, tool
 from tests.support.vocabularies import END, END_THINK, sentencepiece
 
@@ -44,49 +44,52 @@ class ForbiddenError(Exception):
 
 @cache
 def prompter(template):
-    return Prompter(ChatFormat(Metadata(marked_vocabulary(template)), TOKENIZER), TOKENIZER)
+    return PromptBuilder(ChatFormat(Metadata(marked_vocabulary(template)), TOKENIZER), TOKENIZER)
 
 
-def prompt_for(syntax, messages=HELLO, *layers, **options):
-    return prompter(TEMPLATES.get(syntax, syntax)).chat(messages, settle_wishes(*layers, options))
+def prompt_for(parser, messages=HELLO, *layers, **options):
+    return prompter(TEMPLATES.get(parser, parser)).chat(messages, resolve_chat_params(*layers, options))
 
 
 def text_for(*arguments, **options):
     return TOKENIZER.decode(prompt_for(*arguments, **options).ids)
 
 
-def summary(transcript):
-    return [(b.name, json.loads(b.text)) if b.kind == "call" else (b.kind, b.text) for b in transcript.blocks]
+def summary(writer):
+    return [(b.name, json.loads(b.text)) if b.kind == "call" else (b.kind, b.text) for b in writer.blocks]
 
 
-def play(syntax, text, stops=(), **options):
+def play(parser, text, stops=(), **options):
     """`text`, then the end token."""
-    prompt = prompt_for(syntax, **options)
-    guide, reply = prompt.new_guide and prompt.new_guide(), prompt.new_reply(TOKENIZER.vocabulary, stops)
-    ids = TOKENIZER.encode_bare(text, controls=True) if isinstance(text, str) else text
+    prompt = prompt_for(parser, **options)
+    matcher, reply = (
+        prompt.new_matcher and prompt.new_matcher(),
+        prompt.new_detokenizer(TOKENIZER.vocabulary, stops),
+    )
+    ids = TOKENIZER.encode_without_bos(text, controls=True) if isinstance(text, str) else text
     for at, token in enumerate([*ids, END]):
-        if guide:
-            if (mask := guide.mask()) is not None and not mask[token]:
+        if matcher:
+            if (mask := matcher.mask()) is not None and not mask[token]:
                 raise ForbiddenError(TOKENIZER.decode(ids[:at]))
-            guide.accept(token)
+            matcher.accept(token)
         reply.add(token)
     reply.finish()
-    return summary(reply.transcript)
+    return summary(reply.writer)
 
 
-def babble(syntax, seed, **options):
+def babble(parser, seed, **options):
     """A model that picks at random among what is allowed, and likes to close things."""
-    prompt, chance = prompt_for(syntax, **options), random.Random(seed)
-    guide, reply = prompt.new_guide(), prompt.new_reply(TOKENIZER.vocabulary, ())
+    prompt, chance = prompt_for(parser, **options), random.Random(seed)
+    matcher, reply = prompt.new_matcher(), prompt.new_detokenizer(TOKENIZER.vocabulary, ())
     weights = np.ones(len(TOKENIZER.vocabulary))
     weights[[END, *b'"}],']] = 100
     for _ in range(2000):
-        mask = guide.mask()
+        mask = matcher.mask()
         (token,) = chance.choices(range(len(weights)), weights if mask is None else weights * mask)
         if token in TOKENIZER.vocabulary.end_tokens:
             reply.finish()
-            return summary(reply.transcript)
-        guide.accept(token)
+            return summary(reply.writer)
+        matcher.accept(token)
         reply.add(token)
     raise AssertionError("It never ends.")
 
@@ -95,47 +98,47 @@ def babble(syntax, seed, **options):
     "choice", ["auto", "required", {"type": "function", "function": {"name": "weather"}}], ids=str
 )
 @pytest.mark.parametrize("thinking", [True, False])
-@pytest.mark.parametrize("syntax", TEMPLATES)
-def test_each_syntax_calls_under_each_choice(syntax, thinking, choice):
-    thoughts = THOUGHTS.get(syntax, "") * thinking
-    if syntax == "hermes" and choice != "auto":
+@pytest.mark.parametrize("parser", TEMPLATES)
+def test_each_syntax_calls_under_each_choice(parser, thinking, choice):
+    thoughts = THOUGHTS.get(parser, "") * thinking
+    if parser == "hermes" and choice != "auto":
         thoughts = thoughts.removeprefix("<think>\n")  # the prompt has opened it
-    blocks = play(syntax, thoughts + CALLS[syntax], tools=TOOLS, tool_choice=choice, thinking=thinking)
+    blocks = play(parser, thoughts + CALLS[parser], tools=TOOLS, tool_choice=choice, thinking=thinking)
     assert blocks == [("thinking", "Hm.")] * bool(thoughts) + [PARIS]
 
 
-@pytest.mark.parametrize("syntax", TEMPLATES)
-def test_a_call_must_fit_its_tool(syntax):
+@pytest.mark.parametrize("parser", TEMPLATES)
+def test_a_call_must_fit_its_tool(parser):
     with pytest.raises(ForbiddenError):
-        play(syntax, CALLS[syntax].replace("city", "town"), tools=TOOLS, thinking=False)
-    choice = "required" if syntax == "llama3" else "auto"  # left free, it may be writing an answer in JSON
+        play(parser, CALLS[parser].replace("city", "town"), tools=TOOLS, thinking=False)
+    choice = "required" if parser == "llama3" else "auto"  # left free, it may be writing an answer in JSON
     with pytest.raises(ForbiddenError):
         play(
-            syntax, CALLS[syntax].replace("weather", "rain"), tools=TOOLS, tool_choice=choice, thinking=False
+            parser, CALLS[parser].replace("weather", "rain"), tools=TOOLS, tool_choice=choice, thinking=False
         )
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-@pytest.mark.parametrize("syntax", TEMPLATES)
-def test_a_babbling_model_still_makes_the_required_call(syntax, thinking):
+@pytest.mark.parametrize("parser", TEMPLATES)
+def test_a_babbling_model_still_makes_the_required_call(parser, thinking):
     pick = tool(
         "pick", ["n", "unit"], n={"type": "integer", "minimum": 1, "maximum": 5}, unit={"enum": ["a", "b"]}
     )
     named = {"type": "function", "function": {"name": "pick"}}
     for seed in range(3):
-        wishes = {"tools": [*TOOLS, pick], "tool_choice": named, "thinking": thinking, "reasoning_budget": 9}
-        ((name, arguments),) = [block for block in babble(syntax, seed, **wishes) if block[0] != "thinking"]
+        params = {"tools": [*TOOLS, pick], "tool_choice": named, "thinking": thinking, "reasoning_budget": 9}
+        ((name, arguments),) = [block for block in babble(parser, seed, **params) if block[0] != "thinking"]
         assert (name, arguments["n"] in range(1, 6), arguments["unit"] in "ab") == ("pick", True, True)
 
 
-@pytest.mark.parametrize("syntax", TEMPLATES)
-def test_a_babbling_model_still_fits_a_schema_or_a_grammar(syntax):
+@pytest.mark.parametrize("parser", TEMPLATES)
+def test_a_babbling_model_still_fits_a_schema_or_a_grammar(parser):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}
     *_, (_, text) = babble(
-        syntax, 0, response_format={"type": "json_object", "schema": schema}, reasoning_budget=5
+        parser, 0, response_format={"type": "json_object", "schema": schema}, reasoning_budget=5
     )
     assert [type(item) for item in json.loads(text)] == [bool, bool]
-    assert babble(syntax, 0, grammar='root ::= "yes" | "no"', reasoning_budget=5)[-1][1] in ("yes", "no")
+    assert babble(parser, 0, grammar='root ::= "yes" | "no"', reasoning_budget=5)[-1][1] in ("yes", "no")
 
 
 def test_text_and_several_calls():
@@ -157,7 +160,9 @@ def test_harmony_reads_its_channels_and_a_recipient_before_the_channel():
         ("thinking", "Hm."),
         ("text", "Hi"),
     ]
-    rest = TOKENIZER.encode_bare('ther<|channel|>commentary json<|message|>{"city": "Paris"}', controls=True)
+    rest = TOKENIZER.encode_without_bos(
+        'ther<|channel|>commentary json<|message|>{"city": "Paris"}', controls=True
+    )
     straddling = [*b" to", len(TOKENIZER.vocabulary) - 1]
     assert play("harmony", straddling + rest, tools=TOOLS, thinking=False) == [PARIS]
     with pytest.raises(ForbiddenError):
@@ -182,9 +187,9 @@ def test_llama3_calls_in_each_of_its_spellings(lead, layout, choice):
 
 
 def test_llama3_may_call_or_answer_in_a_format():
-    wishes = {"tools": TOOLS, "response_format": {"type": "json_object"}}
-    assert play("llama3", CALLS["llama3"], **wishes) == [PARIS]
-    assert play("llama3", text := '{"name": "Bob"}', **wishes) == [("text", text)]
+    params = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    assert play("llama3", CALLS["llama3"], **params) == [PARIS]
+    assert play("llama3", text := '{"name": "Bob"}', **params) == [("text", text)]
 
 
 def xml_call(name, **values):
@@ -212,16 +217,16 @@ def test_xml_arguments_are_converted_by_their_schema_in_any_order():
         play("xml", xml_call("edit", id="7"), tools=[edit], thinking=False)
 
 
-def call(syntax, arguments, parameters):
+def call(parser, arguments, parameters):
     """Plays one call of `weather` with these parameters, and gives the arguments that were read."""
-    if syntax == "xml":
+    if parser == "xml":
         text = xml_call(
             "weather", **{k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
         )
     else:
-        text = CALLS[syntax].replace('{"city": "Paris"}', json.dumps(arguments))
+        text = CALLS[parser].replace('{"city": "Paris"}', json.dumps(arguments))
     tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
-    ((_, read),) = play(syntax, text, tools=tools, thinking=False)
+    ((_, read),) = play(parser, text, tools=tools, thinking=False)
     return read
 
 
@@ -241,10 +246,10 @@ READ = {
 }
 
 
-@pytest.mark.parametrize("syntax", ["xml", "hermes", "llama3", "harmony"])
-def test_arguments_come_in_any_order_at_any_depth(syntax):
+@pytest.mark.parametrize("parser", ["xml", "hermes", "llama3", "harmony"])
+def test_arguments_come_in_any_order_at_any_depth(parser):
     given = {"limit": 5, "nodes": [{"in": {"y": 1, "more": [{}], "x": 2}, "x": 3}], "offset": 9, "path": "a"}
-    assert call(syntax, given, READ) == given
+    assert call(parser, given, READ) == given
     for wrong in (
         {"limit": "x"},
         {"nodes": [{"y": 1}]},
@@ -252,9 +257,9 @@ def test_arguments_come_in_any_order_at_any_depth(syntax):
         {"nodes": [{"x": 1}] * 3},
     ):
         with pytest.raises(ForbiddenError):
-            call(syntax, wrong | {"path": "a"}, READ)
+            call(parser, wrong | {"path": "a"}, READ)
     with pytest.raises(ForbiddenError):
-        call(syntax, {"limit": 5}, READ)
+        call(parser, {"limit": 5}, READ)
 
 
 def test_an_argument_comes_once_and_no_comma_follows_the_last():
@@ -263,7 +268,7 @@ def test_an_argument_comes_once_and_no_comma_follows_the_last():
             play("hermes", CALLS["hermes"].replace('"Paris"', f'"Paris", {rest}'), tools=TOOLS)
 
 
-@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+@pytest.mark.parametrize("parser", ["xml", "hermes"])
 @pytest.mark.parametrize(
     ("parameters", "given"),
     [
@@ -278,8 +283,8 @@ def test_an_argument_comes_once_and_no_comma_follows_the_last():
     ],
     ids=["open", "typed", "many", "allOf", "oneOf"],
 )
-def test_arguments_that_a_schema_allows_are_taken(syntax, parameters, given):
-    assert call(syntax, given, parameters) == given
+def test_arguments_that_a_schema_allows_are_taken(parser, parameters, given):
+    assert call(parser, given, parameters) == given
 
 
 def test_a_schema_of_countless_combinations_still_takes_its_arguments():
@@ -325,13 +330,13 @@ def test_a_schema_that_trips_the_template_is_shown_more_plainly(shown, schema, e
     assert text_for(template, tools=[tool("f", a=schema)]) == f"f{expected}<tool_call>Hello"
 
 
-@pytest.mark.parametrize("syntax", ["xml", "hermes"])
-def test_a_whole_call_inside_thinking_counts_and_a_mention_does_not(syntax):
-    text = THOUGHTS[syntax].replace("Hm.", f"Use <tool_call> tags.\n{CALLS[syntax]}")
-    assert play(syntax, text, tools=TOOLS) == [("thinking", "Use <tool_call> tags."), PARIS]
+@pytest.mark.parametrize("parser", ["xml", "hermes"])
+def test_a_whole_call_inside_thinking_counts_and_a_mention_does_not(parser):
+    text = THOUGHTS[parser].replace("Hm.", f"Use <tool_call> tags.\n{CALLS[parser]}")
+    assert play(parser, text, tools=TOOLS) == [("thinking", "Use <tool_call> tags."), PARIS]
 
 
-@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+@pytest.mark.parametrize("parser", ["xml", "hermes"])
 @pytest.mark.parametrize(
     "schema",
     [
@@ -344,11 +349,11 @@ def test_a_whole_call_inside_thinking_counts_and_a_mention_does_not(syntax):
     ],
     ids=str,
 )
-def test_no_schema_is_refused_nor_loosens_another_tool(syntax, schema):
-    wishes = {"tools": [tool("odd", ["x"], x=schema), WEATHER], "thinking": False}
-    assert play(syntax, CALLS[syntax], **wishes) == [PARIS]
+def test_no_schema_is_refused_nor_loosens_another_tool(parser, schema):
+    params = {"tools": [tool("odd", ["x"], x=schema), WEATHER], "thinking": False}
+    assert play(parser, CALLS[parser], **params) == [PARIS]
     with pytest.raises(ForbiddenError):
-        play(syntax, CALLS[syntax].replace("city", "town"), **wishes)
+        play(parser, CALLS[parser].replace("city", "town"), **params)
 
 
 @pytest.mark.parametrize(
@@ -417,20 +422,20 @@ def test_a_result_whose_call_was_cut_from_the_history_becomes_the_users(before):
 
 
 @pytest.mark.parametrize(
-    ("syntax", "expected"),
+    ("parser", "expected"),
     [
         ("xml", "<parameter=city>\nParis\n</parameter>"),
         ("taught", '{"name": "weather", "arguments": {"city": "Paris"}}'),
         ("llama3", 'tool\nsunny<|im_end|><|start_header_id|>assistant\n{"name": "clock"'),
     ],
 )
-def test_earlier_calls_reach_the_prompt_even_if_cut_short(syntax, expected):
+def test_earlier_calls_reach_the_prompt_even_if_cut_short(parser, expected):
     calls = [
         {"function": {"name": n, "arguments": a}}
         for n, a in [("weather", '{"city": "Paris"}'), ("clock", '{"')]
     ]
     messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, *said("tool sunny", "tool noon")]
-    assert expected in text_for(syntax, messages, tools=TOOLS)
+    assert expected in text_for(parser, messages, tools=TOOLS)
 
 
 def test_a_tool_result_cannot_close_the_thinking():
@@ -438,25 +443,27 @@ def test_a_tool_result_cannot_close_the_thinking():
 
 
 def test_a_begun_answer_is_continued():
-    prompt = prompter(TEMPLATES["xml"]).chat(HELLO + said("assistant {"), settle_wishes(), continues=True)
+    prompt = prompter(TEMPLATES["xml"]).chat(
+        HELLO + said("assistant {"), resolve_chat_params(), continue_final_message=True
+    )
     assert TOKENIZER.decode(prompt.ids).endswith("assistant\n<think>\n\n</think>\n\n{")
 
 
 def test_rolling_back_restores_every_mask():
-    guide = prompt_for("xml", tools=TOOLS, reasoning_budget=2).new_guide()
-    ids, masks = TOKENIZER.encode_bare(f"ab\n</think>So{CALLS['xml']}", controls=True), []
+    matcher = prompt_for("xml", tools=TOOLS, reasoning_budget=2).new_matcher()
+    ids, masks = TOKENIZER.encode_without_bos(f"ab\n</think>So{CALLS['xml']}", controls=True), []
     for token in ids:
-        masks.append(guide.mask())
-        guide.accept(token)
+        masks.append(matcher.mask())
+        matcher.accept(token)
     for at in reversed(range(len(ids))):
-        guide.roll_back(len(ids) - at)
+        matcher.roll_back(len(ids) - at)
         for token, mask in zip(ids[at:], masks[at:], strict=True):
-            assert np.array_equal(guide.mask(), mask)
-            guide.accept(token)
+            assert np.array_equal(matcher.mask(), mask)
+            matcher.accept(token)
 
 
 def test_a_grammars_text_gets_no_space_from_sentencepiece():
-    spelling = Spelling(Tokenizer(Metadata(sentencepiece({"▁": 0, "a": 0, "▁a": 1}))), ())
+    spelling = GrammarTokenizer(Tokenizer(Metadata(sentencepiece({"▁": 0, "a": 0, "▁a": 1}))), ())
     assert b"".join(spelling.tokens[token] for token in spelling(b"a a")) == b"a a"
 
 
@@ -464,15 +471,15 @@ SCRAPS = [*CALLS.values(), *THOUGHTS.values(), "<tool_call>", "</", " \n", "text
 
 
 @given(
-    syntax=st.sampled_from(SYNTAXES),
+    parser=st.sampled_from(PARSERS),
     start=st.sampled_from(["thinking", "either", "answer"]),
     scraps=st.lists(st.tuples(st.sampled_from(SCRAPS), st.sampled_from([999, 999, 45, 20])), max_size=5),
     size=st.integers(1, 7),
 )
-def test_what_is_parsed_does_not_depend_on_how_the_text_was_cut(syntax, start, scraps, size):
+def test_what_is_parsed_does_not_depend_on_how_the_text_was_cut(parser, start, scraps, size):
     def parse(pieces):
-        scanner, out = Scanner(), Transcript(["xt<"], calls_may_follow=True)
-        parsing = syntax.read(start, settle_wishes({"tools": TOOLS}).callable, scanner, out)
+        scanner, out = Scanner(), BlockWriter(["xt<"], calls_may_follow=True)
+        parsing = parser.parse(start, resolve_chat_params({"tools": TOOLS}).callable_tools, scanner, out)
         for piece in [*pieces, ""]:
             scanner.text, scanner.ended = scanner.text + piece, not piece
             next(parsing, None)

@@ -15,7 +15,7 @@ from ringlet.cli.info import info
 from ringlet.cli.perplexity import perplexity
 from ringlet.cli.run import run
 from ringlet.cli.serve import ServeCommand, serve
-from ringlet.cli.terminal import complain
+from ringlet.cli.terminal import print_error
 from ringlet.errors import RingletError
 
 app = typer.Typer(
@@ -53,12 +53,12 @@ def run_app() -> None:
     try:
         app(prog_name="ringlet")
     except RingletError as error:
-        complain(str(error))
+        print_error(str(error))
     except MemoryError:
-        complain("Out of memory. Close other programs, or use a smaller model or context.")
+        print_error("Out of memory. Close other programs, or use a smaller model or context.")
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        complain(
+        print_error(
             f"{place}{error.strerror or error}. Check the path, its permissions and the free disk space."
         )
     sys.exit(1)

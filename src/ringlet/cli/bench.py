@@ -44,7 +44,7 @@ def bench(
     """Measure prefill (pp) and decode (tg) in tokens/s, as llama-bench does."""
     lengths = [(count, 0) for count in _counts("-p", prompt) if count]
     lengths += [(0, count) for count in _counts("-n", generate) if count]
-    depths, batches = _counts("-d", depth), _counts("--batch", batch, least=1)
+    depths, batches = _counts("-d", depth), _counts("--batch", batch, minimum=1)
     if not lengths:
         raise InputError("-p 0 and -n 0 leave nothing to measure. Raise one of them.")
     if peer and max(batches) > 1 and max(depths) and any(p for p, _ in lengths):
@@ -98,8 +98,8 @@ def bench(
             report(ours, theirs, profiles, model=path.name, device=plan.hardware)
 
 
-def _counts(option: str, text: str, *, least: int = 0) -> list[int]:
+def _counts(option: str, text: str, *, minimum: int = 0) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) >= least for part in parts):
-        raise InputError(f"{option} is {text!r}. Give whole numbers from {least} up, separated by commas.")
+    if not all(part.isdecimal() and int(part) >= minimum for part in parts):
+        raise InputError(f"{option} is {text!r}. Give whole numbers from {minimum} up, separated by commas.")
     return list(dict.fromkeys(map(int, parts)))

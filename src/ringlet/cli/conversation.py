@@ -6,19 +6,19 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ringlet.cli.signals import handling
-from ringlet.cli.terminal import complain, write_as_it_comes
+from ringlet.cli.terminal import print_error, print_stream
 from ringlet.errors import InputError
 from ringlet.llm.generation import Generation
-from ringlet.llm.options import Settings
+from ringlet.llm.options import GenerationParams
 from ringlet.llm.pipeline import Pipeline
 from ringlet.progress import note
 from ringlet.text import Prompt
 
 
 class Conversation:
-    def __init__(self, pipeline: Pipeline, settings: Settings, system: str | None) -> None:
+    def __init__(self, pipeline: Pipeline, params: GenerationParams, system: str | None) -> None:
         self._pipeline = pipeline
-        self._settings = replace(settings, cache_prompt=True)
+        self._params = replace(params, cache_prompt=True)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
 
@@ -44,17 +44,17 @@ class Conversation:
                     with suppress(KeyboardInterrupt), handling(signal.SIGINT, signal.default_int_handler):
                         self.answer(line)
                 except InputError as error:
-                    complain(f"{error} /clear forgets the chat." if self._turns else str(error))
+                    print_error(f"{error} /clear forgets the chat." if self._turns else str(error))
 
     def _write_reply(self, prompt: list[int]) -> str:
         """Only `chat` lets Ctrl-C through as KeyboardInterrupt. What was written by then is the reply."""
         driver = self._pipeline.driver
         with (
-            driver.generating([Prompt(prompt)], self._settings) as (generation,),
+            driver.generating([Prompt(prompt)], self._params) as (generation,),
             suppress(KeyboardInterrupt),
         ):
-            write_as_it_comes(driver.pieces(generation))
-        if generation.finish_reason == "length" and len(generation.tokens) != self._settings.max_tokens:
+            print_stream(driver.pieces(generation))
+        if generation.finish_reason == "length" and len(generation.tokens) != self._params.max_tokens:
             note(
                 f"The reply filled the context of {self._pipeline.context} tokens. Raise -c for a longer one."
             )

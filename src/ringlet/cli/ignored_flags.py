@@ -19,7 +19,7 @@ SWITCHES = """
 --vision-gemma-12b-default --vision-gemma-4b-default --webui --webui-mcp-proxy
 """
 
-WITH_A_VALUE = """
+VALUE_FLAGS = """
 -C -Cb -Cbd -cd -Cd -cms -cpent -Cr -Crb -Crd -ctkd -ctvd -ctxcp -devd -dr -dt -fa -fit -fitc -fitt -hffv
 -hfrv -hft -hfv -j -jf -l -lcd -lcs -lm -lv -lzm -mg -mm -mmdev -mmu -mu -mv -ncffn -ncmoed -ngld -ot -otd
 -r -sm -sps -tb -tbd -td -to -ts --adaptive-decay --adaptive-target --api-prefix --cache-reuse

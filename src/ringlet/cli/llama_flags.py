@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ringlet.cli.adapters import is_number
-from ringlet.cli.ignored_flags import SWITCHES, WITH_A_VALUE
+from ringlet.cli.ignored_flags import SWITCHES, VALUE_FLAGS
 from ringlet.errors import InputError
 
 
@@ -13,11 +13,11 @@ class Flag(NamedTuple):
     translate: Callable[..., list[str]] | None = None  # into our own words; None leaves it out, with a note
 
 
-def _same(name: str) -> Flag:
+def _forward(name: str) -> Flag:
     return Flag(1, lambda value: [f"{name}={value}"])
 
 
-def _unless(name: str, *defaults: str) -> Flag:
+def _forward_unless(name: str, *defaults: str) -> Flag:
     return Flag(1, lambda value: [] if value in defaults else [f"{name}={value}"])
 
 
@@ -38,42 +38,44 @@ def _unsafe_to_ignore(what: str) -> Flag:
 
 
 _SPELLINGS = {
-    "-m --model": _same("--model"),
-    "-hf -hfr --hf-repo": _same("--hf-repo"),
-    "-hff --hf-file": _same("--hf-file"),
-    "-c --ctx-size --context": _unless("--context", "0"),
-    "-n --predict --n-predict --max-tokens": _unless("--max-tokens", "-1", "-2"),
-    "-np --parallel": _unless("--parallel", "-1"),
-    "-b --batch-size": _same("--batch-size"),
-    "-ub --ubatch-size": _same("--ubatch-size"),
+    "-m --model": _forward("--model"),
+    "-hf -hfr --hf-repo": _forward("--hf-repo"),
+    "-hff --hf-file": _forward("--hf-file"),
+    "-c --ctx-size --context": _forward_unless("--context", "0"),
+    "-n --predict --n-predict --max-tokens": _forward_unless("--max-tokens", "-1", "-2"),
+    "-np --parallel": _forward_unless("--parallel", "-1"),
+    "-b --batch-size": _forward("--batch-size"),
+    "-ub --ubatch-size": _forward("--ubatch-size"),
     "-ngl --gpu-layers --n-gpu-layers": Flag(1, _gpu_layers),
-    "-ncmoe --n-cpu-moe": _same("--n-cpu-moe"),
+    "-ncmoe --n-cpu-moe": _forward("--n-cpu-moe"),
     "-cmoe --cpu-moe": Flag(0, lambda: ["--n-cpu-moe=9999"]),
     "-dev --device": Flag(1, _device),
-    "-t --threads": _unless("--threads", "-1", "0"),
-    "-ctk --cache-type-k": _same("--cache-type-k"),
-    "-ctv --cache-type-v": _same("--cache-type-v"),
-    "-cram --cache-ram": _same("--cache-ram"),
-    "-a --alias": _same("--alias"),
-    "-s --seed": _unless("--seed", "-1"),
-    "--temp --temperature": _same("--temp"),
-    "--sleep-idle-seconds": _unless("--sleep-idle-seconds", "-1"),
-    "-rea --reasoning": _same("--reasoning"),
-    "--reasoning-effort": _unless("--reasoning-effort", "default"),
+    "-t --threads": _forward_unless("--threads", "-1", "0"),
+    "-ctk --cache-type-k": _forward("--cache-type-k"),
+    "-ctv --cache-type-v": _forward("--cache-type-v"),
+    "-cram --cache-ram": _forward("--cache-ram"),
+    "-a --alias": _forward("--alias"),
+    "-s --seed": _forward_unless("--seed", "-1"),
+    "--temp --temperature": _forward("--temp"),
+    "--sleep-idle-seconds": _forward_unless("--sleep-idle-seconds", "-1"),
+    "-rea --reasoning": _forward("--reasoning"),
+    "--reasoning-effort": _forward_unless("--reasoning-effort", "default"),
     "--usage": Flag(0, lambda: ["--help"]),
-    "--api-key": _same("--api-key"),
+    "--api-key": _forward("--api-key"),
     "--spec-type": Flag(1, lambda listed: [f"--spec-type={listed.partition(',')[0]}"]),
-    "--spec-draft-n-max --draft --draft-n --draft-max": _same("--spec-draft-n-max"),
-    "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf": _same("--model-draft"),
+    "--spec-draft-n-max --draft --draft-n --draft-max": _forward("--spec-draft-n-max"),
+    "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf": _forward(
+        "--model-draft"
+    ),
     "--ssl-key-file --ssl-cert-file": _unsafe_to_ignore("TLS; put a proxy before it"),
-    "--lora": _same("--lora"),
+    "--lora": _forward("--lora"),
     "--lora-scaled": Flag(1, lambda *path_and_scale: [f"--lora={':'.join(path_and_scale)}"]),
     "--control-vector --control-vector-scaled": _unsafe_to_ignore("control vectors"),
     "--control-vector-layer-range": Flag(2),
     # Always so here.
     "--jinja --metrics -cb --cont-batching -kvu --kv-unified --no-context-shift": Flag(0, list),
     SWITCHES: Flag(0),
-    WITH_A_VALUE: Flag(1),
+    VALUE_FLAGS: Flag(1),
 }
 FLAGS = {name: flag for names, flag in _SPELLINGS.items() for name in names.split()}
 _SWITCH_VALUES = ("on", "off", "auto", "true", "false", "enabled", "disabled", "1", "0")

@@ -47,7 +47,7 @@ SpecType = Annotated[
     str | None,
     typer.Option(metavar="TYPE", help="Of drafts: none, mtp, lookup or model.  [default: mtp, else lookup]"),
 ]
-MostDrafts = Annotated[
+SpecDraftMax = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="Most drafts in a step.  [default: 15]")
 ]
 DraftModel = Annotated[

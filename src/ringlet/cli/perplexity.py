@@ -9,7 +9,7 @@ from typer import Argument, Option
 from ringlet.cli.adapters import Adapters, adapter_scales
 from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
-from ringlet.cli.texts import read_text
+from ringlet.cli.text_input import read_text
 
 # By the fields of `Scores`, which name the JSON's too.
 _LINES = {

@@ -13,14 +13,14 @@ from ringlet.cli.parameters import (
     GpuLayers,
     KeyType,
     ModelName,
-    MostDrafts,
+    SpecDraftMax,
     SpecType,
     Threads,
     ValueType,
 )
 from ringlet.cli.signals import clean_exit_on_signals
-from ringlet.cli.split import Split, follow_if_told, ranks_of
-from ringlet.cli.terminal import has_keyboard, piped_text
+from ringlet.cli.split import Split, run_if_follower, start_ranks
+from ringlet.cli.terminal import piped_text, stdin_is_tty
 from ringlet.errors import InputError
 
 
@@ -61,7 +61,7 @@ def run(
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
     spec_type: SpecType = None,
-    spec_draft_n_max: MostDrafts = None,
+    spec_draft_n_max: SpecDraftMax = None,
     model_draft: DraftModel = None,
     split: Split = 1,
 ) -> None:
@@ -71,21 +71,21 @@ def run(
     """
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw skips. Leave out one of them.")
-    follow_if_told(split)
+    run_if_follower(split)
     prompt = "\n\n".join(filter(None, [prompt, piped_text()]))
-    if not prompt and (raw or not has_keyboard()):
+    if not prompt and (raw or not stdin_is_tty()):
         raise InputError("There is no prompt. Give one after MODEL, or pipe one in.")
 
     from ringlet.cli.conversation import Conversation
-    from ringlet.llm.options import Options, settle
+    from ringlet.llm.options import Options, resolve_options
     from ringlet.llm.pipeline import Pipeline
 
     options = Options(
         max_tokens=max_tokens, temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
     )
-    settle(options)  # refuses a bad option before any download
-    rivals = {"-ngl": gpu_layers, "--n-cpu-moe": n_cpu_moe, "--spec-type": spec_type, "-md": model_draft}
-    with clean_exit_on_signals(), ranks_of(split, rivals) as ranks:
+    resolve_options(options)  # refuses a bad option before any download
+    conflicts = {"-ngl": gpu_layers, "--n-cpu-moe": n_cpu_moe, "--spec-type": spec_type, "-md": model_draft}
+    with clean_exit_on_signals(), start_ranks(split, conflicts) as ranks:
         pipeline = Pipeline(
             model,
             device=device,

@@ -19,14 +19,14 @@ from ringlet.cli.parameters import (
     DraftModel,
     GpuLayers,
     KeyType,
-    MostDrafts,
+    SpecDraftMax,
     SpecType,
     Threads,
     ValueType,
 )
 from ringlet.cli.signals import clean_exit_on_signals, handling
-from ringlet.cli.split import Split, follow_if_told, ranks_of
-from ringlet.cli.texts import read_text
+from ringlet.cli.split import Split, run_if_follower, start_ranks
+from ringlet.cli.text_input import read_text
 from ringlet.errors import InputError
 from ringlet.progress import note
 
@@ -127,7 +127,7 @@ def serve(
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
     spec_type: SpecType = None,
-    spec_draft_n_max: MostDrafts = None,
+    spec_draft_n_max: SpecDraftMax = None,
     model_draft: DraftModel = None,
     split: Split = 1,
 ) -> None:
@@ -135,7 +135,7 @@ def serve(
 
     It takes llama-server's flags. Those that have no effect here are named in a note.
     """
-    follow_if_told(split)
+    run_if_follower(split)
     if repo and hf_file:
         repo = f"{repo.partition(':')[0]}/{hf_file}"
     names = [name for name in (model, path, repo) if name]
@@ -147,14 +147,14 @@ def serve(
     variables = _json_object(chat_template_kwargs)
     template = read_text(chat_template_file) if chat_template_file else None
 
-    from ringlet.llm.options import Options, settle
+    from ringlet.llm.options import Options, resolve_options
     from ringlet.llm.pipeline import Pipeline
-    from ringlet.server.backend import in_process
-    from ringlet.server.guards import Access, is_loopback
-    from ringlet.server.listening import make_server, reserve, url_of
+    from ringlet.server.engine_client import in_process
+    from ringlet.server.guards import AccessPolicy, is_loopback
+    from ringlet.server.launcher import bind_socket, make_server, url_of
     from ringlet.server.replicas import replicated
-    from ringlet.server.service import Config
-    from ringlet.text import ChatOptions, settle_wishes
+    from ringlet.server.service import ServerConfig
+    from ringlet.text import ChatOptions, resolve_chat_params
 
     options = Options(
         max_tokens=max_tokens, temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed,
@@ -168,8 +168,8 @@ def serve(
         chat_template_kwargs=({} if reasoning_preserve is None else {"preserve_thinking": reasoning_preserve})
         | variables,
     )
-    settle_wishes(chat)
-    settle(options)  # refuses a bad option before any download
+    resolve_chat_params(chat)
+    resolve_options(options)  # refuses a bad option before any download
     if not (keys or is_loopback(host)):
         note(f"Warning: anyone who can reach {host} may use this server. Set --api-key.")
     load = partial(
@@ -194,7 +194,7 @@ def serve(
         cache_bytes=cache_ram and cache_ram << 20,
         spill_pages=True,
     )
-    config = Config(
+    config = ServerConfig(
         alias,
         options,
         chat,
@@ -203,15 +203,15 @@ def serve(
         reasoning_format=reasoning_format,
         prefill_assistant=prefill_assistant,
     )
-    rivals = {"-ngl": gpu_layers, "--n-cpu-moe": n_cpu_moe, "--spec-type": spec_type, "-md": model_draft}
-    with clean_exit_on_signals(), closing(reserve(host, port)) as socket, ExitStack() as stack:
-        ranks = stack.enter_context(ranks_of(split, rivals | {"--replicas": replicas}))
-        backend = stack.enter_context(
+    conflicts = {"-ngl": gpu_layers, "--n-cpu-moe": n_cpu_moe, "--spec-type": spec_type, "-md": model_draft}
+    with clean_exit_on_signals(), closing(bind_socket(host, port)) as socket, ExitStack() as stack:
+        ranks = stack.enter_context(start_ranks(split, conflicts | {"--replicas": replicas}))
+        client = stack.enter_context(
             replicated(load, config, replicas, ray_address)
             if replicas
             else in_process(partial(load, ranks=ranks), config)
         )
-        server = make_server(backend, Access(keys, _listed(cors_origins), host))
+        server = make_server(client, AccessPolicy(keys, _listed(cors_origins), host))
 
         def stop(*_: object) -> None:
             server.should_exit = True
@@ -221,7 +221,7 @@ def serve(
         # uvicorn raises a signal again once it has shut down, and that is no failure.
         with handling(signal.SIGTERM, stop), handling(signal.SIGINT, stop):
             socket.listen()
-            note(f"Serving {backend.name} at {url_of(socket)}")
+            note(f"Serving {client.name} at {url_of(socket)}")
             server.run([socket])
 
 

@@ -17,7 +17,7 @@ Split = Annotated[
 ]
 
 
-def follow_if_told(split: int) -> None:
+def run_if_follower(split: int) -> None:
     """`torchrun` gives every rank the same command. All but the first do their part here, and exit."""
     if split > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
         if (started := int(os.environ["WORLD_SIZE"])) != split:
@@ -34,11 +34,11 @@ def _is_harmless(flag: str, value: object) -> bool:
     return value in (None, "none") or (flag == "-ngl" and isinstance(value, int) and value >= 99)
 
 
-def ranks_of(split: int, rivals: Mapping[str, object]) -> AbstractContextManager["Leader | None"]:
-    """`rivals` are the flags that cannot go with it, with their values."""
+def start_ranks(split: int, conflicts: Mapping[str, object]) -> AbstractContextManager["Leader | None"]:
+    """`conflicts` are the flags that cannot go with it, with their values."""
     if split == 1:
         return nullcontext()
-    if given := [flag for flag, value in rivals.items() if not _is_harmless(flag, value)]:
+    if given := [flag for flag, value in conflicts.items() if not _is_harmless(flag, value)]:
         raise InputError(f"--split does not work with {given[0]}. Leave out one of them.")
     from ringlet.llm.split.launch import lead
 

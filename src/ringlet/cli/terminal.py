@@ -4,16 +4,16 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from ringlet.cli.texts import clean_text
+from ringlet.cli.text_input import clean_text
 from ringlet.progress import note
 
 
-def has_keyboard() -> bool:
+def stdin_is_tty() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
 def piped_text() -> str:
-    if sys.stdin is None or has_keyboard():
+    if sys.stdin is None or stdin_is_tty():
         return ""
     # A parent process may have left the pipe open by accident, and that would look like a hang.
     reminder = threading.Timer(3, note, ["Waiting for stdin to end. If nothing is piped in, add </dev/null."])
@@ -25,7 +25,7 @@ def piped_text() -> str:
     return clean_text(data, "The piped text")
 
 
-def write_as_it_comes(pieces: Iterable[str]) -> None:
+def print_stream(pieces: Iterable[str]) -> None:
     """Ends the last line even when interrupted, so that what follows starts on its own."""
     last = "\n"
     try:
@@ -39,5 +39,5 @@ def write_as_it_comes(pieces: Iterable[str]) -> None:
             print(flush=True)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print("error:", *message.splitlines(), file=sys.stderr)

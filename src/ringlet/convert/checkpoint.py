@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ringlet.convert.joining import CODES, SCALES, Stored, join_mxfp4, stack_experts
+from ringlet.convert.lazy_tensors import CODES, SCALES, LazyTensor, join_mxfp4, stack_experts
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
@@ -50,7 +50,7 @@ class Checkpoint:
                     name = stored_name.removeprefix("language_model.")
                     name = name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
                     shape = tuple(file.get_slice(stored_name).get_shape())
-                    pieces[name] = Stored(shape, partial(_read, shard, stored_name))
+                    pieces[name] = LazyTensor(shape, partial(_read, shard, stored_name))
         self._tensors = join_mxfp4(stack_experts(pieces))
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 

@@ -25,8 +25,10 @@ NORMS = {
 
 
 def recipe(given: Metadata) -> Recipe:
-    far, near = (given.under(f"rope_parameters.{kind}_attention.") for kind in ("full", "sliding"))
-    config = Metadata({**DEFAULTS, **given, **far}, source="config.json")
+    global_rope, local_rope = (
+        given.under(f"rope_parameters.{kind}_attention.") for kind in ("full", "sliding")
+    )
+    config = Metadata({**DEFAULTS, **given, **global_rope}, source="config.json")
     model = Decoder(config, "gelu_pytorch_tanh")
     divisor = score_divisor(model.layers, model.width, model.heads, model.head_size)
     implied = {
@@ -44,7 +46,7 @@ def recipe(given: Metadata) -> Recipe:
     hyperparameters |= {
         "attention.sliding_window": size(config, "sliding_window"),
         "attention.sliding_window_pattern": period,
-        "rope.freq_base_swa": near.number("rope_theta", config.number("rope_local_base_freq", 1e4)),
+        "rope.freq_base_swa": local_rope.number("rope_theta", config.number("rope_local_base_freq", 1e4)),
         "final_logit_softcapping": config.number("final_logit_softcapping", 0.0),
     }
     layer = {

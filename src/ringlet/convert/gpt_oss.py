@@ -2,20 +2,20 @@
 
 from torch import Tensor
 
-from ringlet.convert.mixture import Mixture
+from ringlet.convert.moe import MoeDecoder
 from ringlet.convert.recipe import Recipe, Source, full_attention_period, size
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 from ringlet.quant import TYPES
 
 
-class GptOss(Mixture):
+class GptOss(MoeDecoder):
     ffn_key = "intermediate_size"
     yarn_truncates = False
 
     def feed_forward(self) -> dict[str, Source]:
         return {
-            "ffn_gate_inp.weight": Source("mlp.router.weight", (self.experts, self.width), exact=True),
+            "ffn_gate_inp.weight": Source("mlp.router.weight", (self.experts, self.width), keep_f32=True),
             "ffn_gate_inp.bias": Source("mlp.router.bias", (self.experts,)),
             **self._experts("gate", "gate_up_proj", self.ffn, self.width, first=0, step=2),
             **self._experts("up", "gate_up_proj", self.ffn, self.width, first=1, step=2),
@@ -31,11 +31,13 @@ class GptOss(Mixture):
         origin, shape = f"mlp.experts.{origin}", (self.experts, rows, width)
         every, transposed = (self.experts, step * rows), (self.experts, width, step * rows)
         row_bytes = TYPES["MXFP4"].nbytes(width)
-        packed = Source(f"{origin}_blocks", shape, own, stored=(*every, row_bytes), packed_as="MXFP4")
-        weight = Source(origin, shape, lambda w: own(w.mT), stored=transposed, otherwise=packed)
+        packed = Source(f"{origin}_blocks", shape, own, stored_shape=(*every, row_bytes), packed_as="MXFP4")
+        weight = Source(origin, shape, lambda w: own(w.mT), stored_shape=transposed, alternative=packed)
         return {
             f"ffn_{name}_exps.weight": weight,
-            f"ffn_{name}_exps.bias": Source(f"{origin}_bias", shape[:2], own, exact=True, stored=every),
+            f"ffn_{name}_exps.bias": Source(
+                f"{origin}_bias", shape[:2], own, keep_f32=True, stored_shape=every
+            ),
         }
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ringlet.convert.mixture import Mixtral
+from ringlet.convert.moe import Mixtral
 from ringlet.convert.recipe import Decoder, Recipe
 from ringlet.gguf import Metadata
 
@@ -19,13 +19,13 @@ def mixtral(config: Metadata) -> Recipe:
 
 
 def _recipe(model: Decoder) -> Recipe:
-    model.note_lost_window()
+    model.warn_of_dropped_window()
 
-    def pair_up(rows: Tensor) -> Tensor:
+    def permute_for_rope(rows: Tensor) -> Tensor:
         """RoPE turns row i of a head with row i + d/2 in the checkpoint, and adjacent rows in GGUF."""
         return torch.unflatten(rows, 0, (-1, 2, model.head_size // 2)).transpose(1, 2).reshape(rows.shape)
 
-    layer = model.norms() | model.attention(pair_up) | model.feed_forward()
+    layer = model.norms() | model.attention(permute_for_rope) | model.feed_forward()
     stretched = model.rope_type("default", "linear", "yarn", "llama3") == "llama3"
     return Recipe(
         "llama",

@@ -12,7 +12,7 @@ from ringlet.gguf import Metadata
 
 def recipe(config: Metadata) -> Recipe:
     model = Decoder(config)
-    model.note_lost_window()
+    model.warn_of_dropped_window()
     width, queries, keys = model.width, model.heads * model.head_size, model.kv_heads * model.head_size
     layer = model.norms() | {
         "attn_qkv.weight": Source("self_attn.qkv_proj.weight", (queries + 2 * keys, width)),

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from ringlet.convert import gemma3, gpt_oss, llama, phi3, qwen, qwen35
 from ringlet.convert.checkpoint import Checkpoint
-from ringlet.convert.folding import rotation_keys
 from ringlet.convert.recipe import Recipe, Source
+from ringlet.convert.rotation import rotation_keys
 from ringlet.convert.tokenizer import sampling_keys, tokenizer_keys
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata, PendingTensor, write_gguf
@@ -52,14 +52,14 @@ def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) ->
     if type not in FILE_TYPES:
         raise InputError(f"Ringlet cannot convert to {type}; choose one of {', '.join(FILE_TYPES)}.")
     checkpoint = Checkpoint(source)
-    recipe = _with_draft_block(checkpoint, _recipe(checkpoint))
+    recipe = _with_mtp_block(checkpoint, _recipe(checkpoint))
     sources = _checked_sources(checkpoint, recipe)
     shapes = {name: origin.shape for name, origin in sources.items()}
     metadata = _metadata(checkpoint, recipe, type)
     if rotate is not None:
-        metadata |= rotation_keys({n: x for n, x in shapes.items() if n not in recipe.draft_block}, rotate)
+        metadata |= rotation_keys({n: x for n, x in shapes.items() if n not in recipe.mtp_block}, rotate)
     rotations = read_rotations(Metadata(metadata), shapes)
-    types = _choose_types(sources, TYPES[type], recipe.draft_block)
+    types = _choose_types(sources, TYPES[type], recipe.mtp_block)
 
     with progress(f"Converting to {type}", sum(map(math.prod, shapes.values()))) as advance:
         tensors = [
@@ -81,23 +81,23 @@ def _recipe(checkpoint: Checkpoint) -> Recipe:
     return RECIPES[model_type](checkpoint.config)
 
 
-def _with_draft_block(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
+def _with_mtp_block(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
     """Makes it the last layer, if the checkpoint has all of it."""
     names = checkpoint.shapes
-    found = [origin.among(names).name in names for origin in recipe.draft_block.values()]
+    found = [origin.resolve(names).name in names for origin in recipe.mtp_block.values()]
     if not (found and all(found)):
         if any(found):
             note("The checkpoint has only part of its MTP block, so that is left out.")
         return recipe
     keys = {"block_count": recipe.hyperparameters["block_count"] + 1, "nextn_predict_layers": 1}
     return replace(
-        recipe, hyperparameters=recipe.hyperparameters | keys, sources=recipe.sources | recipe.draft_block
+        recipe, hyperparameters=recipe.hyperparameters | keys, sources=recipe.sources | recipe.mtp_block
     )
 
 
 def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
     """The recipe's tensors, less a tied output. None may be missing, misshapen or left over."""
-    sources = {name: origin.among(checkpoint.shapes) for name, origin in recipe.sources.items()}
+    sources = {name: origin.resolve(checkpoint.shapes) for name, origin in recipe.sources.items()}
     expected = {origin.name for origin in sources.values()}
     for name in checkpoint.shapes:
         if name not in expected and not any(fnmatchcase(name, pattern) for pattern in recipe.skipped):
@@ -108,7 +108,7 @@ def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source
     if _is_tied(checkpoint, sources[EMBEDDING].name, sources[OUTPUT].name):
         del sources[OUTPUT]
     for origin in sources.values():
-        shape, wanted = checkpoint.shapes.get(origin.name), origin.stored or origin.shape
+        shape, wanted = checkpoint.shapes.get(origin.name), origin.stored_shape or origin.shape
         if shape is None or _squeezed(shape) != _squeezed(wanted):
             raise ModelError(
                 f"{checkpoint.folder} should have {origin.name} of shape {wanted}, by its config.json, "
@@ -141,19 +141,21 @@ def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, An
 
 
 def _choose_types(
-    sources: dict[str, Source], wanted: WeightType, drafting: Container[str]
+    sources: dict[str, Source], wanted: WeightType, mtp_names: Container[str]
 ) -> dict[str, WeightType]:
     kept = {name: TYPES[origin.packed_as] for name, origin in sources.items() if origin.packed_as}
-    matrices = [name for name, x in sources.items() if len(x.shape) > 1 and not x.exact and name not in kept]
+    matrices = [
+        name for name, x in sources.items() if len(x.shape) > 1 and not x.keep_f32 and name not in kept
+    ]
     misfits = [name for name in matrices if sources[name].shape[-1] % wanted.block]
     if misfits:
         note(f"{len(misfits)} matrices stay F16: {wanted.name} needs widths that {wanted.block} divides.")
     if wanted.bits == 2:
         note(f"{wanted.name} keeps three values in a block. Only a model trained for that survives it.")
-    for_drafts = TYPES["Q4_0"] if wanted.bits == 2 else wanted  # no MTP block is trained for that
+    mtp_type = TYPES["Q4_0"] if wanted.bits == 2 else wanted  # no MTP block is trained for that
     return (
         dict.fromkeys(sources, TYPES["F32"])
-        | {name: for_drafts if name in drafting else wanted for name in matrices}
+        | {name: mtp_type if name in mtp_names else wanted for name in matrices}
         | dict.fromkeys(misfits, TYPES["F16"])
         | kept
     )
@@ -173,7 +175,7 @@ def _chunks(
     advance: Callable[[float], None],
 ) -> Iterator[NDArray[np.uint8]]:
     width = origin.shape[-1]
-    tensor = origin.edit(checkpoint.tensor(origin.name).view(origin.stored or origin.shape))
+    tensor = origin.transform(checkpoint.tensor(origin.name).view(origin.stored_shape or origin.shape))
     if origin.packed_as:
         yield tensor.contiguous().numpy()
         advance(math.prod(origin.shape))

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen3. Their queries and keys keep the checkpoint's order."""
 
-from ringlet.convert.mixture import Mixture
+from ringlet.convert.moe import MoeDecoder
 from ringlet.convert.recipe import Decoder, Recipe, Source
 from ringlet.gguf import Metadata
 
@@ -16,12 +16,12 @@ def qwen3(config: Metadata) -> Recipe:
 
 
 def qwen3moe(config: Metadata) -> Recipe:
-    model = Mixture(config)
+    model = MoeDecoder(config)
     return _recipe("qwen3moe", model, model.attention() | model.head_norms())
 
 
 def _recipe(architecture: str, model: Decoder, attention: dict[str, Source]) -> Recipe:
-    model.note_lost_window()
+    model.warn_of_dropped_window()
     layer = model.norms() | attention | model.feed_forward()
     return Recipe(
         architecture, model.hyperparameters() | model.rope_scaling(), model.sources([layer] * model.layers)

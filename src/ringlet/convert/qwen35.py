@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringlet.convert.mixture import SharingMixture
+from ringlet.convert.moe import SharedExpertDecoder
 from ringlet.convert.recipe import Decoder, Recipe, Source, full_attention_period, plus_one, size
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
@@ -17,7 +17,7 @@ def recipe(config: Metadata) -> Recipe:
 
 
 def with_experts(config: Metadata) -> Recipe:
-    return _recipe("qwen35moe", SharingMixture(config))
+    return _recipe("qwen35moe", SharedExpertDecoder(config))
 
 
 def _recipe(architecture: str, model: Decoder) -> Recipe:
@@ -51,11 +51,11 @@ def _recipe(architecture: str, model: Decoder) -> Recipe:
         hyperparameters,
         model.sources(layers, norm=plus_one),
         skipped=("model.visual.*", "mtp.*"),
-        draft_block=_draft_block(model, norms | _attention(model) | model.feed_forward()),
+        mtp_block=_mtp_block(model, norms | _attention(model) | model.feed_forward()),
     )
 
 
-def _draft_block(model: Decoder, layer: dict[str, Source]) -> dict[str, Source]:
+def _mtp_block(model: Decoder, layer: dict[str, Source]) -> dict[str, Source]:
     width = model.width
     sources = {name: source.under("layers.0.") for name, source in layer.items()} | {
         "nextn.eh_proj.weight": Source("fc.weight", (width, 2 * width)),
@@ -105,10 +105,10 @@ class _DeltaNet:
         return {
             "attn_qkv.weight": Source("linear_attn.in_proj_qkv.weight", (channels, width), tile_v),
             "attn_gate.weight": Source("linear_attn.in_proj_z.weight", (values, width), tile),
-            "ssm_beta.weight": Source("linear_attn.in_proj_b.weight", (heads, width), tile, exact=True),
-            "ssm_alpha.weight": Source("linear_attn.in_proj_a.weight", (heads, width), tile, exact=True),
+            "ssm_beta.weight": Source("linear_attn.in_proj_b.weight", (heads, width), tile, keep_f32=True),
+            "ssm_alpha.weight": Source("linear_attn.in_proj_a.weight", (heads, width), tile, keep_f32=True),
             "ssm_conv1d.weight": Source(
-                "linear_attn.conv1d.weight", (channels, self.taps), tile_v, exact=True
+                "linear_attn.conv1d.weight", (channels, self.taps), tile_v, keep_f32=True
             ),
             "ssm_a": Source("linear_attn.A_log", (heads,), lambda log: -tile(log).float().exp()),
             "ssm_dt.bias": Source("linear_attn.dt_bias", (heads,), tile),

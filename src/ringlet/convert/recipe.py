@@ -11,7 +11,7 @@ from ringlet.gguf import Metadata
 from ringlet.models.rope import yarn_magnitude
 from ringlet.progress import note
 
-Edit = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
 def unchanged(tensor: Tensor) -> Tensor:
@@ -29,19 +29,19 @@ class Source:
 
     name: str  # in the checkpoint
     shape: tuple[int, ...]  # as the config implies it
-    edit: Edit = unchanged  # from the stored shape into `shape`
-    exact: bool = False  # a small, sensitive matrix that stays F32, as vectors do
-    stored: tuple[int, ...] | None = None  # its shape in the checkpoint, if that is another
+    transform: Transform = unchanged  # from the stored shape into `shape`
+    keep_f32: bool = False  # a small, sensitive matrix that stays F32, as vectors do
+    stored_shape: tuple[int, ...] | None = None  # its shape in the checkpoint, if that is another
     packed_as: str | None = None  # the checkpoint holds it in this weight type, which it keeps
-    otherwise: "Source | None" = None  # in checkpoints that spell it another way
+    alternative: "Source | None" = None  # in checkpoints that spell it another way
 
     def under(self, prefix: str) -> "Source":
-        other = self.otherwise and self.otherwise.under(prefix)
-        return replace(self, name=prefix + self.name, otherwise=other)
+        other = self.alternative and self.alternative.under(prefix)
+        return replace(self, name=prefix + self.name, alternative=other)
 
-    def among(self, names: Container[str]) -> "Source":
+    def resolve(self, names: Container[str]) -> "Source":
         """The spelling that a checkpoint has, or else the first."""
-        other = self.otherwise
+        other = self.alternative
         return other if other and self.name not in names and other.name in names else self
 
 
@@ -52,7 +52,7 @@ class Recipe:
     sources: dict[str, Source]  # by GGUF name
     computed: dict[str, Tensor] = field(default_factory=dict)  # tensors that the config alone gives
     skipped: tuple[str, ...] = ()  # glob patterns of checkpoint tensors that text generation does not use
-    draft_block: dict[str, Source] = field(default_factory=dict)  # for MTP; many fine-tunes have lost theirs
+    mtp_block: dict[str, Source] = field(default_factory=dict)  # for MTP; many fine-tunes have lost theirs
 
 
 def size(config: Metadata, key: str, default: int | None = None) -> int:
@@ -116,7 +116,7 @@ class Decoder:
             "attn_factor": self.rope.number("attention_factor", implied) / implied,
         }
 
-    def note_lost_window(self) -> None:
+    def warn_of_dropped_window(self) -> None:
         """For an architecture that has none in GGUF."""
         trained = size(self.config, "max_position_embeddings")
         window = self.config.integer("sliding_window", trained)
@@ -139,7 +139,7 @@ class Decoder:
             "rope.dimension_count": self.head_size,
         }
 
-    def sources(self, layers: list[dict[str, Source]], norm: Edit = unchanged) -> dict[str, Source]:
+    def sources(self, layers: list[dict[str, Source]], norm: Transform = unchanged) -> dict[str, Source]:
         """The whole model, given each layer's own tensors under their names within the layer."""
         sources = {"token_embd.weight": Source("model.embed_tokens.weight", (self.vocabulary, self.width))}
         for index, layer in enumerate(layers):
@@ -150,24 +150,26 @@ class Decoder:
             "output.weight": Source("lm_head.weight", (self.vocabulary, self.width)),
         }
 
-    def norms(self, edit: Edit = unchanged) -> dict[str, Source]:
+    def norms(self, transform: Transform = unchanged) -> dict[str, Source]:
         return {
-            "attn_norm.weight": Source("input_layernorm.weight", (self.width,), edit),
-            "ffn_norm.weight": Source("post_attention_layernorm.weight", (self.width,), edit),
+            "attn_norm.weight": Source("input_layernorm.weight", (self.width,), transform),
+            "ffn_norm.weight": Source("post_attention_layernorm.weight", (self.width,), transform),
         }
 
-    def head_norms(self, edit: Edit = unchanged) -> dict[str, Source]:
+    def head_norms(self, transform: Transform = unchanged) -> dict[str, Source]:
         return {
-            f"attn_{x}_norm.weight": Source(f"self_attn.{x}_norm.weight", (self.head_size,), edit)
+            f"attn_{x}_norm.weight": Source(f"self_attn.{x}_norm.weight", (self.head_size,), transform)
             for x in "qk"
         }
 
-    def attention(self, edit_qk: Edit = unchanged, *, qkv_biases: bool = False) -> dict[str, Source]:
+    def attention(
+        self, transform_qk: Transform = unchanged, *, qkv_biases: bool = False
+    ) -> dict[str, Source]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         biased = self.config.flag("attention_bias", False) and not qkv_biases
         return (
-            _linear("attn_q", "self_attn.q_proj", queries, self.width, biased or qkv_biases, edit_qk)
-            | _linear("attn_k", "self_attn.k_proj", keys, self.width, biased or qkv_biases, edit_qk)
+            _linear("attn_q", "self_attn.q_proj", queries, self.width, biased or qkv_biases, transform_qk)
+            | _linear("attn_k", "self_attn.k_proj", keys, self.width, biased or qkv_biases, transform_qk)
             | _linear("attn_v", "self_attn.v_proj", keys, self.width, biased or qkv_biases)
             | _linear("attn_output", "self_attn.o_proj", self.width, queries, biased)
         )
@@ -195,7 +197,7 @@ def full_attention_period(model: Decoder, default: int) -> int:
 
 
 def _linear(
-    name: str, origin: str, rows: int, width: int, biased: bool, edit: Edit = unchanged
+    name: str, origin: str, rows: int, width: int, biased: bool, transform: Transform = unchanged
 ) -> dict[str, Source]:
-    weight = {f"{name}.weight": Source(f"{origin}.weight", (rows, width), edit)}
-    return weight | ({f"{name}.bias": Source(f"{origin}.bias", (rows,), edit)} if biased else {})
+    weight = {f"{name}.weight": Source(f"{origin}.weight", (rows, width), transform)}
+    return weight | ({f"{name}.bias": Source(f"{origin}.bias", (rows,), transform)} if biased else {})

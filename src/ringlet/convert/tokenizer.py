@@ -7,9 +7,9 @@ import numpy as np
 
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.errors import ModelError
+from ringlet.text.pre_tokenizers import PRE_TOKENIZERS
 from ringlet.text.sentencepiece import SPACE
-from ringlet.text.splitting import RULES
-from ringlet.text.vocabulary import Kind
+from ringlet.text.vocabulary import TokenType
 
 _DIGIT = r"\p{N}"
 _GPT2_WORDS = "the pattern built into ByteLevel"
@@ -17,12 +17,12 @@ _WORD_START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 _SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 # The values of `tokenizer.ggml.pre`, by the patterns exactly as tokenizer.json spells them.
-SPLITTING_RULES: dict[tuple[str | None, ...], str] = {
+PRE_TOKENIZER_NAMES: dict[tuple[str | None, ...], str] = {
     (_DIGIT, _GPT2_WORDS): "smollm",
     (_WORD_START + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "qwen2",
     (_WORD_START + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES,): "qwen35",
     (_WORD_START + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "llama-bpe",
-    **{RULES[name].patterns: name for name in ("gpt-4o", "tekken")},
+    **{PRE_TOKENIZERS[name].patterns: name for name in ("gpt-4o", "tekken")},
 }
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name -> GGUF's
@@ -62,7 +62,7 @@ def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _byte_level(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
-    rule = _splitting_rule(tokenizer)
+    rule = _pre_tokenizer_name(tokenizer)
     tokens, kinds = _vocabulary(tokenizer, size)
     return {
         "model": "gpt2",
@@ -80,11 +80,13 @@ def _sentencepiece(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     for token, text in enumerate(tokens):
         if text in byte_tokens:
-            kinds[token] = Kind.BYTE
+            kinds[token] = TokenType.BYTE
         elif text == tokenizer["model"].get("unk_token"):
-            kinds[token] = Kind.UNKNOWN
-        elif kinds[token] == Kind.USER_DEFINED and SPACE in text:  # Gemma's runs of spaces, which merges make
-            kinds[token] = Kind.NORMAL
+            kinds[token] = TokenType.UNKNOWN
+        elif (
+            kinds[token] == TokenType.USER_DEFINED and SPACE in text
+        ):  # Gemma's runs of spaces, which merges make
+            kinds[token] = TokenType.NORMAL
     steps = _steps(tokenizer.get("normalizer"), "normalizers") + _steps(
         tokenizer.get("pre_tokenizer"), "pretokenizers"
     )
@@ -107,17 +109,17 @@ def _merges(tokenizer: dict[str, Any]) -> list[list[str]]:
     return [merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer["model"]["merges"]]
 
 
-def _splitting_rule(tokenizer: dict[str, Any]) -> str:
+def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
     """GGUF stores a name in place of the rule, so the rule must be one that has a name."""
     steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
     kinds = [step["type"] for step in steps]
     model = tokenizer.get("model", {}).get("type")
     patterns = tuple(pattern for step in steps for pattern in _patterns(step))
-    if model == "BPE" and "ByteLevel" in kinds and patterns in SPLITTING_RULES:
-        return SPLITTING_RULES[patterns]
+    if model == "BPE" and "ByteLevel" in kinds and patterns in PRE_TOKENIZER_NAMES:
+        return PRE_TOKENIZER_NAMES[patterns]
     raise ModelError(
         f"Ringlet cannot convert this tokenizer ({model}, split by {' + '.join(kinds) or 'nothing'}); "
-        f"use SentencePiece BPE, or byte-level BPE under one of {', '.join(SPLITTING_RULES.values())}."
+        f"use SentencePiece BPE, or byte-level BPE under one of {', '.join(PRE_TOKENIZER_NAMES.values())}."
     )
 
 
@@ -145,20 +147,20 @@ def _prepends_bos(tokenizer: dict[str, Any]) -> bool:
     return any("SpecialToken" in step["single"][0] for step in steps if step["type"] == "TemplateProcessing")
 
 
-def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[Kind]]:
+def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
     """One token for each row of the embedding, which often has spare ones."""
-    entries = {token: (text, Kind.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
+    entries = {token: (text, TokenType.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
     for added in tokenizer.get("added_tokens", []):
         if added["special"] and added["id"] >= size:
             continue  # such as an image's marker, in a model with no vision
         text = added["content"]
         is_control = added["special"] or (text.startswith("<|") and text.endswith("|>"))
-        entries[added["id"]] = text, Kind.CONTROL if is_control else Kind.USER_DEFINED
+        entries[added["id"]] = text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED
     if max(entries) >= size:
         raise ModelError(
             f"The tokenizer has the id {max(entries)}, but vocab_size is {size}; use the model's own."
         )
-    rows = [entries.get(token, (f"[PAD{token}]", Kind.UNUSED)) for token in range(size)]
+    rows = [entries.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
     return [text for text, _ in rows], [kind for _, kind in rows]
 
 

@@ -19,9 +19,9 @@ from ringlet.gguf.metadata import Metadata
 VERSIONS = (2, 3)
 
 # The fewest bytes that each can take. They bound a count by the file's length before anything is allocated.
-_LEAST_STRING, _LEAST_PAIR, _LEAST_RECORD = 8, 13, 24
+_MIN_STRING_BYTES, _MIN_PAIR_BYTES, _MIN_RECORD_BYTES = 8, 13, 24
 # In a file of gigabytes a damaged count can pass that test. Each of these is a few times any real model's.
-MOST_HEADER_BYTES, MOST_STRINGS, MOST_ENTRIES = 128 << 20, 2 << 20, 1 << 16
+MAX_HEADER_BYTES, MAX_STRINGS, MAX_ENTRIES = 128 << 20, 2 << 20, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class _Header:
         self.buffer = buffer
         self.path = path
         self.position = 0
-        self.limit = min(len(buffer), MOST_HEADER_BYTES)
+        self.limit = min(len(buffer), MAX_HEADER_BYTES)
         self.strings_read = 0
 
     def preamble(self) -> tuple[int, int]:
@@ -94,9 +94,9 @@ class _Header:
                 f"{self.path} is GGUF version {version}, and Ringlet reads versions 2 and 3; "
                 "convert the model again."
             )
-        self.require(tensor_count * _LEAST_RECORD + pair_count * _LEAST_PAIR)
-        if tensor_count + pair_count > MOST_ENTRIES:
-            raise self.damaged(f"its header claims more than {MOST_ENTRIES:,} tensors and keys")
+        self.require(tensor_count * _MIN_RECORD_BYTES + pair_count * _MIN_PAIR_BYTES)
+        if tensor_count + pair_count > MAX_ENTRIES:
+            raise self.damaged(f"its header claims more than {MAX_ENTRIES:,} tensors and keys")
         return tensor_count, pair_count
 
     def pairs(self, count: int) -> dict[str, Any]:
@@ -151,10 +151,10 @@ class _Header:
 
     def strings(self, count: int) -> list[str]:
         # A vocabulary and its merges are half a million strings, so this loop calls no method of ours.
-        self.require(count * _LEAST_STRING)
+        self.require(count * _MIN_STRING_BYTES)
         self.strings_read += count
-        if self.strings_read > MOST_STRINGS:
-            raise self.damaged(f"its header claims more than {MOST_STRINGS:,} strings")
+        if self.strings_read > MAX_STRINGS:
+            raise self.damaged(f"its header claims more than {MAX_STRINGS:,} strings")
         buffer, size, end = self.buffer, self.limit, self.position
         length_at = struct.Struct("<Q").unpack_from
         texts = []
@@ -182,7 +182,7 @@ class _Header:
     def overrun(self, needed: int) -> ModelError:
         if needed > len(self.buffer):
             return self.truncated(needed)
-        return self.damaged(f"its header claims more than {MOST_HEADER_BYTES >> 20} MiB")
+        return self.damaged(f"its header claims more than {MAX_HEADER_BYTES >> 20} MiB")
 
     def truncated(self, needed: int) -> ModelError:
         return ModelError(

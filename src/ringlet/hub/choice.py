@@ -24,14 +24,16 @@ def runnable_files(files: Iterable[str]) -> list[str]:
 def choose_gguf(repository: Repository, quant: str | None) -> str:
     files = runnable_files(repository.files)
     if not files:
-        raise repository.lacks(f"{quant} file", f"Leave out :{quant} to convert a checkpoint to Q8_0.")
+        raise repository.missing_error(
+            f"{quant} file", f"Leave out :{quant} to convert a checkpoint to Q8_0."
+        )
     wanted = (quant,) if quant else DEFAULT_QUANTS
     for name in wanted:
         if matches := [file for file in files if _has_part(file, name)]:
-            return _plainest(repository, matches, name)
+            return _base_file(repository, matches, name)
     if not quant and len(files) == 1:
         return files[0]
-    raise repository.lacks(
+    raise repository.missing_error(
         f"{' or '.join(wanted)} file", f"Add :QUANT or /FILE to choose one of: {', '.join(files)}."
     )
 
@@ -42,7 +44,7 @@ def _has_part(file: str, quant: str) -> bool:
     return re.search(rf"{start}{re.escape(quant)}[-./]", file, re.IGNORECASE) is not None
 
 
-def _plainest(repository: Repository, matches: list[str], quant: str) -> str:
+def _base_file(repository: Repository, matches: list[str], quant: str) -> str:
     """The file to whose name all the others only add parts: X-Q2_0.gguf beside X-Q2_0-mtp.gguf."""
     parts = {file: set(re.split(r"[-./]", PART_NAME.sub(r"\g<prefix>-split.gguf", file))) for file in matches}
     for file in matches:

@@ -28,7 +28,7 @@ class Repository:
         except Exception as error:  # the client lets its HTTP library's errors through
             self._downloads = _earlier_downloads(name)
             if not self._downloads:
-                raise _explained(error, typed_as) from error
+                raise _hub_error(error, typed_as) from error
             self.files = list(self._downloads)
         else:
             self.files = [sibling.rfilename for sibling in listing.siblings or []]
@@ -39,7 +39,9 @@ class Repository:
         parts = part_names(file)
         if missing := [part for part in parts if part not in self.files]:
             choices = ", ".join(sorted(name for name in self.files if name.lower().endswith(".gguf")))
-            raise self.lacks(missing[0], f"Choose one of: {choices}." if choices else "Check the name.")
+            raise self.missing_error(
+                missing[0], f"Choose one of: {choices}." if choices else "Check the name."
+            )
         paths = [self._fetch(part) for part in parts]
         return paths[0]
 
@@ -53,7 +55,7 @@ class Repository:
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, file))
         except GatedRepoError as error:
-            raise _explained(error, self.name) from error
+            raise _hub_error(error, self.name) from error
         except RemoteEntryNotFoundError as error:
             raise ModelError(
                 f"The hub lists {self.name}/{file} but does not serve it. "
@@ -69,16 +71,16 @@ class Repository:
         """Download the files that the converter reads, and return their folder."""
         remedy = "Name a repository that holds a whole model to run or convert."
         if _CONFIG not in self.files or not any(file.endswith(".safetensors") for file in self.files):
-            raise self.lacks("safetensors checkpoint", remedy)
+            raise self.missing_error("safetensors checkpoint", remedy)
         shards = shard_names(self._fetch(SHARD_INDEX) if SHARD_INDEX in self.files else None)
         if missing := [file for file in ("tokenizer.json", *shards) if file not in self.files]:
-            raise self.lacks(missing[0], remedy)
+            raise self.missing_error(missing[0], remedy)
         for file in (*METADATA_FILES, *shards):
             if file in self.files and file != _CONFIG:
                 self._fetch(file)
         return self._fetch(_CONFIG).parent  # last, so that a folder that holds it is complete
 
-    def lacks(self, thing: str, remedy: str) -> ModelError:
+    def missing_error(self, thing: str, remedy: str) -> ModelError:
         if self._downloads:
             return ModelError(
                 f"The hub cannot be reached, and the downloads from {self.name} include no {thing}. "
@@ -98,7 +100,7 @@ def _earlier_downloads(name: str) -> dict[str, Path]:
     }
 
 
-def _explained(error: Exception, name: str) -> ModelError:
+def _hub_error(error: Exception, name: str) -> ModelError:
     if isinstance(error, GatedRepoError):
         return ModelError(f"{name} is gated. Accept its terms on the hub, then log in with `hf auth login`.")
     if isinstance(error, RepositoryNotFoundError | HFValidationError):

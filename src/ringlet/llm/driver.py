@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ringlet.engine import Engine
 from ringlet.errors import InputError
-from ringlet.llm.generation import Generation, Task
-from ringlet.llm.options import Settings
+from ringlet.llm.generation import Generation, GenerationTask
+from ringlet.llm.options import GenerationParams
 from ringlet.text import Prompt, Vocabulary
 
 
@@ -26,26 +26,26 @@ class Driver:
         self._turnstile = threading.Lock()
 
     @contextmanager
-    def generating(self, prompts: Sequence[Prompt], settings: Settings) -> Iterator[list[Generation]]:
+    def generating(self, prompts: Sequence[Prompt], params: GenerationParams) -> Iterator[list[Generation]]:
         """Submits one batch. Whatever is unfinished on leaving is cancelled before the next step."""
         batch: list[Generation] = []
         try:
-            with self._turn():
+            with self._locked():
                 for prompt in prompts:
-                    batch.append(self._submit(Task(prompt, settings)))
+                    batch.append(self._submit(GenerationTask(prompt, params)))
             yield batch
         finally:
             # The garbage collector may run this in the middle of a step, so it must not take the lock.
             for generation in batch:
-                generation.abandoned = True
+                generation.aborted = True
 
-    def submit(self, task: Task) -> Generation:
-        """For a caller that takes the steps itself, and sets `abandoned` to cancel."""
-        with self._turn():
+    def submit(self, task: GenerationTask) -> Generation:
+        """For a caller that takes the steps itself, and sets `aborted` to cancel."""
+        with self._locked():
             return self._submit(task)
 
     def advance(self) -> None:
-        with self._turn():
+        with self._locked():
             if self._running:
                 self._step()
 
@@ -61,27 +61,27 @@ class Driver:
                     raise generation.error
                 return
             else:
-                with self._turn():
+                with self._locked():
                     if not generation.finish_reason and sent == len(generation.pieces):
                         self._step()
 
     def logits(self, ids: Sequence[int]) -> Tensor:
-        with self._turn():
+        with self._locked():
             return self.open_engine().logits(ids)
 
     def close(self) -> None:
-        with self._turn():
+        with self._locked():
             engine, self._engine = self._engine, None  # first, for `open_engine` takes no lock
             if engine is not None:
                 self._running.clear()
                 engine.close()
 
     def reopen(self, engine: Engine) -> None:
-        with self._turn():
+        with self._locked():
             self._engine = engine
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         """Waiting inside the turnstile keeps a thread that steps in a loop from retaking the lock at once."""
         with ExitStack() as held:
             with self._turnstile:
@@ -93,40 +93,40 @@ class Driver:
             raise InputError("The model is closed. Load it again.")
         return self._engine
 
-    def _submit(self, task: Task) -> Generation:
-        prompt, settings, ends = task.prompt.ids, task.settings, self._vocabulary.end_tokens
-        guide = task.prompt.new_guide() if task.prompt.new_guide else None
+    def _submit(self, task: GenerationTask) -> Generation:
+        prompt, params, ends = task.prompt.ids, task.params, self._vocabulary.end_tokens
+        matcher = task.prompt.new_matcher() if task.prompt.new_matcher else None
         request = self.open_engine().submit(
             prompt,
-            settings.sampling,
+            params.sampling,
             # A request for no token would not even be read.
-            max_tokens=1 if task.prompt_scores and settings.max_tokens == 0 else settings.max_tokens,
+            max_tokens=1 if task.prompt_logprobs and params.max_tokens == 0 else params.max_tokens,
             end_tokens=ends,
             boundaries=[at + 1 for at, token in enumerate(prompt) if token in ends]
-            if settings.cache_prompt
+            if params.cache_prompt
             else None,
-            constraint=guide,
-            scores=task.scores,
-            prompt_scores=task.prompt_scores,
+            constraint=matcher,
+            scores=task.logprobs,
+            prompt_scores=task.prompt_logprobs,
         )
-        text = task.prompt.new_reply(self._vocabulary, settings.stops)
-        generation = Generation(request, text, settings.max_tokens, guide)
+        text = task.prompt.new_detokenizer(self._vocabulary, params.stops)
+        generation = Generation(request, text, params.max_tokens, matcher)
         self._running.append(generation)
         return generation
 
     def _step(self) -> None:
         """An error or Ctrl-C reaches only this reader: the engine resumes the other replies by itself."""
         engine = self.open_engine()
-        self._retire()
+        self._remove_finished()
         started = time.perf_counter() - engine.compile_seconds
         engine.step()
         seconds = time.perf_counter() - engine.compile_seconds - started
         for generation in self._running:
-            generation.catch_up(seconds)
-        self._retire()
+            generation.update(seconds)
+        self._remove_finished()
 
-    def _retire(self) -> None:
+    def _remove_finished(self) -> None:
         for generation in list(self._running):
-            if generation.finish_reason or generation.abandoned:
+            if generation.finish_reason or generation.aborted:
                 self.open_engine().cancel(generation.request)
                 self._running.remove(generation)

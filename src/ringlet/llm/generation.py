@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ringlet.engine import Request
-from ringlet.llm.options import Settings
-from ringlet.text import Block, Prompt, ReplyText
+from ringlet.llm.options import GenerationParams
+from ringlet.text import Block, IncrementalDetokenizer, Prompt
 
 if TYPE_CHECKING:
-    from ringlet.text.guide import Guide
+    from ringlet.text.grammar_matcher import GrammarMatcher
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -33,37 +33,37 @@ class Reply:
     """Those of them that were right."""
 
 
-class Task(NamedTuple):
+class GenerationTask(NamedTuple):
     """All that it takes to start one reply."""
 
     prompt: Prompt
-    settings: Settings
-    scores: bool = False
-    prompt_scores: bool = False
+    params: GenerationParams
+    logprobs: bool = False
+    prompt_logprobs: bool = False
 
 
 @dataclass(eq=False)
 class Generation:
     request: Request
-    text: ReplyText
+    text: IncrementalDetokenizer
     max_tokens: int | None
-    guide: "Guide | None" = None
+    matcher: "GrammarMatcher | None" = None
     tokens: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: Exception | None = None  # what ended this reply alone
     thinking_tokens: int = 0
-    abandoned: bool = False
+    aborted: bool = False
     prefill_seconds: float = 0.0  # up to the first token
     decode_seconds: float = 0.0  # from the first token to the last
 
     @property
     def blocks(self) -> list[Block]:
-        return self.text.transcript.blocks
+        return self.text.writer.blocks
 
     @property
     def pieces(self) -> list[str]:
         """Of the answer, without thinking and calls."""
-        return self.text.transcript.answer
+        return self.text.writer.answer
 
     @property
     def prompt_tokens(self) -> int:
@@ -73,7 +73,7 @@ class Generation:
     def cached_tokens(self) -> int:
         return self.request.reused or 0
 
-    def catch_up(self, seconds: float) -> None:
+    def update(self, seconds: float) -> None:
         """Takes in what a step of the engine, which lasted `seconds`, added to the request."""
         fresh = self.request.tokens[len(self.tokens) : self.max_tokens]
         if not self.tokens:
@@ -81,13 +81,13 @@ class Generation:
         elif fresh or not self.request.finish_reason:
             self.decode_seconds += seconds
         try:
-            self._read(fresh)
+            self._add_tokens(fresh)
         except Exception as error:
             self.error, self.finish_reason = error, "length"
 
-    def _read(self, fresh: list[int]) -> None:
-        if self.guide and self.guide.failure:
-            raise self.guide.failure
+    def _add_tokens(self, fresh: list[int]) -> None:
+        if self.matcher and self.matcher.failure:
+            raise self.matcher.failure
         for token in fresh:
             self.tokens.append(token)
             self.text.add(token)
@@ -96,7 +96,7 @@ class Generation:
                 break
         if self.text.stopped or self.request.finish_reason:
             self.text.finish()
-            self._end(self.text.stopped or self.request.finish_reason == "stop")
+            self._finish(self.text.stopped or self.request.finish_reason == "stop")
 
     def reply(self) -> Reply:
         assert self.finish_reason is not None
@@ -107,7 +107,7 @@ class Generation:
         drafts = self.request.drafted, self.request.accepted
         return Reply("".join(self.pieces), self.tokens, self.finish_reason, thoughts, calls, *drafts)
 
-    def _end(self, stopped: bool) -> None:
+    def _finish(self, stopped: bool) -> None:
         calls = any(block.kind == "call" for block in self.blocks)
         self.finish_reason = "length" if not stopped else "tool_calls" if calls else "stop"
 

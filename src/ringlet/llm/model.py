@@ -12,7 +12,7 @@ from ringlet.llm.generation import Reply
 from ringlet.llm.options import ChatCallOptions, Options, split_options
 from ringlet.llm.pipeline import Pipeline
 from ringlet.settings import SettingArguments
-from ringlet.text import Limit, Message, settle_wishes
+from ringlet.text import Message, TokenLimit, resolve_chat_params
 from ringlet.text import Prompt as Encoded
 from ringlet.weights import AdapterScales
 
@@ -54,7 +54,7 @@ class Model:
     """
 
     def __init__(self, pipeline: Pipeline, /) -> None:
-        self._pipeline, self._limit = pipeline, Limit.of_context(pipeline.context)
+        self._pipeline, self._limit = pipeline, TokenLimit.of_context(pipeline.context)
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
@@ -120,7 +120,7 @@ class Model:
         sampling, chat = split_options(options)
         if sampling.get("cache_prompt") is None:
             sampling["cache_prompt"] = sampling.get("seed") is None
-        return self._pipeline.prompter.chat(messages, settle_wishes(chat), limit=self._limit), sampling
+        return self._pipeline.prompter.chat(messages, resolve_chat_params(chat), limit=self._limit), sampling
 
     def _replies(self, prompts: list[Encoded], options: Options) -> list[Reply]:
         driver = self._pipeline.driver

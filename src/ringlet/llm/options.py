@@ -33,7 +33,7 @@ class ChatCallOptions(Options, ChatOptions, total=False):
 
 
 @dataclass(frozen=True)
-class Settings:
+class GenerationParams:
     sampling: Sampling
     max_tokens: int | None
     stops: tuple[str, ...]
@@ -55,7 +55,7 @@ def recommended_options(metadata: Metadata) -> Options:
     return cast(Options, options)
 
 
-def settle(*layers: Options) -> Settings:
+def resolve_options(*layers: Options) -> GenerationParams:
     """Checks the options. Later layers override earlier ones."""
     chosen: dict[str, Any] = {}
     for layer in layers:
@@ -64,7 +64,7 @@ def settle(*layers: Options) -> Settings:
         chosen |= {name: value for name, value in layer.items() if value is not None}
     max_tokens, stops = chosen.pop("max_tokens", None), _stops(chosen.pop("stop", ()))
     cache_prompt = bool(chosen.pop("cache_prompt", False))
-    return Settings(Sampling(**chosen), max_tokens, stops, cache_prompt)
+    return GenerationParams(Sampling(**chosen), max_tokens, stops, cache_prompt)
 
 
 def split_options(options: ChatCallOptions) -> tuple[Options, ChatOptions]:

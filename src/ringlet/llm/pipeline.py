@@ -11,10 +11,13 @@ from ringlet.engine.drafts.choice import kind_of_drafts
 from ringlet.errors import DeviceError, InputError
 from ringlet.hub import locate_model
 from ringlet.llm.driver import Driver
-from ringlet.llm.options import Options, Settings, recommended_options, settle
+from ringlet.llm.options import GenerationParams as Settings
+from ringlet.llm.options import Options, recommended_options
+from ringlet.llm.options import resolve_options as settle
 from ringlet.progress import note
 from ringlet.settings import SettingArguments, read_settings
-from ringlet.text import ChatFormat, Prompter, Tokenizer
+from ringlet.text import ChatFormat, Tokenizer
+from ringlet.text import PromptBuilder as Prompter
 from ringlet.weights import AdapterScales, WeightFile, open_adapters
 
 if TYPE_CHECKING:

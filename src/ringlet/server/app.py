@@ -10,29 +10,30 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
-from ringlet.server.backend import Backend
 from ringlet.server.dialects import DIALECTS, Dialect
-from ringlet.server.guards import Access, Guard, parse_body, read_body, refusal
-from ringlet.server.problems import HttpError, as_http_error
+from ringlet.server.dialects.errors import HttpError
+from ringlet.server.engine_client import EngineClient
+from ringlet.server.errors import as_http_error, error_response
+from ringlet.server.guards import AccessMiddleware, AccessPolicy, parse_body, read_body
 from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
 from ringlet.server.static import FILES, page_file
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def make_app(backend: Backend, access: Access) -> FastAPI:
+def make_app(client: EngineClient, access: AccessPolicy) -> FastAPI:
     async def get(route: str, request: Request) -> Response:
-        return await backend.query(route, b"")
+        return await client.query(route, b"")
 
     async def post(route: str, request: Request) -> Response:
-        return await backend.query(route, await read_body(request))
+        return await client.query(route, await read_body(request))
 
     async def generate(dialect: type[Dialect], request: Request) -> Response:
         body = await read_body(request)
-        return backend.generate(lambda: dialect(parse_body(body), backend.name))
+        return client.generate(lambda: dialect(parse_body(body), client.name))
 
     async def metrics(request: Request) -> Response:
-        return Response(generate_latest(await backend.metrics()), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(await client.metrics()), media_type=CONTENT_TYPE_LATEST)
 
     async def page(path: str, request: Request) -> Response:
         return page_file(path)
@@ -46,8 +47,8 @@ def make_app(backend: Backend, access: Access) -> FastAPI:
         ("GET", "/metrics", metrics),
     ]
     for method, path, endpoint in routes:
-        app.add_route(path, partial(_answered, endpoint), [method], name=path)
-    app.add_middleware(Guard, access, {*HEALTH_ROUTES, *FILES})
+        app.add_route(path, partial(_catch_errors, endpoint), [method], name=path)
+    app.add_middleware(AccessMiddleware, access, {*HEALTH_ROUTES, *FILES})
     if access.origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=list(access.origins), allow_methods=["*"], allow_headers=["*"]
@@ -55,15 +56,15 @@ def make_app(backend: Backend, access: Access) -> FastAPI:
     return app
 
 
-async def _answered(endpoint: Endpoint, request: Request) -> Response:
+async def _catch_errors(endpoint: Endpoint, request: Request) -> Response:
     try:
         return await endpoint(request)
     except ClientDisconnect:
         return Response(status_code=400)
     except Exception as error:
-        return refusal(as_http_error(error), request.scope["path"])
+        return error_response(as_http_error(error), request.scope["path"])
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
     path = request.scope["path"]
-    return refusal(HttpError(error.status_code, f"There is no route {request.method} {path}."), path)
+    return error_response(HttpError(error.status_code, f"There is no route {request.method} {path}."), path)

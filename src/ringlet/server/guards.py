@@ -12,19 +12,20 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ringlet.server.problems import HttpError, Json, shaped
+from ringlet.server.dialects.errors import HttpError
+from ringlet.server.dialects.request import Json
+from ringlet.server.errors import error_response
 
-MOST_BODY_BYTES = 32 << 20
-MOST_DEPTH = 64  # of the body's JSON, and so of any schema in it
+MAX_BODY_BYTES = 32 << 20
+MAX_DEPTH = 64  # of the body's JSON, and so of any schema in it
 
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessPolicy:
     keys: Collection[str] = ()
     origins: Collection[str] = ()  # other sites whose pages may call; "*" is all
     host: str = "127.0.0.1"
@@ -36,16 +37,10 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def refusal(error: HttpError, path: str) -> JSONResponse:
-    return JSONResponse(
-        shaped(error, path), error.status, {"Retry-After": "1"} if error.status == 429 else {}
-    )
-
-
-class Guard:
+class AccessMiddleware:
     """Refuses pages of other sites, and without a key all but `open_paths`."""
 
-    def __init__(self, app: ASGIApp, access: Access, open_paths: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, access: AccessPolicy, open_paths: Collection[str]) -> None:
         self._app, self._access, self._open_paths = app, access, open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,10 +48,12 @@ class Guard:
         if scope["type"] == "http":
             headers, path = Headers(scope=scope), scope["path"]
             if not self._allows_origin(headers):
-                answer = refusal(HttpError(403, "This site may not call; name it in --cors-origins."), path)
+                answer = error_response(
+                    HttpError(403, "This site may not call; name it in --cors-origins."), path
+                )
             elif path not in self._open_paths and not self._has_key(headers):
                 message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
-                answer = refusal(HttpError(401, message), path)
+                answer = error_response(HttpError(401, message), path)
         await answer(scope, receive, send)
 
     def _allows_origin(self, headers: Headers) -> bool:
@@ -82,13 +79,13 @@ class Guard:
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = HttpError(413, f"The body is over {MOST_BODY_BYTES >> 20} MiB; send less.")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = HttpError(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB; send less.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MOST_BODY_BYTES:
+        if len(body) > MAX_BODY_BYTES:
             raise too_large
     return bytes(body)
 
@@ -102,11 +99,11 @@ def parse_body(body: bytes) -> Json:
         _refuse_depth()
     if not isinstance(value, dict):
         raise HttpError(400, "The body is not a JSON object.")
-    mended: Json = _mended(value, MOST_DEPTH)
-    return mended
+    sanitized: Json = _sanitized(value, MAX_DEPTH)
+    return sanitized
 
 
-def _mended(value: Any, depth: int) -> Any:
+def _sanitized(value: Any, depth: int) -> Any:
     """JavaScript clients that cut a long text can leave half an emoji, which becomes U+FFFD."""
     if isinstance(value, str):
         return value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)
@@ -115,12 +112,12 @@ def _mended(value: Any, depth: int) -> Any:
     if not depth:
         _refuse_depth()
     if isinstance(value, list):
-        return [_mended(item, depth - 1) for item in value]
-    return {_mended(key, 0): _mended(item, depth - 1) for key, item in value.items()}
+        return [_sanitized(item, depth - 1) for item in value]
+    return {_sanitized(key, 0): _sanitized(item, depth - 1) for key, item in value.items()}
 
 
 def _refuse_depth() -> NoReturn:
-    raise HttpError(400, f"The body nests deeper than {MOST_DEPTH} levels; flatten its schemas.") from None
+    raise HttpError(400, f"The body nests deeper than {MAX_DEPTH} levels; flatten its schemas.") from None
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 
 from ringlet.engine import Occupancy
 from ringlet.llm.generation import Generation
-from ringlet.server.problems import log
+from ringlet.server.errors import log
 
-_COUNTED: dict[str, tuple[str, Callable[[Generation], float]]] = {
+_COUNTERS: dict[str, tuple[str, Callable[[Generation], float]]] = {
     "replies": ("Replies, cancelled ones included", lambda g: 1),
     "prompt_tokens": ("Prompt tokens, cached ones included", lambda g: g.prompt_tokens),
     "cached_tokens": ("Prompt tokens that the cache served", lambda g: g.cached_tokens),
@@ -27,7 +27,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         self._counters = [
             (Counter(f"ringlet_{name}", meaning, registry=registry), measure)
-            for name, (meaning, measure) in _COUNTED.items()
+            for name, (meaning, measure) in _COUNTERS.items()
         ]
         gauges: dict[str, Callable[[], float]] = {
             name: partial(lambda field: getattr(occupancy(), field), name) for name in Occupancy._fields

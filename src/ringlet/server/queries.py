@@ -4,31 +4,32 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
 
-from ringlet.server.ask import Shape
 from ringlet.server.dialects import Chat, Dialect, Messages
-from ringlet.server.problems import Json
-from ringlet.server.service import Service
-from ringlet.text import Limit
+from ringlet.server.dialects.request import Json, StrictModel
+from ringlet.server.service import ModelService
+from ringlet.text import TokenLimit
 
-COUNTED = Limit(1 << 21)  # whatever the context, for clients count in order to learn what to leave out
+COUNTING_LIMIT = TokenLimit(
+    1 << 21
+)  # whatever the context, for clients count in order to learn what to leave out
 
 
-class TokenizeBody(Shape):
+class TokenizeBody(StrictModel):
     content: str
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
 
-class DetokenizeBody(Shape):
+class DetokenizeBody(StrictModel):
     tokens: list[int]
 
 
-def tokenize(service: Service, body: Json) -> Json:
-    wish, tokenizer = TokenizeBody.model_validate(body), service.pipeline.tokenizer
-    ids = tokenizer.encode_bare(wish.content, controls=wish.parse_special, limit=COUNTED)
-    if wish.add_special:
-        ids = (ids if ids[:1] == tokenizer.opening else tokenizer.opening + ids) + tokenizer.closing
+def tokenize(service: ModelService, body: Json) -> Json:
+    request, tokenizer = TokenizeBody.model_validate(body), service.pipeline.tokenizer
+    ids = tokenizer.encode_without_bos(request.content, controls=request.parse_special, limit=COUNTING_LIMIT)
+    if request.add_special:
+        ids = (ids if ids[:1] == tokenizer.bos_ids else tokenizer.bos_ids + ids) + tokenizer.eos_ids
 
     @cache
     def with_piece(token: int) -> Json:
@@ -38,41 +39,41 @@ def tokenize(service: Service, body: Json) -> Json:
         except UnicodeDecodeError:
             return {"id": token, "piece": list(spelling)}
 
-    return {"tokens": [*map(with_piece, ids)] if wish.with_pieces else ids}
+    return {"tokens": [*map(with_piece, ids)] if request.with_pieces else ids}
 
 
-def detokenize(service: Service, body: Json) -> Json:
+def detokenize(service: ModelService, body: Json) -> Json:
     return {"content": service.pipeline.tokenizer.decode(DetokenizeBody.model_validate(body).tokens)}
 
 
-def apply_template(service: Service, body: Json) -> Json:
+def apply_template(service: ModelService, body: Json) -> Json:
     return {"prompt": service.pipeline.tokenizer.decode(_prompt(service, Chat, body))}
 
 
-def count_tokens(service: Service, body: Json) -> Json:
+def count_tokens(service: ModelService, body: Json) -> Json:
     return {"input_tokens": len(_prompt(service, Messages, body))}
 
 
-def _prompt(service: Service, dialect: type[Dialect], body: Json) -> list[int]:
-    return list(service.tasks(dialect(body, service.name).ask(), COUNTED)[0].prompt.ids)
+def _prompt(service: ModelService, dialect: type[Dialect], body: Json) -> list[int]:
+    return list(service.tasks(dialect(body, service.name).to_request(), COUNTING_LIMIT)[0].prompt.ids)
 
 
-def health(service: Service) -> Json:
+def health(service: ModelService) -> Json:
     return {"status": "ok"}
 
 
-def model(service: Service) -> Json:
+def model(service: ModelService) -> Json:
     """Clients look for the served context under several names."""
     context = service.pipeline.context
     sizes = {"context_length": context, "max_model_len": context, "meta": {"n_ctx": context}}
     return {"id": service.name, "object": "model", "created": service.started, "owned_by": "ringlet", **sizes}
 
 
-def models(service: Service) -> Json:
+def models(service: ModelService) -> Json:
     return {"object": "list", "data": [model(service)]}
 
 
-def props(service: Service) -> Json:
+def props(service: ModelService) -> Json:
     pipeline = service.pipeline
     sampling = asdict(pipeline.settings(service.config.options).sampling)
     return {
@@ -88,14 +89,14 @@ def props(service: Service) -> Json:
 
 
 HEALTH_ROUTES = "/health", "/v1/health"
-GETS: dict[str, Callable[[Service], Json]] = {
+GETS: dict[str, Callable[[ModelService], Json]] = {
     **dict.fromkeys(HEALTH_ROUTES, health),
     "/v1/models": models,
     "/models": models,
     "/v1/models/{name:path}": model,
     "/props": props,
 }
-POSTS: dict[str, Callable[[Service, Json], Json]] = {
+POSTS: dict[str, Callable[[ModelService, Json], Json]] = {
     "/tokenize": tokenize,
     "/detokenize": detokenize,
     "/apply-template": apply_template,

@@ -7,22 +7,22 @@ from dataclasses import dataclass, field, replace
 
 from ringlet.engine import Occupancy
 from ringlet.errors import InputError, RingletError
-from ringlet.llm.generation import Task
+from ringlet.llm.generation import GenerationTask
 from ringlet.llm.options import Options
 from ringlet.llm.pipeline import Pipeline
-from ringlet.server.ask import Ask, ReasoningFormat
+from ringlet.server.dialects.errors import HttpError
+from ringlet.server.dialects.request import GenerationRequest, ReasoningFormat
 from ringlet.server.metrics import Metrics
-from ringlet.server.problems import HttpError
-from ringlet.server.worker import Job, Worker
-from ringlet.text import ChatOptions, Limit, settle_wishes
+from ringlet.server.worker import EngineWorker, Job
+from ringlet.text import ChatOptions, TokenLimit, resolve_chat_params
 
-MOST_REPLIES = 512  # running and waiting
-MOST_CHOICES = 128  # of one request
-MOST_STOPS, LONGEST_STOP = 64, 1024
+MAX_REPLIES = 512  # running and waiting
+MAX_CHOICES = 128  # of one request
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
 
 @dataclass(frozen=True)
-class Config:
+class ServerConfig:
     alias: str | None = None
     options: Options = field(default_factory=Options)  # a request's own come first
     chat: ChatOptions = field(default_factory=ChatOptions)
@@ -33,61 +33,67 @@ class Config:
     prefill_assistant: bool = True  # else a last message of the assistant's is never continued
 
 
-class Service:
-    def __init__(self, pipeline: Pipeline, config: Config) -> None:
+class ModelService:
+    def __init__(self, pipeline: Pipeline, config: ServerConfig) -> None:
         self.pipeline, self.config = pipeline, config
         self.name, self.started = config.alias or pipeline.path.stem, int(time.time())
         self._replies = 0
         self._warm_up()
         self.slots = self.occupancy().slots
         self.metrics = Metrics(self.occupancy, self._compile_seconds)
-        self.worker = Worker(pipeline, config.idle_seconds, self._wake)
+        self.worker = EngineWorker(pipeline, config.idle_seconds, self._wake)
 
-    def tasks(self, ask: Ask, limit: Limit | None = None) -> list[Task]:
+    def tasks(self, request: GenerationRequest, limit: TokenLimit | None = None) -> list[GenerationTask]:
         """Renders and tokenizes, so it is not for the event loop. The default limit is the context's."""
         pipeline, config, prompter = self.pipeline, self.config, self.pipeline.prompter
-        if ask.copies * max(len(ask.prompts), 1) > MOST_CHOICES:
-            raise InputError(f"A request may ask for {MOST_CHOICES} replies at most; split it.")
-        settings = pipeline.settings(Options(cache_prompt=True), config.options, ask.options)
-        if len(settings.stops) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in settings.stops):
-            raise InputError(f"Give at most {MOST_STOPS} stop strings, of {LONGEST_STOP} characters each.")
-        limit = limit or Limit.of_context(pipeline.context)
-        if ask.messages is not None:
-            wishes, continues = (
-                settle_wishes(config.chat, ask.chat),
-                ask.continues and config.prefill_assistant,
+        if request.n * max(len(request.prompts), 1) > MAX_CHOICES:
+            raise InputError(f"A request may ask for {MAX_CHOICES} replies at most; split it.")
+        settings = pipeline.settings(Options(cache_prompt=True), config.options, request.options)
+        if len(settings.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in settings.stops):
+            raise InputError(f"Give at most {MAX_STOPS} stop strings, of {MAX_STOP_LENGTH} characters each.")
+        limit = limit or TokenLimit.of_context(pipeline.context)
+        if request.messages is not None:
+            params, continue_final_message = (
+                resolve_chat_params(config.chat, request.chat),
+                request.continue_final_message and config.prefill_assistant,
             )
-            prompts = [prompter.chat(ask.messages, wishes, continues=continues, limit=limit)]
-        else:
-            wishes, encode = settle_wishes(ask.chat), pipeline.tokenizer.encode
             prompts = [
-                prompter.completion(encode(p, limit) if isinstance(p, str) else p, wishes)
-                for p in ask.prompts
+                prompter.chat(
+                    request.messages, params, continue_final_message=continue_final_message, limit=limit
+                )
+            ]
+        else:
+            params, encode = resolve_chat_params(request.chat), pipeline.tokenizer.encode
+            prompts = [
+                prompter.completion(encode(p, limit) if isinstance(p, str) else p, params)
+                for p in request.prompts
             ]
         seed = settings.sampling.seed
         samplings = [
-            replace(settings.sampling, seed=None if seed is None else seed + i) for i in range(ask.copies)
+            replace(settings.sampling, seed=None if seed is None else seed + i) for i in range(request.n)
         ]
         return [
-            Task(prompt, replace(settings, sampling=sampling), ask.scores, ask.prompt_scores)
+            GenerationTask(
+                prompt, replace(settings, sampling=sampling), request.logprobs, request.prompt_logprobs
+            )
             for prompt in prompts
             for sampling in samplings
         ]
 
-    def check_room(self, replies: int = 1) -> None:
-        if self._replies + replies > MOST_REPLIES:
-            raise HttpError(429, f"The queue of {MOST_REPLIES} replies is full; try again shortly.")
+    def check_capacity(self, replies: int = 1) -> None:
+        if self._replies + replies > MAX_REPLIES:
+            raise HttpError(429, f"The queue of {MAX_REPLIES} replies is full; try again shortly.")
 
     @contextmanager
-    def running(self, tasks: list[Task]) -> Iterator[Job]:
+    def running(self, tasks: list[GenerationTask]) -> Iterator[Job]:
         """In the event loop. What is unfinished on leaving is cancelled before the next step."""
-        self.check_room(len(tasks))
+        self.check_capacity(len(tasks))
         self._replies += len(tasks)
         self.worker.submit(job := Job(tasks))
         try:
             yield job
         finally:
-            job.abandoned = True
+            job.aborted = True
             self._replies -= len(tasks)
             for generation in job.generations:
                 self.metrics.record(generation)
@@ -110,5 +116,5 @@ class Service:
         if self.config.warm_up:
             self.pipeline.driver.open_engine().warm_up()
             with suppress(RingletError):  # a request that needs what failed will be told
-                wishes = settle_wishes({"response_format": {"type": "json_object"}})
-                self.pipeline.prompter.chat([{"role": "user", "content": ""}], wishes)
+                params = resolve_chat_params({"response_format": {"type": "json_object"}})
+                self.pipeline.prompter.chat([{"role": "user", "content": ""}], params)

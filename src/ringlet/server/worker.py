@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ringlet.llm.generation import Generation, Task
+from ringlet.llm.generation import Generation, GenerationTask
 from ringlet.llm.pipeline import Pipeline
-from ringlet.server.problems import log
+from ringlet.server.errors import log
 
 
 @dataclass(eq=False)
 class Job:
     """Made in the event loop. Its first change is that it has `generations`, or an `error`."""
 
-    tasks: Sequence[Task]
+    tasks: Sequence[GenerationTask]
     generations: list[Generation] = field(default_factory=list)
     error: Exception | None = None
-    abandoned: bool = False
+    aborted: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     progress: int = -1  # as last announced
@@ -29,7 +29,7 @@ class Job:
         return all(generation.finish_reason for generation in self.generations)
 
 
-class Worker:
+class EngineWorker:
     """After `idle_seconds` with no job it frees the model's memory, until the next one."""
 
     def __init__(self, pipeline: Pipeline, idle_seconds: float | None, wake: Callable[[], None]) -> None:
@@ -77,10 +77,10 @@ class Worker:
         except Exception as error:
             job.error = error
         self._jobs.append(job)
-        _announce([job])
+        _notify([job])
 
     def _step(self) -> None:
-        self._drop_ended()
+        self._drop_aborted()
         try:
             self._driver.advance()
         except Exception as error:
@@ -94,17 +94,17 @@ class Worker:
             if job.error or progress != job.progress:
                 job.progress = progress
                 changed.append(job)
-        _announce(changed)
+        _notify(changed)
         self._jobs = [job for job in self._jobs if not job.finished]
 
-    def _drop_ended(self) -> None:
-        for job in [job for job in self._jobs if job.abandoned or job.error]:
+    def _drop_aborted(self) -> None:
+        for job in [job for job in self._jobs if job.aborted or job.error]:
             self._jobs.remove(job)
             for generation in job.generations:
-                generation.abandoned = True
+                generation.aborted = True
 
 
-def _announce(jobs: list[Job]) -> None:
+def _notify(jobs: list[Job]) -> None:
     """One call into the event loop for a whole step."""
 
     def set_all() -> None:

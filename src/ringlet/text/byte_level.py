@@ -4,8 +4,8 @@ import tokenizers
 from tokenizers import pre_tokenizers
 
 from ringlet.gguf import Metadata
-from ringlet.text.merges import merger
-from ringlet.text.splitting import splitting_rule
+from ringlet.text.merges import load_bpe
+from ringlet.text.pre_tokenizers import find_pre_tokenizer
 from ringlet.text.vocabulary import Vocabulary
 
 # Tokens are spelled in GPT-2's alphabet: a byte that prints as Latin-1 is itself, the rest count from U+0100.
@@ -19,21 +19,21 @@ class ByteLevel:
     prefix, adds_eos = b"", False
 
     def __init__(self, keys: Metadata) -> None:
-        rule = splitting_rule(keys.text("pre"))
+        rule = find_pre_tokenizer(keys.text("pre"))
         self.name = f"byte-level BPE ({keys['pre']})"
         self.vocabulary = Vocabulary(keys, _bytes_of, default_ids={})
-        self.adds_bos, self._seam = rule.adds_bos, rule.seam
+        self.adds_bos, self._boundary = rule.adds_bos, rule.boundary
         cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
         to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._merger = merger(keys, whole_words=rule.whole_words)
-        self._merger.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_alphabet])
+        self._bpe = load_bpe(keys, whole_words=rule.whole_words)
+        self._bpe.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_alphabet])
 
     def encode(self, text: str) -> list[int]:
-        (encoding,) = self._merger.encode_batch_fast([text])  # which, unlike `encode`, keeps no offsets
+        (encoding,) = self._bpe.encode_batch_fast([text])  # which, unlike `encode`, keeps no offsets
         return list(encoding.ids)
 
-    def seam(self, text: str, start: int, end: int) -> int:
-        return found.start() if (found := self._seam.search(text, start, end)) else end
+    def boundary(self, text: str, start: int, end: int) -> int:
+        return found.start() if (found := self._boundary.search(text, start, end)) else end
 
 
 def _bytes_of(text: str) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
-from ringlet.text.markers import Markers
+from ringlet.text.special_tokens import SpecialTokens
 from ringlet.text.template import render
 from ringlet.text.tokenizer import Tokenizer
 
@@ -25,18 +25,20 @@ class ChatFormat:
         self.source = source or metadata.text("tokenizer.chat_template", default="")
         self._tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
-        markers = vocabulary.markers
-        self._controls = Markers(text for text, token in markers.items() if vocabulary.is_control(token))
-        self._controls_and_tags = Markers(text for text in markers if not text.isspace())
+        special_tokens = vocabulary.special_tokens
+        self._controls = SpecialTokens(
+            text for text, token in special_tokens.items() if vocabulary.is_control(token)
+        )
+        self._controls_and_tags = SpecialTokens(text for text in special_tokens if not text.isspace())
         self._token_variables = {
-            variable: vocabulary.tokens[vocabulary.named[role]]
+            variable: vocabulary.tokens[vocabulary.special_ids[role]]
             for role, variable in _TOKEN_VARIABLES.items()
-            if role in vocabulary.named
+            if role in vocabulary.special_ids
         }
 
     def encode(self, messages: Sequence[Message], /, **variables: object) -> list[int]:
         """The ids that ask for the assistant's next turn. `variables` reach the template, as `tools` does."""
-        return self._tokenizer.encode_quoted(self.render(messages, **variables))
+        return self._tokenizer.encode_escaped(self.render(messages, **variables))
 
     def render(self, messages: Sequence[Message], /, **variables: object) -> str:
         """The same as text, in which the messages' own markers are quoted."""
@@ -44,11 +46,11 @@ class ChatFormat:
             raise ModelError("This model has no chat template. Give a raw prompt (--raw, or generate()).")
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._token_variables}
         prepared = {"messages": [self._prepared(message) for message in checked_messages(messages)]}
-        return render(self.source, defaults | _quoted(variables, self._controls) | prepared)
+        return render(self.source, defaults | _escaped(variables, self._controls) | prepared)
 
-    def quote(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         """An assistant's words, to follow what `render` gave."""
-        return self._controls.quote(text)
+        return self._controls.escape(text)
 
     def _prepared(self, message: Message) -> Any:
         fields = {key: value for key, value in message.items() if value is not None}
@@ -58,7 +60,7 @@ class ChatFormat:
         if "reasoning_content" in fields and not fields["content"]:  # gpt-oss refuses the two together
             fields.setdefault("thinking", fields["reasoning_content"])
         writes_tags = fields["role"] in _ROLES_THAT_WRITE_TAGS
-        return _quoted(fields, self._controls if writes_tags else self._controls_and_tags)
+        return _escaped(fields, self._controls if writes_tags else self._controls_and_tags)
 
 
 def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:
@@ -82,17 +84,19 @@ def text_of(content: Any) -> str:
     raise InputError("A message's content is not text. Give a string, or a list of text parts.")
 
 
-def _quoted(value: object, markers: Markers) -> Any:
+def _escaped(value: object, special_tokens: SpecialTokens) -> Any:
     """A copy made of JSON's types alone, so the template is handed no object whose methods it could call."""
     match value:
         case str():
-            return markers.quote(value)
+            return special_tokens.escape(value)
         case None | bool():
             return value
         case int() | float():
             return int(value) if isinstance(value, int) else float(value)  # not a subclass, such as an enum
         case Mapping():
-            return {_quoted(key, markers): _quoted(item, markers) for key, item in value.items()}
+            return {
+                _escaped(key, special_tokens): _escaped(item, special_tokens) for key, item in value.items()
+            }
         case list() | tuple():
-            return [_quoted(item, markers) for item in value]
+            return [_escaped(item, special_tokens) for item in value]
     raise InputError(f"A message holds a {type(value).__name__}. Use only strings, numbers, lists and dicts.")

@@ -36,7 +36,7 @@ def normalized(messages: Sequence[Message], *, late_system: bool) -> list[Turn]:
     return turns
 
 
-def mended_forms(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
+def repaired_histories(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
     """To try in turn on a template that has refused these."""
     yield alternating(turns, system=True)
     yield alternating(turns, system=False)

@@ -6,7 +6,7 @@ from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
 
-def merger(keys: Metadata, *, whole_words: bool = False, byte_tokens: bool = False) -> tokenizers.Tokenizer:
+def load_bpe(keys: Metadata, *, whole_words: bool = False, byte_tokens: bool = False) -> tokenizers.Tokenizer:
     """With `byte_tokens`, those spell a character that has no token of its own."""
     ids = {text: token for token, text in enumerate(keys.texts("tokens"))}
     pairs = [merge.partition(" ")[::2] for merge in keys.texts("merges")]

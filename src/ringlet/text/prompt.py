@@ -4,26 +4,28 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ringlet.text.reply import ReplyText
-from ringlet.text.syntaxes import Start, Syntax
+from ringlet.text.detokenizer import IncrementalDetokenizer
+from ringlet.text.grammar.schemas import Tools
+from ringlet.text.parsers import ReplyParser, ReplyStart
 from ringlet.text.vocabulary import Vocabulary
-from ringlet.text.wishes import Tools
 
 if TYPE_CHECKING:
-    from ringlet.text.guide import Guide
+    from ringlet.text.grammar_matcher import GrammarMatcher
 
 
 class Prompt(NamedTuple):
-    """With no `syntax`, all of a reply is text."""
+    """With no `parser`, all of a reply is text."""
 
     ids: Sequence[int]
-    syntax: Syntax | None = None
-    start: Start = "answer"
+    parser: ReplyParser | None = None
+    start: ReplyStart = "answer"
     tools: Tools = {}  # noqa: RUF012
-    new_guide: "Callable[[], Guide] | None" = None
+    new_matcher: "Callable[[], GrammarMatcher] | None" = None
 
-    def new_reply(self, vocabulary: Vocabulary, stops: Sequence[str]) -> ReplyText:
-        if not self.syntax:
-            return ReplyText(vocabulary, stops)
-        parser = partial(self.syntax.read, self.start, self.tools)
-        return ReplyText(vocabulary, stops, parser, self.syntax.controls, calls_may_follow=bool(self.tools))
+    def new_detokenizer(self, vocabulary: Vocabulary, stops: Sequence[str]) -> IncrementalDetokenizer:
+        if not self.parser:
+            return IncrementalDetokenizer(vocabulary, stops)
+        parse = partial(self.parser.parse, self.start, self.tools)
+        return IncrementalDetokenizer(
+            vocabulary, stops, parse, self.parser.controls, calls_may_follow=bool(self.tools)
+        )

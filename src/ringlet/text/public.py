@@ -25,8 +25,8 @@ class Tokenizer:
         if not isinstance(text, str):
             raise InputError(f"Cannot encode a {type(text).__name__}. Give a string.")
         if add_special:
-            return self._inner.encode(text) + self._inner.closing
-        return self._inner.encode_bare(text, controls=True)
+            return self._inner.encode(text) + self._inner.eos_ids
+        return self._inner.encode_without_bos(text, controls=True)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, markers included, but for a leading BOS that `add_special` would add."""

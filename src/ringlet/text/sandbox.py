@@ -25,7 +25,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-MOST_MEMORY = 1 << 30
+MAX_MEMORY = 1 << 30
 _DICT_ATTRIBUTES = frozenset(dir({}))
 
 
@@ -39,17 +39,17 @@ def serve() -> None:
         import resource
 
         with suppress(ValueError):  # a lower limit holds already
-            resource.setrlimit(resource.RLIMIT_AS, (MOST_MEMORY, MOST_MEMORY))
+            resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     print(flush=True)
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
-        source, variables, seconds, most_characters = pickle.load(sys.stdin.buffer)
+        source, variables, seconds, max_characters = pickle.load(sys.stdin.buffer)
         faulthandler.dump_traceback_later(seconds, exit=True)  # a thread in C, which needs no GIL
-        outcome = _run(source, variables, most_characters)
+        outcome = _run(source, variables, max_characters)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(outcome), flush=True)
 
 
-def _run(source: str, variables: dict[str, object], most_characters: int) -> tuple[str, str]:
+def _run(source: str, variables: dict[str, object], max_characters: int) -> tuple[str, str]:
     try:
         text = _compiled(source).render(variables)
     except jinja2.TemplateSyntaxError as error:
@@ -62,8 +62,8 @@ def _run(source: str, variables: dict[str, object], most_characters: int) -> tup
         return "unsafe", "it runs out of memory"
     except Exception as error:  # a template is a program, and can fail in any way
         return "failed", _one_line(error)
-    if len(text) > most_characters:
-        return "unsafe", f"it writes more than {most_characters:,} characters"
+    if len(text) > max_characters:
+        return "unsafe", f"it writes more than {max_characters:,} characters"
     return "rendered", text
 
 

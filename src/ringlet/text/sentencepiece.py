@@ -13,7 +13,7 @@ import numpy as np
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.text.vocabulary import Kind, Vocabulary
+from ringlet.text.vocabulary import TokenType, Vocabulary
 
 SPACE = "▁"
 
@@ -31,7 +31,7 @@ class SentencePiece:
     def __init__(self, keys: Metadata) -> None:
         self.vocabulary = Vocabulary(keys, _bytes_of, default_ids={"unknown": 0, "bos": 1, "eos": 2})
         self.prefix = b" " if keys.flag("add_space_prefix", default=True) else b""
-        tokens, kinds = self.vocabulary.tokens, self.vocabulary.kinds
+        tokens, kinds = self.vocabulary.tokens, self.vocabulary.token_types
         scores = keys.numbers("scores", default=np.zeros(len(tokens)))
         if len(scores) != len(tokens):
             raise ModelError(
@@ -42,7 +42,7 @@ class SentencePiece:
         self._ids = {
             text: token
             for token, (text, kind) in enumerate(zip(tokens, kinds, strict=True))
-            if kind == Kind.NORMAL or (kind == Kind.USER_DEFINED and SPACE in text)
+            if kind == TokenType.NORMAL or (kind == TokenType.USER_DEFINED and SPACE in text)
         }
         ranks = np.unique(-scores.astype(np.float64), return_inverse=True)[1].tolist()
         self._ranks = {text: ranks[token] for text, token in self._ids.items()}
@@ -70,7 +70,7 @@ class SentencePiece:
         ids_of = cache(self._ids_of)
         return [token for piece in pieces for token in ids_of(piece)]
 
-    def seam(self, text: str, start: int, end: int) -> int:
+    def boundary(self, text: str, start: int, end: int) -> int:
         """Between two characters that no token holds side by side."""
         near = text[start - 1 : end].replace(" ", SPACE)
         pairs = enumerate(map(operator.add, near, near[1:]), start)
@@ -105,9 +105,9 @@ class SentencePiece:
             return [self._ids[piece]]
         if all(byte in self._byte_ids for byte in piece.encode()):
             return [self._byte_ids[byte] for byte in piece.encode()]
-        if "unknown" not in self.vocabulary.named:
+        if "unknown" not in self.vocabulary.special_ids:
             raise ModelError(f"The tokenizer has no token for {piece!r}. Leave it out, or use another model.")
-        return [self.vocabulary.named["unknown"]]
+        return [self.vocabulary.special_ids["unknown"]]
 
 
 def _bytes_of(text: str) -> bytes:

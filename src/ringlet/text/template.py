@@ -14,8 +14,11 @@ from pathlib import Path
 from ringlet.errors import InputError, ModelError, RingletError
 
 # Most templates take milliseconds, but gpt-oss's looks through all later messages at each call.
-LEAST_SECONDS, BYTES_A_SECOND, MOST_SECONDS = 3.0, 20_000, 30.0
-LEAST_ROOM, MOST_GROWTH = 1 << 20, 8  # a prompt may have this many characters, plus so many times its input
+MIN_SECONDS, BYTES_PER_SECOND, MAX_SECONDS = 3.0, 20_000, 30.0
+MIN_OUTPUT_LIMIT, MAX_GROWTH = (
+    1 << 20,
+    8,
+)  # a prompt may have this many characters, plus so many times its input
 
 _REMEDY = "Use another file, or give a raw prompt (--raw, or generate())."
 _FAILURES: dict[str, tuple[type[RingletError], str]] = {
@@ -29,9 +32,9 @@ _FAILURES: dict[str, tuple[type[RingletError], str]] = {
 def render(source: str, variables: Mapping[str, object]) -> str:
     """`variables` are made of JSON's types."""
     size = len(pickle.dumps(variables))
-    seconds = min(LEAST_SECONDS + size // BYTES_A_SECOND, MOST_SECONDS)
-    job = pickle.dumps((source, variables, seconds, LEAST_ROOM + MOST_GROWTH * size))
-    outcome, text = _sandbox.ask(job) or ("unsafe", f"it does not finish in {seconds:g} seconds")
+    seconds = min(MIN_SECONDS + size // BYTES_PER_SECOND, MAX_SECONDS)
+    job = pickle.dumps((source, variables, seconds, MIN_OUTPUT_LIMIT + MAX_GROWTH * size))
+    outcome, text = _sandbox.run(job) or ("unsafe", f"it does not finish in {seconds:g} seconds")
     if outcome in _FAILURES:
         kind, message = _FAILURES[outcome]
         raise kind(f"The chat template {message.format(text)}")
@@ -40,13 +43,13 @@ def render(source: str, variables: Mapping[str, object]) -> str:
 
 class _Sandbox:
     def __init__(self) -> None:
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, job: bytes) -> tuple[str, str] | None:
+    def run(self, job: bytes) -> tuple[str, str] | None:
         """None if the watchdog ended the job."""
         with self._lock:
             line = b""
@@ -92,4 +95,4 @@ class _Sandbox:
 _sandbox = _Sandbox()
 atexit.register(_sandbox.stop)
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_sandbox.forget)  # two processes must not share the pipes
+    os.register_at_fork(after_in_child=_sandbox.reset)  # two processes must not share the pipes

@@ -6,10 +6,10 @@ from typing import Protocol
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
 from ringlet.text.byte_level import ByteLevel
-from ringlet.text.limit import LONGEST_RUN, Limit
-from ringlet.text.markers import Markers, checked
-from ringlet.text.merged_pieces import MergedPieces
+from ringlet.text.gemma_bpe import GemmaBpe
 from ringlet.text.sentencepiece import SentencePiece
+from ringlet.text.special_tokens import SpecialTokens, checked
+from ringlet.text.token_limit import MAX_UNBROKEN_CHARACTERS, TokenLimit
 from ringlet.text.vocabulary import Vocabulary
 from ringlet.text.wordpiece import WordPiece
 
@@ -24,7 +24,7 @@ class TextModel(Protocol):
     def encode(self, text: str) -> list[int]:
         """The ids of text that is not empty. It finds no markers."""
 
-    def seam(self, text: str, start: int, end: int) -> int:
+    def boundary(self, text: str, start: int, end: int) -> int:
         """The first place from `start` at which a cut changes no id, or else `end`."""
 
 
@@ -32,13 +32,13 @@ class TextModel(Protocol):
 MODELS: dict[str, Callable[[Metadata], TextModel]] = {
     "gpt2": ByteLevel,
     "llama": SentencePiece,
-    "gemma4": MergedPieces,
+    "gemma4": GemmaBpe,
     "bert": WordPiece,
 }
 
 _ASCII_SPACES = " \t\n\v\f\r"
-_PART = 1 << 16  # characters encoded at once under a limit: `tokenizers` takes 700 bytes a word
-_MOST_REMEMBERED, _ENTRY_SIZE = 2_000_000, 30  # in characters; some 25 MB
+_CHUNK = 1 << 16  # characters encoded at once under a limit: `tokenizers` takes 700 bytes a word
+_MAX_CACHED, _ENTRY_SIZE = 2_000_000, 30  # in characters; some 25 MB
 
 
 class Tokenizer:
@@ -51,91 +51,98 @@ class Tokenizer:
             )
         self._model = MODELS[name](own)
         self.vocabulary = vocabulary = self._model.vocabulary
-        self._markers = Markers(vocabulary.markers)
-        self._tags = Markers(
-            text for text, token in vocabulary.markers.items() if not vocabulary.is_control(token)
+        self._special_tokens = SpecialTokens(vocabulary.special_tokens)
+        self._tags = SpecialTokens(
+            text for text, token in vocabulary.special_tokens.items() if not vocabulary.is_control(token)
         )
-        self._remembered, self._remembered_size = dict[str, list[int]](), 0
-        self._trimming = _markers_that_trim(metadata, vocabulary)
+        self._cache, self._cache_size = dict[str, list[int]](), 0
+        self._rstrip = _rstrip_tokens(metadata, vocabulary)
 
         def added(role: str, default: bool) -> list[int]:
-            wanted = own.flag(f"add_{role}_token", default) and role in vocabulary.named
-            return [vocabulary.named[role]] if wanted else []
+            wanted = own.flag(f"add_{role}_token", default) and role in vocabulary.special_ids
+            return [vocabulary.special_ids[role]] if wanted else []
 
-        self.opening, self.closing = added("bos", self._model.adds_bos), added("eos", self._model.adds_eos)
+        self.bos_ids, self.eos_ids = added("bos", self._model.adds_bos), added("eos", self._model.adds_eos)
 
     def __str__(self) -> str:
         return f"{self._model.name}, {len(self.vocabulary):,} tokens"
 
-    def encode(self, text: str, limit: Limit | None = None) -> list[int]:
+    def encode(self, text: str, limit: TokenLimit | None = None) -> list[int]:
         """The ids of a prompt. Markers become their own tokens, and BOS leads if the model wants it."""
-        return self.encode_quoted(checked(text), limit)
+        return self.encode_escaped(checked(text), limit)
 
-    def encode_quoted(self, text: str, limit: Limit | None = None) -> list[int]:
-        """Like `encode`, for text in which `Markers.quote` has turned some markers into plain words."""
-        ids = self._encode_split(self._markers.split(text), limit)
-        return ids if ids[:1] == self.opening else self.opening + ids
+    def encode_escaped(self, text: str, limit: TokenLimit | None = None) -> list[int]:
+        """Like `encode`, for text in which `SpecialTokens.escape` has escaped some special tokens."""
+        ids = self._encode_split(self._special_tokens.split(text), limit)
+        return ids if ids[:1] == self.bos_ids else self.bos_ids + ids
 
-    def encode_bare(self, text: str, *, controls: bool, limit: Limit | None = None) -> list[int]:
+    def encode_without_bos(self, text: str, *, controls: bool, limit: TokenLimit | None = None) -> list[int]:
         """With no BOS added. Without `controls`, the markers that frame a turn are plain words."""
-        return self._encode_split((self._markers if controls else self._tags).split(checked(text)), limit)
+        return self._encode_split(
+            (self._special_tokens if controls else self._tags).split(checked(text)), limit
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         """The inverse of `encode`."""
         vocabulary, parts, after_marker = self.vocabulary, [], True
-        for token in ids[1:] if list(ids[:1]) == self.opening else ids:
+        for token in ids[1:] if list(ids[:1]) == self.bos_ids else ids:
             if not 0 <= token < len(vocabulary):
                 raise InputError(f"There is no token {token}. Use ids from 0 to {len(vocabulary) - 1}.")
-            part, is_marker = vocabulary.bytes_of(token), vocabulary.tokens[token] in vocabulary.markers
+            part, is_marker = (
+                vocabulary.bytes_of(token),
+                vocabulary.tokens[token] in vocabulary.special_tokens,
+            )
             parts.append(part.removeprefix(self._model.prefix) if after_marker and not is_marker else part)
             after_marker = is_marker
         return b"".join(parts).decode(errors="replace")
 
-    def _encode_split(self, pieces: Iterable[str], limit: Limit | None) -> list[int]:
+    def _encode_split(self, pieces: Iterable[str], limit: TokenLimit | None) -> list[int]:
         ids: list[int] = []
         for place, piece in enumerate(pieces):
             if place % 2:
-                ids.append(self.vocabulary.markers[piece])
-            elif text := piece.lstrip(_ASCII_SPACES) if ids and ids[-1] in self._trimming else piece:
+                ids.append(self.vocabulary.special_tokens[piece])
+            elif text := piece.lstrip(_ASCII_SPACES) if ids and ids[-1] in self._rstrip else piece:
                 text = self._model.prefix.decode() + text
                 if limit:
-                    self._add_in_parts(ids, text, limit)
+                    self._add_in_chunks(ids, text, limit)
                 else:
                     ids += self._encode_plain(text)
             if limit:
                 limit.check(len(ids))
         return ids
 
-    def _add_in_parts(self, ids: list[int], text: str, limit: Limit) -> None:
+    def _add_in_chunks(self, ids: list[int], text: str, limit: TokenLimit) -> None:
         start = 0
         while start < len(text):
             limit.check(len(ids))
-            end = min(start + LONGEST_RUN + 1, len(text))
-            if end - start > _PART:
-                end = self._model.seam(text, start + _PART, end)
-            if end - start > LONGEST_RUN:
-                limit.check(len(ids) + self.vocabulary.fewest_tokens(text[start:]))
-                raise InputError(f"The text has over {LONGEST_RUN:,} characters with no break. Split it.")
-            if end - start > 2 * _PART:
-                limit.check(len(ids) + self.vocabulary.fewest_tokens(text[start:end]))
+            end = min(start + MAX_UNBROKEN_CHARACTERS + 1, len(text))
+            if end - start > _CHUNK:
+                end = self._model.boundary(text, start + _CHUNK, end)
+            if end - start > MAX_UNBROKEN_CHARACTERS:
+                limit.check(len(ids) + self.vocabulary.min_tokens(text[start:]))
+                raise InputError(
+                    f"The text has over {MAX_UNBROKEN_CHARACTERS:,} characters with no break. Split it."
+                )
+            if end - start > 2 * _CHUNK:
+                limit.check(len(ids) + self.vocabulary.min_tokens(text[start:end]))
             ids += self._encode_plain(text[start:end])
             start = end
 
     def _encode_plain(self, text: str) -> list[int]:
         """A chat sends its earlier messages again each turn, and encoding them would delay its reply."""
-        if (ids := self._remembered.get(text)) is None:
+        if (ids := self._cache.get(text)) is None:
             ids = self._model.encode(text)
-            self._remembered_size += len(text) + _ENTRY_SIZE
-            if self._remembered_size > _MOST_REMEMBERED:
-                self._remembered, self._remembered_size = {}, 0
+            self._cache_size += len(text) + _ENTRY_SIZE
+            if self._cache_size > _MAX_CACHED:
+                self._cache, self._cache_size = {}, 0
             else:
-                self._remembered[text] = ids
+                self._cache[text] = ids
         return ids
 
 
-def _markers_that_trim(metadata: Metadata, vocabulary: Vocabulary) -> set[int]:
+def _rstrip_tokens(metadata: Metadata, vocabulary: Vocabulary) -> set[int]:
     """Phi-3's markers swallow the spaces after them. No key says so: llama.cpp too goes by the name."""
     if "phi3" not in metadata.text("general.name", "").lower().replace("phi-3", "phi3"):
         return set()
     keeping = ("<unk>", "<s>", "<|endoftext|>")
-    return {token for text, token in vocabulary.markers.items() if text not in keeping}
+    return {token for text, token in vocabulary.special_tokens.items() if text not in keeping}

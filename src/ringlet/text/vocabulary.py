@@ -10,7 +10,7 @@ from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
 
-class Kind(IntEnum):
+class TokenType(IntEnum):
     """The values of `tokenizer.ggml.token_type`."""
 
     NORMAL = 1
@@ -33,35 +33,37 @@ _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 class Vocabulary:
     def __init__(
-        self, metadata: Metadata, unspell: Callable[[str], bytes], *, default_ids: Mapping[str, int]
+        self, metadata: Metadata, token_bytes: Callable[[str], bytes], *, default_ids: Mapping[str, int]
     ) -> None:
-        """`metadata` holds the keys under `tokenizer.ggml.`. `unspell` gives a plain token's bytes."""
-        self._unspell = unspell
+        """`metadata` holds the keys under `tokenizer.ggml.`. `token_bytes` gives a plain token's bytes."""
+        self._token_bytes = token_bytes
         self.tokens: Sequence[str] = metadata.texts("tokens")
-        self.kinds: list[int] = metadata.numbers("token_type", np.full(len(self), Kind.NORMAL)).tolist()
-        if len(self.kinds) != len(self):
+        self.token_types: list[int] = metadata.numbers(
+            "token_type", np.full(len(self), TokenType.NORMAL)
+        ).tolist()
+        if len(self.token_types) != len(self):
             raise ModelError(
-                f"The tokenizer has {len(self)} tokens but {len(self.kinds)} token types. "
+                f"The tokenizer has {len(self)} tokens but {len(self.token_types)} token types. "
                 "Download or convert the model again."
             )
-        unmerged = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
-        self.markers = {
+        unmerged = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+        self.special_tokens = {
             text: token
-            for token, (text, kind) in enumerate(zip(self.tokens, self.kinds, strict=True))
+            for token, (text, kind) in enumerate(zip(self.tokens, self.token_types, strict=True))
             if kind in unmerged and text
         }
-        self.named = {
+        self.special_ids = {
             role: token
             for role in ("bos", "unknown", "padding", *_END_ROLES)
             if 0 <= (token := metadata.integer(f"{role}_token_id", default_ids.get(role, -1))) < len(self)
         }
-        ends = {text: self.markers[text] for text in _END_MARKERS if text in self.markers}
+        ends = {text: self.special_tokens[text] for text in _END_MARKERS if text in self.special_tokens}
         for token in ends.values():
-            self.kinds[token] = Kind.CONTROL  # some files call them user-defined
+            self.token_types[token] = TokenType.CONTROL  # some files call them user-defined
         if {"<|return|>", "<|call|>"} <= ends.keys():
             ends.pop("<|end|>", None)  # in gpt-oss it closes one message of a reply that goes on
         self.end_tokens = frozenset(
-            [*ends.values(), *(self.named[role] for role in _END_ROLES if role in self.named)]
+            [*ends.values(), *(self.special_ids[role] for role in _END_ROLES if role in self.special_ids)]
         )
 
     def __len__(self) -> int:
@@ -69,17 +71,24 @@ class Vocabulary:
 
     def drawable(self) -> list[bool]:
         """For each id, whether a sampler may choose it."""
-        return [kind != Kind.UNUSED or token in self.end_tokens for token, kind in enumerate(self.kinds)]
+        return [
+            kind != TokenType.UNUSED or token in self.end_tokens
+            for token, kind in enumerate(self.token_types)
+        ]
 
     def matches(self, other: "Vocabulary") -> bool:
         """Whether each id means the same. Two files of one family may pad their vocabularies differently."""
         ours, theirs = (
-            {token: text for token, text in enumerate(each.tokens) if each.kinds[token] != Kind.UNUSED}
+            {
+                token: text
+                for token, text in enumerate(each.tokens)
+                if each.token_types[token] != TokenType.UNUSED
+            }
             for each in (self, other)
         )
         return ours == theirs
 
-    def fewest_tokens(self, text: str) -> int:
+    def min_tokens(self, text: str) -> int:
         """A bound that needs no encoding: no token is longer than the longest made of this text's bytes."""
         spelling = text.encode()
         present = bytes(byte for byte in range(0x100) if byte in spelling)
@@ -91,10 +100,10 @@ class Vocabulary:
         return sorted(filter(None, map(self.bytes_of, range(len(self)))), key=len, reverse=True)
 
     def is_control(self, token: int) -> bool:
-        return self.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)
+        return self.token_types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
 
     def bytes_of(self, token: int) -> bytes:
         text = self.tokens[token]
-        if self.kinds[token] == Kind.UNUSED:
+        if self.token_types[token] == TokenType.UNUSED:
             return b""
-        return text.encode() if text in self.markers else self._unspell(text)
+        return text.encode() if text in self.special_tokens else self._token_bytes(text)

@@ -9,7 +9,7 @@ from ringlet.gguf import Metadata
 from ringlet.text.sentencepiece import SPACE
 from ringlet.text.vocabulary import Vocabulary
 
-_SEAM = re.compile(r"[ \t\r\n]")
+_BOUNDARY = re.compile(r"[ \t\r\n]")
 
 
 class WordPiece:
@@ -20,21 +20,24 @@ class WordPiece:
         roles = {"unknown": 100, "bos": keys.integer("cls_token_id", 101)}
         roles["eos"] = keys.integer("seperator_token_id", 102)  # so GGUF spells it
         self.vocabulary = Vocabulary(keys, lambda text: text.replace(SPACE, " ").encode(), default_ids=roles)
-        if "unknown" not in self.vocabulary.named:
+        if "unknown" not in self.vocabulary.special_ids:
             raise ModelError("The tokenizer has no token for unknown words. Convert the model again.")
         # GGUF marks the tokens that start a word, and `tokenizers` those that do not.
         texts = [text[1:] if text.startswith(SPACE) else f"##{text}" for text in self.vocabulary.tokens]
-        ids, unknown = {text: token for token, text in enumerate(texts)}, self.vocabulary.named["unknown"]
-        self._cutter = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token=texts[unknown]))
+        ids, unknown = (
+            {text: token for token, text in enumerate(texts)},
+            self.vocabulary.special_ids["unknown"],
+        )
+        self._wordpiece = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token=texts[unknown]))
         lower = keys.flag("normalizer.lowercase", True)
-        self._cutter.normalizer = tokenizers.normalizers.BertNormalizer(
+        self._wordpiece.normalizer = tokenizers.normalizers.BertNormalizer(
             lowercase=lower, strip_accents=keys.flag("normalizer.strip_accents", lower)
         )
-        self._cutter.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        self._wordpiece.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
 
     def encode(self, text: str) -> list[int]:
-        (encoding,) = self._cutter.encode_batch_fast([text])
+        (encoding,) = self._wordpiece.encode_batch_fast([text])
         return list(encoding.ids)
 
-    def seam(self, text: str, start: int, end: int) -> int:
-        return found.start() if (found := _SEAM.search(text, start, end)) else end
+    def boundary(self, text: str, start: int, end: int) -> int:
+        return found.start() if (found := _BOUNDARY.search(text, start, end)) else end

@@ -1,4 +1,4 @@
-"""The APIs that write text. Each is a translation to `Ask`, and back from the blocks of a reply."""
+"""The generation APIs. Each dialect parses its body into a `GenerationRequest` and formats the reply."""
 
 from ringlet.server.dialects.base import Dialect
 from ringlet.server.dialects.chat import Chat

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ringlet.llm.generation import Generation
-from ringlet.server.ask import Ask, Body, ReasoningFormat
-from ringlet.server.problems import HttpError, Json, openai_shape
+from ringlet.server.dialects.errors import HttpError, openai_error
+from ringlet.server.dialects.request import GenerationRequest, Json, ReasoningFormat, RequestBody
 from ringlet.text import Block, Tokenizer
 
 Event = Json | str
@@ -23,17 +23,17 @@ class Choice:
     generation: Generation
     block: int = 0
     pieces: int = -1  # of that block; -1 before it is opened
-    scores: int = 0
+    logprobs: int = 0
 
 
 class Dialect(ABC):
     """One request. Streamed and whole answers are made from the same blocks, so they agree."""
 
-    shape: ClassVar[type[Body]]
-    body: Body
+    body_model: ClassVar[type[RequestBody]]
+    body: RequestBody
 
     def __init__(self, body: Json, model: str) -> None:
-        self.body, self.model = self.shape.model_validate(body), model
+        self.body, self.model = self.body_model.model_validate(body), model
         self.numbered_events = 0  # so far, in a dialect that numbers them
         self.streams, self.id, self.created = bool(self.body.stream), secrets.token_hex(12), int(time.time())
 
@@ -45,30 +45,30 @@ class Dialect(ABC):
         self.first = generations[0]
 
     @abstractmethod
-    def ask(self) -> Ask: ...
+    def to_request(self) -> GenerationRequest: ...
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def full_response(self) -> Json: ...
 
-    def opening(self) -> Iterable[Event]:
+    def stream_start(self) -> Iterable[Event]:
         return ()
 
-    def opened(self, choice: Choice, block: Block) -> Iterable[Event]:
-        return ()
-
-    @abstractmethod
-    def grew(self, choice: Choice, block: Block, text: str) -> Iterable[Event]: ...
-
-    def closed(self, choice: Choice, block: Block) -> Iterable[Event]:
+    def block_start(self, choice: Choice, block: Block) -> Iterable[Event]:
         return ()
 
     @abstractmethod
-    def closing(self) -> Iterable[Event]: ...
+    def block_delta(self, choice: Choice, block: Block, text: str) -> Iterable[Event]: ...
 
-    def failure(self, error: HttpError) -> Event:
-        return openai_shape(error)
+    def block_stop(self, choice: Choice, block: Block) -> Iterable[Event]:
+        return ()
 
-    def news(self) -> Iterator[Event]:
+    @abstractmethod
+    def stream_end(self) -> Iterable[Event]: ...
+
+    def error_event(self, error: HttpError) -> Event:
+        return openai_error(error)
+
+    def new_events(self) -> Iterator[Event]:
         """The engine's thread writes meanwhile, so whether a block is complete is read before its pieces."""
         for choice in self.choices:
             finished, blocks = choice.generation.finish_reason, choice.generation.blocks
@@ -76,11 +76,11 @@ class Dialect(ABC):
                 block, complete = blocks[choice.block], finished or choice.block + 1 < len(blocks)
                 if choice.pieces < 0:
                     choice.pieces = 0
-                    yield from self.opened(choice, block)
+                    yield from self.block_start(choice, block)
                 if fresh := block.pieces[choice.pieces :]:
                     choice.pieces += len(fresh)
-                    yield from self.grew(choice, block, "".join(fresh))
+                    yield from self.block_delta(choice, block, "".join(fresh))
                 if not complete:
                     break
-                yield from self.closed(choice, block)
+                yield from self.block_stop(choice, block)
                 choice.block, choice.pieces = choice.block + 1, -1

@@ -6,26 +6,32 @@ from pydantic import Field
 
 from ringlet.engine import MOST_ALTERNATIVES
 from ringlet.llm.generation import as_tool_call
-from ringlet.server.ask import Ask, Content, Shape, flattened, function_call
 from ringlet.server.dialects.base import Choice, Event
-from ringlet.server.dialects.choices import ChoicesBody, WithChoices
-from ringlet.server.problems import Json
+from ringlet.server.dialects.choices import ChoicesBody, ChoicesDialect
+from ringlet.server.dialects.request import (
+    Content,
+    GenerationRequest,
+    Json,
+    StrictModel,
+    flattened,
+    function_call,
+)
 from ringlet.text import Block
 
 _THINK, _END_THINK = "<think>\n", "\n</think>\n\n"  # around thinking in the content, whatever the model's own
 
 
-class Function(Shape):
+class Function(StrictModel):
     name: str
     arguments: str | Json | None = None
 
 
-class Call(Shape):
+class Call(StrictModel):
     id: str | None = None
     function: Function
 
 
-class Message(Shape):
+class Message(StrictModel):
     role: str
     content: Content = None
     name: str | None = None
@@ -34,7 +40,7 @@ class Message(Shape):
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
 
-    def plain(self) -> Json:
+    def to_template(self) -> Json:
         calls = [function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or []]
         return dict(self) | {"content": flattened(self.content), "tool_calls": calls}
 
@@ -49,25 +55,25 @@ class ChatBody(ChoicesBody):
     top_logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
 
 
-class Chat(WithChoices):
-    shape = ChatBody
+class Chat(ChoicesDialect):
+    body_model = ChatBody
     body: ChatBody
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, response_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         body = self.body
-        return Ask(
+        return GenerationRequest(
             body.options(body.max_completion_tokens),
-            [message.plain() for message in body.messages],
+            [message.to_template() for message in body.messages],
             body.chat_options(
                 tools=body.tools, tool_choice=body.tool_choice, parallel_tool_calls=body.parallel_tool_calls
             ),
-            continues=True,
-            copies=body.n or 1,
-            scores=bool(body.logprobs),
+            continue_final_message=True,
+            n=body.n or 1,
+            logprobs=bool(body.logprobs),
         )
 
-    def whole_choice(self, choice: Choice) -> Json:
+    def full_choice(self, choice: Choice) -> Json:
         reply = choice.generation.reply()
         content = "".join(map(self._as_content, choice.generation.blocks))
         message: Json = {"role": "assistant", "content": content}
@@ -77,17 +83,17 @@ class Chat(WithChoices):
             message |= {"content": content or None, "tool_calls": reply.tool_calls}
         return {"message": message, "logprobs": self._logprobs(choice)}
 
-    def opening(self) -> Iterator[Event]:
+    def stream_start(self) -> Iterator[Event]:
         for choice in self.choices:
             yield self.chunk(choice, {"delta": {"role": "assistant", "content": ""}})
 
-    def opened(self, choice: Choice, block: Block) -> Iterator[Event]:
+    def block_start(self, choice: Choice, block: Block) -> Iterator[Event]:
         if block.kind == "call":
             yield self.chunk(choice, {"delta": _call_delta(choice, as_tool_call(block, ""))})
         elif self._is_tagged(block):
             yield self.chunk(choice, {"delta": {"content": _THINK}})
 
-    def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
+    def block_delta(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
         if block.kind == "call":
             delta = _call_delta(choice, {"function": {"arguments": text}})
         else:
@@ -96,7 +102,7 @@ class Chat(WithChoices):
                 delta["reasoning_content"] = text
         yield self.chunk(choice, {"delta": delta, "logprobs": self._logprobs(choice)})
 
-    def closed(self, choice: Choice, block: Block) -> Iterator[Event]:
+    def block_stop(self, choice: Choice, block: Block) -> Iterator[Event]:
         if self._is_tagged(block):
             yield self.chunk(choice, {"delta": {"content": _END_THINK}})
 
@@ -121,7 +127,7 @@ class Chat(WithChoices):
         count = self.body.top_logprobs or 0
         content = [
             entry(token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.likeliest[:count]]}
-            for token, score in self.fresh_scores(choice)
+            for token, score in self.new_logprobs(choice)
         ]
         return {"content": content}
 

@@ -8,57 +8,56 @@ from pydantic import Field
 
 from ringlet.engine import Score
 from ringlet.llm.generation import Generation
-from ringlet.server.ask import Body, Shape
 from ringlet.server.dialects.base import Choice, Dialect, Event
-from ringlet.server.problems import Json
+from ringlet.server.dialects.request import Json, RequestBody, StrictModel
 
 
-class StreamOptions(Shape):
+class StreamOptions(StrictModel):
     include_usage: bool | None = None
 
 
-class ChoicesBody(Body):
+class ChoicesBody(RequestBody):
     n: int | None = Field(None, ge=1)
     stream_options: StreamOptions | None = None
     timings_per_token: bool | None = None
 
 
-class WithChoices(Dialect):
+class ChoicesDialect(Dialect):
     body: ChoicesBody
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     @abstractmethod
-    def whole_choice(self, choice: Choice) -> Json: ...
+    def full_choice(self, choice: Choice) -> Json: ...
 
     @abstractmethod
     def last_fields(self, choice: Choice) -> Json: ...
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         choices = [
-            {"index": c.index, **self.whole_choice(c), "finish_reason": c.generation.finish_reason}
+            {"index": c.index, **self.full_choice(c), "finish_reason": c.generation.finish_reason}
             for c in self.choices
         ]
-        return self._frame(self.whole_object, choices) | self._totals()
+        return self._envelope(self.response_object, choices) | self._totals()
 
     def chunk(self, choice: Choice, fields: Json) -> Json:
-        chunk = self._frame(self.chunk_object, [{"index": choice.index, "finish_reason": None, **fields}])
+        chunk = self._envelope(self.chunk_object, [{"index": choice.index, "finish_reason": None, **fields}])
         return chunk | {"timings": _timings(choice.generation)} if self.body.timings_per_token else chunk
 
-    def closing(self) -> Iterator[Event]:
+    def stream_end(self) -> Iterator[Event]:
         for choice in self.choices:
             fields = self.last_fields(choice) | {"finish_reason": choice.generation.finish_reason}
             yield self.chunk(choice, fields) | {"timings": _timings(choice.generation)}
         if self.body.stream_options and self.body.stream_options.include_usage:
-            yield self._frame(self.chunk_object, []) | self._totals()
+            yield self._envelope(self.chunk_object, []) | self._totals()
         yield "[DONE]"
 
-    def fresh_scores(self, choice: Choice) -> list[tuple[int, Score]]:
+    def new_logprobs(self, choice: Choice) -> list[tuple[int, Score]]:
         """Each token that has not been reported yet."""
-        start, generation = choice.scores, choice.generation
+        start, generation = choice.logprobs, choice.generation
         fresh = list(zip(generation.tokens[start:], (generation.request.scores or [])[start:], strict=False))
-        choice.scores += len(fresh)
+        choice.logprobs += len(fresh)
         return fresh
 
     def bytes_of(self, token: int) -> bytes:
@@ -66,7 +65,7 @@ class WithChoices(Dialect):
         vocabulary = self.tokenizer.vocabulary
         return vocabulary.bytes_of(token) if token < len(vocabulary) else b""
 
-    def _frame(self, kind: str, choices: list[Json]) -> Json:
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
         id = f"{self.id_prefix}-{self.id}"
         return {"id": id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
 

@@ -8,10 +8,9 @@ from pydantic import Field
 
 from ringlet.engine import MOST_ALTERNATIVES, Score
 from ringlet.errors import InputError
-from ringlet.server.ask import Ask
 from ringlet.server.dialects.base import Choice, Event
-from ringlet.server.dialects.choices import ChoicesBody, WithChoices
-from ringlet.server.problems import Json
+from ringlet.server.dialects.choices import ChoicesBody, ChoicesDialect
+from ringlet.server.dialects.request import GenerationRequest, Json
 from ringlet.text import Block
 
 
@@ -22,32 +21,32 @@ class CompletionsBody(ChoicesBody):
     suffix: str | None = None
 
 
-class Completions(WithChoices):
-    shape = CompletionsBody
+class Completions(ChoicesDialect):
+    body_model = CompletionsBody
     body: CompletionsBody
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         body = self.body
         if body.suffix:
             raise InputError("suffix is not supported; put the model's own fill-in markers in the prompt.")
         prompt: Any = body.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        scores = body.logprobs is not None
+        logprobs = body.logprobs is not None
         self._offsets: dict[int, int] = {}  # characters in the tokens sent, for each choice that has begun
-        return Ask(
+        return GenerationRequest(
             body.options(),
             chat=body.chat_options(),
             prompts=prompt if is_batch else [prompt],
-            copies=body.n or 1,
-            scores=scores,
-            prompt_scores=scores and bool(body.echo),
+            n=body.n or 1,
+            logprobs=logprobs,
+            prompt_logprobs=logprobs and bool(body.echo),
         )
 
-    def whole_choice(self, choice: Choice) -> Json:
+    def full_choice(self, choice: Choice) -> Json:
         return self._fields(choice, choice.generation.reply().text)
 
-    def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
+    def block_delta(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
         yield self.chunk(choice, self._fields(choice, text))
 
     def last_fields(self, choice: Choice) -> Json:
@@ -62,7 +61,7 @@ class Completions(WithChoices):
         start = self._offsets.setdefault(choice.index, 0)
         if self.body.logprobs is None:
             return {"text": text, "logprobs": None}
-        scored += self.fresh_scores(choice)
+        scored += self.new_logprobs(choice)
         words = [self._word(token) for token, _ in scored]
         *offsets, self._offsets[choice.index] = accumulate(map(len, words), initial=start)
         logprobs = {

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
-from ringlet.server.ask import (
-    Ask,
-    Body,
+from ringlet.server.dialects.base import Choice, Dialect, Event
+from ringlet.server.dialects.errors import HttpError, anthropic_error
+from ringlet.server.dialects.request import (
     Content,
-    Piece,
-    Shape,
+    ContentPart,
+    GenerationRequest,
+    Json,
+    RequestBody,
+    StrictModel,
     flattened,
     function_call,
     function_tool,
     named_choice,
 )
-from ringlet.server.dialects.base import Choice, Dialect, Event
-from ringlet.server.problems import HttpError, Json, anthropic_shape
 from ringlet.text import Block
 
 # Claude Code opens its system prompt with a line that changes on every request, and would defeat the cache.
@@ -33,7 +34,7 @@ _DELTAS = {
 }
 
 
-class Part(Piece):
+class Part(ContentPart):
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
@@ -43,11 +44,11 @@ class Part(Piece):
     is_error: bool | None = None
 
 
-class Message(Shape):
+class Message(StrictModel):
     role: str
     content: str | list[Part]
 
-    def plain(self) -> Iterator[Json]:
+    def to_template(self) -> Iterator[Json]:
         """Each result of a tool is a message of its own."""
         parts = [Part(text=self.content)] if isinstance(self.content, str) else self.content
         results = [part for part in parts if part.type == "tool_result"]
@@ -64,29 +65,29 @@ class Message(Shape):
             }
 
 
-class Tool(Shape):
+class Tool(StrictModel):
     name: str = ""
     description: str | None = None
     input_schema: Json | None = None  # a hosted tool has none
 
 
-class ToolChoice(Shape):
+class ToolChoice(StrictModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(Shape):
+class Thinking(StrictModel):
     type: str
     budget_tokens: int | None = None
 
 
-class OutputConfig(Shape):
+class OutputConfig(StrictModel):
     effort: str | None = None
     format: Json | None = None
 
 
-class MessagesBody(Body):
+class MessagesBody(RequestBody):
     messages: list[Message]
     system: Content = None
     stop_sequences: list[str] | None = None
@@ -97,14 +98,14 @@ class MessagesBody(Body):
 
 
 class Messages(Dialect):
-    shape = MessagesBody
+    body_model = MessagesBody
     body: MessagesBody
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         body = self.body
         system = _BILLING_LINE.sub("", flattened(body.system, "\n"))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [plain for message in body.messages for plain in message.plain()]
+        messages += [turn for message in body.messages for turn in message.to_template()]
         choice, output = body.tool_choice or ToolChoice(), body.output_config or OutputConfig()
         tools = [tool for tool in body.tools or [] if tool.input_schema is not None]
         chat = body.chat_options(
@@ -116,30 +117,34 @@ class Messages(Dialect):
             reasoning_effort=output.effort,
             response_format=output.format,
         )
-        return Ask(body.options(stop=body.stop_sequences), messages, chat, continues=True)
+        return GenerationRequest(
+            body.options(stop=body.stop_sequences), messages, chat, continue_final_message=True
+        )
 
-    def whole(self) -> Json:
-        return self._message([_content(block, block.text) for block in self.first.blocks]) | self._ending()
+    def full_response(self) -> Json:
+        return (
+            self._message([_content(block, block.text) for block in self.first.blocks]) | self._stop_fields()
+        )
 
-    def opening(self) -> Iterator[Event]:
+    def stream_start(self) -> Iterator[Event]:
         yield {"type": "message_start", "message": self._message([])}
 
-    def opened(self, choice: Choice, block: Block) -> Iterator[Event]:
+    def block_start(self, choice: Choice, block: Block) -> Iterator[Event]:
         yield {"type": "content_block_start", "index": choice.block, "content_block": _content(block, "")}
 
-    def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
+    def block_delta(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
         kind, field = _DELTAS[block.kind]
         yield {"type": "content_block_delta", "index": choice.block, "delta": {"type": kind, field: text}}
 
-    def closed(self, choice: Choice, block: Block) -> Iterator[Event]:
+    def block_stop(self, choice: Choice, block: Block) -> Iterator[Event]:
         yield {"type": "content_block_stop", "index": choice.block}
 
-    def closing(self) -> Iterator[Event]:
-        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+    def stream_end(self) -> Iterator[Event]:
+        yield {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def failure(self, error: HttpError) -> Event:
-        return anthropic_shape(error)
+    def error_event(self, error: HttpError) -> Event:
+        return anthropic_error(error)
 
     def _message(self, content: list[Json]) -> Json:
         return {
@@ -153,8 +158,8 @@ class Messages(Dialect):
             "usage": self._usage(),
         }
 
-    def _ending(self) -> Json:
-        stop, reason = self.first.text.transcript.stops.met, _STOP_REASONS[self.first.reply().finish_reason]
+    def _stop_fields(self) -> Json:
+        stop, reason = self.first.text.writer.stops.matched, _STOP_REASONS[self.first.reply().finish_reason]
         return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:

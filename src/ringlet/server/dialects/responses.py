@@ -5,22 +5,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from ringlet.errors import InputError
-from ringlet.server.ask import (
-    Ask,
-    Body,
+from ringlet.server.dialects.base import Choice, Dialect, Event
+from ringlet.server.dialects.errors import HttpError
+from ringlet.server.dialects.request import (
     Content,
-    Shape,
+    GenerationRequest,
+    Json,
+    RequestBody,
+    StrictModel,
     flattened,
     function_call,
     function_tool,
     named_choice,
 )
-from ringlet.server.dialects.base import Choice, Dialect, Event
-from ringlet.server.problems import HttpError, Json
 from ringlet.text import Block
 
 
-class Item(Shape):
+class Item(StrictModel):
     type: str = "message"
     role: str = "user"
     content: Content = None
@@ -33,7 +34,7 @@ class Item(Shape):
     output: Content | Json = None
 
 
-class Tool(Shape):
+class Tool(StrictModel):
     type: str
     name: str = ""
     description: str | None = None
@@ -41,20 +42,20 @@ class Tool(Shape):
     tools: "list[Tool] | None" = None  # of a namespace
 
 
-class ToolChoice(Shape):
+class ToolChoice(StrictModel):
     name: str | None = None
     namespace: str | None = None
 
 
-class Reasoning(Shape):
+class Reasoning(StrictModel):
     effort: str | None = None
 
 
-class Text(Shape):
+class Text(StrictModel):
     format: Json | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(RequestBody):
     input: str | list[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -67,10 +68,10 @@ class ResponsesBody(Body):
 
 
 class Responses(Dialect):
-    shape = ResponsesBody
+    body_model = ResponsesBody
     body: ResponsesBody
 
-    def ask(self) -> Ask:
+    def to_request(self) -> GenerationRequest:
         body = self.body
         if body.previous_response_id:
             raise InputError("No response is stored; leave out previous_response_id and send the history.")
@@ -97,9 +98,9 @@ class Responses(Dialect):
             reasoning_effort=body.reasoning and body.reasoning.effort,
             response_format=body.text and body.text.format,
         )
-        return Ask(body.options(body.max_output_tokens), messages, chat)
+        return GenerationRequest(body.options(body.max_output_tokens), messages, chat)
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         first, cut = self.first, self.first.finish_reason == "length"
         return self._response("incomplete" if cut else "completed") | {
             "output": [self._item(block) for block in first.blocks],
@@ -113,32 +114,32 @@ class Responses(Dialect):
             },
         }
 
-    def opening(self) -> Iterator[Event]:
+    def stream_start(self) -> Iterator[Event]:
         for name in "created", "in_progress":
             yield self._event(name, response=self._response("in_progress"))
 
-    def opened(self, choice: Choice, block: Block) -> Iterator[Event]:
+    def block_start(self, choice: Choice, block: Block) -> Iterator[Event]:
         yield self._event("output_item.added", output_index=choice.block, item=self._item(block, begun=True))
         if block.kind != "call":
-            yield self._within(choice, block, "content_part.added", part=_part(block, ""))
+            yield self._item_event(choice, block, "content_part.added", part=_part(block, ""))
 
-    def grew(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
-        yield self._within(choice, block, f"{_STREAMS[block.kind]}.delta", delta=text, logprobs=[])
+    def block_delta(self, choice: Choice, block: Block, text: str) -> Iterator[Event]:
+        yield self._item_event(choice, block, f"{_STREAMS[block.kind]}.delta", delta=text, logprobs=[])
 
-    def closed(self, choice: Choice, block: Block) -> Iterator[Event]:
+    def block_stop(self, choice: Choice, block: Block) -> Iterator[Event]:
         done = f"{_STREAMS[block.kind]}.done"
         if block.kind == "call":
-            yield self._within(choice, block, done, name=self._names(block)["name"], arguments=block.text)
+            yield self._item_event(choice, block, done, name=self._names(block)["name"], arguments=block.text)
         else:
-            yield self._within(choice, block, done, text=block.text, logprobs=[])
-            yield self._within(choice, block, "content_part.done", part=_part(block, block.text))
+            yield self._item_event(choice, block, done, text=block.text, logprobs=[])
+            yield self._item_event(choice, block, "content_part.done", part=_part(block, block.text))
         yield self._event("output_item.done", output_index=choice.block, item=self._item(block))
 
-    def closing(self) -> Iterator[Event]:
-        response = self.whole()
+    def stream_end(self) -> Iterator[Event]:
+        response = self.full_response()
         yield self._event(response["status"], response=response)
 
-    def failure(self, error: HttpError) -> Event:
+    def error_event(self, error: HttpError) -> Event:
         cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
         return self._event("failed", response=self._response("failed") | {"error": cause})
 
@@ -174,7 +175,7 @@ class Responses(Dialect):
         self.numbered_events += 1
         return {"type": f"response.{name}", "sequence_number": self.numbered_events - 1, **fields}
 
-    def _within(self, choice: Choice, block: Block, name: str, /, **fields: object) -> Json:
+    def _item_event(self, choice: Choice, block: Block, name: str, /, **fields: object) -> Json:
         return self._event(name, item_id=block.id, output_index=choice.block, content_index=0, **fields)
 
 

@@ -6,7 +6,7 @@ const $ = (selector) => document.querySelector(selector);
 const CHAT = "ringlet.chat.", SETTINGS = "ringlet.settings";
 const newChat = () => ({ key: CHAT + Date.now(), messages: [] });
 const settings = () => Object.fromEntries(new FormData($("#settings")));
-const complain = (text) => ($("#problem").textContent = text);
+const showError = (text) => ($("#problem").textContent = text);
 let chat = newChat(), running = null;
 
 function stored(key) {
@@ -21,7 +21,7 @@ function store(key, value) {
   try {
     localStorage.setItem(key, JSON.stringify(value));
   } catch {
-    complain("This could not be saved. Delete some conversations to make room.");
+    showError("This could not be saved. Delete some conversations to make room.");
   }
 }
 
@@ -42,10 +42,10 @@ async function* events(response) {
 }
 
 function requestFor(messages) {
-  const wishes = settings();
-  const body = { stream: true, timings_per_token: true, reasoning_effort: wishes.reasoning_effort || null };
-  for (const name of ["temperature", "top_p", "max_tokens"]) if (wishes[name]) body[name] = Number(wishes[name]);
-  const system = wishes.system ? [{ role: "system", content: wishes.system }] : [];
+  const chosen = settings();
+  const body = { stream: true, timings_per_token: true, reasoning_effort: chosen.reasoning_effort || null };
+  for (const name of ["temperature", "top_p", "max_tokens"]) if (chosen[name]) body[name] = Number(chosen[name]);
+  const system = chosen.system ? [{ role: "system", content: chosen.system }] : [];
   return JSON.stringify({ ...body, messages: [...system, ...messages] });
 }
 
@@ -55,7 +55,7 @@ async function answer(replaced) {
   const reply = { role: "assistant", content: "", reasoning_content: "", speed: "Reading…" };
   own.messages.push(reply);
   running = new AbortController();
-  complain("");
+  showError("");
   show();
   let frame = 0;
   try {
@@ -72,7 +72,7 @@ async function answer(replaced) {
       });
     }
   } catch (error) {
-    if (error.name !== "AbortError") complain(error.message);
+    if (error.name !== "AbortError") showError(error.message);
   }
   cancelAnimationFrame(frame);
   if (!reply.content && !reply.reasoning_content) own.messages.splice(-1, 1, ...(replaced ? [replaced] : []));
@@ -145,7 +145,7 @@ async function applySettings() {
   try {
     $("#model").textContent = (await (await call("v1/models")).json()).data[0].id;
   } catch (error) {
-    complain(error.message);
+    showError(error.message);
   }
 }
 
@@ -167,7 +167,7 @@ $("#new").onclick = () => open(newChat());
 $("#menu").onclick = () => $("nav").classList.toggle("open");
 $("#configure").onclick = () => $("dialog").showModal();
 $("dialog").onclose = () => {
-  complain("");
+  showError("");
   store(SETTINGS, settings());
   applySettings();
 };

@@ -9,12 +9,14 @@ from functools import partial
 
 from ringlet.errors import InputError
 from ringlet.llm.pipeline import Pipeline
-from ringlet.server.backend import Backend
-from ringlet.server.service import Config
+from ringlet.server.engine_client import EngineClient
+from ringlet.server.service import ServerConfig
 
 
 @contextmanager
-def replicated(load: partial[Pipeline], config: Config, count: int, address: str | None) -> Iterator[Backend]:
+def replicated(
+    load: partial[Pipeline], config: ServerConfig, count: int, address: str | None
+) -> Iterator[EngineClient]:
     """`load` has keywords only. With no `address`, a private cluster lasts as long as the block."""
     # For the first two Ray would start an open cluster. Ray Client would put a proxy in every stream.
     if address is not None and (address in ("", "local") or "://" in address):

@@ -19,14 +19,16 @@ from ringlet.server.replicas.ingress import Ingress
 from ringlet.server.replicas.replica import Replica
 from ringlet.server.replicas.router import routing
 from ringlet.server.replicas.runtime import joined_cluster, private_cluster
-from ringlet.server.service import MOST_REPLIES, Config
+from ringlet.server.service import MAX_REPLIES, ServerConfig
 from ringlet.settings import read_settings
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 @contextmanager
-def deployed(load: partial[Pipeline], config: Config, count: int, address: str | None) -> Iterator[Ingress]:
+def deployed(
+    load: partial[Pipeline], config: ServerConfig, count: int, address: str | None
+) -> Iterator[Ingress]:
     device, settings = load.keywords["device"], load.keywords["device_settings"]
     if device not in ("auto", "cpu", "cuda"):
         raise DeviceError("With --replicas, use --device auto, cpu or cuda; CUDA_VISIBLE_DEVICES picks GPUs.")
@@ -46,8 +48,8 @@ def deployed(load: partial[Pipeline], config: Config, count: int, address: str |
             Replica,
             num_replicas=count,
             ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
-            max_ongoing_requests=2 * MOST_REPLIES,  # so that the replica's own limit gives its quick 429
-            max_queued_requests=MOST_REPLIES,
+            max_ongoing_requests=2 * MAX_REPLIES,  # so that the replica's own limit gives its quick 429
+            max_queued_requests=MAX_REPLIES,
             request_router_config=routing(),
             health_check_period_s=2,
             max_constructor_retry_count=1,  # at the first start only; restarts are tried for ever

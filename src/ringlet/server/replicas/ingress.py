@@ -14,14 +14,14 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from ringlet.server.dialects import Dialect
-from ringlet.server.exchange import Attended, framed
-from ringlet.server.guards import refusal
-from ringlet.server.problems import HttpError, as_http_error
+from ringlet.server.dialects.errors import HttpError
+from ringlet.server.errors import as_http_error, error_response
+from ringlet.server.generation_response import CancellableResponse, format_sse
 from ringlet.server.queries import GETS
 from ringlet.server.replicas.fingerprint import fingerprint
-from ringlet.server.replicas.replica import Parsed
+from ringlet.server.replicas.replica import ParsedRequest
 
-_PATIENCE_SECONDS = 10  # for what a replica answers at once, such as /health
+_TIMEOUT_SECONDS = 10  # for what a replica answers at once, such as /health
 
 
 class Ingress:
@@ -31,22 +31,22 @@ class Ingress:
         self.name: str = replicas.name.remote().result()
 
     async def query(self, route: str, body: bytes) -> Response:
-        with _as_statuses():
-            async with asyncio.timeout(_PATIENCE_SECONDS if route in GETS else None):
+        with _as_http_errors():
+            async with asyncio.timeout(_TIMEOUT_SECONDS if route in GETS else None):
                 response: Response = await self._replicas.query.remote(route=route, body=body)
         return response
 
     def generate(self, parse: Callable[[], Dialect]) -> Response:
-        return Relay(self._generate, parse)
+        return RelayResponse(self._generate, parse)
 
     async def metrics(self) -> Collector:
-        with _as_statuses():
+        with _as_http_errors():
             asked = self._replicas.broadcast("metrics")
-            reports = await asked.results_async(timeout_s=_PATIENCE_SECONDS, return_exceptions=True)
-        return Merged(family for report in reports if isinstance(report, list) for family in report)
+            reports = await asked.results_async(timeout_s=_TIMEOUT_SECONDS, return_exceptions=True)
+        return MergedMetrics(family for report in reports if isinstance(report, list) for family in report)
 
 
-class Relay(Attended):
+class RelayResponse(CancellableResponse):
     def __init__(self, generate: DeploymentHandle[Any], parse: Callable[[], Dialect]) -> None:
         super().__init__()
         self._generate, self._parse = generate, parse
@@ -55,7 +55,7 @@ class Relay(Attended):
         begun = False
         try:
             request = await asyncio.to_thread(self._read, scope["path"])
-            async with self._asking(request) as answer:
+            async with self._calling(request) as answer:
                 async for messages in answer:
                     begun = True
                     for message in messages:
@@ -66,20 +66,20 @@ class Relay(Attended):
                         return
         except Exception as error:
             if begun:
-                last = framed([request.dialect.failure(as_http_error(error))])
+                last = format_sse([request.dialect.error_event(as_http_error(error))])
                 await send({"type": "http.response.body", "body": last.encode()})
             else:
-                await refusal(as_http_error(error), scope["path"])(scope, receive, send)
+                await error_response(as_http_error(error), scope["path"])(scope, receive, send)
 
     @asynccontextmanager
-    async def _asking(self, request: Parsed) -> AsyncIterator[AsyncIterator[list[Message]]]:
+    async def _calling(self, request: ParsedRequest) -> AsyncIterator[AsyncIterator[list[Message]]]:
         """Ray can lose the cancellation of a call that has not started, so ours waits for the start."""
 
         def cancel(started: asyncio.Future[object]) -> None:
             if not started.cancelled() and not started.exception():
                 answer.cancel()
 
-        with _as_statuses():
+        with _as_http_errors():
             answer: Any = self._generate.remote(request)
             started = asyncio.ensure_future(anext(answer))
             try:
@@ -89,12 +89,12 @@ class Relay(Attended):
                 started.add_done_callback(cancel)
                 raise
 
-    def _read(self, path: str) -> Parsed:
+    def _read(self, path: str) -> ParsedRequest:
         dialect = self._parse()
-        return Parsed(path, dialect, fingerprint(dialect.ask()))
+        return ParsedRequest(path, dialect, fingerprint(dialect.to_request()))
 
 
-class Merged(Collector):
+class MergedMetrics(Collector):
     """Prometheus wants all samples of one name together."""
 
     def __init__(self, families: Iterable[Metric]) -> None:
@@ -108,7 +108,7 @@ class Merged(Collector):
 
 
 @contextmanager
-def _as_statuses() -> Iterator[None]:
+def _as_http_errors() -> Iterator[None]:
     try:
         yield
     except BackPressureError:

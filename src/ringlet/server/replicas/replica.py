@@ -10,40 +10,39 @@ from starlette.responses import Response
 from starlette.types import Message
 
 from ringlet.llm.pipeline import Pipeline
-from ringlet.server.backend import take_process
 from ringlet.server.dialects import Dialect
-from ringlet.server.guards import refusal
-from ringlet.server.problems import as_http_error
+from ringlet.server.engine_client import load_in_process
+from ringlet.server.errors import as_http_error, error_response
 from ringlet.server.replicas.runtime import keep_replica_on_loopback
-from ringlet.server.service import Config
+from ringlet.server.service import ServerConfig
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedRequest:
     path: str
     dialect: Dialect
     prompt: str  # the fingerprint, under the name that Ray's router looks for
 
 
 class Replica:
-    def __init__(self, load: Callable[[], Pipeline], config: Config) -> None:
+    def __init__(self, load: Callable[[], Pipeline], config: ServerConfig) -> None:
         keep_replica_on_loopback()
-        self._local = take_process(load, config)
+        self._client = load_in_process(load, config)
 
     async def name(self) -> str:
-        return self._local.name
+        return self._client.name
 
     async def query(self, *, route: str, body: bytes) -> Response:
         """With no positional argument, the router goes by load alone."""
         try:
-            return await self._local.query(route, body)
+            return await self._client.query(route, body)
         except Exception as error:
-            return refusal(as_http_error(error), route)
+            return error_response(as_http_error(error), route)
 
-    async def generate(self, request: Parsed) -> AsyncIterator[list[Message]]:
+    async def generate(self, request: ParsedRequest) -> AsyncIterator[list[Message]]:
         """An empty list, to say that this has started and can be cancelled, then the ASGI messages."""
         outbox, silence = asyncio.Queue[Message | None](), asyncio.Queue[Message]()
-        response = self._local.generate(lambda: request.dialect)
+        response = self._client.generate(lambda: request.dialect)
         scope = {"type": "http", "path": request.path}
         answering = asyncio.create_task(response(scope, silence.get, outbox.put))
         answering.add_done_callback(lambda _: outbox.put_nowait(None))
@@ -61,11 +60,11 @@ class Replica:
 
     async def metrics(self) -> list[Metric]:
         labels = {"replica": serve.get_replica_context().replica_id.unique_id}
-        families = list((await self._local.metrics()).collect())
+        families = list((await self._client.metrics()).collect())
         for family in families:
             family.samples = [sample._replace(labels=sample.labels | labels) for sample in family.samples]
         return families
 
     async def check_health(self) -> None:
-        if not self._local.service.worker.alive:
+        if not self._client.service.worker.alive:
             raise RuntimeError("The engine's thread has ended.")

@@ -15,12 +15,12 @@ ONE_EXPERT = re.compile(r"(.*\.experts)\.[0-9]+(\..*)")
 CODES, SCALES = "_blocks", "_scales"  # the ends of an MXFP4 tensor's two names
 
 
-class Stored(NamedTuple):
+class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
 
 
-def stack_experts(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def stack_experts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """`experts.0.X`, `experts.1.X` and so on become `experts.X`."""
     joined, counts = dict(tensors), dict[tuple[str, str], int]()
     for match in filter(None, map(ONE_EXPERT.fullmatch, tensors)):
@@ -31,11 +31,11 @@ def stack_experts(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
             if name not in tensors or tensors[name].shape != tensors[names[0]].shape:
                 raise _damaged(name)
         experts = [joined.pop(name) for name in names]
-        joined[before + after] = Stored((count, *experts[0].shape), partial(_read_stack, experts))
+        joined[before + after] = LazyTensor((count, *experts[0].shape), partial(_read_stack, experts))
     return joined
 
 
-def join_mxfp4(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+def join_mxfp4(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """`X_blocks` takes in `X_scales`, and its rows become those of GGUF's MXFP4."""
     joined = dict(tensors)
     for name, codes in tensors.items():
@@ -44,15 +44,15 @@ def join_mxfp4(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
             if scales is None or not scales.shape or codes.shape != (*scales.shape, 16):
                 raise _damaged(other)
             *rows, blocks = scales.shape
-            joined[name] = Stored((*rows, 17 * blocks), partial(_read_mxfp4, codes, scales))
+            joined[name] = LazyTensor((*rows, 17 * blocks), partial(_read_mxfp4, codes, scales))
     return joined
 
 
-def _read_stack(experts: Sequence[Stored]) -> Tensor:
+def _read_stack(experts: Sequence[LazyTensor]) -> Tensor:
     return torch.stack([expert.read() for expert in experts])
 
 
-def _read_mxfp4(codes: Stored, scales: Stored) -> Tensor:
+def _read_mxfp4(codes: LazyTensor, scales: LazyTensor) -> Tensor:
     """A byte holds neighbours in the checkpoint, and codes 16 apart in GGUF."""
     return torch.cat([scales.read()[..., None], pack(unpack(codes.read(), 4), 4, run=16)], -1).flatten(-2)
 

@@ -9,33 +9,33 @@ from pydantic import BaseModel, ConfigDict
 from ringlet.engine.sampling import MOST_BIAS
 from ringlet.errors import InputError
 from ringlet.llm.options import Options
-from ringlet.server.problems import Json
 from ringlet.text import ChatOptions
 
+Json = dict[str, Any]
 ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
 
 
 @dataclass
-class Ask:
+class GenerationRequest:
     """For a reply to `messages`, or else for a continuation of each of `prompts`."""
 
     options: Options
     messages: list[Json] | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
-    continues: bool = False  # a last message of the assistant's
+    continue_final_message: bool = False  # a last message of the assistant's
     prompts: list[str | list[int]] = field(default_factory=list)
-    copies: int = 1  # replies to each prompt
-    scores: bool = False
-    prompt_scores: bool = False
+    n: int = 1  # replies to each prompt
+    logprobs: bool = False
+    prompt_logprobs: bool = False
 
 
-class Shape(BaseModel):
+class StrictModel(BaseModel):
     """Unknown fields are ignored, and known ones are not converted."""
 
     model_config = ConfigDict(strict=True, protected_namespaces=())
 
 
-class Body(Shape):
+class RequestBody(StrictModel):
     """The fields of llama-server, which every route takes."""
 
     stream: bool | None = None
@@ -93,17 +93,17 @@ def _biases(given: Mapping[str, float] | Sequence[Sequence[float]]) -> dict[int,
         raise InputError("logit_bias takes token ids, each with a number or false. See /tokenize.") from None
 
 
-class Piece(Shape):
+class ContentPart(StrictModel):
     """Of a message's content, in any dialect."""
 
     type: str = "text"
     text: str | None = None
 
 
-Content = str | list[Piece] | None
+Content = str | list[ContentPart] | None
 
 
-def flattened(content: str | Sequence[Piece] | None, separator: str = "") -> str:
+def flattened(content: str | Sequence[ContentPart] | None, separator: str = "") -> str:
     """What is not text leaves a remark: a refusal would end an agent's whole conversation."""
     if content is None or isinstance(content, str):
         return content or ""

@@ -8,16 +8,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ringlet.errors import InputError
-from ringlet.text.lark import json_value, literal
-from ringlet.text.syntaxes import Start, Syntax
+from ringlet.text.chat_params import ChatParams
+from ringlet.text.grammar.lark import json_value, literal
+from ringlet.text.parsers import ReplyParser, ReplyStart
 from ringlet.text.tokenizer import Tokenizer
-from ringlet.text.wishes import Wishes
 
-MOST_CHARACTERS = 1 << 20  # of GBNF, which is converted in Python. llguidance has limits of its own
+MAX_CHARACTERS = 1 << 20  # of GBNF, which is converted in Python. llguidance has limits of its own
 _SPECIAL = b"\xff"  # begins the bytes of a token that no text matches
 
 
-class Spelling:
+class GrammarTokenizer:
     """A vocabulary as llguidance wants it. The syntax's own control tokens count as the text they spell."""
 
     bos_token_id = None
@@ -36,12 +36,12 @@ class Spelling:
         for token in self.ends:
             self.tokens[token] = _SPECIAL + self.tokens[token].removeprefix(_SPECIAL)
         self.eos_token_id = self.ends[0]
-        self._ids = {spelling: token for token, spelling in enumerate(self.tokens)}
+        self._ids = {data: token for token, data in enumerate(self.tokens)}
         self._longest = max(map(len, self.tokens))
 
     def __call__(self, text: bytes) -> list[int]:
         """The model's own ids, unless they spell something else, as SentencePiece's added space does."""
-        ids = self._tokenizer.encode_bare(text.decode(errors="replace"), controls=self._has_controls)
+        ids = self._tokenizer.encode_without_bos(text.decode(errors="replace"), controls=self._has_controls)
         return ids if b"".join(self.tokens[token] for token in ids) == text else self._longest_first(text)
 
     def text_of(self, token: int) -> bytes:
@@ -56,45 +56,47 @@ class Spelling:
         return ids
 
 
-class Grammars:
-    def __init__(self, tokenizer: Tokenizer, syntax: Syntax) -> None:
-        self.spelling, self._syntax = Spelling(tokenizer, syntax.controls), syntax
-        self._tokenizer = LLTokenizer(TokenizerWrapper(self.spelling), eos_token=self.spelling.ends)
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, parser: ReplyParser) -> None:
+        self.vocab, self._parser = GrammarTokenizer(tokenizer, parser.controls), parser
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self.vocab), eos_token=self.vocab.ends)
         self._compiled = lru_cache(maxsize=8)(self._compile)  # an agent sends the same tools on every turn
 
-    def matcher(self, wishes: Wishes, start: Start) -> LLMatcher:
+    def matcher(self, params: ChatParams, start: ReplyStart) -> LLMatcher:
         """For the whole answer if the wishes bind it, else from a call's opener on. Copy it before use."""
-        tools = wishes.callable
-        if len(wishes.gbnf or "") > MOST_CHARACTERS:
-            raise InputError(f"The grammar has over {MOST_CHARACTERS:,} characters. Shorten it.")
-        matcher = self._compiled(self._grammar(wishes, start, ()))
+        tools = params.callable_tools
+        if len(params.gbnf or "") > MAX_CHARACTERS:
+            raise InputError(f"The grammar has over {MAX_CHARACTERS:,} characters. Shorten it.")
+        matcher = self._compiled(self._grammar(params, start, ()))
         if matcher.is_error() and tools:
-            unsound = [
-                name for name in tools if self._fails(self._syntax.call_rules("start", name, tools[name]))
+            invalid = [
+                name for name in tools if self._fails(self._parser.call_rules("start", name, tools[name]))
             ]
-            matcher = self._compiled(self._grammar(wishes, start, unsound))
+            matcher = self._compiled(self._grammar(params, start, invalid))
         if matcher.is_error() and tools:  # each may be sound, and all together too large
-            matcher = self._compiled(self._grammar(wishes, start, tools))
+            matcher = self._compiled(self._grammar(params, start, tools))
         if matcher.is_error():
             raise InputError(
                 f"The grammar or schema cannot be enforced ({first_line(matcher)}). Simplify it."
             )
         return matcher
 
-    def _grammar(self, wishes: Wishes, start: Start, framed: Collection[str]) -> str:
-        """Tools in `framed` may take any arguments."""
-        syntax, answers, rules, others = self._syntax, [], [], []
-        if tools := wishes.callable:
+    def _grammar(self, params: ChatParams, start: ReplyStart, unchecked: Collection[str]) -> str:
+        """Tools in `unchecked` may take any arguments."""
+        parser, answers, rules, others = self._parser, [], [], []
+        if tools := params.callable_tools:
             for i, (name, parameters) in enumerate(tools.items()):
-                rules.append(syntax.call_rules(f"tool{i}", name, None if name in framed else parameters))
+                rules.append(parser.call_rules(f"tool{i}", name, None if name in unchecked else parameters))
             rules.append(f"call: {' | '.join(f'tool{i}' for i in range(len(tools)))}")
-            opening = _sequence(syntax.call_header + syntax.opener) if wishes.binds_answer else ""
-            more = f"({_sequence(chr(10) + syntax.opener)} call)*" * (wishes.parallel and not syntax.one_call)
+            opening = _sequence(parser.call_header + parser.call_start) if params.constrains_answer else ""
+            more = f"({_sequence(chr(10) + parser.call_start)} call)*" * (
+                params.parallel_tool_calls and not parser.single_call
+            )
             answers.append(f"{opening} call {more}")
-        if wishes.binds_answer and not wishes.must_call:
-            answers.append(f"{_sequence('' if start == 'continuing' else syntax.answer_header)} @own")
-            others.append({"name": "own", "lark_grammar": _own_lark(wishes)})
-        gap = _sequence(syntax.gap) if wishes.binds_answer and start == "thinking" else ""
+        if params.constrains_answer and not params.tool_required:
+            answers.append(f"{_sequence('' if start == 'continuing' else parser.answer_header)} @own")
+            others.append({"name": "own", "lark_grammar": _user_grammar(params)})
+        gap = _sequence(parser.gap) if params.constrains_answer and start == "thinking" else ""
         lines = dict.fromkeys(line for each in rules for line in each.split("\n"))  # tools share rules
         lark = "\n".join([f"start: {gap} ({' | '.join(answers)})", *lines])
         return json.dumps({"grammars": [{"lark_grammar": lark}, *others]})
@@ -114,8 +116,8 @@ def _sequence(text: str) -> str:
     return literal(text) if text else ""
 
 
-def _own_lark(wishes: Wishes) -> str:
+def _user_grammar(params: ChatParams) -> str:
     try:
-        return any_to_lark(wishes.gbnf) if wishes.gbnf else f"start: {json_value(wishes.schema or {})}"
+        return any_to_lark(params.gbnf) if params.gbnf else f"start: {json_value(params.schema or {})}"
     except Exception as error:  # the converter raises plain ones
         raise InputError(f"The grammar or schema cannot be read ({str(error)[:300]}). Correct it.") from None

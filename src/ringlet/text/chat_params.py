@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from ringlet.errors import InputError
-
-Schema = Mapping[str, Any]
-Tools = Mapping[str, Schema]  # each one's parameters, by its name
+from ringlet.text.grammar.schemas import Schema, Tools
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-MOST_TOOLS = 1024
+MAX_TOOLS = 1024
 
 
 class ChatOptions(TypedDict, total=False):
@@ -30,25 +28,25 @@ class ChatOptions(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Wishes:
-    listed: list[dict[str, Any]]  # the tools that the model is told of
-    callable: Tools
-    must_call: bool
-    parallel: bool
+class ChatParams:
+    tools: list[dict[str, Any]]  # shown to the model, in OpenAI's form
+    callable_tools: Tools  # those that tool_choice allows
+    tool_required: bool
+    parallel_tool_calls: bool
     schema: Schema | None
     gbnf: str | None
     thinking: bool | None
-    effort: str | None
-    budget: int | None
-    variables: dict[str, Any]
+    reasoning_effort: str | None
+    reasoning_budget: int | None  # in tokens
+    template_kwargs: dict[str, Any]
 
     @property
-    def binds_answer(self) -> bool:
+    def constrains_answer(self) -> bool:
         """From its first token, rather than from where a call opens."""
-        return self.must_call or self.schema is not None or self.gbnf is not None
+        return self.tool_required or self.schema is not None or self.gbnf is not None
 
 
-def settle_wishes(*layers: ChatOptions) -> Wishes:
+def resolve_chat_params(*layers: ChatOptions) -> ChatParams:
     """Checks the options. Later layers override earlier ones."""
     chosen: dict[str, Any] = {}
     variables: dict[str, Any] = {}
@@ -57,20 +55,29 @@ def settle_wishes(*layers: ChatOptions) -> Wishes:
         if not isinstance(kwargs := own.pop("chat_template_kwargs", {}), Mapping):
             raise InputError("chat_template_kwargs is not a mapping. Give names with their values.")
         variables |= {k: v for k, v in kwargs.items() if k not in ("enable_thinking", "reasoning_effort")}
-        settled = _thinking(own, kwargs)
-        if settled.get("reasoning_budget") and chosen.get("thinking") is False:
+        resolved = _thinking(own, kwargs)
+        if resolved.get("reasoning_budget") and chosen.get("thinking") is False:
             chosen["thinking"] = True  # only then, for a budget alone leaves the choice to the template
-        chosen |= own | settled
-    listed = _functions(chosen.get("tools", []))
-    tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in listed}
-    callable, must_call = _choice(chosen.get("tool_choice", "auto"), tools)
+        chosen |= own | resolved
+    functions = _functions(chosen.get("tools", []))
+    tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in functions}
+    callable_tools, tool_required = _choice(chosen.get("tool_choice", "auto"), tools)
     schema, gbnf = _schema(chosen.get("response_format", {"type": "text"})), chosen.get("grammar") or None
     if gbnf is not None and (schema is not None or not isinstance(gbnf, str)):
         raise InputError("Give grammar as GBNF text, and not together with response_format.")
     parallel = chosen.get("parallel_tool_calls", not isinstance(chosen.get("tool_choice"), Mapping))
     thinking, effort, budget = map(chosen.get, ("thinking", "reasoning_effort", "reasoning_budget"))
-    return Wishes(
-        listed, callable, must_call, bool(parallel), schema, gbnf, thinking, effort, budget, variables
+    return ChatParams(
+        functions,
+        callable_tools,
+        tool_required,
+        bool(parallel),
+        schema,
+        gbnf,
+        thinking,
+        effort,
+        budget,
+        variables,
     )
 
 
@@ -88,12 +95,12 @@ def _thinking(own: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, An
         switch = False
     elif effort:
         switch = True
-    settled: dict[str, Any] = {} if switch is None else {"thinking": switch}
+    resolved: dict[str, Any] = {} if switch is None else {"thinking": switch}
     if effort:
-        settled["reasoning_effort"] = None if effort == "none" else effort
+        resolved["reasoning_effort"] = None if effort == "none" else effort
     if budget is not None:
-        settled["reasoning_budget"] = budget if budget > 0 else None
-    return settled
+        resolved["reasoning_budget"] = budget if budget > 0 else None
+    return resolved
 
 
 def _functions(tools: Any) -> list[dict[str, Any]]:
@@ -102,8 +109,8 @@ def _functions(tools: Any) -> list[dict[str, Any]]:
         tools = json.loads(json.dumps(tools, allow_nan=False))
     except (TypeError, ValueError):
         tools = None
-    if not isinstance(tools, list) or len(tools) > MOST_TOOLS:
-        raise InputError(f"Give tools as a list of at most {MOST_TOOLS}, made of JSON's types.")
+    if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
+        raise InputError(f"Give tools as a list of at most {MAX_TOOLS}, made of JSON's types.")
     functions = []
     for tool in tools:
         match tool:
@@ -133,8 +140,8 @@ def _choice(choice: Any, tools: Tools) -> tuple[Tools, bool]:
     raise InputError("tool_choice must be auto or none; or, with tools, required or one of their functions.")
 
 
-def _schema(wish: Any) -> Schema | None:
-    match wish:
+def _schema(response_format: Any) -> Schema | None:
+    match response_format:
         case {"type": "text"}:
             return None
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:

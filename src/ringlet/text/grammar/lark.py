@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from ringlet.text.wishes import Schema
+from ringlet.text.grammar.schemas import Schema
 
 # One line, as templates write it. Free spacing would let a weak model write spaces for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
@@ -26,18 +26,18 @@ def all_but(pattern: str, texts: Iterable[str]) -> str:
 
 
 def any_order(
-    rule: str, once: Sequence[str], often: Sequence[str], *, needed: int, between: str, end: str
+    rule: str, once: Sequence[str], repeatable: Sequence[str], *, needed: int, between: str, end: str
 ) -> str:
     """Defines `rule` as items in any order, then `end`. The first `needed` of `once` must come.
 
     A parameter's bits say which have come. Items beyond its width may be left out or repeated.
     """
-    once, often, needed = once[:_BITS], [*once[_BITS:], *often], min(needed, _BITS)
-    if not (once or often):
+    once, repeatable, needed = once[:_BITS], [*once[_BITS:], *repeatable], min(needed, _BITS)
+    if not (once or repeatable):
         return f"{rule}: {end}"
     items = [f"{item} {rule}_next::set_bit({bit}) %if bit_clear({bit})" for bit, item in enumerate(once)]
-    items += [f"{item} {rule}_next::_" for item in often]
-    more = f"{between} {rule}_item::_" + f" %if bit_count_lt(_, {len(once)})" * (not often)
+    items += [f"{item} {rule}_next::_" for item in repeatable]
+    more = f"{between} {rule}_item::_" + f" %if bit_count_lt(_, {len(once)})" * (not repeatable)
     return "\n".join(
         [
             f"{rule}: {rule}_item::0x0" + f" | {end}" * (not needed),

@@ -12,14 +12,14 @@ from starlette.responses import JSONResponse, Response
 
 from ringlet.llm.pipeline import Pipeline
 from ringlet.server.dialects import Dialect
-from ringlet.server.exchange import Exchange
+from ringlet.server.errors import log
+from ringlet.server.generation_response import GenerationResponse
 from ringlet.server.guards import parse_body
-from ringlet.server.problems import log
 from ringlet.server.queries import GETS, POSTS
-from ringlet.server.service import Config, Service
+from ringlet.server.service import ModelService, ServerConfig
 
 
-class Backend(Protocol):
+class EngineClient(Protocol):
     name: str  # the model's, in replies
 
     async def query(self, route: str, body: bytes) -> Response:
@@ -30,8 +30,8 @@ class Backend(Protocol):
     async def metrics(self) -> Collector: ...
 
 
-class Local:
-    def __init__(self, service: Service) -> None:
+class InprocClient:
+    def __init__(self, service: ModelService) -> None:
         self.service, self.name = service, service.name
 
     async def query(self, route: str, body: bytes) -> Response:
@@ -40,24 +40,24 @@ class Local:
         return await asyncio.to_thread(lambda: JSONResponse(POSTS[route](self.service, parse_body(body))))
 
     def generate(self, parse: Callable[[], Dialect]) -> Response:
-        return Exchange(self.service, parse)
+        return GenerationResponse(self.service, parse)
 
     async def metrics(self) -> Collector:
         return self.service.metrics.registry
 
 
-def take_process(load: Callable[[], Pipeline], config: Config) -> Local:
+def load_in_process(load: Callable[[], Pipeline], config: ServerConfig) -> InprocClient:
     """Loads the model into a process that does nothing else."""
-    service = Service(load(), config)
+    service = ModelService(load(), config)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False  # Ray gives the root logger a handler too
     sys.setswitchinterval(0.001)  # the engine's thread must not wait 5 ms for the event loop's
-    return Local(service)
+    return InprocClient(service)
 
 
 @contextmanager
-def in_process(load: Callable[[], Pipeline], config: Config) -> Iterator[Backend]:
-    local = take_process(load, config)
+def in_process(load: Callable[[], Pipeline], config: ServerConfig) -> Iterator[EngineClient]:
+    local = load_in_process(load, config)
     with closing(local.service.worker):
         yield local

@@ -7,29 +7,29 @@ from itertools import groupby
 from ringlet.errors import InputError
 
 # A quoted marker has this after its first character. It is a lone surrogate, which no valid text holds.
-_QUOTE = "\ud800"
+_ESCAPE = "\ud800"
 _TREE_DEPTH = 16
 
 
-class Markers:
-    def __init__(self, markers: Iterable[str]) -> None:
-        either = _longest_of(sorted(markers)) or "(?!)"
+class SpecialTokens:
+    def __init__(self, special_tokens: Iterable[str]) -> None:
+        either = _longest_of(sorted(special_tokens)) or "(?!)"
         self._whole = re.compile(either)
         self._first_character = re.compile(f"(?={either}).", re.DOTALL)
 
-    def quote(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         if not self._whole.search(checked(text)):  # which is many times quicker
             return text
-        return self._first_character.sub(rf"\g<0>{_QUOTE}", text)
+        return self._first_character.sub(rf"\g<0>{_ESCAPE}", text)
 
     def split(self, text: str) -> Iterator[str]:
         """Plain text at even places, with its quoting undone, and markers at odd places."""
         start = 0
         for marker in self._whole.finditer(text):
-            yield text[start : marker.start()].replace(_QUOTE, "")
+            yield text[start : marker.start()].replace(_ESCAPE, "")
             yield marker[0]
             start = marker.end()
-        yield text[start:].replace(_QUOTE, "")
+        yield text[start:].replace(_ESCAPE, "")
 
 
 def _longest_of(texts: list[str], depth: int = _TREE_DEPTH) -> str:

@@ -7,34 +7,34 @@ import uvicorn
 
 from ringlet.errors import InputError
 from ringlet.server.app import make_app
-from ringlet.server.backend import Backend
-from ringlet.server.guards import Access
+from ringlet.server.engine_client import EngineClient
+from ringlet.server.guards import AccessPolicy
 
 
-def reserve(host: str, port: int) -> socket.socket:
+def bind_socket(host: str, port: int) -> socket.socket:
     """Bound before the model loads, so that a taken port is known at once. It does not listen yet."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # asyncio turns Nagle's delay off only where the protocol is named.
-    reserved = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     if os.name == "posix":  # on Windows it would let two servers share the port
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        reserved.bind((host, port))
+        bound.bind((host, port))
     except (OSError, TypeError) as error:
-        reserved.close()
+        bound.close()
         raise InputError(f"Cannot listen on {host}:{port} ({error}). Change --host or --port.") from None
-    return reserved
+    return bound
 
 
-def url_of(reserved: socket.socket) -> str:
-    host, port, *_ = reserved.getsockname()
+def url_of(bound: socket.socket) -> str:
+    host, port, *_ = bound.getsockname()
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_server(backend: Backend, access: Access) -> uvicorn.Server:
+def make_server(client: EngineClient, access: AccessPolicy) -> uvicorn.Server:
     """At SIGTERM or Ctrl-C it stops listening, and lets running replies finish."""
     config = uvicorn.Config(
-        make_app(backend, access),
+        make_app(client, access),
         log_level="warning",
         lifespan="off",
         # Idle connections outlast the clients' own limits, or a request could meet one as it closes.

@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ringlet.text import schemas
-from ringlet.text.wishes import Schema
+from ringlet.text.grammar import schemas
+from ringlet.text.grammar.schemas import Schema
 
 Listing = list[dict[str, Any]]
 
 
-def plainer_forms(tools: Listing) -> list[Listing]:
+def simplified_tools(tools: Listing) -> list[Listing]:
     """The one that loses least comes first."""
     return [[_with_parameters(tool, change) for tool in tools] for change in (_default_as_text, _described)]
 

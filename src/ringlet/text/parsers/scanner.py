@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
-Sink = Callable[[str], object]
+Parsing = Generator[None, None, T]
+Emit = Callable[[str], object]
 
 _JSON_SIGNS = re.compile(r'\\.?|["{}]', re.DOTALL)
 
@@ -22,25 +22,25 @@ class Scanner:
     def __init__(self, text: str = "", *, ended: bool = False) -> None:
         self.text, self.ended = text, ended
 
-    def until(self, tags: Sequence[str], sink: Sink) -> Reading[str]:
+    def until(self, tags: Sequence[str], emit: Emit) -> Parsing[str]:
         """Hands on the text before the first of `tags`. Takes and returns that tag; "" at the end."""
         while True:
             if found := [(at, tag) for tag in tags if (at := self.text.find(tag)) >= 0]:
                 at, tag = min(found)
-                sink(self._take(at))
+                emit(self._take(at))
                 self._take(len(tag))
                 return tag
-            sink(self._take(len(self.text) if self.ended else start_of_possible(tags, self.text)))
+            emit(self._take(len(self.text) if self.ended else start_of_possible(tags, self.text)))
             if self.ended:
                 return ""
             yield
 
-    def collect(self, tags: Sequence[str]) -> Reading[tuple[str, str]]:
+    def collect(self, tags: Sequence[str]) -> Parsing[tuple[str, str]]:
         pieces: list[str] = []
         tag = yield from self.until(tags, pieces.append)
         return "".join(pieces), tag
 
-    def skips(self, tag: str, *, after_spaces: bool = True) -> Reading[bool]:
+    def skips(self, tag: str, *, after_spaces: bool = True) -> Parsing[bool]:
         """Takes `tag` if it comes next, and otherwise nothing."""
         while not (rest := self.text.lstrip() if after_spaces else self.text).startswith(tag):
             if self.ended or not tag.startswith(rest):
@@ -49,11 +49,11 @@ class Scanner:
         self.text = rest[len(tag) :]
         return True
 
-    def json_object(self, sink: Sink) -> Reading[None]:
+    def json_object(self, emit: Emit) -> Parsing[None]:
         """Hands on the next object, up to the brace that closes it."""
         if not (yield from self.until(["{"], discard)):
             return
-        sink("{")
+        emit("{")
         depth, quoted = 1, False
         while True:
             settled = len(self.text)
@@ -63,7 +63,7 @@ class Scanner:
                 if not depth or sign[0] == "\\":  # which waits for what it escapes
                     settled = sign.start() if depth else sign.end()
                     break
-            sink(self._take(settled))
+            emit(self._take(settled))
             if not depth or self.ended:
                 return
             yield

@@ -1,15 +1,7 @@
-"""Failures as HTTP sees them, and the shape that each API gives them."""
+"""`HttpError`, and its JSON body in each API."""
 
-import logging
-from typing import Any
-
-from pydantic import ValidationError
-
-from ringlet.errors import ContextError, DeviceError, RingletError
-
-Json = dict[str, Any]
-
-log = logging.getLogger("ringlet.server")
+from ringlet.errors import ContextError
+from ringlet.server.dialects.request import Json
 
 _TYPES = {
     401: "authentication_error",
@@ -29,23 +21,7 @@ class HttpError(Exception):
         self.type = _TYPES.get(status, "invalid_request_error")
 
 
-def as_http_error(error: Exception) -> HttpError:
-    match error:
-        case HttpError():
-            return error
-        case ValidationError():
-            deepest = max(error.errors(), key=lambda each: len(each["loc"]))
-            path = ".".join(str(key) for key in deepest["loc"] if "[" not in str(key))  # not a union's arms
-            return HttpError(400, f"{path or 'The body'}: {deepest['msg']}.")
-        case ContextError():
-            return HttpError(400, str(error), error)
-        case RingletError():
-            return HttpError(503 if isinstance(error, DeviceError) else 400, str(error))
-    log.error("A request failed.", exc_info=error)
-    return HttpError(500, "The server failed on this request. Its log has the cause.")
-
-
-def openai_shape(error: HttpError) -> Json:
+def openai_error(error: HttpError) -> Json:
     """Agents compact their history when they meet this code, or these very words."""
     body: Json = {"message": str(error), "type": error.type, "param": None, "code": None}
     if overflow := error.overflow:
@@ -59,12 +35,8 @@ def openai_shape(error: HttpError) -> Json:
     return {"error": body}
 
 
-def anthropic_shape(error: HttpError) -> Json:
+def anthropic_error(error: HttpError) -> Json:
     message = str(error)
     if overflow := error.overflow:
         message = f"prompt is too long: {overflow.tokens} tokens > {overflow.context - 1} maximum"
     return {"type": "error", "error": {"type": error.type, "message": message}}
-
-
-def shaped(error: HttpError, path: str) -> Json:
-    return anthropic_shape(error) if path.startswith("/v1/messages") else openai_shape(error)

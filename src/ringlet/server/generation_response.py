@@ -9,11 +9,10 @@ from contextlib import suppress
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from ringlet.llm.generation import Task
+from ringlet.llm.generation import GenerationTask
 from ringlet.server.dialects.base import Dialect, Event
-from ringlet.server.guards import refusal
-from ringlet.server.problems import as_http_error
-from ringlet.server.service import Service
+from ringlet.server.errors import as_http_error, error_response
+from ringlet.server.service import ModelService
 from ringlet.server.worker import Job
 
 _STREAM_HEADERS = [
@@ -23,7 +22,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Attended(Response, ABC):
+class CancellableResponse(Response, ABC):
     """Does its work as it is sent, and stops as soon as the client leaves, streamed or not."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -44,17 +43,17 @@ class Attended(Response, ABC):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
 
-class Exchange(Attended):
+class GenerationResponse(CancellableResponse):
     """`parse` is called off the event loop, and only if the queue has room."""
 
-    def __init__(self, service: Service, parse: Callable[[], Dialect]) -> None:
+    def __init__(self, service: ModelService, parse: Callable[[], Dialect]) -> None:
         super().__init__()
         self._service, self._parse = service, parse
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
         try:
-            service.check_room()
+            service.check_capacity()
             dialect, tasks = await asyncio.to_thread(self._read)
             with service.running(tasks) as job:
                 await _next_change(job)  # so that a prompt that is too long gets its own status
@@ -65,14 +64,14 @@ class Exchange(Attended):
                 while not job.finished:
                     await _next_change(job)
                 _check(job)
-            response = await asyncio.to_thread(lambda: JSONResponse(dialect.whole()))
+            response = await asyncio.to_thread(lambda: JSONResponse(dialect.full_response()))
         except Exception as error:
-            response = refusal(as_http_error(error), scope["path"])
+            response = error_response(as_http_error(error), scope["path"])
         await response(scope, receive, send)
 
-    def _read(self) -> tuple[Dialect, list[Task]]:
+    def _read(self) -> tuple[Dialect, list[GenerationTask]]:
         dialect = self._parse()
-        return dialect, self._service.tasks(dialect.ask())
+        return dialect, self._service.tasks(dialect.to_request())
 
     async def _stream(self, dialect: Dialect, job: Job, send: Send) -> None:
         clock, interval = job.loop.time, self._service.config.ping_seconds
@@ -86,16 +85,16 @@ class Exchange(Attended):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            await write(framed(dialect.opening()))
+            await write(format_sse(dialect.stream_start()))
             while not job.finished:
-                await write(framed(dialect.news()) or ": ping\n\n" * (clock() >= due))
+                await write(format_sse(dialect.new_events()) or ": ping\n\n" * (clock() >= due))
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(due):
                         await _next_change(job)
             _check(job)
-            last = framed([*dialect.news(), *dialect.closing()])
+            last = format_sse([*dialect.new_events(), *dialect.stream_end()])
         except Exception as error:
-            last = framed([dialect.failure(as_http_error(error))])
+            last = format_sse([dialect.error_event(as_http_error(error))])
         await write(last, more=False)
 
 
@@ -111,7 +110,7 @@ def _check(job: Job) -> None:
             raise error
 
 
-def framed(events: Iterable[Event]) -> str:
+def format_sse(events: Iterable[Event]) -> str:
     """An event with a `type` is named by it. JSON's escapes keep line breaks of any kind out of a frame."""
     return "".join(
         f"data: {event}\n\n"

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from ringlet.errors import ModelError
 
 # A seam is a place where a word ends whatever follows, so that the text on each side can be encoded alone.
-_SEAM_OF_ALL = r"(?<=\S\n)[^\s/]|(?<=[A-Za-z])[ -&(-@]|(?<=[0-9])[ -/:-~]|(?<=[一-龥])[\uff0c。]"
-_SEAM = re.compile(rf"(?<=\S) |{_SEAM_OF_ALL}")
+_COMMON_BOUNDARY = r"(?<=\S\n)[^\s/]|(?<=[A-Za-z])[ -&(-@]|(?<=[0-9])[ -/:-~]|(?<=[一-龥])[\uff0c。]"
+_BOUNDARY = re.compile(rf"(?<=\S) |{_COMMON_BOUNDARY}")
 
 
 @dataclass(frozen=True)
-class SplittingRule:
+class PreTokenizer:
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole_words: bool = False  # a word that is in the vocabulary skips merging
     adds_bos: bool = False  # unless the file says otherwise
-    seam: re.Pattern[str] = _SEAM  # matches the character after one
+    boundary: re.Pattern[str] = _BOUNDARY  # matches the character after one
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -47,36 +47,39 @@ _DEEPSEEK_LETTERS = (
     r"\s?[\p{Lu}\p{Ll}\p{Lt}&&A-\x{556}\x{10A0}-\x{10C5}\x{13A0}-\x{13FD}\x{1C90}-\x{2CF3}\x{A640}-\x{A78E}"
     r"\x{AB70}-\x{104FB}\x{10C80}-\x{10CF2}\x{118A0}-\x{118DF}\x{1E900}-\x{1E943}]+"
 )
-_DEEPSEEK_SEAM = re.compile(_SEAM_OF_ALL)  # what none of its patterns matches stays joined, spaces and all
+_DEEPSEEK_BOUNDARY = re.compile(
+    _COMMON_BOUNDARY
+)  # what none of its patterns matches stays joined, spaces and all
 
-_RULES_BY_NAMES = {
-    ("llama-bpe", "llama3", "llama-v3", "falcon3"): SplittingRule(
+_BY_NAMES = {
+    ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(
         (_words(letters=r"\p{L}", number=_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    ("dbrx", "smaug-bpe"): SplittingRule((_words(letters=r"\p{L}", number=_THREE_DIGITS),)),
-    ("qwen2", "deepseek-r1-qwen"): SplittingRule((_words(letters=r"\p{L}", number=_DIGIT),)),
-    ("qwen35",): SplittingRule((_words(letters=r"\p{L}\p{M}", number=_DIGIT),)),
-    ("gpt-4o", "llama4"): SplittingRule((_cased_words(ending=f"{_CONTRACTION}?", number=_THREE_DIGITS),)),
-    ("tekken", "pixtral"): SplittingRule(
+    ("dbrx", "smaug-bpe"): PreTokenizer((_words(letters=r"\p{L}", number=_THREE_DIGITS),)),
+    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_words(letters=r"\p{L}", number=_DIGIT),)),
+    ("qwen35",): PreTokenizer((_words(letters=r"\p{L}\p{M}", number=_DIGIT),)),
+    ("gpt-4o", "llama4"): PreTokenizer((_cased_words(ending=f"{_CONTRACTION}?", number=_THREE_DIGITS),)),
+    ("tekken", "pixtral"): PreTokenizer(
         (_cased_words(ending="", number=_DIGIT),), whole_words=True, adds_bos=True
     ),
-    ("gpt-2", "phi-2", "mpt"): SplittingRule((_GPT2_WORDS,)),
-    ("smollm", "starcoder", "refact", "command-r"): SplittingRule((_DIGIT, _GPT2_WORDS)),
-    ("falcon",): SplittingRule((r"[\p{P}$+<=>^~|`]+", _FALCON_WORDS, "[0-9]{3}")),
-    ("deepseek-coder",): SplittingRule(
-        (_LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT), seam=_DEEPSEEK_SEAM
+    ("gpt-2", "phi-2", "mpt"): PreTokenizer((_GPT2_WORDS,)),
+    ("smollm", "starcoder", "refact", "command-r"): PreTokenizer((_DIGIT, _GPT2_WORDS)),
+    ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", _FALCON_WORDS, "[0-9]{3}")),
+    ("deepseek-coder",): PreTokenizer(
+        (_LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT), boundary=_DEEPSEEK_BOUNDARY
     ),
-    ("deepseek-llm",): SplittingRule(
-        (_LINE_END, _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+\z", _EASTERN, r"\p{N}+"), seam=_DEEPSEEK_SEAM
+    ("deepseek-llm",): PreTokenizer(
+        (_LINE_END, _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+\z", _EASTERN, r"\p{N}+"),
+        boundary=_DEEPSEEK_BOUNDARY,
     ),
 }
-RULES = {name: rule for names, rule in _RULES_BY_NAMES.items() for name in names}
+PRE_TOKENIZERS = {name: rule for names, rule in _BY_NAMES.items() for name in names}
 
 
-def splitting_rule(name: str) -> SplittingRule:
-    if name not in RULES:
+def find_pre_tokenizer(name: str) -> PreTokenizer:
+    if name not in PRE_TOKENIZERS:
         raise ModelError(
             f"The tokenizer's splitting rule {name[:80]!r} is not supported. "
-            f"Use a model with one of: {', '.join(RULES)}."
+            f"Use a model with one of: {', '.join(PRE_TOKENIZERS)}."
         )
-    return RULES[name]
+    return PRE_TOKENIZERS[name]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ringlet.text.history import Turn, result_text
 
-_LESSON = """\
+_TOOL_PROMPT = """\
 You can call these functions:
 <tools>
 {}
@@ -17,7 +17,7 @@ To call one, write its name and its arguments in this form. Its result will come
 </tool_call>"""
 
 
-def with_lesson(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> list[Turn]:
+def with_tool_prompt(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> list[Turn]:
     taught: list[Turn] = []
     for before, turn in zip([None, *turns], turns, strict=False):
         if turn["role"] != "tool":
@@ -32,7 +32,9 @@ def with_lesson(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> list[
         taught.append({"role": "user", "content": result})
     if not tools:
         return taught
-    lesson = _LESSON.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+    lesson = _TOOL_PROMPT.format(
+        "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    )
     own = [taught.pop(0)["content"]] if taught[0]["role"] == "system" else []
     return [{"role": "system", "content": "\n\n".join([*own, lesson])}, *taught]
 

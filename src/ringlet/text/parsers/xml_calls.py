@@ -4,23 +4,23 @@ import json
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ringlet.text import schemas
-from ringlet.text.blocks import Transcript
-from ringlet.text.json_rules import JsonRules
-from ringlet.text.lark import all_but, any_order, literal
-from ringlet.text.scanner import Reading, Scanner, discard
-from ringlet.text.syntaxes.base import Syntax
-from ringlet.text.wishes import Schema, Tools
+from ringlet.text.grammar import schemas
+from ringlet.text.grammar.json_rules import JsonRules
+from ringlet.text.grammar.lark import all_but, any_order, literal
+from ringlet.text.grammar.schemas import Schema, Tools
+from ringlet.text.parsers.base import ReplyParser
+from ringlet.text.parsers.blocks import BlockWriter
+from ringlet.text.parsers.scanner import Parsing, Scanner, discard
 
 _FUNCTION, _END_FUNCTION, _PARAMETER, _END = "<function=", "</function>", "<parameter=", "</parameter>"
 _ANY_OPENING = rf"/{_PARAMETER}[^<>\n]+>\n/"
 _PYTHONS = {str(value): value for value in (True, False, None)}  # as the template itself writes them
 
 
-class QwenXml(Syntax):
+class QwenXmlParser(ReplyParser):
     r"""<tool_call>\n<function=f>\n<parameter=key>\nvalue\n</parameter>\n</function>\n</tool_call>"""
 
-    signs = (_FUNCTION, _PARAMETER)
+    signature = (_FUNCTION, _PARAMETER)
 
     def call_rules(self, rule: str, name: str, parameters: Schema | None) -> str:
         root, json_rules = schemas.as_arguments(parameters), JsonRules(parameters or {})
@@ -36,22 +36,22 @@ class QwenXml(Syntax):
         members, others = schemas.members(root), schemas.other_values(root)
         openings = {key: f"{_PARAMETER}{key}>\n" for key in members}
         once = [f"{literal(openings[key])} {value(schema)}" for key, schema in members.items()]
-        often = [] if others is False else [f"{rule.upper()}_OTHER {value(others)}"]
-        head, tail = literal(f"\n{_FUNCTION}{name}>\n"), literal(f"{_END_FUNCTION}\n{self.closer}")
+        repeatable = [] if others is False else [f"{rule.upper()}_OTHER {value(others)}"]
+        head, tail = literal(f"\n{_FUNCTION}{name}>\n"), literal(f"{_END_FUNCTION}\n{self.call_end}")
         needed = len(schemas.required(root))
         return "\n".join(
             [
                 f"{rule}: {head} {rule}_rest",
-                any_order(f"{rule}_rest", once, often, needed=needed, between="", end=tail),
+                any_order(f"{rule}_rest", once, repeatable, needed=needed, between="", end=tail),
                 f'{rule}_text[lazy]: /(?s:.*)/ "{_END}"',
                 f"{rule.upper()}_OTHER: {all_but(_ANY_OPENING, openings.values())}",
                 json_rules.definitions(),
             ]
         )
 
-    def read_call(self, tools: Tools, scanner: Scanner, out: Transcript) -> Reading[None]:
+    def parse_call(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
         if not (yield from scanner.skips(_FUNCTION)):
-            out.write("" if scanner.ended else self.opener)
+            out.write("" if scanner.ended else self.call_start)
             return
         name, tag = yield from scanner.collect([">"])
         if not tag:
@@ -63,13 +63,13 @@ class QwenXml(Syntax):
             key, _ = yield from scanner.collect([">"])
             out.arguments(f"{comma}{literal(key)}: ")
             schema, comma = schemas.properties(root).get(key, schemas.other_values(root)), ", "
-            yield from _read_value(schemas.types(schema, root), scanner, out)
+            yield from _parse_value(schemas.types(schema, root), scanner, out)
         if tag:
             out.arguments("}")
-            yield from scanner.until([self.closer], discard)
+            yield from scanner.until([self.call_end], discard)
 
 
-def _read_value(types: set[str], scanner: Scanner, out: Transcript) -> Reading[None]:
+def _parse_value(types: set[str], scanner: Scanner, out: BlockWriter) -> Parsing[None]:
     """One newline on each side is the frame's. A string is streamed, for it may be a whole file."""
     ends = [f"\n{_END}", _END]
     yield from scanner.skips("\n", after_spaces=False)

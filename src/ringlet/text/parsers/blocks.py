@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ringlet.text.stops import Stops
+from ringlet.text.parsers.stop_checker import StopChecker
 
 Kind = Literal["text", "thinking", "call"]
 
@@ -24,13 +24,13 @@ class Block:
         return "".join(self.pieces)
 
 
-class Transcript:
+class BlockWriter:
     """What a parser writes to. Spaces between sections belong to none, and stop strings end only text."""
 
     def __init__(self, stops: Sequence[str] = (), *, calls_may_follow: bool = False) -> None:
         self.blocks: list[Block] = []
         self.answer: list[str] = []  # the pieces of all text blocks
-        self.stops = Stops(stops)
+        self.stops = StopChecker(stops)
         self._calls_may_follow = calls_may_follow
         self._spaces, self._at_edge = "", False
 
@@ -44,11 +44,11 @@ class Transcript:
 
     def call(self, name: str) -> None:
         self.end_section()
-        if not self.stops.met:
+        if not self.stops.matched:
             self.blocks.append(Block("call", name))
 
     def arguments(self, text: str) -> None:
-        if text and not self.stops.met:
+        if text and not self.stops.matched:
             self.blocks[-1].pieces.append(text)
 
     def end_section(self) -> None:

@@ -2,22 +2,22 @@
 
 from collections.abc import Sequence
 
-from ringlet.text.scanner import start_of_possible
+from ringlet.text.parsers.scanner import start_of_possible
 
 
-class Stops:
+class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.met: str | None = None
+        self.matched: str | None = None
         self._stops = stops
         self._held = ""  # text that may yet turn out to begin one
 
     def add(self, text: str) -> str:
         """The text that this makes final."""
-        if self.met:
+        if self.matched:
             return ""
         text = self._held + text
         if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            (start, self.met), self._held = min(found), ""
+            (start, self.matched), self._held = min(found), ""
             return text[:start]
         final = start_of_possible(self._stops, text)
         self._held = text[final:]

@@ -2,44 +2,44 @@
 
 import re
 
-from ringlet.text.blocks import Transcript
-from ringlet.text.json_rules import CLOSE, COLON, COMMA, SPACE, json_arguments
-from ringlet.text.lark import literal
-from ringlet.text.scanner import Reading, Scanner, discard
-from ringlet.text.syntaxes.base import Syntax
-from ringlet.text.wishes import Schema, Tools
+from ringlet.text.grammar.json_rules import CLOSE, COLON, COMMA, SPACE, json_arguments
+from ringlet.text.grammar.lark import literal
+from ringlet.text.grammar.schemas import Schema, Tools
+from ringlet.text.parsers.base import ReplyParser
+from ringlet.text.parsers.blocks import BlockWriter
+from ringlet.text.parsers.scanner import Parsing, Scanner, discard
 
 _ARGUMENTS = '"arguments":'
 
 
-class Hermes(Syntax):
+class HermesParser(ReplyParser):
     r"""<tool_call>\n{"name": "f", "arguments": {...}}\n</tool_call>"""
 
-    signs = ("<tool_call>",)
+    signature = ("<tool_call>",)
 
     def call_rules(self, rule: str, name: str, parameters: Schema | None) -> str:
-        head, tail = literal(f'\n{{"name": "{name}", {_ARGUMENTS} '), literal(f"}}\n{self.closer}")
+        head, tail = literal(f'\n{{"name": "{name}", {_ARGUMENTS} '), literal(f"}}\n{self.call_end}")
         return f"{rule}: {head} {rule}_body {tail}\n{json_arguments(f'{rule}_body', parameters)}"
 
-    def read_call(self, tools: Tools, scanner: Scanner, out: Transcript) -> Reading[None]:
-        head, tag = yield from scanner.collect([_ARGUMENTS, self.closer])
+    def parse_call(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
+        head, tag = yield from scanner.collect([_ARGUMENTS, self.call_end])
         name = re.search(r'"([^"]*)"\s*,\s*$', head)
         if tag == _ARGUMENTS and name and name[1] in tools:
             out.call(name[1])
             yield from scanner.json_object(out.arguments)
-            yield from scanner.until([self.closer], discard)
+            yield from scanner.until([self.call_end], discard)
         elif tag:
-            out.write(self.opener + head + tag)
+            out.write(self.call_start + head + tag)
 
 
-class Llama3(Syntax):
+class Llama3Parser(ReplyParser):
     """{"name": "f", "parameters": {...}} as the whole answer, however spaced. "type": "function" may lead.
 
     An answer may be JSON too, so it is a call only once it has named a tool and come to its parameters.
     """
 
-    signs = ("<|start_header_id|>", '"parameters"')
-    opener, closer, opens_anywhere, one_call = "{", "", False, True
+    signature = ("<|start_header_id|>", '"parameters"')
+    call_start, call_end, calls_anywhere, single_call = "{", "", False, True
 
     def call_rules(self, rule: str, name: str, parameters: Schema | None) -> str:
         kind, key, function, name_key, quoted = (
@@ -59,7 +59,7 @@ class Llama3(Syntax):
             return True
         return None if any(head.startswith(tight) for head in heads) else False
 
-    def read_call(self, tools: Tools, scanner: Scanner, out: Transcript) -> Reading[None]:
+    def parse_call(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
         if head := re.search(r'"([^"]*)"\s*,\s*"parameters"\s*:', scanner.text):
             out.call(head[1])
         yield from scanner.json_object(out.arguments)

@@ -8,7 +8,7 @@ from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
 
-class Mixture(Decoder):
+class MoeDecoder(Decoder):
     """A checkpoint has a tensor for each expert, which `Checkpoint` stacks, or one for all gates and ups."""
 
     ffn_key = "moe_intermediate_size"
@@ -17,39 +17,39 @@ class Mixture(Decoder):
     def __init__(self, config: Metadata) -> None:
         super().__init__(config)
         self.experts = size(config, "num_experts" if "num_experts" in config else "num_local_experts")
-        self.slots = size(config, "num_experts_per_tok")
+        self.top_k = size(config, "num_experts_per_tok")
         if not config.flag("norm_topk_prob", True):
             raise ModelError(
                 "GGUF always scales the chosen experts' weights to 1; use a model with norm_topk_prob."
             )
 
     def hyperparameters(self) -> dict[str, Any]:
-        own = {"count": self.experts, "used_count": self.slots, "feed_forward_length": self.ffn}
+        own = {"count": self.experts, "used_count": self.top_k, "feed_forward_length": self.ffn}
         return super().hyperparameters() | {f"expert_{key}": value for key, value in own.items()}
 
     def feed_forward(self) -> dict[str, Source]:
-        router = Source("mlp.gate.weight", (self.experts, self.width), exact=True)
+        router = Source("mlp.gate.weight", (self.experts, self.width), keep_f32=True)
         wide, narrow = (self.experts, self.ffn, self.width), (self.experts, self.width, self.ffn)
         gate, up, down = (f"{self.module}.experts.{name}.weight" for name in self.names)
 
         def half(index: int) -> Source:
             both = self.experts, 2 * self.ffn, self.width
-            return Source("mlp.experts.gate_up_proj", wide, lambda w: w.chunk(2, 1)[index], stored=both)
+            return Source("mlp.experts.gate_up_proj", wide, lambda w: w.chunk(2, 1)[index], stored_shape=both)
 
         return {
-            "ffn_gate_inp.weight": replace(router, name=f"{self.module}.gate.weight", otherwise=router),
-            "ffn_gate_exps.weight": Source(gate, wide, otherwise=half(0)),
-            "ffn_up_exps.weight": Source(up, wide, otherwise=half(1)),
-            "ffn_down_exps.weight": Source(down, narrow, otherwise=Source("mlp.experts.down_proj", narrow)),
+            "ffn_gate_inp.weight": replace(router, name=f"{self.module}.gate.weight", alternative=router),
+            "ffn_gate_exps.weight": Source(gate, wide, alternative=half(0)),
+            "ffn_up_exps.weight": Source(up, wide, alternative=half(1)),
+            "ffn_down_exps.weight": Source(down, narrow, alternative=Source("mlp.experts.down_proj", narrow)),
         }
 
 
-class Mixtral(Mixture):
+class Mixtral(MoeDecoder):
     ffn_key = "intermediate_size"
     module, names = "block_sparse_moe", ("w1", "w3", "w2")
 
 
-class SharingMixture(Mixture):
+class SharedExpertDecoder(MoeDecoder):
     """With one more expert, which every token takes through a gate."""
 
     def __init__(self, config: Metadata) -> None:

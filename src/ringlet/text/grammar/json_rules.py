@@ -9,9 +9,9 @@ import json
 from functools import reduce
 from typing import Any
 
-from ringlet.text import schemas
-from ringlet.text.lark import all_but, any_order, json_value, literal
-from ringlet.text.wishes import Schema
+from ringlet.text.grammar import schemas
+from ringlet.text.grammar.lark import all_but, any_order, json_value, literal
+from ringlet.text.grammar.schemas import Schema
 
 _GAP = r"( |\r?\n[ \t]{0,40})"  # enough to indent, and too little to go on for ever
 SPACE, COMMA, COLON = f"/{_GAP}/?", f"/,{_GAP}?/", "/ ?: ?/"
@@ -23,7 +23,7 @@ _SCALARS = ["string", "number", "boolean", "null"]
 _NO_CONSTRAINT = ("description", "title", "default", "examples", "$schema", "$id", "$defs", "definitions")
 _REFERENCE, _ANYTHING = '"$ref"', "json_anything"
 # In characters of the schemas that are read, for unions of unions multiply.
-_LEAST_ROOM, _MOST_GROWTH, _MOST_ROOM = 4096, 64, 1 << 22
+_MIN_BUDGET, _MAX_GROWTH, _MAX_BUDGET = 4096, 64, 1 << 22
 
 
 class JsonRules:
@@ -33,28 +33,28 @@ class JsonRules:
         self._root, text = root, json.dumps(root)
         self._scope = _digest(text)
         self._named: set[str] = set()
-        self._waiting: list[tuple[str, Schema]] = []
-        self._room = min(_LEAST_ROOM + _MOST_GROWTH * len(text), _MOST_ROOM)
+        self._pending: list[tuple[str, Schema]] = []
+        self._budget = min(_MIN_BUDGET + _MAX_GROWTH * len(text), _MAX_BUDGET)
 
     def name(self, schema: Any) -> str:
         """Once the room is spent, any value is allowed."""
-        if self._room < 0:
+        if self._budget < 0:
             return _ANYTHING
         given = schema if isinstance(schema, dict) else {}
         own = {word: value for word, value in given.items() if word not in _NO_CONSTRAINT}
         text = json.dumps(own)
-        self._room -= len(text)
+        self._budget -= len(text)
         if (rule := f"json_{_digest(text + self._scope * (_REFERENCE in text))}") not in self._named:
             self._named.add(rule)
-            self._waiting.append((rule, own))
+            self._pending.append((rule, own))
         return rule
 
     def definitions(self) -> str:
         """Of every name that was given out."""
         rules = []
-        while self._waiting:
-            rules.append(self._define(*self._waiting.pop(0)))
-        return "\n".join(rules + [f"{_ANYTHING}: {json_value({})}"] * (self._room < 0))
+        while self._pending:
+            rules.append(self._define(*self._pending.pop(0)))
+        return "\n".join(rules + [f"{_ANYTHING}: {json_value({})}"] * (self._budget < 0))
 
     def _define(self, rule: str, schema: Schema) -> str:
         if choices := self._choices(schema):
@@ -69,7 +69,7 @@ class JsonRules:
         shared = {
             word: self._root[word] for word in ("$defs", "definitions") if refers and word in self._root
         }
-        self._room -= len(json.dumps(shared))
+        self._budget -= len(json.dumps(shared))
         return f"{rule}: {json_value({**schema, **shared}, lenient=True)}"
 
     def _choices(self, schema: Schema) -> list[Schema]:
@@ -108,21 +108,23 @@ class JsonRules:
             for key, value in members.items()
             if value is not False
         ]
-        rules, often = [f"{rule}: {_OPEN} {rule}_keys"], []
+        rules, repeatable = [f"{rule}: {_OPEN} {rule}_keys"], []
         if others is not False:
             rules.append(f"{rule.upper()}_KEY: {all_but(_KEY, keys.values())}")
-            often.append(f"{rule.upper()}_KEY {COLON} {self.name(others)}")
+            repeatable.append(f"{rule.upper()}_KEY {COLON} {self.name(others)}")
         needed = sum(members[key] is not False for key in schemas.required(schema))
         return "\n".join(
-            [*rules, any_order(f"{rule}_keys", once, often, needed=needed, between=COMMA, end=CLOSE)]
+            [*rules, any_order(f"{rule}_keys", once, repeatable, needed=needed, between=COMMA, end=CLOSE)]
         )
 
     def _array(self, rule: str, schema: Schema) -> str:
         item = self.name(schema.get("items"))
-        least, most = (n if type(n := schema.get(word)) is int else None for word in ("minItems", "maxItems"))
-        further = f"{{{max((least or 0) - 1, 0)},{most - 1 if most else ''}}}"
-        items = f"({item} ({COMMA} {item}){further})" if most != 1 else item
-        return f"{rule}: {_OPEN_LIST} {'' if most == 0 else items + '?' * (not least)} {_CLOSE_LIST}"
+        min_items, max_items = (
+            n if type(n := schema.get(word)) is int else None for word in ("minItems", "maxItems")
+        )
+        further = f"{{{max((min_items or 0) - 1, 0)},{max_items - 1 if max_items else ''}}}"
+        items = f"({item} ({COMMA} {item}){further})" if max_items != 1 else item
+        return f"{rule}: {_OPEN_LIST} {'' if max_items == 0 else items + '?' * (not min_items)} {_CLOSE_LIST}"
 
 
 def _digest(text: str) -> str:

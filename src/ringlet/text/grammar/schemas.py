@@ -1,9 +1,10 @@
 """Reading a JSON schema, which may be malformed in any way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ringlet.text.wishes import Schema
+Schema = Mapping[str, Any]
+Tools = Mapping[str, Schema]  # each tool's parameter schema, by its name
 
 TYPE_NAMES = {
     str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object",

@@ -1,0 +1,32 @@
+"""Failures as HTTP sees them, and the shape that each API gives them."""
+
+import logging
+
+from pydantic import ValidationError
+from starlette.responses import JSONResponse
+
+from ringlet.errors import ContextError, DeviceError, RingletError
+from ringlet.server.dialects.errors import HttpError, anthropic_error, openai_error
+
+log = logging.getLogger("ringlet.server")
+
+
+def as_http_error(error: Exception) -> HttpError:
+    match error:
+        case HttpError():
+            return error
+        case ValidationError():
+            deepest = max(error.errors(), key=lambda each: len(each["loc"]))
+            path = ".".join(str(key) for key in deepest["loc"] if "[" not in str(key))  # not a union's arms
+            return HttpError(400, f"{path or 'The body'}: {deepest['msg']}.")
+        case ContextError():
+            return HttpError(400, str(error), error)
+        case RingletError():
+            return HttpError(503 if isinstance(error, DeviceError) else 400, str(error))
+    log.error("A request failed.", exc_info=error)
+    return HttpError(500, "The server failed on this request. Its log has the cause.")
+
+
+def error_response(error: HttpError, path: str) -> JSONResponse:
+    body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+    return JSONResponse(body, error.status, {"Retry-After": "1"} if error.status == 429 else {})
