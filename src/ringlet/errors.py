@@ -1,4 +1,4 @@
-"""Failures that a person can mend. Each message is one line: the cause, then the remedy."""
+"""Errors that the user can fix. Each message is one line: the cause, then the remedy."""
 
 
 class RingletError(Exception):
@@ -14,7 +14,7 @@ class InputError(RingletError, ValueError):
 
 
 class ContextError(InputError):
-    """A prompt is too long. The server words this as each API does, for agents act on it."""
+    """A prompt exceeds the context. The server uses each API's own wording, which agents act on."""
 
     tokens: int
     context: int

@@ -1,4 +1,4 @@
-"""What a file holds, and the memory that it needs. It loads no weights. Private."""
+"""Describes a GGUF file and the memory that it needs, without loading its weights. Private."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from ringlet.ops.batch import count_pages
 from ringlet.text import Tokenizer
 from ringlet.weights import WeightFile
 
-Fact = tuple[str, str]  # a label, which is empty on the further lines of a list, and its value
+Fact = tuple[str, str]  # (label, value); the label is empty on a list's continuation lines
 
 
 def describe(file: WeightFile, device: Device, context: int | None) -> Iterator[Fact]:
-    """A sound file that Ringlet cannot run is described as far as it can be, with the reason."""
+    """Yield the rows of `ringlet info`. For a model that cannot run, the last row gives the reason."""
     size = _size(sum(part.size for part in file.parts))
     yield "file", f"{file.path.name}, {size}" + f" in {len(file.parts)} parts" * (len(file.parts) > 1)
     if name := file.metadata.text("general.name", ""):
@@ -63,7 +63,7 @@ def _text(metadata: Metadata) -> Iterator[Fact]:
 
 
 def _memory(plan: Plan, context: int) -> Iterator[Fact]:
-    """The least that serves: one sequence, and the smallest step."""
+    """Yield the minimum memory for `context` tokens: one sequence, at the smallest prefill size."""
     (stage,) = plan.stages
     usage = Usage.of(stage, count_pages(context), 1, STEP_SIZES[-1])
     verdict = "fits" if has_room(stage, context, None) else "does not fit"

@@ -1,4 +1,4 @@
-"""Progress and notes on stderr, which leaves stdout to the model's text."""
+"""Progress bars and notes, written to stderr so that stdout holds only the model's text."""
 
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -18,7 +18,7 @@ def note(text: str) -> None:
 
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yields `advance(amount)`. A terminal gets a bar that vanishes when done; a log gets one line."""
+    """Yield `advance(amount)`. A terminal shows a transient bar; a log gets one line."""
     console = Console(stderr=True)
     if not console.is_terminal:
         note(f"{label}...")
@@ -33,7 +33,7 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
 
 
 def progress_if_slow(label: str, items: Collection[T]) -> Iterator[T]:
-    """Yields the items, and shows progress once the work on them has taken a while."""
+    """Yield the items, and show a progress bar once they have taken over `QUIET_SECONDS`."""
     start, rest = time.perf_counter(), list(items)[::-1]
     while rest and time.perf_counter() - start < QUIET_SECONDS:
         yield rest.pop()

@@ -80,7 +80,7 @@ print(*(fault for build in compiling._do(job) for fault in build.faults))
         (["no such case"], "No case has 'no such case'"),
         (["--as", "sm_60"], "no target 'sm_60'"),
         (["--targets", "--mutate"], "nothing to mutate"),
-        (["--quick"], "--quick shortens --targets"),
+        (["--quick"], "--quick works only with --targets"),
         (["--as", "sm_75", "--device", "cpu"], "runs no GPU kernels"),
     ],
 )

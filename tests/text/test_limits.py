@@ -23,7 +23,7 @@ def encoded(monkeypatch):
         ByteLevel, "encode", lambda self, text: lengths.append(len(text)) or encode(self, text)
     )
     monkeypatch.setattr(tokenizer, "_CHUNK", 100)
-    monkeypatch.setattr(tokenizer, "MAX_UNBROKEN_CHARACTERS", 1000)
+    monkeypatch.setattr(tokenizer, "MAX_WORD_CHARS", 1000)
     return lengths
 
 

@@ -1,4 +1,4 @@
-"""`--lora FILE[:SCALE]`."""
+"""Parses `--lora FILE[:SCALE]`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,12 +7,12 @@ from typer import Option
 
 Adapters = Annotated[
     list[str] | None,
-    Option("--lora", metavar="FILE[:SCALE]", help="A LoRA adapter in GGUF. May be repeated."),
+    Option("--lora", metavar="FILE[:SCALE]", help="Apply a GGUF LoRA adapter. May be repeated."),
 ]
 
 
 def adapter_scales(words: list[str] | None) -> dict[str, float]:
-    """By path. A file that is named twice counts twice."""
+    """Map each adapter's path to its scale. The scales of a repeated path add up."""
     scales: dict[str, float] = {}
     for word in words or ():
         for each in [word] if Path(_split(word)[0]).exists() else word.split(","):  # llama.cpp's lists
@@ -30,6 +30,6 @@ def is_number(word: str) -> bool:
 
 
 def _split(word: str) -> tuple[str, float]:
-    """A path may have a colon of its own."""
+    """Split FILE[:SCALE]. The path itself may contain a colon."""
     path, _, scale = word.rpartition(":")
     return (path, float(scale)) if path and is_number(scale) and not Path(word).exists() else (word, 1.0)

@@ -1,4 +1,4 @@
-"""The commands put together, and their failures turned into one line each."""
+"""Assembles the commands, and prints each expected error as one line."""
 
 import io
 import sys
@@ -25,9 +25,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, info, convert, perplexity, bench, check, explain):
-    app.command()(command)
-app.command(cls=ServeCommand)(serve)
+for command in (run, info, convert, perplexity, bench, check, explain, serve):
+    summary = (command.__doc__ or "").partition("\n")[0]  # given explicitly, or Click would truncate it
+    app.command(cls=ServeCommand if command is serve else None, short_help=summary)(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -43,11 +43,11 @@ def _root(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
-    """Runs quantized language models (GGUF files) on fused GPU kernels."""
+    """Run quantized language models (GGUF files) on a GPU or CPU."""
 
 
 def run_app() -> None:
-    """Typer itself deals with wrong usage and with a closed pipe."""
+    """Run the command line. Typer itself handles usage errors and a closed pipe."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file's name may be any bytes
     try:

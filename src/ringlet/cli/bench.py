@@ -1,4 +1,4 @@
-"""`ringlet bench`: its parameters, and the cases that they ask for."""
+"""`ringlet bench`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,15 +15,15 @@ from ringlet.settings import read_settings
 def bench(
     model: ModelName,
     prompt: Annotated[
-        str, Option("-p", "--prompt", metavar="N,...", help="Prompt lengths; 0 skips.")
+        str, Option("-p", "--prompt", metavar="N,...", help="Prefill lengths in tokens; 0 skips prefill.")
     ] = "512",
     generate: Annotated[
-        str, Option("-n", "--generate", metavar="N,...", help="Reply lengths; 0 skips.")
+        str, Option("-n", "--generate", metavar="N,...", help="Decode lengths in tokens; 0 skips decode.")
     ] = "128",
     depth: Annotated[
         str, Option("-d", "--depth", metavar="N,...", help="Tokens already in the context.")
     ] = "0",
-    batch: Annotated[str, Option("--batch", metavar="N,...", help="Sequences that run together.")] = "1",
+    batch: Annotated[str, Option("--batch", metavar="N,...", help="Sequences per batch.")] = "1",
     threads: Threads = None,
     repetitions: Annotated[
         int, Option("-r", "--repetitions", min=1, metavar="N", help="Runs of each test.")
@@ -34,11 +34,11 @@ def bench(
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
     profile: Annotated[
-        bool, Option("--profile", help="Also give each kernel of a step, with its time and its floor.")
+        bool, Option("--profile", help="Also list each kernel's time and its roofline floor.")
     ] = False,
     as_json: Annotated[bool, Option("--json", help="Print a JSON list, not a table.")] = False,
     peer: Annotated[
-        Path | None, Option(metavar="DIR", help="Also run the llama.cpp in DIR, and give the ratio.")
+        Path | None, Option(metavar="DIR", help="Also run the llama.cpp build in DIR, and compare.")
     ] = None,
 ) -> None:
     """Measure prefill (pp) and decode (tg) in tokens/s, as llama-bench does."""
@@ -73,18 +73,18 @@ def bench(
             }
         )
         chosen, threads = pick_device(device, settings), pick_device("cpu", settings).processors
-        torch.set_num_threads(threads)  # which measure the limits
+        torch.set_num_threads(threads)  # PyTorch measures the hardware's limits
         llama_cpp = Peer(peer, chosen, threads) if peer else None
         placement = place(path := locate_model(model), cases, chosen, gpu_layers)
         plan, budget = placement.plan, placement.budget()
         if profile and plan.stages[0].errands:
-            raise InputError("--profile cannot follow experts to the CPU. Leave it out, or --n-cpu-moe.")
+            raise InputError("--profile cannot time experts on the CPU. Drop --profile or --n-cpu-moe.")
         placement.announce(budget)
         # The peer goes first, while this process holds no weights on the device.
         layers = plan.gpu_layers if plan.gpu_layers < plan.depth else None
         theirs = llama_cpp.measure(path, cases, repetitions, layers) if llama_cpp else {}
         with plan.device.in_use():
-            for stage in plan.stages:  # while there is room for their buffers
+            for stage in plan.stages:  # before the weights fill the memory
                 copy_bandwidth(stage.device)
                 if profile:
                     matrix_rate(stage.device)

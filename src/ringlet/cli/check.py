@@ -16,20 +16,20 @@ from ringlet.targets import TARGETS
 def check(
     names: Annotated[
         list[str] | None,
-        Argument(metavar="[NAME]...", help="Only the cases with one of these in their name."),
+        Argument(metavar="[NAME]...", help="Run only the cases whose name contains a NAME."),
     ] = None,
     device: Annotated[
-        str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N or interpreter.")
+        str, Option("--device", metavar="DEVICE", help="Run on auto, cpu, cuda, cuda:N or interpreter.")
     ] = "auto",
     imitate: TargetName = None,
     mutate: Annotated[
-        bool, Option("--mutate", help="Double each kernel's output in turn; just its cases must fail.")
+        bool, Option("--mutate", help="Break each kernel in turn; exactly its cases must fail.")
     ] = False,
     targets: Annotated[
-        bool, Option("--targets", help="Compile for every target, or for that of --as. Needs no GPU.")
+        bool, Option("--targets", help="Only compile, for every GPU target or for --as. Needs no GPU.")
     ] = False,
     quick: Annotated[
-        bool, Option("--quick", help="With --targets: each kernel once for each target.")
+        bool, Option("--quick", help="With --targets, compile each kernel only once per target.")
     ] = False,
     list_names: Annotated[bool, Option("--list", help="Print the names of the cases.")] = False,
 ) -> None:
@@ -38,7 +38,7 @@ def check(
     if targets and mutate:
         raise InputError("--targets runs nothing, so there is nothing to mutate. Give one of the two.")
     if quick and not targets:
-        raise InputError("--quick shortens --targets. Add that, or name some cases.")
+        raise InputError("--quick works only with --targets. Add --targets, or name some cases.")
     if (targets or device == "interpreter") and not find_spec("triton"):
         raise DeviceError("This needs Triton; run `pip install triton`.")
     if targets:

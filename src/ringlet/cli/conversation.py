@@ -1,4 +1,4 @@
-"""Replies streamed to stdout: one alone, or turn after turn in the terminal."""
+"""Streams replies to stdout, for one prompt or for a terminal chat."""
 
 import signal
 import sys
@@ -47,7 +47,7 @@ class Conversation:
                     print_error(f"{error} /clear forgets the chat." if self._turns else str(error))
 
     def _write_reply(self, prompt: list[int]) -> str:
-        """Only `chat` lets Ctrl-C through as KeyboardInterrupt. What was written by then is the reply."""
+        """Print a reply and return its text. In a chat, Ctrl-C ends the reply early."""
         driver = self._pipeline.driver
         with (
             driver.generating([Prompt(prompt)], self._params) as (generation,),
@@ -63,7 +63,7 @@ class Conversation:
 
 
 def _speed(generation: Generation) -> str:
-    """The first token comes out of reading the prompt, so the reply's rate counts those after it."""
+    """Format the speed line. The first token comes from prefill, so the decode rate omits it."""
     drawn = len(generation.tokens)
     read = generation.prompt_tokens - generation.cached_tokens
     prompt = _rate(read if drawn or generation.finish_reason else 0, generation.prefill_seconds)

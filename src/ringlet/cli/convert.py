@@ -14,20 +14,21 @@ def convert(
     source: Annotated[
         str, Argument(metavar="SOURCE", help="A safetensors checkpoint: a folder or owner/repo.")
     ],
-    out: Annotated[Path, Argument(metavar="OUT.gguf", help="The file to write.")],
+    out: Annotated[Path, Argument(metavar="OUT.gguf", help="The GGUF file to write.")],
     type: Annotated[
-        str, Option("--type", metavar="TYPE", help="F32, F16, BF16, Q8_0, Q4_0 or Q2_0.")
+        str, Option("--type", metavar="TYPE", help="Weight type: F32, F16, BF16, Q8_0, Q4_0 or Q2_0.")
     ] = "Q8_0",
     rotate: Annotated[
-        int | None, Option(metavar="BLOCK", help="Fold in a Hadamard rotation of this width, a power of two.")
+        int | None,
+        Option(metavar="BLOCK", help="Hadamard-rotate the weights in blocks of this power of two."),
     ] = None,
 ) -> None:
-    """Write a checkpoint as a GGUF file that llama.cpp loads too."""
+    """Convert a safetensors checkpoint to a GGUF file that llama.cpp also loads."""
     from ringlet.convert import FILE_TYPES
     from ringlet.convert import convert as write_converted
     from ringlet.hub import locate_checkpoint
 
-    # Refused here too, so that nobody learns of a typo after a download.
+    # Also checked here, so that a typo fails before the download.
     if type.upper() not in FILE_TYPES:
         raise InputError(f"Ringlet cannot convert to {type}. Choose one of {', '.join(FILE_TYPES)}.")
     if out.suffix.lower() != ".gguf":

@@ -22,10 +22,10 @@ from ringlet.errors import DeviceError
 def explain(
     model: ModelName,
     tokens: Annotated[
-        int, Option("--tokens", min=1, max=1 << 16, metavar="N", help="1 for decode; more for prefill.")
+        int, Option("--tokens", min=1, max=1 << 16, metavar="N", help="Tokens per step; 1 is decode.")
     ] = 1,
     context: Annotated[
-        int | None, Option("-c", "--context", min=1, metavar="N", help="Budget for this context.")
+        int | None, Option("-c", "--context", min=1, metavar="N", help="Context length to budget for.")
     ] = None,
     cache_type_k: KeyType = None,
     cache_type_v: ValueType = None,
@@ -34,7 +34,7 @@ def explain(
     n_cpu_moe: CpuExperts = None,
     imitate: TargetName = None,
 ) -> None:
-    """Print a step's launches, what was fused, what was not and why, and the memory budget."""
+    """Print a step's kernel launches, the fusions applied or declined, and the memory budget."""
     target = find_target(imitate)
     if target and not find_spec("triton"):
         raise DeviceError("--as needs Triton; run `pip install triton`.")

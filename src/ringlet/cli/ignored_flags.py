@@ -1,4 +1,4 @@
-"""llama-server's flags that have no effect here, those of earlier versions too."""
+"""The flags of llama-server, current and past, that Ringlet accepts and ignores."""
 
 SWITCHES = """
 -ag -bs -cl -cmoed -dio -e -kvo -ndio -nkvo -no-ag -no-kvu -nocb -nr -sp -v --agent

@@ -8,14 +8,17 @@ from typer import Option
 from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
 from ringlet.cli.signals import clean_exit_on_signals
 
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")  # by which a file's strings could drive the terminal
+_CONTROLS = re.compile(
+    r"[\x00-\x1f\x7f-\x9f]"
+)  # control characters, by which a file could drive the terminal
+_CONTEXT_HELP = "Context length in tokens to size the memory for.  [default: as trained]"
 
 
 def info(
     model: ModelName,
     context: Annotated[
         int | None,
-        Option("-c", "--context", min=1, max=1 << 40, metavar="N", help="Tokens.  [default: as trained]"),
+        Option("-c", "--context", min=1, max=1 << 40, metavar="N", help=_CONTEXT_HELP),
     ] = None,
     device: DeviceName = "auto",
     cache_type_k: KeyType = None,

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from ringlet.errors import InputError
 from ringlet.settings import CACHE_TYPE_NAMES
@@ -10,51 +10,52 @@ from ringlet.targets import TARGETS, Target
 
 ModelName = Annotated[
     str,
-    typer.Argument(
+    Argument(
         metavar="MODEL",
         help="A GGUF file; owner/repo[:QUANT] or owner/repo/FILE.gguf on the Hugging Face hub; "
         "or a safetensors checkpoint (folder or hub name), converted to Q8_0 once.",
     ),
 ]
-DeviceName = Annotated[str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+DeviceName = Annotated[str, Option("--device", metavar="DEVICE", help="Run on auto, cpu, cuda or cuda:N.")]
 GpuLayers = Annotated[
     int | None,
-    typer.Option(
+    Option(
         "-ngl",
         "--gpu-layers",
         min=0,
         metavar="N",
-        help="The other layers run on the CPU.  [default: what fits]",
+        help="Layers to run on the GPU; the rest run on the CPU.  [default: what fits]",
     ),
 ]
 CpuExperts = Annotated[
     int | None,
-    typer.Option(
-        "-ncmoe", "--n-cpu-moe", min=0, metavar="N", help="The first N layers' experts run on the CPU."
-    ),
+    Option("-ncmoe", "--n-cpu-moe", min=0, metavar="N", help="Run the first N layers' experts on the CPU."),
 ]
 Threads = Annotated[
-    int | None, typer.Option("-t", "--threads", min=1, metavar="N", help="On a CPU.  [default: its cores]")
+    int | None, Option("-t", "--threads", min=1, metavar="N", help="CPU threads.  [default: one per core]")
 ]
-_CACHE_HELP = f"{', '.join(CACHE_TYPE_NAMES)}.  [default: f16]"
+_TYPES = f"{', '.join(CACHE_TYPE_NAMES)}.  [default: f16]"
 KeyType = Annotated[
-    str | None, typer.Option("-ctk", "--cache-type-k", metavar="TYPE", help=f"Of cached keys: {_CACHE_HELP}")
+    str | None, Option("-ctk", "--cache-type-k", metavar="TYPE", help=f"KV cache type for keys: {_TYPES}")
 ]
 ValueType = Annotated[
-    str | None, typer.Option("-ctv", "--cache-type-v", metavar="TYPE", help="Likewise of cached values.")
+    str | None, Option("-ctv", "--cache-type-v", metavar="TYPE", help=f"KV cache type for values: {_TYPES}")
 ]
 SpecType = Annotated[
     str | None,
-    typer.Option(metavar="TYPE", help="Of drafts: none, mtp, lookup or model.  [default: mtp, else lookup]"),
+    Option(
+        metavar="TYPE", help="Speculative decoding: none, mtp, lookup or model.  [default: mtp, else lookup]"
+    ),
 ]
 SpecDraftMax = Annotated[
-    int | None, typer.Option(min=0, metavar="N", help="Most drafts in a step.  [default: 15]")
+    int | None, Option(min=0, metavar="N", help="Maximum draft tokens per step.  [default: 15]")
 ]
 DraftModel = Annotated[
-    str | None, typer.Option("-md", "--model-draft", metavar="MODEL", help="A small model that drafts.")
+    str | None, Option("-md", "--model-draft", metavar="MODEL", help="Draft model for speculative decoding.")
 ]
 TargetName = Annotated[
-    str | None, typer.Option("--as", metavar="TARGET", help=f"Take the choices of {', '.join(TARGETS)}.")
+    str | None,
+    Option("--as", metavar="TARGET", help=f"Choose kernels as for this GPU: {', '.join(TARGETS)}."),
 ]
 
 

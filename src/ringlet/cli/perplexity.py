@@ -11,7 +11,7 @@ from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, M
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.text_input import read_text
 
-# By the fields of `Scores`, which name the JSON's too.
+# (label, format) for each field of `Scores`. The JSON output uses the fields' names.
 _LINES = {
     "perplexity": ("perplexity", ".4f"),
     "against_perplexity": ("perplexity of the other", ".4f"),
@@ -22,13 +22,15 @@ _LINES = {
 
 def perplexity(
     model: ModelName,
-    text: Annotated[Path, Argument(metavar="TEXT", help="A UTF-8 text file.")],
-    context: Annotated[int, Option("-c", "--context", min=8, metavar="N", help="Tokens in a chunk.")] = 512,
+    text: Annotated[Path, Argument(metavar="TEXT", help="The UTF-8 text file to score.")],
+    context: Annotated[int, Option("-c", "--context", min=8, metavar="N", help="Tokens per chunk.")] = 512,
     chunks: Annotated[
-        int | None, Option("--chunks", min=1, metavar="N", help="Score only the first N.  [default: all]")
+        int | None,
+        Option("--chunks", min=1, metavar="N", help="Score only the first N chunks.  [default: all]"),
     ] = None,
     against: Annotated[
-        str | None, Option(metavar="OTHER", help="Add the KL divergence from this model, and the agreement.")
+        str | None,
+        Option(metavar="OTHER", help="Also report KL divergence and top-token agreement with OTHER."),
     ] = None,
     lora: Adapters = None,
     device: DeviceName = "auto",

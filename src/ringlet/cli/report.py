@@ -1,4 +1,4 @@
-"""Benchmark results on stdout, for a person or for a program."""
+"""Prints benchmark results as Markdown tables or JSON."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ def print_table(
 
 
 def markdown(rows: Sequence[Mapping[str, str]], *, left: int = 0) -> Iterator[str]:
-    """A table that can be pasted. All but the first `left` columns are set flush right."""
+    """Yield the lines of a Markdown table. All but the first `left` columns are right-aligned."""
     widths = {title: max(len(title), 2, *(len(row[title]) for row in rows)) for title in rows[0]}
     pads = dict(zip(widths, [str.ljust] * left + [str.rjust] * len(widths), strict=False))
     rule = {title: pads[title](":", width, "-") for title, width in widths.items()}

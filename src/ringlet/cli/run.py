@@ -1,4 +1,4 @@
-"""`ringlet run`: its parameters, and what they ask for."""
+"""`ringlet run`."""
 
 from contextlib import closing
 from typing import Annotated
@@ -27,32 +27,26 @@ from ringlet.errors import InputError
 def run(
     model: ModelName,
     prompt: Annotated[
-        str, Argument(metavar="PROMPT", help="Piped text is added after it.", show_default=False)
+        str, Argument(metavar="PROMPT", help="The prompt. Piped text is appended.", show_default=False)
     ] = "",
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
-    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="The chat's system message.")] = None,
     max_tokens: Annotated[
         int | None,
-        Option("-n", "--max-tokens", min=1, metavar="N", help="Most tokens in a reply.  [default: no limit]"),
+        Option("-n", "--max-tokens", min=1, metavar="N", help="Maximum reply tokens.  [default: no limit]"),
     ] = None,
     context: Annotated[
-        int | None, Option("-c", "--context", metavar="N", help="Most tokens in all.  [default: what fits]")
+        int | None, Option("-c", "--context", metavar="N", help="Context length.  [default: what fits]")
     ] = None,
-    temp: Annotated[
-        float | None, Option(metavar="T", help="Temperature; 0 takes the likeliest token.")
-    ] = None,
-    top_k: Annotated[
-        int | None, Option(metavar="K", help="Draw from the K likeliest tokens; 0 is off.")
-    ] = None,
-    top_p: Annotated[
-        float | None, Option(metavar="P", help="Draw from this much probability; 1 is off.")
-    ] = None,
+    temp: Annotated[float | None, Option(metavar="T", help="Temperature; 0 is greedy.")] = None,
+    top_k: Annotated[int | None, Option(metavar="K", help="Keep the K likeliest tokens; 0 is off.")] = None,
+    top_p: Annotated[float | None, Option(metavar="P", help="Nucleus sampling mass; 1 is off.")] = None,
     min_p: Annotated[
-        float | None, Option(metavar="P", help="Drop tokens under P times the best; 0 is off.")
+        float | None, Option(metavar="P", help="Drop tokens under P times the top probability; 0 is off.")
     ] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Makes the reply repeatable.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Random seed, for a repeatable reply.")] = None,
     lora: Adapters = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,

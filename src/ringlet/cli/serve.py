@@ -1,4 +1,4 @@
-"""`ringlet serve`: its parameters, and what they ask for."""
+"""`ringlet serve`."""
 
 import json
 import os
@@ -44,81 +44,101 @@ def _option(*names: str, metavar: str, help: str, **more: Any) -> Any:
 
 
 def serve(
-    model: Annotated[str | None, Argument(metavar="MODEL", help="As for `run`.", show_default=False)] = None,
-    path: Annotated[str | None, _option("-m", "--model", metavar="MODEL", help="The same.")] = None,
-    repo: Annotated[
-        str | None, _option("-hf", "--hf-repo", metavar="REPO", help="owner/repo[:QUANT].")
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A GGUF file, hub name or checkpoint.", show_default=False)
     ] = None,
-    hf_file: Annotated[str | None, _option(metavar="FILE", help="A file of that repository.")] = None,
-    host: Annotated[str, Option(metavar="ADDRESS", help="To listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8080,
-    alias: Annotated[str | None, _option(metavar="NAME", help="The model's name in replies.")] = None,
+    path: Annotated[str | None, _option("-m", "--model", metavar="MODEL", help="The model to serve.")] = None,
+    repo: Annotated[
+        str | None, _option("-hf", "--hf-repo", metavar="REPO", help="Serve owner/repo[:QUANT] from the hub.")
+    ] = None,
+    hf_file: Annotated[
+        str | None, _option(metavar="FILE", help="The GGUF file to use from --hf-repo.")
+    ] = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, Option(min=0, max=65535, metavar="N", help="Port to listen on; 0 takes a free one.")
+    ] = 8080,
+    alias: Annotated[str | None, _option(metavar="NAME", help="The model's name in API responses.")] = None,
     api_key: Annotated[
         list[str] | None,
-        _option(metavar="KEYS", help="Comma-separated, or repeated. Else RINGLET_API_KEY or LLAMA_API_KEY."),
+        _option(
+            metavar="KEYS",
+            help="API keys, comma-separated or repeated.  [default: RINGLET_API_KEY, LLAMA_API_KEY]",
+        ),
     ] = None,
     api_key_file: Annotated[
-        list[Path] | None, _option(metavar="FILE", help="A key on each line; # begins a comment line.")
+        list[Path] | None,
+        _option(metavar="FILE", help="A file of API keys, one per line; # starts a comment."),
     ] = None,
     cors_origins: Annotated[
-        str, _option(metavar="SITES", help="Whose pages may call: comma-separated, or *.")
+        str, _option(metavar="SITES", help="Origins that CORS allows: comma-separated, or *.")
     ] = "",
     context: Annotated[
-        int | None, _option("-c", "--context", metavar="N", help="Tokens for all requests; 0 is what fits.")
+        int | None, _option("-c", "--context", metavar="N", help="Context length; 0 is what fits.")
     ] = None,
     parallel: Annotated[
-        int | None, _option("-np", "--parallel", min=1, max=256, metavar="N", help="Replies at once.")
+        int | None, _option("-np", "--parallel", min=1, max=256, metavar="N", help="Maximum running replies.")
     ] = None,
     batch_size: Annotated[
-        int | None, _option("-b", "--batch-size", min=1, metavar="N", help="Most prompt tokens in a step.")
+        int | None, _option("-b", "--batch-size", min=1, metavar="N", help="Maximum prompt tokens per step.")
     ] = None,
     ubatch_size: Annotated[
-        int | None, _option("-ub", "--ubatch-size", min=1, metavar="N", help="Likewise; the less holds.")
+        int | None,
+        _option(
+            "-ub",
+            "--ubatch-size",
+            min=1,
+            metavar="N",
+            help="Maximum prompt tokens per step. If -b is also given, the smaller applies.",
+        ),
     ] = None,
     cache_ram: Annotated[
-        int | None, _option(min=-1, metavar="MIB", help="Host memory for cached prompts; -1 takes most.")
+        int | None,
+        _option(min=-1, metavar="MIB", help="Host memory for the prefix cache; -1 is 3/4 of free."),
     ] = None,
-    cache_prompt: Annotated[bool, Option(help="Reuse prompts that were read before.")] = True,
+    cache_prompt: Annotated[bool, Option(help="Use the prefix cache, for requests that do not say.")] = True,
     sleep_idle_seconds: Annotated[
-        float | None, _option(min=0, max=1e6, metavar="S", help="Free the model's memory when idle so long.")
+        float | None, _option(min=0, max=1e6, metavar="S", help="Unload the model after S idle seconds.")
     ] = None,
-    warmup: Annotated[bool, Option(help="Compile every shape of step before listening.")] = True,
+    warmup: Annotated[bool, Option(help="Compile all kernels before opening the port.")] = True,
     replicas: Annotated[
         int | None,
-        _option(min=1, metavar="N", help="Copies of the model, on Ray Serve. Needs the ray extra."),
+        _option(min=1, metavar="N", help="Run N copies of the model on Ray Serve. Needs the ray extra."),
     ] = None,
     ray_address: Annotated[
-        str | None, _option(metavar="ADDRESS", help="Of a Ray cluster for them.  [default: a private one]")
+        str | None, _option(metavar="ADDRESS", help="Ray cluster for --replicas.  [default: a private one]")
     ] = None,
-    chat_template_file: Annotated[Path | None, _option(metavar="FILE", help="Replaces the model's.")] = None,
-    chat_template_kwargs: Annotated[str, _option(metavar="JSON", help="Variables of the template.")] = "{}",
+    chat_template_file: Annotated[Path | None, _option(metavar="FILE", help="Jinja chat template.")] = None,
+    chat_template_kwargs: Annotated[str, _option(metavar="JSON", help="Chat template variables.")] = "{}",
     reasoning: Annotated[
-        Literal["on", "off", "auto"], Option(help="Thinking; a request overrides it.")
+        Literal["on", "off", "auto"], Option(help="Whether the model reasons, for requests that do not say.")
     ] = "auto",
     reasoning_effort: Annotated[
-        str | None, _option(metavar="LEVEL", help="none, low, medium, high...")
+        str | None, _option(metavar="LEVEL", help="Default reasoning effort, from none and low to max.")
     ] = None,
-    reasoning_budget: Annotated[int | None, _option(metavar="N", help="Most tokens of thinking.")] = None,
+    reasoning_budget: Annotated[int | None, _option(metavar="N", help="Maximum reasoning tokens.")] = None,
     reasoning_format: Annotated[
         Literal["auto", "deepseek", "deepseek-legacy", "none"],
-        Option(help="Chat completions give thinking apart (auto, deepseek), in the content (none), or both."),
+        Option(help="Put reasoning in reasoning_content (auto, deepseek), content (none) or both (legacy)."),
     ] = "auto",
-    prefill_assistant: Annotated[bool, Option(help="Continue a last message of the assistant's.")] = True,
+    prefill_assistant: Annotated[bool, Option(help="Continue a final assistant message.")] = True,
     reasoning_preserve: Annotated[
-        bool | None, Option(help="Keep earlier turns' thinking, if the template can.", show_default=False)
+        bool | None, Option(help="Keep earlier turns' reasoning, if the template can.", show_default=False)
     ] = None,
     max_tokens: Annotated[
-        int | None, _option("-n", "--max-tokens", min=1, metavar="N", help="For requests that set none.")
+        int | None, _option("-n", "--max-tokens", min=1, metavar="N", help="Default maximum reply tokens.")
     ] = None,
-    temp: Annotated[float | None, _option(metavar="T", help="Likewise, as are the next eight.")] = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-    repeat_penalty: float | None = None,
-    presence_penalty: float | None = None,
-    frequency_penalty: float | None = None,
-    repeat_last_n: int | None = None,
-    seed: int | None = None,
+    temp: Annotated[float | None, _option(metavar="T", help="Default sampling temperature.")] = None,
+    top_k: Annotated[int | None, _option(metavar="K", help="Default top-k cutoff; 0 is off.")] = None,
+    top_p: Annotated[float | None, _option(metavar="P", help="Default top-p mass; 1 is off.")] = None,
+    min_p: Annotated[float | None, _option(metavar="P", help="Default min-p cutoff; 0 is off.")] = None,
+    repeat_penalty: Annotated[float | None, _option(metavar="X", help="Default repetition penalty.")] = None,
+    presence_penalty: Annotated[float | None, _option(metavar="X", help="Default presence penalty.")] = None,
+    frequency_penalty: Annotated[
+        float | None, _option(metavar="X", help="Default frequency penalty.")
+    ] = None,
+    repeat_last_n: Annotated[int | None, _option(metavar="N", help="Penalize the last N tokens.")] = None,
+    seed: Annotated[int | None, _option(metavar="N", help="Default random seed.")] = None,
     lora: Adapters = None,
     device: DeviceName = "auto",
     gpu_layers: GpuLayers = None,
@@ -133,7 +153,8 @@ def serve(
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs, with a chat page.
 
-    It takes llama-server's flags. Those that have no effect here are named in a note.
+    llama-server's flags are accepted; a note lists those that have no effect. A request's own sampling and
+    reasoning fields override the defaults given here.
     """
     run_if_follower(split)
     if repo and hf_file:
@@ -142,7 +163,7 @@ def serve(
     if len(names) != 1:
         raise InputError("Name one model: as MODEL, or with -m or -hf.")
     if ray_address is not None and not replicas:
-        raise InputError("--ray-address places replicas. Say how many with --replicas.")
+        raise InputError("--ray-address works only with --replicas. Add --replicas N.")
     keys = _keys(api_key or [], api_key_file or [])
     variables = _json_object(chat_template_kwargs)
     template = read_text(chat_template_file) if chat_template_file else None
@@ -230,7 +251,7 @@ def _listed(text: str) -> list[str]:
 
 
 def _keys(given: list[str], files: list[Path]) -> list[str]:
-    """Typer would cut a variable at its spaces, and make each word a key."""
+    """Collect the API keys. The variables are read here, since Typer would split them at spaces."""
     given = given or [*filter(None, map(os.environ.get, ("RINGLET_API_KEY", "LLAMA_API_KEY")))][:1]
     lines = [line.strip() for file in files for line in read_text(file).split("\n")]
     keys = _listed(",".join(given)) + [line for line in lines if line and not line.startswith("#")]

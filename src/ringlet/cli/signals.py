@@ -1,4 +1,4 @@
-"""What Ctrl-C and `kill` do at each stage of a command."""
+"""Signal handlers for Ctrl-C and SIGTERM."""
 
 import signal
 import sys
@@ -18,7 +18,7 @@ def handling(number: signal.Signals, handler: Callable[[int, FrameType | None], 
 
 @contextmanager
 def clean_exit_on_signals() -> Iterator[None]:
-    """Unwinds the stack before exiting, which removes partial files and gives the cursor back."""
+    """On SIGINT or SIGTERM, unwind the stack, which removes partial files and restores the cursor."""
     with handling(signal.SIGINT, _exit), handling(signal.SIGTERM, _exit):
         yield
 

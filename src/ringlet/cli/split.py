@@ -1,4 +1,4 @@
-"""`--split N`."""
+"""`--split N`: pipeline parallelism across devices or processes."""
 
 import os
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from ringlet.llm.split.leader import Leader
 
 Split = Annotated[
-    int, Option(min=1, max=256, metavar="N", help="Divide the layers among N devices or processes.")
+    int, Option(min=1, max=256, metavar="N", help="Pipeline the layers over N devices or processes.")
 ]
 
 
 def run_if_follower(split: int) -> None:
-    """`torchrun` gives every rank the same command. All but the first do their part here, and exit."""
+    """Under `torchrun`, which gives all ranks the same command, run a rank other than 0 and exit."""
     if split > 1 and "TORCHELASTIC_RUN_ID" in os.environ:
         if (started := int(os.environ["WORLD_SIZE"])) != split:
             raise InputError(f"torchrun started {started} ranks; give --split {started}.")
@@ -30,12 +30,12 @@ def run_if_follower(split: int) -> None:
 
 
 def _is_harmless(flag: str, value: object) -> bool:
-    """`-ngl 99` is how launch lines say that all layers are for the GPUs."""
+    """Return whether a flag's value is compatible with --split. `-ngl 99` just means all layers."""
     return value in (None, "none") or (flag == "-ngl" and isinstance(value, int) and value >= 99)
 
 
 def start_ranks(split: int, conflicts: Mapping[str, object]) -> AbstractContextManager["Leader | None"]:
-    """`conflicts` are the flags that cannot go with it, with their values."""
+    """Start the pipeline's ranks. `conflicts` maps the flags that exclude --split to their values."""
     if split == 1:
         return nullcontext()
     if given := [flag for flag, value in conflicts.items() if not _is_harmless(flag, value)]:

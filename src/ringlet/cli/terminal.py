@@ -1,4 +1,4 @@
-"""The standard streams: a prompt piped in, a reply written out, and complaints."""
+"""Reads a piped prompt from stdin, streams a reply to stdout, and prints errors to stderr."""
 
 import sys
 import threading
@@ -26,7 +26,7 @@ def piped_text() -> str:
 
 
 def print_stream(pieces: Iterable[str]) -> None:
-    """Ends the last line even when interrupted, so that what follows starts on its own."""
+    """Print text as it arrives, and end the last line even when interrupted."""
     last = "\n"
     try:
         for last in pieces:

@@ -1,4 +1,4 @@
-"""Text from a file or a pipe, the same however it was saved."""
+"""Decodes text from a file or a pipe, normalizing its byte order mark and line endings."""
 
 import io
 from pathlib import Path
@@ -11,7 +11,7 @@ def read_text(path: Path) -> str:
 
 
 def clean_text(data: bytes, source: str) -> str:
-    """With no byte order mark, LF for every line end, and no final one, which llama.cpp drops too."""
+    """Decode UTF-8, dropping a BOM and (as llama.cpp does) the final newline. Line endings become LF."""
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read().removesuffix("\n")
     except UnicodeDecodeError as error:

@@ -1,4 +1,4 @@
-"""Safetensors checkpoints into GGUF files, plain or rotated, that llama.cpp loads too. Private."""
+"""Converts safetensors checkpoints to GGUF files that llama.cpp also loads. Private."""
 
 from ringlet.convert.pipeline import FILE_TYPES, convert
 

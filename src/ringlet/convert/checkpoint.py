@@ -1,4 +1,4 @@
-"""A folder as `transformers` saves it: JSON settings, and weights in one safetensors file or several."""
+"""Reads a `transformers` checkpoint folder: JSON configs and safetensors shards."""
 
 import json
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ METADATA_FILES = (
 
 
 class Checkpoint:
-    """A multimodal checkpoint appears as its language model, whose config and tensors move up a level."""
+    """A checkpoint's config and tensors. A multimodal model's language model is moved to the top level."""
 
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
@@ -39,9 +39,8 @@ class Checkpoint:
         if config.get("quantization_config") and not _is_mxfp4(config):
             raise ModelError(f"{folder} is quantized already; convert the model's 16-bit checkpoint.")
         self.config = self._settings("config.json", config | (config.get("text_config") or {}))
-        self.generation = self._settings(
-            "generation_config.json", self.json("generation_config.json", required=False)
-        )
+        generation = self.json("generation_config.json", required=False)
+        self.generation = self._settings("generation_config.json", generation)
 
         pieces = {}
         for shard in (folder / name for name in shard_names(folder / SHARD_INDEX)):
@@ -55,7 +54,7 @@ class Checkpoint:
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
     def tensor(self, name: str) -> Tensor:
-        """In the dtype that it is stored in."""
+        """Read a tensor in its stored dtype."""
         return self._tensors[name].read()
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
@@ -84,7 +83,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested keys joined by dots. A null counts as absent."""
+    """Flatten nested keys into dotted names, dropping nulls."""
     for key, value in values.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")

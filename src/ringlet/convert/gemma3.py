@@ -1,4 +1,4 @@
-"""Gemma 3: four norms in a layer, and a RoPE of their own for the layers with a window."""
+"""Converts Gemma 3, which has four norms per layer and a separate RoPE for its sliding-window layers."""
 
 from ringlet.convert.recipe import Decoder, Recipe, Source, full_attention_period, plus_one, size
 from ringlet.errors import ModelError
@@ -25,10 +25,8 @@ NORMS = {
 
 
 def recipe(given: Metadata) -> Recipe:
-    global_rope, local_rope = (
-        given.under(f"rope_parameters.{kind}_attention.") for kind in ("full", "sliding")
-    )
-    config = Metadata({**DEFAULTS, **given, **global_rope}, source="config.json")
+    full, sliding = (given.under(f"rope_parameters.{kind}_attention.") for kind in ("full", "sliding"))
+    config = Metadata({**DEFAULTS, **given, **full}, source="config.json")
     model = Decoder(config, "gelu_pytorch_tanh")
     divisor = score_divisor(model.layers, model.width, model.heads, model.head_size)
     implied = {
@@ -46,7 +44,7 @@ def recipe(given: Metadata) -> Recipe:
     hyperparameters |= {
         "attention.sliding_window": size(config, "sliding_window"),
         "attention.sliding_window_pattern": period,
-        "rope.freq_base_swa": local_rope.number("rope_theta", config.number("rope_local_base_freq", 1e4)),
+        "rope.freq_base_swa": sliding.number("rope_theta", config.number("rope_local_base_freq", 1e4)),
         "final_logit_softcapping": config.number("final_logit_softcapping", 0.0),
     }
     layer = {

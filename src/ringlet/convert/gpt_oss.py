@@ -1,4 +1,4 @@
-"""gpt-oss. Its experts' gate and up rows alternate, and are transposed unless they are in MXFP4."""
+"""Converts gpt-oss. Its experts interleave gate and up rows, and are transposed unless stored as MXFP4."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Tensors that a checkpoint stores in pieces, each shown as one. Nothing is read until it is wanted."""
+"""Presents tensors that a checkpoint stores in pieces as single tensors, read on demand."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from ringlet.errors import ModelError
 from ringlet.quant.bits import pack, unpack
 
 ONE_EXPERT = re.compile(r"(.*\.experts)\.[0-9]+(\..*)")
-CODES, SCALES = "_blocks", "_scales"  # the ends of an MXFP4 tensor's two names
+CODES, SCALES = "_blocks", "_scales"  # suffixes of the two tensors of an MXFP4 matrix
 
 
 class LazyTensor(NamedTuple):
@@ -21,7 +21,7 @@ class LazyTensor(NamedTuple):
 
 
 def stack_experts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """`experts.0.X`, `experts.1.X` and so on become `experts.X`."""
+    """Stack `experts.0.X`, `experts.1.X`, ... into one tensor, `experts.X`."""
     joined, counts = dict(tensors), dict[tuple[str, str], int]()
     for match in filter(None, map(ONE_EXPERT.fullmatch, tensors)):
         counts[match[1], match[2]] = counts.get((match[1], match[2]), 0) + 1
@@ -36,7 +36,7 @@ def stack_experts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 
 def join_mxfp4(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """`X_blocks` takes in `X_scales`, and its rows become those of GGUF's MXFP4."""
+    """Merge each `X_scales` into `X_blocks`, giving rows in GGUF's MXFP4 layout (17 bytes per 32 weights)."""
     joined = dict(tensors)
     for name, codes in tensors.items():
         if name.endswith(CODES):
@@ -53,7 +53,7 @@ def _read_stack(experts: Sequence[LazyTensor]) -> Tensor:
 
 
 def _read_mxfp4(codes: LazyTensor, scales: LazyTensor) -> Tensor:
-    """A byte holds neighbours in the checkpoint, and codes 16 apart in GGUF."""
+    """Repack the nibbles: a byte holds codes 2i and 2i + 1 in the checkpoint, but i and i + 16 in GGUF."""
     return torch.cat([scales.read()[..., None], pack(unpack(codes.read(), 4), 4, run=16)], -1).flatten(-2)
 
 

@@ -1,4 +1,4 @@
-"""Llama, and the models that share its layout: SmolLM, Mistral, Mixtral."""
+"""Converts Llama and the models that share its layout: SmolLM, Mistral, Mixtral."""
 
 import math
 
@@ -22,7 +22,7 @@ def _recipe(model: Decoder) -> Recipe:
     model.warn_of_dropped_window()
 
     def permute_for_rope(rows: Tensor) -> Tensor:
-        """RoPE turns row i of a head with row i + d/2 in the checkpoint, and adjacent rows in GGUF."""
+        """Reorder Q/K rows: RoPE pairs rows i and i + d/2 in the checkpoint, but adjacent rows in GGUF."""
         return torch.unflatten(rows, 0, (-1, 2, model.head_size // 2)).transpose(1, 2).reshape(rows.shape)
 
     layer = model.norms() | model.attention(permute_for_rope) | model.feed_forward()
@@ -37,7 +37,7 @@ def _recipe(model: Decoder) -> Recipe:
 
 
 def _frequency_divisors(model: Decoder) -> Tensor:
-    """Llama 3 slows the pairs that seldom turn in the original context, keeps fast ones, blends the rest."""
+    """Return Llama 3's RoPE divisors, [head_size / 2]: `factor` for low frequencies, 1 for high ones."""
     rope = model.rope
     frequencies = model.rope_base ** -(torch.arange(0, model.head_size, 2).double() / model.head_size)
     turns = frequencies * rope.integer("original_max_position_embeddings") / math.tau

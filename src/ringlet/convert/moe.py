@@ -1,4 +1,4 @@
-"""Experts in place of a decoder's feed-forward layers."""
+"""Converts mixture-of-experts (MoE) feed-forward layers."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,10 +9,10 @@ from ringlet.gguf import Metadata
 
 
 class MoeDecoder(Decoder):
-    """A checkpoint has a tensor for each expert, which `Checkpoint` stacks, or one for all gates and ups."""
+    """A MoE decoder, whose checkpoint has either a tensor per expert or one fused `gate_up_proj`."""
 
     ffn_key = "moe_intermediate_size"
-    module, names = "mlp", ("gate_proj", "up_proj", "down_proj")  # where each expert has its own tensors
+    module, names = "mlp", ("gate_proj", "up_proj", "down_proj")  # names in the per-expert layout
 
     def __init__(self, config: Metadata) -> None:
         super().__init__(config)
@@ -50,7 +50,7 @@ class Mixtral(MoeDecoder):
 
 
 class SharedExpertDecoder(MoeDecoder):
-    """With one more expert, which every token takes through a gate."""
+    """A MoE decoder with a gated shared expert, which every token passes through."""
 
     def __init__(self, config: Metadata) -> None:
         super().__init__(config)

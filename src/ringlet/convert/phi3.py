@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-4, whose projections are stacked in the checkpoint as they are in GGUF."""
+"""Converts Phi-3 and Phi-4, whose QKV and gate/up projections are fused in the checkpoint and in GGUF."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The conversion itself: check everything, then read, edit, rotate, quantize and write a tensor at a time."""
+"""Validates a checkpoint, then reads, transforms, rotates, quantizes and writes one tensor at a time."""
 
 import math
 from collections.abc import Callable, Container, Iterator
@@ -23,7 +23,7 @@ from ringlet.quant import TYPES, WeightType, quantize
 from ringlet.weights import Rotation
 from ringlet.weights.rotation import EMBEDDING, OUTPUT, read_rotations
 
-# By `model_type` in config.json.
+# Keyed by `model_type` in config.json.
 RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "gemma3": gemma3.recipe,
     "gemma3_text": gemma3.recipe,
@@ -44,11 +44,11 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
 # The types that both we and llama.cpp can use, with their values of `general.file_type`.
 FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q2_0": 41}
 
-CHUNK_WEIGHTS = 1 << 20  # widened to fp32 at a time
+CHUNK_WEIGHTS = 1 << 20  # weights converted to fp32 at a time
 
 
 def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) -> None:
-    """Writes the checkpoint in the folder `source` to `out`. `rotate` is the Hadamard block size."""
+    """Convert the checkpoint folder `source` to the GGUF file `out`. `rotate` is the Hadamard block size."""
     if type not in FILE_TYPES:
         raise InputError(f"Ringlet cannot convert to {type}; choose one of {', '.join(FILE_TYPES)}.")
     checkpoint = Checkpoint(source)
@@ -82,7 +82,7 @@ def _recipe(checkpoint: Checkpoint) -> Recipe:
 
 
 def _with_mtp_block(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
-    """Makes it the last layer, if the checkpoint has all of it."""
+    """Append the multi-token prediction (MTP) block as the last layer, if the checkpoint has all of it."""
     names = checkpoint.shapes
     found = [origin.resolve(names).name in names for origin in recipe.mtp_block.values()]
     if not (found and all(found)):
@@ -96,7 +96,7 @@ def _with_mtp_block(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
 
 
 def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
-    """The recipe's tensors, less a tied output. None may be missing, misshapen or left over."""
+    """Return the recipe's tensors without a tied output. Raise if one is missing, misshapen or unused."""
     sources = {name: origin.resolve(checkpoint.shapes) for name, origin in recipe.sources.items()}
     expected = {origin.name for origin in sources.values()}
     for name in checkpoint.shapes:
@@ -151,8 +151,8 @@ def _choose_types(
     if misfits:
         note(f"{len(misfits)} matrices stay F16: {wanted.name} needs widths that {wanted.block} divides.")
     if wanted.bits == 2:
-        note(f"{wanted.name} keeps three values in a block. Only a model trained for that survives it.")
-    mtp_type = TYPES["Q4_0"] if wanted.bits == 2 else wanted  # no MTP block is trained for that
+        note(f"{wanted.name} rounds weights to three values. Only a model trained ternary survives that.")
+    mtp_type = TYPES["Q4_0"] if wanted.bits == 2 else wanted  # MTP blocks are never trained ternary
     return (
         dict.fromkeys(sources, TYPES["F32"])
         | {name: mtp_type if name in mtp_names else wanted for name in matrices}

@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3. Their queries and keys keep the checkpoint's order."""
+"""Converts Qwen2 and Qwen3. Unlike Llama's, their Q and K rows are not permuted for RoPE."""
 
 from ringlet.convert.moe import MoeDecoder
 from ringlet.convert.recipe import Decoder, Recipe, Source

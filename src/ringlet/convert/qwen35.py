@@ -1,4 +1,4 @@
-"""Qwen3.5: Gated DeltaNet layers, with gated attention in every few."""
+"""Converts Qwen3.5: Gated DeltaNet layers, with a gated attention layer at a fixed interval."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ def _recipe(architecture: str, model: Decoder) -> Recipe:
         "ssm.time_step_rank": delta.value_heads,
         "ssm.inner_size": delta.value_heads * delta.head_size,
     }
-    norms = {  # only the delta rule's gated norm multiplies by plain w
+    norms = {  # these multiply by 1 + w; only the delta rule's gated norm multiplies by plain w
         "attn_norm.weight": Source("input_layernorm.weight", (model.width,), plus_one),
         "post_attention_norm.weight": Source("post_attention_layernorm.weight", (model.width,), plus_one),
     }
@@ -69,7 +69,7 @@ def _mtp_block(model: Decoder, layer: dict[str, Source]) -> dict[str, Source]:
 def _attention(model: Decoder) -> dict[str, Source]:
     width, queries, keys = model.width, model.heads * model.head_size, model.kv_heads * model.head_size
     return {
-        "attn_q.weight": Source("self_attn.q_proj.weight", (2 * queries, width)),  # with a gate for each
+        "attn_q.weight": Source("self_attn.q_proj.weight", (2 * queries, width)),  # queries and gates
         "attn_k.weight": Source("self_attn.k_proj.weight", (keys, width)),
         "attn_v.weight": Source("self_attn.v_proj.weight", (keys, width)),
         **model.head_norms(plus_one),
@@ -117,7 +117,7 @@ class _DeltaNet:
         }
 
     def _tile(self, rows: Tensor) -> Tensor:
-        """Value heads from the checkpoint's order, [key head, repeat], into GGUF's, [repeat, key head]."""
+        """Reorder value heads from the checkpoint's [key head, repeat] to GGUF's [repeat, key head]."""
         repeats = self.value_heads // self.key_heads
         return rows.reshape(self.key_heads, repeats, -1).transpose(0, 1).reshape(rows.shape)
 

@@ -1,4 +1,4 @@
-"""How an architecture describes its conversion, and the parts that all decoders share."""
+"""`Recipe` maps an architecture's checkpoint to GGUF. `Decoder` builds the parts that all decoders share."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ def unchanged(tensor: Tensor) -> Tensor:
 
 
 def plus_one(weight: Tensor) -> Tensor:
-    """For a norm that multiplies by 1 + w in the checkpoint."""
+    """Add 1 to the weight of a norm that multiplies by 1 + w in the checkpoint."""
     return weight.float() + 1
 
 
@@ -29,18 +29,18 @@ class Source:
 
     name: str  # in the checkpoint
     shape: tuple[int, ...]  # as the config implies it
-    transform: Transform = unchanged  # from the stored shape into `shape`
+    transform: Transform = unchanged  # maps `stored_shape` to `shape`
     keep_f32: bool = False  # a small, sensitive matrix that stays F32, as vectors do
-    stored_shape: tuple[int, ...] | None = None  # its shape in the checkpoint, if that is another
-    packed_as: str | None = None  # the checkpoint holds it in this weight type, which it keeps
-    alternative: "Source | None" = None  # in checkpoints that spell it another way
+    stored_shape: tuple[int, ...] | None = None  # the shape in the checkpoint, if it differs from `shape`
+    packed_as: str | None = None  # the weight type of an already quantized tensor, which is kept
+    alternative: "Source | None" = None  # for checkpoints that use another name or layout
 
     def under(self, prefix: str) -> "Source":
         other = self.alternative and self.alternative.under(prefix)
         return replace(self, name=prefix + self.name, alternative=other)
 
     def resolve(self, names: Container[str]) -> "Source":
-        """The spelling that a checkpoint has, or else the first."""
+        """Return whichever of this source and its alternative is in `names`, defaulting to this one."""
         other = self.alternative
         return other if other and self.name not in names and other.name in names else self
 
@@ -48,11 +48,11 @@ class Source:
 @dataclass(frozen=True)
 class Recipe:
     architecture: str
-    hyperparameters: dict[str, Any]  # GGUF keys, less the architecture's prefix
+    hyperparameters: dict[str, Any]  # GGUF keys, without the architecture's prefix
     sources: dict[str, Source]  # by GGUF name
-    computed: dict[str, Tensor] = field(default_factory=dict)  # tensors that the config alone gives
+    computed: dict[str, Tensor] = field(default_factory=dict)  # tensors computed from the config
     skipped: tuple[str, ...] = ()  # glob patterns of checkpoint tensors that text generation does not use
-    mtp_block: dict[str, Source] = field(default_factory=dict)  # for MTP; many fine-tunes have lost theirs
+    mtp_block: dict[str, Source] = field(default_factory=dict)  # optional: many fine-tunes drop it
 
 
 def size(config: Metadata, key: str, default: int | None = None) -> int:
@@ -63,7 +63,7 @@ def size(config: Metadata, key: str, default: int | None = None) -> int:
 
 
 class Decoder:
-    """The sizes in a `transformers` config, and the keys and tensors that follow from them alone."""
+    """Reads a decoder's sizes from a `transformers` config, and derives its GGUF keys and tensors."""
 
     ffn_key = "intermediate_size"
     yarn_truncates = True
@@ -96,7 +96,7 @@ class Decoder:
         return name
 
     def rope_scaling(self, *others: str) -> dict[str, Any]:
-        """The keys of linear and YaRN scaling. `others` are the types that the caller sees to."""
+        """Return the GGUF keys for linear or YaRN scaling. `others` are types that the caller handles."""
         kind = self.rope_type("default", "linear", "yarn", *others)
         if kind not in ("linear", "yarn"):
             return {}
@@ -117,7 +117,7 @@ class Decoder:
         }
 
     def warn_of_dropped_window(self) -> None:
-        """For an architecture that has none in GGUF."""
+        """Warn if the model uses a sliding window, for a GGUF architecture that cannot store one."""
         trained = size(self.config, "max_position_embeddings")
         window = self.config.integer("sliding_window", trained)
         if window < trained and self.config.flag("use_sliding_window", True):
@@ -140,7 +140,7 @@ class Decoder:
         }
 
     def sources(self, layers: list[dict[str, Source]], norm: Transform = unchanged) -> dict[str, Source]:
-        """The whole model, given each layer's own tensors under their names within the layer."""
+        """Return all of the model's tensors, given each layer's tensors named relative to the layer."""
         sources = {"token_embd.weight": Source("model.embed_tokens.weight", (self.vocabulary, self.width))}
         for index, layer in enumerate(layers):
             for name, source in layer.items():
@@ -162,14 +162,12 @@ class Decoder:
             for x in "qk"
         }
 
-    def attention(
-        self, transform_qk: Transform = unchanged, *, qkv_biases: bool = False
-    ) -> dict[str, Source]:
+    def attention(self, permute: Transform = unchanged, *, qkv_biases: bool = False) -> dict[str, Source]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         biased = self.config.flag("attention_bias", False) and not qkv_biases
         return (
-            _linear("attn_q", "self_attn.q_proj", queries, self.width, biased or qkv_biases, transform_qk)
-            | _linear("attn_k", "self_attn.k_proj", keys, self.width, biased or qkv_biases, transform_qk)
+            _linear("attn_q", "self_attn.q_proj", queries, self.width, biased or qkv_biases, permute)
+            | _linear("attn_k", "self_attn.k_proj", keys, self.width, biased or qkv_biases, permute)
             | _linear("attn_v", "self_attn.v_proj", keys, self.width, biased or qkv_biases)
             | _linear("attn_output", "self_attn.o_proj", self.width, queries, biased)
         )
@@ -184,7 +182,7 @@ class Decoder:
 
 
 def full_attention_period(model: Decoder, default: int) -> int:
-    """The last of every so many layers attends to the whole context."""
+    """Return n such that every n-th layer uses full attention."""
     if "layer_types" not in model.config:
         return default
     attends = [kind == "full_attention" for kind in model.config.array("layer_types")]

@@ -1,4 +1,4 @@
-"""Chooses a rotation for a model, as the `prism.hadamard.*` keys that describe it."""
+"""Chooses a model's Hadamard rotation, and describes it in the `prism.hadamard.*` keys."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from ringlet.weights.rotation import AXIS, EMBEDDING, FOLDABLE, OUTPUT, PREFIX, 
 
 
 def rotation_keys(shapes: Mapping[str, tuple[int, ...]], block: int) -> dict[str, Any]:
-    """Folds every matrix that may be folded, and rotates the embedding."""
+    """Return the keys that fold a rotation of `block` columns into the embedding and eligible matrices."""
     folded = [name for name in shapes if FOLDABLE.fullmatch(name)]
     widths = sorted({shapes[name][-1] for name in [EMBEDDING, *folded]})
     _check_block(block, widths)

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, chat template and sampling defaults as GGUF keys."""
+"""Converts a checkpoint's tokenizer, chat template and sampling defaults to GGUF keys."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ _GPT2_WORDS = "the pattern built into ByteLevel"
 _WORD_START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 _SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
-# The values of `tokenizer.ggml.pre`, by the patterns exactly as tokenizer.json spells them.
+# Maps a pre-tokenizer's patterns, exactly as tokenizer.json spells them, to its `tokenizer.ggml.pre` name.
 PRE_TOKENIZER_NAMES: dict[tuple[str | None, ...], str] = {
     (_DIGIT, _GPT2_WORDS): "smollm",
     (_WORD_START + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "qwen2",
@@ -47,7 +47,7 @@ def tokenizer_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
 
     keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     if is_sentencepiece and checkpoint.config.text("model_type") == "phi3":
-        keys["general.name"] = "Phi-3"  # by which runtimes know that its markers swallow spaces
+        keys["general.name"] = "Phi-3"  # tells runtimes to strip spaces after special tokens
     if template := _chat_template(checkpoint, settings):
         keys["tokenizer.chat_template"] = template
     return keys
@@ -74,7 +74,7 @@ def _byte_level(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
 
 
 def _sentencepiece(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
-    """tokenizer.json has no scores. It lists its merges in the order of their results' scores."""
+    """Return SentencePiece's keys. tokenizer.json has no scores, so they are derived from the merge order."""
     tokens, kinds = _vocabulary(tokenizer, size)
     merges, byte_tokens = _merges(tokenizer), {f"<0x{byte:02X}>" for byte in range(256)}
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
@@ -83,13 +83,10 @@ def _sentencepiece(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
             kinds[token] = TokenType.BYTE
         elif text == tokenizer["model"].get("unk_token"):
             kinds[token] = TokenType.UNKNOWN
-        elif (
-            kinds[token] == TokenType.USER_DEFINED and SPACE in text
-        ):  # Gemma's runs of spaces, which merges make
+        elif kinds[token] == TokenType.USER_DEFINED and SPACE in text:  # Gemma's space runs come from merges
             kinds[token] = TokenType.NORMAL
-    steps = _steps(tokenizer.get("normalizer"), "normalizers") + _steps(
-        tokenizer.get("pre_tokenizer"), "pretokenizers"
-    )
+    steps = _steps(tokenizer.get("normalizer"), "normalizers")
+    steps = steps + _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
     return {
         "model": "llama",
         "tokens": tokens,
@@ -110,7 +107,7 @@ def _merges(tokenizer: dict[str, Any]) -> list[list[str]]:
 
 
 def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
-    """GGUF stores a name in place of the rule, so the rule must be one that has a name."""
+    """Return the `tokenizer.ggml.pre` name. GGUF stores no patterns, so an unknown pre-tokenizer fails."""
     steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
     kinds = [step["type"] for step in steps]
     model = tokenizer.get("model", {}).get("type")
@@ -124,12 +121,12 @@ def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
 
 
 def _patterns(step: dict[str, Any]) -> list[str | None]:
-    """The regular expressions that one step cuts by. None stands for any other effect."""
+    """Return the regexes that one pre-tokenizer step splits by. None stands for any other effect."""
     match step:
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
             return [pattern]
         case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": pattern}}:
-            return [pattern]  # the same, for a rule that leaves no gaps
+            return [pattern]  # equivalent, since these patterns match all text
         case {"type": "Digits", "individual_digits": True}:
             return [_DIGIT]
         case {"type": "ByteLevel", "add_prefix_space": False}:
@@ -138,7 +135,7 @@ def _patterns(step: dict[str, Any]) -> list[str | None]:
 
 
 def _steps(stage: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:
-    """A stage of tokenizer.json is absent, one step, or a sequence of them under the key `members`."""
+    """List the steps of a tokenizer.json stage, which is absent, one step, or a list under `members`."""
     return stage.get(members, [stage]) if stage else []
 
 
@@ -148,11 +145,11 @@ def _prepends_bos(tokenizer: dict[str, Any]) -> bool:
 
 
 def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
-    """One token for each row of the embedding, which often has spare ones."""
+    """Return the text and type of `size` tokens, padding the vocabulary to the embedding's row count."""
     entries = {token: (text, TokenType.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
     for added in tokenizer.get("added_tokens", []):
         if added["special"] and added["id"] >= size:
-            continue  # such as an image's marker, in a model with no vision
+            continue  # such as an image placeholder in a text-only model
         text = added["content"]
         is_control = added["special"] or (text.startswith("<|") and text.endswith("|>"))
         entries[added["id"]] = text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED
@@ -165,7 +162,7 @@ def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[T
 
 
 def _special_ids(checkpoint: Checkpoint, settings: dict[str, Any], tokens: list[str]) -> dict[str, int]:
-    """The tokenizer's settings name each role's token; failing that, the configs give its id."""
+    """Find the ids of BOS, EOS and so on: by name in tokenizer_config.json, else by id in the configs."""
 
     def configured(role: str) -> list[int]:
         values = [config.get(f"{role}_token_id", []) for config in (checkpoint.generation, checkpoint.config)]

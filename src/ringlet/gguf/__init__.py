@@ -1,4 +1,4 @@
-"""The GGUF container: metadata, tensor records and their bytes. It knows no weight types. Private."""
+"""Reads and writes the GGUF container. It does not decode weight types. Private."""
 
 from ringlet.gguf.metadata import Metadata
 from ringlet.gguf.parts import open_first_part, open_parts, part_names

@@ -1,4 +1,4 @@
-"""What the reader and the writer agree on. Everything is little-endian.
+"""The binary layout of a GGUF file. Everything is little-endian.
 
 file    = "GGUF", u32 version, u64 tensor count, u64 pair count, pairs, records, padding, data
 pair    = string key, u32 value type, value

@@ -25,7 +25,7 @@ class Metadata(Mapping[str, Any]):
     ) -> None:
         self._values = values
         self._prefix = prefix
-        self._source = source  # how errors begin
+        self._source = source  # the subject of error messages
 
     def __getitem__(self, key: str) -> Any:
         return self._values[self._prefix + key]
@@ -37,7 +37,7 @@ class Metadata(Mapping[str, Any]):
         return sum(1 for _ in self)
 
     def under(self, prefix: str) -> "Metadata":
-        """A view of the keys that start with `prefix`, named without it."""
+        """Return a view of the keys that start with `prefix`, with the prefix removed."""
         return Metadata(self._values, self._prefix + prefix, self._source)
 
     def integer(self, key: str, default: Default = _REQUIRED) -> int | Default:
@@ -57,7 +57,7 @@ class Metadata(Mapping[str, Any]):
         return bool(self[key]) if self._holds(key, default, "true or false", "b") else default
 
     def array(self, key: str, default: Default = _REQUIRED) -> list[Any] | NDArray[Any] | Default:
-        """Strings come as a list, numbers as a numpy array."""
+        """Return an array value: strings as a list, numbers as a NumPy array."""
         return self[key] if self._holds(key, default, "an array", "SN") else default
 
     def texts(self, key: str, default: Default = _REQUIRED) -> list[str] | Default:
@@ -81,6 +81,6 @@ class Metadata(Mapping[str, Any]):
 
 
 def _kind(value: object) -> str:
-    """numpy's letter for a number's kind, which tells a bool from an int; "U"; or a key of `_ARRAYS`."""
+    """Return NumPy's dtype kind for a number or bool, "U" for a string, or a key of `_ARRAYS`."""
     kinds = {str: "U", list: "S", np.ndarray: "N"}
     return kinds.get(type(value)) or np.asarray(value).dtype.kind

@@ -1,4 +1,4 @@
-"""A model that is split across files, PREFIX-00001-of-00003.gguf and so on.
+"""Opens a model that is split across files, PREFIX-00001-of-00003.gguf and so on.
 
 Each part is a whole GGUF file with tensors of its own. Only the first has the model's metadata.
 """
@@ -17,7 +17,7 @@ _REMEDY = "download all the parts again"
 
 
 def part_names(name: str) -> list[str]:
-    """The names of all the parts, from that of any one. Any other name stands for itself."""
+    """Return the names of all parts, given any one of them. An unsplit file gives `[name]`."""
     if not (match := PART_NAME.fullmatch(name)):
         return [name]
     prefix, count, suffix = match.groups()
@@ -25,13 +25,13 @@ def part_names(name: str) -> list[str]:
 
 
 def open_first_part(path: str | os.PathLike[str]) -> GGUFFile:
-    """The file with the metadata, from the path of any part, or of a model that is not split."""
+    """Open the part that holds the metadata, given any part's path. An unsplit file is its own first part."""
     file = GGUFFile(path)
     return file if _count(file) == 1 or file.metadata.integer("split.no") == 0 else _open_part(file, 0)
 
 
 def open_parts(path: str | os.PathLike[str]) -> list[GGUFFile]:
-    """All of a model's files, in order."""
+    """Open all parts of a model, in order, and check that they belong together."""
     first = open_first_part(path)
     if _count(first) == 1:
         return [first]

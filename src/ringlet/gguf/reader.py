@@ -1,4 +1,4 @@
-"""Opens a GGUF file: parses the header and maps the data, which is read only when it is touched."""
+"""Parses a GGUF file's header and memory-maps its tensor data."""
 
 import mmap
 import os
@@ -18,9 +18,9 @@ from ringlet.gguf.metadata import Metadata
 
 VERSIONS = (2, 3)
 
-# The fewest bytes that each can take. They bound a count by the file's length before anything is allocated.
+# Minimum encoded sizes. They let us check a count against the file's length before allocating anything.
 _MIN_STRING_BYTES, _MIN_PAIR_BYTES, _MIN_RECORD_BYTES = 8, 13, 24
-# In a file of gigabytes a damaged count can pass that test. Each of these is a few times any real model's.
+# In a large file a corrupt count can pass that check. These limits are a few times any real model's.
 MAX_HEADER_BYTES, MAX_STRINGS, MAX_ENTRIES = 128 << 20, 2 << 20, 1 << 16
 
 
@@ -34,7 +34,7 @@ class TensorRecord:
 
 
 class GGUFFile:
-    """One file, perhaps a part of a model. Its map lives as long as it, or any array that `data` returned."""
+    """One GGUF file. Its memory map lives as long as this object or any array that `data` returned."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -48,12 +48,12 @@ class GGUFFile:
         self.tensors = header.records(tensor_count, self.alignment)
 
     def data(self, name: str) -> NDArray[np.uint8]:
-        """A read-only view of the tensor's whole span. Only its type says where the padding begins."""
+        """Return a read-only view of the tensor's bytes, including any padding after them."""
         record = self.tensors[name]
         return np.frombuffer(self._map, np.uint8, record.span, record.start)
 
     def release(self) -> None:
-        """The pages that were read stop counting as this process's memory. They can still be read."""
+        """Drop the mapped pages from this process's resident memory. They are re-read on the next access."""
         if sys.platform != "win32":
             self._map.madvise(mmap.MADV_DONTNEED)
 
@@ -73,7 +73,7 @@ def _map_file(path: Path) -> mmap.mmap:
 
 
 class _Header:
-    """A cursor that never reads past the end of the file."""
+    """Parses the header with a cursor that never reads past the end of the file."""
 
     def __init__(self, buffer: mmap.mmap, path: Path) -> None:
         self.buffer = buffer
@@ -83,7 +83,7 @@ class _Header:
         self.strings_read = 0
 
     def preamble(self) -> tuple[int, int]:
-        """Checks the magic and the version; returns the counts of tensors and of pairs."""
+        """Check the magic and the version, and return the counts of tensors and of key/value pairs."""
         if not MAGIC.startswith(self.buffer[:4]):
             raise self.foreign()
         _, version, tensor_count, pair_count = self.unpack("<4sIQQ")
@@ -170,7 +170,7 @@ class _Header:
         return struct.unpack_from(layout, self.buffer, self.advance(struct.calcsize(layout)))
 
     def advance(self, size: int) -> int:
-        """Steps over `size` bytes and returns where they start."""
+        """Skip `size` bytes and return their offset."""
         self.require(size)
         self.position += size
         return self.position - size

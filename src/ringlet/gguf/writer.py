@@ -1,4 +1,4 @@
-"""Writes a GGUF file a piece at a time. The file appears whole, or not at all."""
+"""Writes a GGUF file atomically, streaming one chunk of a tensor at a time."""
 
 import os
 import secrets
@@ -22,7 +22,7 @@ _SCALAR_IDS = {dtype: value_type for value_type, dtype in SCALARS.items()}
 
 @dataclass(frozen=True)
 class PendingTensor:
-    """The header needs every size first. `chunks` is read only in the tensor's turn: pass a generator."""
+    """A tensor to write. `chunks` is consumed only when the writer reaches it, so pass a generator."""
 
     name: str
     shape: tuple[int, ...]  # torch order
@@ -34,7 +34,7 @@ class PendingTensor:
 def write_gguf(
     path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Sequence[PendingTensor]
 ) -> None:
-    """An int is stored as u32, a float as f32 and a list as strings; numpy values keep their types."""
+    """Write a GGUF file. Metadata ints become u32, floats f32, lists string arrays; NumPy types are kept."""
     alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
     with _replacing(Path(path)) as file:
         file.write(MAGIC + struct.pack("<IQQ", VERSION, len(tensors), len(metadata)))
@@ -55,7 +55,7 @@ def write_gguf(
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file beside `path` that takes its name on success, and is removed on any error or interrupt."""
+    """Open a temporary file that replaces `path` on success, and is removed on an error or interrupt."""
     if path.is_dir():
         raise InputError(f"{path} is a directory; name the file to write.")
     partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")

@@ -1,4 +1,4 @@
-"""From the name that a person types to files on this disk. Private."""
+"""Downloads a model by name from the Hugging Face hub, and caches conversions to GGUF. Private."""
 
 from ringlet.hub.locate import locate_checkpoint, locate_model
 

@@ -1,4 +1,4 @@
-"""Which of a repository's GGUF files a QUANT means."""
+"""Picks the GGUF file that `owner/repo:QUANT` refers to."""
 
 import re
 from collections.abc import Iterable
@@ -9,14 +9,14 @@ from ringlet.hub.repository import Repository
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")
 
-# Projectors and drafters, which cannot run alone. A leading "mtp-" is a drafter; "-mtp" is a whole model.
+# Projectors and draft models cannot run alone. "mtp-" leads a draft model's name; "-mtp" marks a full model.
 _COMPANION = re.compile(
     r"(^|[-._/])(mmproj|projector|draft|drafter|dspark|dflash|eagle3?)[-._/]|(^|/)mtp[-/]", re.IGNORECASE
 )
 
 
 def runnable_files(files: Iterable[str]) -> list[str]:
-    """A split model goes by its first part."""
+    """List the GGUF models among `files`. A split model is listed by its first part."""
     models = (file for file in files if file.lower().endswith(".gguf") and not _COMPANION.search(file))
     return sorted({part_names(file)[0] for file in models})
 
@@ -24,9 +24,8 @@ def runnable_files(files: Iterable[str]) -> list[str]:
 def choose_gguf(repository: Repository, quant: str | None) -> str:
     files = runnable_files(repository.files)
     if not files:
-        raise repository.missing_error(
-            f"{quant} file", f"Leave out :{quant} to convert a checkpoint to Q8_0."
-        )
+        remedy = f"Leave out :{quant} to convert a checkpoint to Q8_0."
+        raise repository.missing_error(f"{quant} file", remedy)
     wanted = (quant,) if quant else DEFAULT_QUANTS
     for name in wanted:
         if matches := [file for file in files if _has_part(file, name)]:
@@ -39,13 +38,13 @@ def choose_gguf(repository: Repository, quant: str | None) -> str:
 
 
 def _has_part(file: str, quant: str) -> bool:
-    """Q2_0 is no part of PQ2_0 or Q2_0_g64. An underscore separates only before a type, as in model_Q8_0."""
+    """Match `quant` as a whole field of the name: Q8_0 is in model_Q8_0, Q2_0 not in PQ2_0 or Q2_0_g64."""
     start = r"(^|[-./]|_(?=[a-z]+\d))"
     return re.search(rf"{start}{re.escape(quant)}[-./]", file, re.IGNORECASE) is not None
 
 
 def _base_file(repository: Repository, matches: list[str], quant: str) -> str:
-    """The file to whose name all the others only add parts: X-Q2_0.gguf beside X-Q2_0-mtp.gguf."""
+    """Return the match whose name all the others extend: X-Q2_0.gguf rather than X-Q2_0-mtp.gguf."""
     parts = {file: set(re.split(r"[-./]", PART_NAME.sub(r"\g<prefix>-split.gguf", file))) for file in matches}
     for file in matches:
         if all(parts[file] <= others for others in parts.values()):

@@ -1,4 +1,4 @@
-"""Checkpoints converted once, and kept until their files change."""
+"""Caches the GGUF conversion of each checkpoint until the checkpoint's files change."""
 
 import hashlib
 import re
@@ -14,7 +14,7 @@ _TYPE = "Q8_0"
 
 
 def converted(checkpoint: Path, *, origin: str) -> Path:
-    """`origin` is a hub name or an absolute path. Each origin keeps only its latest conversion."""
+    """Return the cached Q8_0 conversion. Each `origin` (hub name or absolute path) keeps only its latest."""
     label = re.sub(r"[^\w.-]", "-", Path(origin).name)
     folder = Path(constants.HF_ASSETS_CACHE, "ringlet", "converted", _digest(origin))
     target = folder / f"{label}-{_fingerprint(checkpoint)}-{_TYPE}.gguf"
@@ -27,10 +27,8 @@ def converted(checkpoint: Path, *, origin: str) -> Path:
 
 
 def _fingerprint(checkpoint: Path) -> str:
-    """Sizes and times stand for the contents, which would take as long to hash as to load."""
-    files = sorted(
-        file for file in checkpoint.iterdir() if file.name in METADATA_FILES or file.suffix == ".safetensors"
-    )
+    """Hash the files' sizes and mtimes. Hashing their contents would take as long as loading them."""
+    files = sorted(f for f in checkpoint.iterdir() if f.name in METADATA_FILES or f.suffix == ".safetensors")
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return _digest([version("ringlet"), stamps])
 

@@ -1,4 +1,4 @@
-"""What a name means. Whatever exists on this disk comes before the hub."""
+"""Resolves a model's name to files on disk. A local path takes precedence over a hub name."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _HUB_NAME = re.compile(
 
 
 def locate_model(name: str | os.PathLike[str]) -> Path:
-    """The GGUF file for a path or a hub name, downloaded or converted if need be."""
+    """Return the GGUF file for a path or hub name, downloading or converting it if needed."""
     path = _local_path(name)
     if path.is_dir():
         return converted(_checked_checkpoint(path), origin=str(path.resolve()))
@@ -34,7 +34,7 @@ def locate_model(name: str | os.PathLike[str]) -> Path:
 
 
 def locate_checkpoint(name: str) -> Path:
-    """The safetensors checkpoint in a folder or under a hub name, downloaded if need be."""
+    """Return the folder of a safetensors checkpoint, given its path or hub name."""
     path = _local_path(name)
     if path.exists():
         return _checked_checkpoint(path)
@@ -51,7 +51,7 @@ def _local_path(name: str | os.PathLike[str]) -> Path:
 
 
 def _is_mistyped_file(path: Path, parts: re.Match[str]) -> bool:
-    """`models/x.gguf` and `models/old/x.gguf` have the form of hub names too."""
+    """Detect a missing local file such as `models/x.gguf`, whose path also parses as a hub name."""
     if parts["file"]:
         return path.parent.is_dir()
     return not parts["quant"] and path.suffix.lower() == ".gguf"

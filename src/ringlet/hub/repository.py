@@ -1,4 +1,4 @@
-"""A repository on the Hugging Face hub or, when the hub is out of reach, what was downloaded from it."""
+"""Lists and downloads a Hugging Face repository's files. Offline, it falls back on the download cache."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ _CONFIG = "config.json"
 class Repository:
     def __init__(self, name: str, *, typed_as: str) -> None:
         self.name = name
-        self._downloads: dict[str, Path] | None = None  # set only when they stand in for the hub
+        self._downloads: dict[str, Path] | None = None  # set only when the hub is unreachable
         try:
             listing = huggingface_hub.HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except Exception as error:  # the client lets its HTTP library's errors through
@@ -35,13 +35,12 @@ class Repository:
             self._revision = listing.sha
 
     def fetch_model(self, file: str) -> Path:
-        """A GGUF file or, if it is a part, all the parts. Nothing is downloaded unless all exist."""
+        """Download a GGUF file, or all parts of a split one. Nothing is downloaded if a part is missing."""
         parts = part_names(file)
         if missing := [part for part in parts if part not in self.files]:
             choices = ", ".join(sorted(name for name in self.files if name.lower().endswith(".gguf")))
-            raise self.missing_error(
-                missing[0], f"Choose one of: {choices}." if choices else "Check the name."
-            )
+            remedy = f"Choose one of: {choices}." if choices else "Check the name."
+            raise self.missing_error(missing[0], remedy)
         paths = [self._fetch(part) for part in parts]
         return paths[0]
 
@@ -78,7 +77,7 @@ class Repository:
         for file in (*METADATA_FILES, *shards):
             if file in self.files and file != _CONFIG:
                 self._fetch(file)
-        return self._fetch(_CONFIG).parent  # last, so that a folder that holds it is complete
+        return self._fetch(_CONFIG).parent  # last, so that config.json marks a complete download
 
     def missing_error(self, thing: str, remedy: str) -> ModelError:
         if self._downloads:
@@ -90,7 +89,7 @@ class Repository:
 
 
 def _earlier_downloads(name: str) -> dict[str, Path]:
-    """Each file's newest copy in the client's cache, which keeps a snapshot folder for every revision."""
+    """Map each file to its newest copy in the download cache, which has a snapshot for each revision."""
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
     return {
         file.relative_to(snapshot).as_posix(): file

@@ -1,6 +1,6 @@
-"""One engine shared among any number of readers, in any threads.
+"""Shares one engine among any number of threads, so that their requests are batched together.
 
-No thread belongs to the engine. A reader that has run out of text takes a step, which advances every reply.
+The engine has no thread of its own. A caller that needs more text runs a step, which advances every reply.
 """
 
 import threading
@@ -27,7 +27,7 @@ class Driver:
 
     @contextmanager
     def generating(self, prompts: Sequence[Prompt], params: GenerationParams) -> Iterator[list[Generation]]:
-        """Submits one batch. Whatever is unfinished on leaving is cancelled before the next step."""
+        """Submit a batch. On exit, unfinished generations are aborted before the next step."""
         batch: list[Generation] = []
         try:
             with self._locked():
@@ -40,7 +40,7 @@ class Driver:
                 generation.aborted = True
 
     def submit(self, task: GenerationTask) -> Generation:
-        """For a caller that takes the steps itself, and sets `aborted` to cancel."""
+        """Submit one task. The caller runs steps with `advance`, and sets `aborted` to cancel."""
         with self._locked():
             return self._submit(task)
 
@@ -71,7 +71,7 @@ class Driver:
 
     def close(self) -> None:
         with self._locked():
-            engine, self._engine = self._engine, None  # first, for `open_engine` takes no lock
+            engine, self._engine = self._engine, None  # cleared first: `open_engine` takes no lock
             if engine is not None:
                 self._running.clear()
                 engine.close()
@@ -82,7 +82,7 @@ class Driver:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Waiting inside the turnstile keeps a thread that steps in a loop from retaking the lock at once."""
+        """Take the lock fairly: the turnstile stops a looping thread from retaking it at once."""
         with ExitStack() as held:
             with self._turnstile:
                 held.enter_context(self._lock)
@@ -99,7 +99,7 @@ class Driver:
         request = self.open_engine().submit(
             prompt,
             params.sampling,
-            # A request for no token would not even be read.
+            # With max_tokens=0 the engine would skip the prefill that prompt logprobs need.
             max_tokens=1 if task.prompt_logprobs and params.max_tokens == 0 else params.max_tokens,
             end_tokens=ends,
             boundaries=[at + 1 for at, token in enumerate(prompt) if token in ends]
@@ -115,7 +115,7 @@ class Driver:
         return generation
 
     def _step(self) -> None:
-        """An error or Ctrl-C reaches only this reader: the engine resumes the other replies by itself."""
+        """Run one engine step. An error or Ctrl-C reaches only this caller; the other replies resume."""
         engine = self.open_engine()
         self._remove_finished()
         started = time.perf_counter() - engine.compile_seconds

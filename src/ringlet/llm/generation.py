@@ -1,4 +1,4 @@
-"""One reply, while it is being written and when it is done."""
+"""`Generation` tracks a reply in progress, and `Reply` is the finished result."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -15,26 +15,26 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Reply:
-    """What the model wrote."""
+    """A finished reply."""
 
     text: str
-    """Without control tokens, and cut before a stop string."""
+    """The answer, without control tokens and cut before any stop string."""
     tokens: list[int]
-    """The ids drawn, without the end token. Those that spell a stop string are included."""
+    """The sampled ids, including those of a stop string but not the end token."""
     finish_reason: FinishReason
-    """"stop" at an end token or a stop string, or "tool_calls" if there are any; else "length"."""
+    """Why the reply ended: "stop" (end token or stop string), "tool_calls" (stop after calls) or "length"."""
     reasoning: str = ""
-    """What a chat model thought before it answered."""
+    """The reasoning text that a chat model wrote before its answer."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    """In OpenAI's form, which a later message may carry. Each one's arguments are JSON text."""
+    """The tool calls in OpenAI's form, with arguments as JSON text. A later message may carry them."""
     drafted: int = field(default=0, compare=False)
-    """Tokens that were guessed ahead, and checked."""
+    """The number of draft tokens that speculative decoding proposed."""
     accepted: int = field(default=0, compare=False)
-    """Those of them that were right."""
+    """The number of draft tokens that were accepted."""
 
 
 class GenerationTask(NamedTuple):
-    """All that it takes to start one reply."""
+    """The inputs of one generation."""
 
     prompt: Prompt
     params: GenerationParams
@@ -50,7 +50,7 @@ class Generation:
     matcher: "GrammarMatcher | None" = None
     tokens: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    error: Exception | None = None  # what ended this reply alone
+    error: Exception | None = None  # an error that ended only this reply
     thinking_tokens: int = 0
     aborted: bool = False
     prefill_seconds: float = 0.0  # up to the first token
@@ -62,7 +62,7 @@ class Generation:
 
     @property
     def pieces(self) -> list[str]:
-        """Of the answer, without thinking and calls."""
+        """The answer's text fragments so far, without reasoning or tool calls."""
         return self.text.writer.answer
 
     @property
@@ -74,10 +74,10 @@ class Generation:
         return self.request.reused or 0
 
     def update(self, seconds: float) -> None:
-        """Takes in what a step of the engine, which lasted `seconds`, added to the request."""
+        """Detokenize the tokens that the last engine step added, and add its `seconds` to the timings."""
         fresh = self.request.tokens[len(self.tokens) : self.max_tokens]
         if not self.tokens:
-            self.prefill_seconds += 0 if self.request.reused is None else seconds  # not while it waits
+            self.prefill_seconds += 0 if self.request.reused is None else seconds  # 0 while queued
         elif fresh or not self.request.finish_reason:
             self.decode_seconds += seconds
         try:

@@ -1,4 +1,4 @@
-"""`load` and `Model`: what a Python program calls."""
+"""The public Python API: `load` and `Model`."""
 
 import operator
 import os
@@ -28,10 +28,10 @@ def load(
     lora: AdapterScales | None = None,
     **settings: Unpack[SettingArguments],
 ) -> "Model":
-    """Loads a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
+    """Load a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
 
-    `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the most tokens that a prompt and its reply
-    may take together; None means as many as fit. `gpu_layers` go to the GPU and the others to the CPU; None
+    `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the maximum length of a prompt plus its
+    reply, in tokens. `gpu_layers` is the number of layers on the GPU; the rest run on the CPU. For both, None
     means as many as fit. `lora` is a GGUF adapter's path, or a dict of such paths and their scales.
     The settings `cache_type_k`, `cache_type_v`, `matmul`, `blas_min_batch`,
     `blas_scratch_mib`, `max_tile`, `trace`, `no_fuse` and `threads` override their `RINGLET_*` variables.
@@ -61,20 +61,20 @@ class Model:
     @overload
     def generate(self, prompt: Sequence[Prompt], **options: Unpack[Options]) -> list[Reply]: ...
     def generate(self, prompt: Any, **options: Unpack[Options]) -> Reply | list[Reply]:
-        """Continues text or token ids, with no template. A list of prompts is one batch, and gives a list."""
+        """Continue text or token ids, with no template. A list of prompts runs as one batch."""
         if isinstance(prompt, list | tuple) and not any(map(_is_id, prompt)):
             return self._replies([self._encode(each) for each in prompt], options)
         return self._replies([self._encode(prompt)], options)[0]
 
     def chat(self, messages: Sequence[Message], **options: Unpack[ChatCallOptions]) -> Reply:
-        """Answers messages such as `{"role": "user", "content": "Hello"}`, by the file's chat template."""
+        """Answer messages such as `{"role": "user", "content": "Hello"}`, using the file's chat template."""
         prompt, sampling = self._chat_prompt(messages, options)
         return self._replies([prompt], sampling)[0]
 
     def stream(
         self, prompt: Prompt | Sequence[Message], **options: Unpack[ChatCallOptions]
     ) -> Generator[str, None, None]:
-        """Yields a reply's text as it is written: that of `chat` for messages, else that of `generate`."""
+        """Yield a reply's text as it is generated: as `chat` does for messages, else as `generate` does."""
         messages: Any = prompt
         is_chat = isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
         pieces = self._pieces(
@@ -84,21 +84,21 @@ class Model:
         return pieces
 
     def tokenize(self, text: str) -> list[int]:
-        """The ids that `generate` would read for this text, BOS included if the model wants one."""
+        """Return the ids that `generate` would use for this text, including BOS if the model adds one."""
         if not isinstance(text, str):
             raise InputError(f"Cannot tokenize a {type(text).__name__}. Give a string.")
         return self._pipeline.tokenizer.encode(text)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        """The inverse of `tokenize`."""
+        """Return the text of token ids, undoing `tokenize`."""
         return self._pipeline.tokenizer.decode(_as_ids(ids))
 
     def logits(self, ids: Sequence[int]) -> Tensor:
-        """float32 `[len(ids), vocabulary]` on the CPU. Row i scores the token that follows `ids[i]`."""
+        """Return float32 logits `[len(ids), vocabulary]` on the CPU. Row i is for the token after ids[i]."""
         return self._pipeline.driver.logits(_as_ids(ids))
 
     def close(self) -> None:
-        """Frees the weights and caches. Closing again does nothing."""
+        """Free the weights and caches. Closing again does nothing."""
         self._pipeline.driver.close()
 
     def __enter__(self) -> Self:
@@ -116,7 +116,7 @@ class Model:
         return Encoded(encode(prompt, limit) if isinstance(prompt, str) else _as_ids(prompt))
 
     def _chat_prompt(self, messages: Sequence[Message], options: ChatCallOptions) -> tuple[Encoded, Options]:
-        """A cached prompt is rounded a little differently, so a seed turns the cache off."""
+        """Build the prompt. A seed turns prefix caching off by default, since caching changes rounding."""
         sampling, chat = split_options(options)
         if sampling.get("cache_prompt") is None:
             sampling["cache_prompt"] = sampling.get("seed") is None
@@ -131,7 +131,7 @@ class Model:
         return [generation.reply() for generation in batch]
 
     def _pieces(self, prompt: Encoded, options: Options) -> Generator[str, None, None]:
-        """Yields an empty string once the prompt is submitted, then the reply."""
+        """Yield an empty string once the prompt is submitted, then the reply's text."""
         driver = self._pipeline.driver
         with driver.generating([prompt], self._pipeline.settings(options)) as (generation,):
             yield ""
@@ -139,7 +139,7 @@ class Model:
 
 
 def _is_id(value: object) -> bool:
-    """Python's integers, and the scalars of NumPy and PyTorch."""
+    """Accept Python integers, and NumPy or PyTorch scalars."""
     return isinstance(value, int) or getattr(value, "ndim", None) == 0
 
 

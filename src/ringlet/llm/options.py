@@ -1,4 +1,4 @@
-"""A call's options. Sampling settings come from the call, else the file, else llama.cpp's defaults."""
+"""Generation options. Sampling values come from the call, else the GGUF file, else llama.cpp's defaults."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ringlet.text import ChatOptions
 
 
 class Options(TypedDict, total=False):
-    """None leaves an option unset."""
+    """The keyword arguments of `generate`. None leaves an option unset."""
 
     max_tokens: int | None
     stop: str | Sequence[str] | None
@@ -29,7 +29,7 @@ class Options(TypedDict, total=False):
 
 
 class ChatCallOptions(Options, ChatOptions, total=False):
-    """All that `chat` takes."""
+    """The keyword arguments of `chat`."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class GenerationParams:
 
 
 def recommended_options(metadata: Metadata) -> Options:
-    """What the file's makers suggest under `general.sampling.`."""
+    """Return the sampling defaults that the file stores under `general.sampling.`."""
     own = metadata.under("general.sampling.")
     fractions = {
         "temp": "temperature",
@@ -56,7 +56,7 @@ def recommended_options(metadata: Metadata) -> Options:
 
 
 def resolve_options(*layers: Options) -> GenerationParams:
-    """Checks the options. Later layers override earlier ones."""
+    """Merge and validate the options. Later layers override earlier ones."""
     chosen: dict[str, Any] = {}
     for layer in layers:
         if unknown := layer.keys() - Options.__optional_keys__:
@@ -69,9 +69,8 @@ def resolve_options(*layers: Options) -> GenerationParams:
 
 def split_options(options: ChatCallOptions) -> tuple[Options, ChatOptions]:
     chat = {name: value for name, value in options.items() if name in ChatOptions.__optional_keys__}
-    return cast(Options, {name: value for name, value in options.items() if name not in chat}), cast(
-        ChatOptions, chat
-    )
+    sampling = {name: value for name, value in options.items() if name not in chat}
+    return cast(Options, sampling), cast(ChatOptions, chat)
 
 
 def _stops(value: object) -> tuple[str, ...]:

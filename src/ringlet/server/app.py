@@ -1,4 +1,4 @@
-"""The tables of routes, put behind the guards."""
+"""Builds the FastAPI app: the routes, the access checks and CORS."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""What stands behind the routes, and its plain form: a model in this process."""
+"""`EngineClient`, through which the routes reach a model, and its in-process implementation."""
 
 import asyncio
 import logging
@@ -20,10 +20,10 @@ from ringlet.server.service import ModelService, ServerConfig
 
 
 class EngineClient(Protocol):
-    name: str  # the model's, in replies
+    name: str  # the model's name in responses
 
     async def query(self, route: str, body: bytes) -> Response:
-        """`route` is a key of `GETS` or `POSTS`."""
+        """Answer a route that does not run the model. `route` is a key of `GETS` or `POSTS`."""
 
     def generate(self, parse: Callable[[], Dialect]) -> Response: ...
 
@@ -47,7 +47,7 @@ class InprocClient:
 
 
 def load_in_process(load: Callable[[], Pipeline], config: ServerConfig) -> InprocClient:
-    """Loads the model into a process that does nothing else."""
+    """Load the model, and set this process's logging and thread switch interval for serving."""
     service = ModelService(load(), config)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""Failures as HTTP sees them, and the shape that each API gives them."""
+"""Maps exceptions to HTTP error responses."""
 
 import logging
 
@@ -17,7 +17,7 @@ def as_http_error(error: Exception) -> HttpError:
             return error
         case ValidationError():
             deepest = max(error.errors(), key=lambda each: len(each["loc"]))
-            path = ".".join(str(key) for key in deepest["loc"] if "[" not in str(key))  # not a union's arms
+            path = ".".join(str(key) for key in deepest["loc"] if "[" not in str(key))  # skip union labels
             return HttpError(400, f"{path or 'The body'}: {deepest['msg']}.")
         case ContextError():
             return HttpError(400, str(error), error)

@@ -1,4 +1,4 @@
-"""One request for text, from its body to the last byte of its answer."""
+"""Runs one generation request, and sends its response whole or as server-sent events (SSE)."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [
 
 
 class CancellableResponse(Response, ABC):
-    """Does its work as it is sent, and stops as soon as the client leaves, streamed or not."""
+    """A response that does its work while being sent, and is cancelled when the client disconnects."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def client_leaves() -> None:
@@ -44,7 +44,7 @@ class CancellableResponse(Response, ABC):
 
 
 class GenerationResponse(CancellableResponse):
-    """`parse` is called off the event loop, and only if the queue has room."""
+    """Generates a reply. `parse` runs off the event loop, and only if the queue has capacity."""
 
     def __init__(self, service: ModelService, parse: Callable[[], Dialect]) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class GenerationResponse(CancellableResponse):
             service.check_capacity()
             dialect, tasks = await asyncio.to_thread(self._read)
             with service.running(tasks) as job:
-                await _next_change(job)  # so that a prompt that is too long gets its own status
+                await _next_change(job)  # before any headers, so that a rejected prompt gets its status
                 dialect.begin(job.generations, service.pipeline.tokenizer, service.config.reasoning_format)
                 if dialect.streams:
                     await self._stream(dialect, job, send)
@@ -111,7 +111,7 @@ def _check(job: Job) -> None:
 
 
 def format_sse(events: Iterable[Event]) -> str:
-    """An event with a `type` is named by it. JSON's escapes keep line breaks of any kind out of a frame."""
+    """Format events as SSE. An event's `type`, if any, becomes its SSE name."""
     return "".join(
         f"data: {event}\n\n"
         if isinstance(event, str)

@@ -1,4 +1,4 @@
-"""Who may ask, and how much."""
+"""Checks API keys and origins, and limits the size and depth of request bodies."""
 
 import ipaddress
 import json
@@ -21,13 +21,13 @@ from ringlet.server.errors import error_response
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 64  # of the body's JSON, and so of any schema in it
 
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class AccessPolicy:
     keys: Collection[str] = ()
-    origins: Collection[str] = ()  # other sites whose pages may call; "*" is all
+    origins: Collection[str] = ()  # the origins that CORS allows; "*" is all
     host: str = "127.0.0.1"
 
 
@@ -38,7 +38,7 @@ def is_loopback(host: str) -> bool:
 
 
 class AccessMiddleware:
-    """Refuses pages of other sites, and without a key all but `open_paths`."""
+    """Rejects disallowed origins, and requests without a valid API key except on `open_paths`."""
 
     def __init__(self, app: ASGIApp, access: AccessPolicy, open_paths: Collection[str]) -> None:
         self._app, self._access, self._open_paths = app, access, open_paths
@@ -48,16 +48,15 @@ class AccessMiddleware:
         if scope["type"] == "http":
             headers, path = Headers(scope=scope), scope["path"]
             if not self._allows_origin(headers):
-                answer = error_response(
-                    HttpError(403, "This site may not call; name it in --cors-origins."), path
-                )
+                message = "This origin is not allowed; add it to --cors-origins."
+                answer = error_response(HttpError(403, message), path)
             elif path not in self._open_paths and not self._has_key(headers):
                 message = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
                 answer = error_response(HttpError(401, message), path)
         await answer(scope, receive, send)
 
     def _allows_origin(self, headers: Headers) -> bool:
-        """Withholding CORS headers would only hide the answer: the work would still be done."""
+        """Check the origin here, since omitting CORS headers would hide the answer but still do the work."""
         origin, access = headers.get("origin"), self._access
         if origin is None or origin in access.origins or "*" in access.origins:
             return True
@@ -65,7 +64,7 @@ class AccessMiddleware:
             site = urlsplit(origin)
         except ValueError:
             return False
-        # Any site can point its own name at 127.0.0.1.
+        # DNS rebinding: any site can point its own name at 127.0.0.1.
         rebound = is_loopback(access.host) and not access.keys and not is_loopback(site.hostname or "")
         return site.netloc == headers.get("host") and not rebound
 
@@ -104,9 +103,9 @@ def parse_body(body: bytes) -> Json:
 
 
 def _sanitized(value: Any, depth: int) -> Any:
-    """JavaScript clients that cut a long text can leave half an emoji, which becomes U+FFFD."""
+    """Limit the nesting depth, and replace lone surrogates (half an emoji, cut by JavaScript) by U+FFFD."""
     if isinstance(value, str):
-        return value if value.isascii() else _HALF_CHARACTER.sub("\ufffd", value)
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
     if not isinstance(value, dict | list):
         return value
     if not depth:

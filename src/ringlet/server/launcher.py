@@ -1,4 +1,4 @@
-"""The socket, and uvicorn on it."""
+"""Binds the server's socket and configures uvicorn."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ from ringlet.server.guards import AccessPolicy
 
 
 def bind_socket(host: str, port: int) -> socket.socket:
-    """Bound before the model loads, so that a taken port is known at once. It does not listen yet."""
+    """Bind without listening. Call this before loading the model, so that a taken port fails at once."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # asyncio turns Nagle's delay off only where the protocol is named.
     bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
@@ -32,14 +32,14 @@ def url_of(bound: socket.socket) -> str:
 
 
 def make_server(client: EngineClient, access: AccessPolicy) -> uvicorn.Server:
-    """At SIGTERM or Ctrl-C it stops listening, and lets running replies finish."""
+    """Create the uvicorn server. On SIGTERM or Ctrl-C it stops listening and lets running replies finish."""
     config = uvicorn.Config(
         make_app(client, access),
         log_level="warning",
         lifespan="off",
-        # Idle connections outlast the clients' own limits, or a request could meet one as it closes.
+        # Longer than clients' own idle limits, or a request could race with its connection's closing.
         timeout_keep_alive=120,
-        # Left to choose, uvicorn would act differently once Ray has brought uvloop and httptools.
+        # Pinned, since uvicorn would switch to uvloop and httptools once Ray has installed them.
         loop="asyncio",
         http="h11",
         ws="none",

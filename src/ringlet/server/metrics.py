@@ -1,4 +1,4 @@
-"""What `/metrics` tells Prometheus, and the log's line for each reply."""
+"""The Prometheus metrics of `/metrics`, and the log line for each reply."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +12,12 @@ from ringlet.server.errors import log
 _COUNTERS: dict[str, tuple[str, Callable[[Generation], float]]] = {
     "replies": ("Replies, cancelled ones included", lambda g: 1),
     "prompt_tokens": ("Prompt tokens, cached ones included", lambda g: g.prompt_tokens),
-    "cached_tokens": ("Prompt tokens that the cache served", lambda g: g.cached_tokens),
+    "cached_tokens": ("Prompt tokens served by the prefix cache", lambda g: g.cached_tokens),
     "generated_tokens": ("Tokens in replies", lambda g: len(g.tokens)),
-    "drafted_tokens": ("Tokens that were guessed ahead", lambda g: g.request.drafted),
-    "accepted_tokens": ("Drafted tokens that were right", lambda g: g.request.accepted),
-    "prefill_seconds": ("Time that replies spent reading their prompts", lambda g: g.prefill_seconds),
-    "decode_seconds": ("Time from replies' first tokens to their last", lambda g: g.decode_seconds),
+    "drafted_tokens": ("Draft tokens proposed by speculative decoding", lambda g: g.request.drafted),
+    "accepted_tokens": ("Draft tokens accepted", lambda g: g.request.accepted),
+    "prefill_seconds": ("Seconds spent in prefill, summed over replies", lambda g: g.prefill_seconds),
+    "decode_seconds": ("Seconds spent in decode, summed over replies", lambda g: g.decode_seconds),
 }
 
 
@@ -33,9 +33,8 @@ class Metrics:
             name: partial(lambda field: getattr(occupancy(), field), name) for name in Occupancy._fields
         }
         for name, read in {**gauges, "compile_seconds": compile_seconds}.items():
-            Gauge(f"ringlet_{name}", name.replace("_", " ").capitalize(), registry=registry).set_function(
-                read
-            )
+            gauge = Gauge(f"ringlet_{name}", name.replace("_", " ").capitalize(), registry=registry)
+            gauge.set_function(read)
 
     def record(self, generation: Generation) -> None:
         for counter, measure in self._counters:

@@ -9,9 +9,7 @@ from ringlet.server.dialects.request import Json, StrictModel
 from ringlet.server.service import ModelService
 from ringlet.text import TokenLimit
 
-COUNTING_LIMIT = TokenLimit(
-    1 << 21
-)  # whatever the context, for clients count in order to learn what to leave out
+COUNTING_LIMIT = TokenLimit(1 << 21)  # not the context: clients count tokens to decide what to truncate
 
 
 class TokenizeBody(StrictModel):
@@ -63,7 +61,7 @@ def health(service: ModelService) -> Json:
 
 
 def model(service: ModelService) -> Json:
-    """Clients look for the served context under several names."""
+    """Describe the model. The context length appears under each name that clients look for."""
     context = service.pipeline.context
     sizes = {"context_length": context, "max_model_len": context, "meta": {"n_ctx": context}}
     return {"id": service.name, "object": "model", "created": service.started, "owned_by": "ringlet", **sizes}

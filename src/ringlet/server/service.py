@@ -1,4 +1,4 @@
-"""A loaded model behind HTTP: its defaults, its queue and its worker."""
+"""`ModelService`: one served model, with its defaults, its queue limit and its worker thread."""
 
 import time
 from collections.abc import Iterator
@@ -17,20 +17,20 @@ from ringlet.server.worker import EngineWorker, Job
 from ringlet.text import ChatOptions, TokenLimit, resolve_chat_params
 
 MAX_REPLIES = 512  # running and waiting
-MAX_CHOICES = 128  # of one request
+MAX_CHOICES = 128  # replies per request
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
 
 @dataclass(frozen=True)
 class ServerConfig:
     alias: str | None = None
-    options: Options = field(default_factory=Options)  # a request's own come first
+    options: Options = field(default_factory=Options)  # defaults, which a request overrides
     chat: ChatOptions = field(default_factory=ChatOptions)
     idle_seconds: float | None = None
     warm_up: bool = True
-    ping_seconds: float = 15.0  # a silent stream gets a comment this often
+    ping_seconds: float = 15.0  # interval of SSE keep-alive comments
     reasoning_format: ReasoningFormat = "auto"
-    prefill_assistant: bool = True  # else a last message of the assistant's is never continued
+    prefill_assistant: bool = True  # whether a final assistant message may be continued
 
 
 class ModelService:
@@ -44,37 +44,31 @@ class ModelService:
         self.worker = EngineWorker(pipeline, config.idle_seconds, self._wake)
 
     def tasks(self, request: GenerationRequest, limit: TokenLimit | None = None) -> list[GenerationTask]:
-        """Renders and tokenizes, so it is not for the event loop. The default limit is the context's."""
+        """Render and tokenize a request; call it off the event loop. `limit` defaults to the context."""
         pipeline, config, prompter = self.pipeline, self.config, self.pipeline.prompter
         if request.n * max(len(request.prompts), 1) > MAX_CHOICES:
             raise InputError(f"A request may ask for {MAX_CHOICES} replies at most; split it.")
-        settings = pipeline.settings(Options(cache_prompt=True), config.options, request.options)
-        if len(settings.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in settings.stops):
+        base = pipeline.settings(Options(cache_prompt=True), config.options, request.options)
+        if len(base.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in base.stops):
             raise InputError(f"Give at most {MAX_STOPS} stop strings, of {MAX_STOP_LENGTH} characters each.")
         limit = limit or TokenLimit.of_context(pipeline.context)
         if request.messages is not None:
-            params, continue_final_message = (
-                resolve_chat_params(config.chat, request.chat),
-                request.continue_final_message and config.prefill_assistant,
-            )
-            prompts = [
-                prompter.chat(
-                    request.messages, params, continue_final_message=continue_final_message, limit=limit
-                )
-            ]
+            params = resolve_chat_params(config.chat, request.chat)
+            prefill = request.continue_final_message and config.prefill_assistant
+            prompts = [prompter.chat(request.messages, params, continue_final_message=prefill, limit=limit)]
         else:
             params, encode = resolve_chat_params(request.chat), pipeline.tokenizer.encode
             prompts = [
                 prompter.completion(encode(p, limit) if isinstance(p, str) else p, params)
                 for p in request.prompts
             ]
-        seed = settings.sampling.seed
+        seed = base.sampling.seed
         samplings = [
-            replace(settings.sampling, seed=None if seed is None else seed + i) for i in range(request.n)
+            replace(base.sampling, seed=None if seed is None else seed + i) for i in range(request.n)
         ]
         return [
             GenerationTask(
-                prompt, replace(settings, sampling=sampling), request.logprobs, request.prompt_logprobs
+                prompt, replace(base, sampling=sampling), request.logprobs, request.prompt_logprobs
             )
             for prompt in prompts
             for sampling in samplings
@@ -86,7 +80,7 @@ class ModelService:
 
     @contextmanager
     def running(self, tasks: list[GenerationTask]) -> Iterator[Job]:
-        """In the event loop. What is unfinished on leaving is cancelled before the next step."""
+        """Queue tasks from the event loop. On exit, unfinished ones are aborted before the next step."""
         self.check_capacity(len(tasks))
         self._replies += len(tasks)
         self.worker.submit(job := Job(tasks))
@@ -115,6 +109,6 @@ class ModelService:
     def _warm_up(self) -> None:
         if self.config.warm_up:
             self.pipeline.driver.open_engine().warm_up()
-            with suppress(RingletError):  # a request that needs what failed will be told
+            with suppress(RingletError):  # a request that hits the same error will report it
                 params = resolve_chat_params({"response_format": {"type": "json_object"}})
                 self.pipeline.prompter.chat([{"role": "user", "content": ""}], params)

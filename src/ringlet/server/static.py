@@ -1,4 +1,4 @@
-"""The chat page's files. They hold no secret, so they need no key."""
+"""Serves the chat page's static files, which need no API key."""
 
 from importlib.resources import files
 

@@ -1,4 +1,4 @@
-"""The thread that owns the engine. The event loop hands it jobs, and is woken when their replies grow."""
+"""The thread that steps the engine. The event loop submits jobs, and is woken when they have new tokens."""
 
 import asyncio
 import queue
@@ -14,7 +14,7 @@ from ringlet.server.errors import log
 
 @dataclass(eq=False)
 class Job:
-    """Made in the event loop. Its first change is that it has `generations`, or an `error`."""
+    """One request's tasks, created in the event loop. `changed` first fires on submission or on error."""
 
     tasks: Sequence[GenerationTask]
     generations: list[Generation] = field(default_factory=list)
@@ -22,7 +22,7 @@ class Job:
     aborted: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    progress: int = -1  # as last announced
+    progress: int = -1  # tokens plus finished replies, at the last notification
 
     @property
     def finished(self) -> bool:
@@ -30,7 +30,7 @@ class Job:
 
 
 class EngineWorker:
-    """After `idle_seconds` with no job it frees the model's memory, until the next one."""
+    """Runs the engine loop. After `idle_seconds` without a job, it unloads the model until the next one."""
 
     def __init__(self, pipeline: Pipeline, idle_seconds: float | None, wake: Callable[[], None]) -> None:
         self.asleep = False
@@ -84,7 +84,7 @@ class EngineWorker:
         try:
             self._driver.advance()
         except Exception as error:
-            # The others resume by themselves. If the step fails again, the next youngest goes.
+            # Fail only the newest started job; the others resume. A repeated failure takes the next newest.
             started = [j for j in self._jobs if any(g.request.reused is not None for g in j.generations)]
             for job in (started or self._jobs)[-1:]:
                 job.error = error
@@ -105,7 +105,7 @@ class EngineWorker:
 
 
 def _notify(jobs: list[Job]) -> None:
-    """One call into the event loop for a whole step."""
+    """Wake the jobs' waiters, with one call into the event loop per step."""
 
     def set_all() -> None:
         for job in jobs:

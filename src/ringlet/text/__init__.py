@@ -1,4 +1,4 @@
-"""Text into ids and back: the tokenizer, the chat template, and a reply as it grows. Private."""
+"""Tokenizers, chat templates, grammars for structured output, and reply parsers. Private."""
 
 from ringlet.text.chat import ChatFormat, Message
 from ringlet.text.chat_params import ChatOptions, resolve_chat_params

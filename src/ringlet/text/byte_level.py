@@ -1,4 +1,4 @@
-"""Byte-level BPE: a rule cuts text into words, and a ranked list of merges joins each word's bytes."""
+"""Byte-level BPE: a pre-tokenizer splits text into words, and ranked merges join each word's bytes."""
 
 import tokenizers
 from tokenizers import pre_tokenizers
@@ -8,7 +8,7 @@ from ringlet.text.merges import load_bpe
 from ringlet.text.pre_tokenizers import find_pre_tokenizer
 from ringlet.text.vocabulary import Vocabulary
 
-# Tokens are spelled in GPT-2's alphabet: a byte that prints as Latin-1 is itself, the rest count from U+0100.
+# GPT-2's byte alphabet: a printable Latin-1 byte maps to itself, and the others to U+0100 onwards.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF = {chr(byte): byte for byte in range(0x100)} | {
     chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)

@@ -1,6 +1,6 @@
-"""Messages into a prompt, by the file's own template.
+"""Applies the file's chat template to messages.
 
-Only the template may frame a turn: a marker inside a message is encoded as the plain text that it is.
+Special tokens inside a message are escaped and encoded as plain text, so only the template can start a turn.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from ringlet.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 
-# These roles speak for the application and the model, whose <think> and <tool_call> tags are meant.
+# The application and the model write these roles, so their <think> and <tool_call> tags are not escaped.
 _ROLES_THAT_WRITE_TAGS = ("system", "assistant")
 _TOKEN_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
@@ -25,11 +25,9 @@ class ChatFormat:
         self.source = source or metadata.text("tokenizer.chat_template", default="")
         self._tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
-        special_tokens = vocabulary.special_tokens
-        self._controls = SpecialTokens(
-            text for text, token in special_tokens.items() if vocabulary.is_control(token)
-        )
-        self._controls_and_tags = SpecialTokens(text for text in special_tokens if not text.isspace())
+        special = vocabulary.special_tokens
+        self._controls = SpecialTokens(text for text in special if vocabulary.is_control(special[text]))
+        self._controls_and_tags = SpecialTokens(text for text in special if not text.isspace())
         self._token_variables = {
             variable: vocabulary.tokens[vocabulary.special_ids[role]]
             for role, variable in _TOKEN_VARIABLES.items()
@@ -37,11 +35,11 @@ class ChatFormat:
         }
 
     def encode(self, messages: Sequence[Message], /, **variables: object) -> list[int]:
-        """The ids that ask for the assistant's next turn. `variables` reach the template, as `tools` does."""
+        """Return the prompt's ids for the assistant's next turn. `variables` are passed to the template."""
         return self._tokenizer.encode_escaped(self.render(messages, **variables))
 
     def render(self, messages: Sequence[Message], /, **variables: object) -> str:
-        """The same as text, in which the messages' own markers are quoted."""
+        """Return the prompt as text, with the special tokens inside messages escaped."""
         if not self.source:
             raise ModelError("This model has no chat template. Give a raw prompt (--raw, or generate()).")
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._token_variables}
@@ -49,7 +47,7 @@ class ChatFormat:
         return render(self.source, defaults | _escaped(variables, self._controls) | prepared)
 
     def escape(self, text: str) -> str:
-        """An assistant's words, to follow what `render` gave."""
+        """Escape assistant text that will be appended to the output of `render`."""
         return self._controls.escape(text)
 
     def _prepared(self, message: Message) -> Any:
@@ -75,7 +73,7 @@ def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def text_of(content: Any) -> str:
-    """Parts are joined before quoting, or a marker could be assembled from two of them."""
+    """Join content parts. This precedes escaping, or two parts could combine into a special token."""
     match content:
         case str():
             return content
@@ -84,19 +82,17 @@ def text_of(content: Any) -> str:
     raise InputError("A message's content is not text. Give a string, or a list of text parts.")
 
 
-def _escaped(value: object, special_tokens: SpecialTokens) -> Any:
-    """A copy made of JSON's types alone, so the template is handed no object whose methods it could call."""
+def _escaped(value: object, tokens: SpecialTokens) -> Any:
+    """Escape all strings, copying into plain JSON types so that a template cannot call foreign methods."""
     match value:
         case str():
-            return special_tokens.escape(value)
+            return tokens.escape(value)
         case None | bool():
             return value
         case int() | float():
             return int(value) if isinstance(value, int) else float(value)  # not a subclass, such as an enum
         case Mapping():
-            return {
-                _escaped(key, special_tokens): _escaped(item, special_tokens) for key, item in value.items()
-            }
+            return {_escaped(key, tokens): _escaped(item, tokens) for key, item in value.items()}
         case list() | tuple():
-            return [_escaped(item, special_tokens) for item in value]
+            return [_escaped(item, tokens) for item in value]
     raise InputError(f"A message holds a {type(value).__name__}. Use only strings, numbers, lists and dicts.")

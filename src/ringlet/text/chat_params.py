@@ -1,4 +1,4 @@
-"""What a chat may ask for besides sampling: tools, a format, and thinking. The spellings are OpenAI's."""
+"""Validates a chat's options for tools, structured output and reasoning. The names follow OpenAI's API."""
 
 import json
 import re
@@ -14,7 +14,7 @@ MAX_TOOLS = 1024
 
 
 class ChatOptions(TypedDict, total=False):
-    """None leaves an option unset."""
+    """A chat's options as the caller gives them. None leaves an option unset."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -42,12 +42,12 @@ class ChatParams:
 
     @property
     def constrains_answer(self) -> bool:
-        """From its first token, rather than from where a call opens."""
+        """Whether a grammar applies from the answer's first token, and not only inside a tool call."""
         return self.tool_required or self.schema is not None or self.gbnf is not None
 
 
 def resolve_chat_params(*layers: ChatOptions) -> ChatParams:
-    """Checks the options. Later layers override earlier ones."""
+    """Merge and validate the options. Later layers override earlier ones."""
     chosen: dict[str, Any] = {}
     variables: dict[str, Any] = {}
     for layer in layers:
@@ -57,7 +57,7 @@ def resolve_chat_params(*layers: ChatOptions) -> ChatParams:
         variables |= {k: v for k, v in kwargs.items() if k not in ("enable_thinking", "reasoning_effort")}
         resolved = _thinking(own, kwargs)
         if resolved.get("reasoning_budget") and chosen.get("thinking") is False:
-            chosen["thinking"] = True  # only then, for a budget alone leaves the choice to the template
+            chosen["thinking"] = True  # overrides "off" only; otherwise the template decides
         chosen |= own | resolved
     functions = _functions(chosen.get("tools", []))
     tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in functions}
@@ -82,7 +82,7 @@ def resolve_chat_params(*layers: ChatOptions) -> ChatParams:
 
 
 def _thinking(own: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Its many spellings in one layer. An effort turns it on or off too, and a budget of 0 off."""
+    """Resolve one layer's reasoning options. An effort turns reasoning on or off, and a budget of 0 off."""
     effort, budget = own.get("reasoning_effort", kwargs.get("reasoning_effort")), own.get("reasoning_budget")
     if effort not in (None, "none", *EFFORTS):
         raise InputError(f"reasoning_effort cannot be {effort!r}; give none, {', '.join(EFFORTS)}.")
@@ -104,7 +104,7 @@ def _thinking(own: Mapping[str, Any], kwargs: Mapping[str, Any]) -> dict[str, An
 
 
 def _functions(tools: Any) -> list[dict[str, Any]]:
-    """Tools that a provider would host are skipped. Templates count on a description and parameters."""
+    """Validate function tools and fill in the fields that templates need. Hosted tools are skipped."""
     try:
         tools = json.loads(json.dumps(tools, allow_nan=False))
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""A reply as its tokens arrive: whole characters only, sorted into blocks by a parser."""
+"""Detokenizes a reply as its tokens arrive, emitting only whole characters, and parses it into blocks."""
 
 import codecs
 from collections.abc import Callable, Collection, Sequence
@@ -15,7 +15,7 @@ def _all_text(scanner: Scanner, out: BlockWriter) -> Parsing[object]:
 
 
 class IncrementalDetokenizer:
-    """Control tokens are dropped, but for the `controls` that the parser reads."""
+    """Decodes one reply. Control tokens are dropped, except the `controls` that the parser needs."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class IncrementalDetokenizer:
         return self.writer.stops.matched is not None
 
     def add(self, token: int) -> str:
-        """The part of the answer that this token makes final."""
+        """Consume one token, and return the answer text that it makes final."""
         vocabulary, before = self._vocabulary, len(self.writer.answer)
         if not self.stopped and (
             not vocabulary.is_control(token) or vocabulary.tokens[token] in self._controls
@@ -47,7 +47,7 @@ class IncrementalDetokenizer:
         return "".join(self.writer.answer[before:])
 
     def finish(self) -> str:
-        """What was held back, now that no token follows. A character cut short is dropped."""
+        """End the reply, and return the text that was held back. An incomplete UTF-8 character is dropped."""
         before, self._scanner.ended = len(self.writer.answer), True
         next(self._parsing, None)
         self.writer.finish()

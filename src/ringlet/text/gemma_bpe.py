@@ -1,4 +1,4 @@
-"""Gemma 4's tokenizer: SentencePiece's tokens, joined a line at a time by a list of merges."""
+"""Gemma 4's tokenizer: BPE merges over SentencePiece-style tokens, applied one line at a time."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Wishes into llguidance's matchers. These report their errors by a flag, and never raise."""
+"""Compiles tools, JSON schemas and GBNF into llguidance matchers, which flag errors rather than raise."""
 
 import json
 from collections.abc import Collection
@@ -13,12 +13,12 @@ from ringlet.text.grammar.lark import json_value, literal
 from ringlet.text.parsers import ReplyParser, ReplyStart
 from ringlet.text.tokenizer import Tokenizer
 
-MAX_CHARACTERS = 1 << 20  # of GBNF, which is converted in Python. llguidance has limits of its own
-_SPECIAL = b"\xff"  # begins the bytes of a token that no text matches
+MAX_CHARACTERS = 1 << 20  # of GBNF, which is converted in Python; llguidance has its own limits
+_SPECIAL = b"\xff"  # llguidance's prefix for a special token, which no text matches
 
 
 class GrammarTokenizer:
-    """A vocabulary as llguidance wants it. The syntax's own control tokens count as the text they spell."""
+    """Adapts our tokenizer to llguidance. The control tokens in `controls` match as ordinary text."""
 
     bos_token_id = None
 
@@ -40,7 +40,7 @@ class GrammarTokenizer:
         self._longest = max(map(len, self.tokens))
 
     def __call__(self, text: bytes) -> list[int]:
-        """The model's own ids, unless they spell something else, as SentencePiece's added space does."""
+        """Encode `text`, falling back on greedy matching if the ids decode differently (an added space)."""
         ids = self._tokenizer.encode_without_bos(text.decode(errors="replace"), controls=self._has_controls)
         return ids if b"".join(self.tokens[token] for token in ids) == text else self._longest_first(text)
 
@@ -63,7 +63,7 @@ class GrammarCompiler:
         self._compiled = lru_cache(maxsize=8)(self._compile)  # an agent sends the same tools on every turn
 
     def matcher(self, params: ChatParams, start: ReplyStart) -> LLMatcher:
-        """For the whole answer if the wishes bind it, else from a call's opener on. Copy it before use."""
+        """Return a shared matcher (copy it) for the whole answer if that is constrained, else for a call."""
         tools = params.callable_tools
         if len(params.gbnf or "") > MAX_CHARACTERS:
             raise InputError(f"The grammar has over {MAX_CHARACTERS:,} characters. Shorten it.")
@@ -73,7 +73,7 @@ class GrammarCompiler:
                 name for name in tools if self._fails(self._parser.call_rules("start", name, tools[name]))
             ]
             matcher = self._compiled(self._grammar(params, start, invalid))
-        if matcher.is_error() and tools:  # each may be sound, and all together too large
+        if matcher.is_error() and tools:  # each tool may compile alone, yet all together be too large
             matcher = self._compiled(self._grammar(params, start, tools))
         if matcher.is_error():
             raise InputError(
@@ -82,16 +82,15 @@ class GrammarCompiler:
         return matcher
 
     def _grammar(self, params: ChatParams, start: ReplyStart, unchecked: Collection[str]) -> str:
-        """Tools in `unchecked` may take any arguments."""
+        """Build llguidance's grammar JSON. Tools named in `unchecked` accept any arguments."""
         parser, answers, rules, others = self._parser, [], [], []
         if tools := params.callable_tools:
             for i, (name, parameters) in enumerate(tools.items()):
                 rules.append(parser.call_rules(f"tool{i}", name, None if name in unchecked else parameters))
             rules.append(f"call: {' | '.join(f'tool{i}' for i in range(len(tools)))}")
             opening = _sequence(parser.call_header + parser.call_start) if params.constrains_answer else ""
-            more = f"({_sequence(chr(10) + parser.call_start)} call)*" * (
-                params.parallel_tool_calls and not parser.single_call
-            )
+            repeats = params.parallel_tool_calls and not parser.single_call
+            more = f"({_sequence(chr(10) + parser.call_start)} call)*" * repeats
             answers.append(f"{opening} call {more}")
         if params.constrains_answer and not params.tool_required:
             answers.append(f"{_sequence('' if start == 'continuing' else parser.answer_header)} @own")
@@ -119,5 +118,5 @@ def _sequence(text: str) -> str:
 def _user_grammar(params: ChatParams) -> str:
     try:
         return any_to_lark(params.gbnf) if params.gbnf else f"start: {json_value(params.schema or {})}"
-    except Exception as error:  # the converter raises plain ones
+    except Exception as error:  # the GBNF converter raises bare Exceptions
         raise InputError(f"The grammar or schema cannot be read ({str(error)[:300]}). Correct it.") from None

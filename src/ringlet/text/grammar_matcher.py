@@ -1,6 +1,6 @@
-"""Which tokens a reply may take next. It fits the engine's `Constraint`.
+"""Constrained decoding: computes each step's allowed-token mask. Implements the engine's `Constraint`.
 
-Thinking is free until its budget ends. The grammar then binds the whole answer, or waits for a call to open.
+Reasoning is free up to its budget. The grammar then constrains the whole answer, or starts at a tool call.
 """
 
 from typing import Literal, NamedTuple
@@ -19,12 +19,12 @@ Phase = Literal["either", "thinking", "waiting", "constrained", "free"]
 
 class State(NamedTuple):
     phase: Phase
-    tail: bytes = b""  # the last of this phase's text, in which a tag may be forming
-    tokens: int = 0  # of thinking, or that the matcher has taken
+    tail: bytes = b""  # the end of this phase's text, where a tag may be incomplete
+    tokens: int = 0  # tokens of reasoning so far, or tokens that llguidance has consumed
 
 
 class GrammarMatcher:
-    """`failure` says that a grammar gave out, and that the reply must not pass for one that fits it."""
+    """Tracks one reply's grammar state. `failure` is set if the grammar failed, making the reply invalid."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class GrammarMatcher:
             allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
             if not self._matcher.is_error() and allowed.any():
                 return allowed
-            if params.schema is not None or params.gbnf:  # a call goes on unguided
+            if params.schema is not None or params.gbnf:  # a tool call just continues unconstrained
                 self.failure = InputError(f"The grammar gave out ({first_line(self._matcher)}). Simplify it.")
             self._states[-1] = State("free")
         if phase == "thinking" and params.reasoning_budget is not None and count >= params.reasoning_budget:
@@ -68,26 +68,20 @@ class GrammarMatcher:
         last = self._states[-1]
         del self._states[len(self._states) - count :]
         if last.phase == "constrained" and self._matcher:
-            self._matcher.rollback(
-                last.tokens - (self._states[-1].tokens if self._states[-1].phase == "constrained" else 0)
-            )
+            kept = self._states[-1].tokens if self._states[-1].phase == "constrained" else 0
+            self._matcher.rollback(last.tokens - kept)
 
     def _next_state(self, state: State, fresh: bytes) -> State:
         parser, text = self._parser, state.tail + fresh
-        think_start, think_end, call_start = (
-            parser.think_start.encode(),
-            parser.think_end.encode(),
-            parser.call_start.encode(),
-        )
+        think_start, think_end = parser.think_start.encode(), parser.think_end.encode()
+        call_start = parser.call_start.encode()
         match state.phase:
             case "either" if text.lstrip().startswith(think_start):
                 return State("thinking", text.lstrip()[len(think_start) :])
+            case "either" if think_start.startswith(text.lstrip()):
+                return State("either", text.lstrip())
             case "either":
-                return (
-                    State("either", text.lstrip())
-                    if think_start.startswith(text.lstrip())
-                    else self._start_answer(text)
-                )
+                return self._start_answer(text)
             case "thinking" if think_end in text:
                 return self._start_answer(text.partition(think_end)[2])
             case "thinking":
@@ -110,7 +104,7 @@ class GrammarMatcher:
         return self._next_state(State("waiting"), text) if self._matcher else State("free")
 
     def _constrain(self, text: bytes) -> State | None:
-        """`text` is the rest of the token that ended a tag, and is already written."""
+        """Feed the grammar `text`, the rest of the token that closed a tag. Return None on a mismatch."""
         tokens = self._vocab(text) if text else []
         if self._matcher and tokens and self._matcher.validate_tokens(tokens) < len(tokens):
             return None

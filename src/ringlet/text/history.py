@@ -1,6 +1,6 @@
-"""The messages that clients send, into those that templates accept.
+"""Normalizes and repairs chat histories so that templates accept them.
 
-A refused message stays in a client's history and ends its conversation, so what can be mended is mended.
+A client resends its history on every turn, so one rejected message would end the whole conversation.
 """
 
 import json
@@ -14,9 +14,9 @@ Turn = dict[str, Any]
 
 
 def normalized(messages: Sequence[Message], *, late_system: bool) -> list[Turn]:
-    """Leading system messages become one. Later ones stay in place, so that the prompt's start holds.
+    """Merge leading system messages. Later ones stay in place, which keeps the cached prefix valid.
 
-    Without `late_system` those are the user's.
+    Unless `late_system` is set, those later ones become user messages.
     """
     turns: list[Turn] = []
     for message in checked_messages(messages):
@@ -37,14 +37,14 @@ def normalized(messages: Sequence[Message], *, late_system: bool) -> list[Turn]:
 
 
 def repaired_histories(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
-    """To try in turn on a template that has refused these."""
+    """Yield repaired versions of a history that the template rejected, in the order to try them."""
     yield alternating(turns, system=True)
     yield alternating(turns, system=False)
     yield without_orphans(turns)
 
 
 def without_orphans(turns: Sequence[Turn]) -> list[Turn]:
-    """A client that shortens a history may cut a call from its result. That result becomes the user's."""
+    """Turn each tool result whose call was truncated from the history into a user message."""
     mended, called = list[Turn](), False
     for turn in turns:
         if turn["role"] != "tool":
@@ -59,7 +59,7 @@ def result_text(turn: Turn) -> str:
 
 
 def alternating(turns: Sequence[Turn], *, system: bool) -> list[Turn]:
-    """For templates that want the user to begin, and then no role to speak twice in a row."""
+    """Merge and pad turns so that the user speaks first and no role speaks twice in a row."""
     joined: list[Turn] = []
     for turn in turns:
         role = "user" if turn["role"] == "system" and (joined or not system) else turn["role"]
@@ -74,7 +74,7 @@ def alternating(turns: Sequence[Turn], *, system: bool) -> list[Turn]:
 
 
 def one_call_each(turns: Sequence[Turn]) -> list[Turn]:
-    """For templates that show one call in a message: each further call moves to just before its result."""
+    """Split parallel tool calls into one message each, placed just before the call's result."""
     spread, later = list[Turn](), list[Any]()
     for turn in turns:
         if turn["role"] == "tool" and later and spread[-1]["role"] == "tool":
@@ -86,7 +86,7 @@ def one_call_each(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def _with_parsed_arguments(call: Any) -> Any:
-    """APIs carry arguments as JSON text, and templates want a mapping. A call that was cut short has none."""
+    """Parse a call's JSON arguments into a mapping, as templates expect. Invalid JSON is wrapped as text."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise InputError('Write each of tool_calls as {"function": {"name": ..., "arguments": ...}}.')
@@ -94,7 +94,7 @@ def _with_parsed_arguments(call: Any) -> Any:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-            json.dumps(arguments, ensure_ascii=False).encode()  # escapes can spell half a character
+            json.dumps(arguments, ensure_ascii=False).encode()  # raises on a lone surrogate
         except (ValueError, RecursionError):
             arguments = function["arguments"]
     parsed = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}

@@ -1,4 +1,4 @@
-"""A file's ranked list of merges, as a model of `tokenizers`."""
+"""Builds a `tokenizers` BPE model from a GGUF file's tokens and merges."""
 
 import tokenizers
 
@@ -7,10 +7,10 @@ from ringlet.gguf import Metadata
 
 
 def load_bpe(keys: Metadata, *, whole_words: bool = False, byte_tokens: bool = False) -> tokenizers.Tokenizer:
-    """With `byte_tokens`, those spell a character that has no token of its own."""
+    """Build the BPE. With `byte_tokens`, characters that have no token fall back on byte tokens."""
     ids = {text: token for token, text in enumerate(keys.texts("tokens"))}
     pairs = [merge.partition(" ")[::2] for merge in keys.texts("merges")]
-    # `tokenizers` answers some of these with a panic, which prints to stderr and is no Exception.
+    # `tokenizers` panics on a bad merge, which prints to stderr and raises no ordinary Exception.
     if not all(left in ids and right in ids and left + right in ids for left, right in pairs):
         raise ModelError(
             "The tokenizer's merges do not fit its vocabulary. Download or convert the model again."

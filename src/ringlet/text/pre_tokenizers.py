@@ -1,21 +1,21 @@
-"""The rules that cut text into words before merging, by their names in `tokenizer.ggml.pre`."""
+"""The pre-tokenizers that split text into words before BPE, keyed by `tokenizer.ggml.pre`."""
 
 import re
 from dataclasses import dataclass
 
 from ringlet.errors import ModelError
 
-# A seam is a place where a word ends whatever follows, so that the text on each side can be encoded alone.
+# A boundary is where a word ends whatever follows, so that the text on each side can be encoded separately.
 _COMMON_BOUNDARY = r"(?<=\S\n)[^\s/]|(?<=[A-Za-z])[ -&(-@]|(?<=[0-9])[ -/:-~]|(?<=[一-龥])[\uff0c。]"
 _BOUNDARY = re.compile(rf"(?<=\S) |{_COMMON_BOUNDARY}")
 
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
+    patterns: tuple[str, ...]  # applied in order, each to the previous one's pieces
     whole_words: bool = False  # a word that is in the vocabulary skips merging
     adds_bos: bool = False  # unless the file says otherwise
-    boundary: re.Pattern[str] = _BOUNDARY  # matches the character after one
+    boundary: re.Pattern[str] = _BOUNDARY  # matches the character after a boundary
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -25,13 +25,13 @@ _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
 def _words(*, letters: str, number: str) -> str:
-    """The pattern that Llama 3 and Qwen share, given what each counts as a letter and as one number."""
+    """Build the word pattern of Llama 3 and Qwen, given their patterns for letters and for a number."""
     signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
     return "|".join([_CONTRACTION, f"{_LEAD}[{letters}]+", number, signs, _SPACES])
 
 
 def _cased_words(*, ending: str, number: str) -> str:
-    """The pattern that cuts camelCase apart. A letter with no case, or a mark, counts as either."""
+    """Build a word pattern that splits camelCase. Caseless letters and marks count as either case."""
     upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
     words = [f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"]
     return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
@@ -47,9 +47,7 @@ _DEEPSEEK_LETTERS = (
     r"\s?[\p{Lu}\p{Ll}\p{Lt}&&A-\x{556}\x{10A0}-\x{10C5}\x{13A0}-\x{13FD}\x{1C90}-\x{2CF3}\x{A640}-\x{A78E}"
     r"\x{AB70}-\x{104FB}\x{10C80}-\x{10CF2}\x{118A0}-\x{118DF}\x{1E900}-\x{1E943}]+"
 )
-_DEEPSEEK_BOUNDARY = re.compile(
-    _COMMON_BOUNDARY
-)  # what none of its patterns matches stays joined, spaces and all
+_DEEPSEEK_BOUNDARY = re.compile(_COMMON_BOUNDARY)  # not at spaces: unmatched text stays in one piece
 
 _BY_NAMES = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(

@@ -1,4 +1,4 @@
-"""A prompt's ids, with what it takes to guide and to read each reply to it."""
+"""`Prompt`: token ids, plus what is needed to constrain and parse a reply to them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Prompt(NamedTuple):
-    """With no `parser`, all of a reply is text."""
+    """A tokenized prompt. Without a `parser`, the whole reply is plain text."""
 
     ids: Sequence[int]
     parser: ReplyParser | None = None

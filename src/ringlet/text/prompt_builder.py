@@ -1,4 +1,4 @@
-"""A chat and its wishes, into a prompt. What a template can do is learnt from the template itself."""
+"""Builds a `Prompt` from messages and `ChatParams`. It probes the chat template to learn its features."""
 
 import re
 from collections.abc import Sequence
@@ -22,17 +22,16 @@ if TYPE_CHECKING:
     from ringlet.text.grammar_compiler import GrammarCompiler
 
 _PROBE = [{"role": "user", "content": "probe"}]
-_SUSPECT_LENGTH = 8  # characters for a token: twice those of prose
+_PROBE_TOOL = {"type": "function", "function": {"name": "probe_tool"}}
+_SUSPECT_LENGTH = 8  # characters per token, twice the figure for prose
 
 
 class PromptBuilder:
     def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer) -> None:
         self._format, self._tokenizer, source = chat_format, tokenizer, chat_format.source
         self._parser = detect_parser(source) or FALLBACK
-        self._may_think = (
-            self._parser.think_end in source
-            or self._parser.think_start in tokenizer.vocabulary.special_tokens
-        )
+        special_tokens = tokenizer.vocabulary.special_tokens
+        self._may_think = self._parser.think_end in source or self._parser.think_start in special_tokens
         quoted = [effort for effort in EFFORTS if re.search(f"['\"]{effort}['\"]", source)]
         self._efforts = quoted if len(quoted) > 1 else ["low", "medium", "high"]
 
@@ -44,40 +43,34 @@ class PromptBuilder:
         continue_final_message: bool = False,
         limit: TokenLimit | None = None,
     ) -> Prompt:
-        """With `continue_final_message`, a last message of the assistant's is the beginning of the reply."""
+        """Build a chat prompt. `continue_final_message` makes a final assistant turn the reply's prefix."""
         turns = history.normalized(messages, late_system=self._supports_late_system)
         if limit:
             self._check_length_early(turns, limit)
         begun = ""
-        if (
-            continue_final_message
-            and len(turns) > 1
-            and turns[-1]["role"] == "assistant"
-            and "tool_calls" not in turns[-1]
-        ):
+        may_continue = len(turns) > 1 and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]
+        if continue_final_message and may_continue:
             begun = turns.pop()["content"]
         text, start = self._resolve_thinking(self._render(turns, params), params, bool(begun))
         if begun:
             text, start = text + self._parser.answer_header + self._format.escape(begun), "continuing"
-        prompt = Prompt(
-            self._tokenizer.encode_escaped(text, limit), self._parser, start, params.callable_tools
-        )
-        return self._constrained(prompt, params)
+        ids = self._tokenizer.encode_escaped(text, limit)
+        return self._constrained(Prompt(ids, self._parser, start, params.callable_tools), params)
 
     def completion(self, ids: Sequence[int], params: ChatParams) -> Prompt:
-        """Only a format or a grammar applies."""
+        """Build a raw prompt. Only the `params` for a JSON schema or grammar apply."""
         prompt = Prompt(ids, start="continuing")
         return self._constrained(prompt, params) if params.constrains_answer else prompt
 
     @cached_property
     def grammars(self) -> "GrammarCompiler":
-        """Made on first use, which takes a second or two for a large vocabulary."""
+        """The compiler is built on first use, which takes a second or two for a large vocabulary."""
         from ringlet.text.grammar_compiler import GrammarCompiler
 
         return GrammarCompiler(self._tokenizer, self._parser)
 
     def _check_length_early(self, turns: list[Turn], limit: TokenLimit) -> None:
-        """Rendering megabytes takes seconds. Templates drop thinking, but not what users and tools said."""
+        """Reject a huge chat before its slow render. Count user and tool text, which templates never drop."""
         said = [turn["content"] for turn in turns if turn["role"] in ("user", "tool")]
         if sum(map(len, said)) > _SUSPECT_LENGTH * limit.tokens:
             self._tokenizer.encode("\n".join(said), limit)
@@ -85,24 +78,22 @@ class PromptBuilder:
     def _constrained(self, prompt: Prompt, params: ChatParams) -> Prompt:
         budgeted = params.reasoning_budget is not None and prompt.start in ("thinking", "either")
         bans_calls = bool(params.tools) and self._call_start_is_a_token
-        if not (params.callable_tools or params.constrains_answer or budgeted or bans_calls):
+        needs_grammar = params.callable_tools or params.constrains_answer
+        if not (needs_grammar or budgeted or bans_calls):
             return prompt
         from ringlet.text.grammar_matcher import GrammarMatcher
 
         grammars, start = self.grammars, prompt.start
-        matcher = (
-            grammars.matcher(params, start) if params.callable_tools or params.constrains_answer else None
-        )
+        matcher = grammars.matcher(params, start) if needs_grammar else None
 
         def new_matcher() -> GrammarMatcher:
-            return GrammarMatcher(
-                self._parser, grammars.vocab, params, start, matcher and matcher.deep_copy()
-            )
+            own = matcher and matcher.deep_copy()
+            return GrammarMatcher(self._parser, grammars.vocab, params, start, own)
 
         return prompt._replace(new_matcher=new_matcher)
 
     def _render(self, turns: list[Turn], params: ChatParams) -> str:
-        # Tools that may not be called stay in the prompt, and so in the cache, if one ban can stop a call.
+        # Under tool_choice=none, keep the tools (and the cached prefix) if masking one token blocks calls.
         tools = params.tools if params.callable_tools or self._call_start_is_a_token else []
         variables: dict[str, Any] = dict(params.template_kwargs)
         if params.thinking is not None:
@@ -133,7 +124,7 @@ class PromptBuilder:
             raise
 
     def _resolve_thinking(self, text: str, params: ChatParams, skip: bool) -> tuple[str, ReplyStart]:
-        """Closes the thinking where the template has no switch, and opens it where a grammar must know."""
+        """Open or close the reasoning tag where the template does not. Return the text and reply's start."""
         parser, end = self._parser, text.rstrip()
         if not self._may_think or end.endswith(parser.think_end):
             return text, "answer"
@@ -143,15 +134,13 @@ class PromptBuilder:
             if not (parser.always_thinks or (optional and (params.constrains_answer or skip))):
                 return text, "answer" if params.constrains_answer else "either"
             text += parser.think_start + parser.padding
-        return (
-            (text + parser.padding + parser.think_end + parser.gap, "answer") if off else (text, "thinking")
-        )
+        closing = parser.padding + parser.think_end + parser.gap
+        return (text + closing, "answer") if off else (text, "thinking")
 
     def _nearest_effort(self, effort: str) -> str:
-        """Of two as near, the higher."""
-        return min(
-            reversed(self._efforts), key=lambda known: abs(EFFORTS.index(known) - EFFORTS.index(effort))
-        )
+        """Return the closest reasoning effort that the template knows. A tie goes to the higher one."""
+        level = EFFORTS.index(effort)
+        return min(reversed(self._efforts), key=lambda known: abs(EFFORTS.index(known) - level))
 
     @cached_property
     def _call_start_is_a_token(self) -> bool:
@@ -159,17 +148,14 @@ class PromptBuilder:
 
     @cached_property
     def _supports_tools(self) -> bool:
-        tools = resolve_chat_params(
-            {"tools": [{"type": "function", "function": {"name": "probe_tool"}}]}
-        ).tools
+        tools = resolve_chat_params({"tools": [_PROBE_TOOL]}).tools
         return bool(detect_parser(self._format.source)) and self._renders("probe_tool", _PROBE, tools=tools)
 
     @cached_property
     def _supports_late_system(self) -> bool:
         roles = "user", "assistant", "system", "user"
-        return self._renders(
-            "probe2", [{"role": role, "content": f"probe{i}"} for i, role in enumerate(roles)]
-        )
+        turns = [{"role": role, "content": f"probe{i}"} for i, role in enumerate(roles)]
+        return self._renders("probe2", turns)
 
     def _accepts(self, variables: dict[str, Any]) -> bool:
         with suppress(ModelError):  # Hermes 3's template recurses without end on a list of types

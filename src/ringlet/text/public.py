@@ -1,4 +1,4 @@
-"""`ringlet.load_tokenizer`: a file's tokenizer without its model, and without PyTorch."""
+"""`ringlet.load_tokenizer`, which loads a file's tokenizer without the model or PyTorch."""
 
 import operator
 import os
@@ -10,18 +10,18 @@ from ringlet.text import tokenizer
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> "Tokenizer":
-    """The tokenizer in a GGUF file, which may hold a vocabulary alone. Only the header is read."""
+    """Load the tokenizer of a GGUF file, which may be vocabulary-only. Only the header is read."""
     return Tokenizer(tokenizer.Tokenizer(open_first_part(path).metadata))
 
 
 class Tokenizer:
-    """Made by `load_tokenizer`. `len` gives the number of ids. Threads may share it."""
+    """A thread-safe tokenizer, made by `load_tokenizer`. `len` gives the vocabulary size."""
 
     def __init__(self, inner: tokenizer.Tokenizer, /) -> None:
         self._inner = inner
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
-        """Markers become their own tokens. `add_special` adds the BOS and EOS that the file asks for."""
+        """Encode text, parsing special tokens. `add_special` adds BOS and EOS if the file asks for them."""
         if not isinstance(text, str):
             raise InputError(f"Cannot encode a {type(text).__name__}. Give a string.")
         if add_special:
@@ -29,7 +29,7 @@ class Tokenizer:
         return self._inner.encode_without_bos(text, controls=True)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of the ids, markers included, but for a leading BOS that `add_special` would add."""
+        """Decode ids, including special tokens, except for a leading BOS that `add_special` would add."""
         try:
             tokens = [operator.index(token) for token in ids]
         except TypeError:

@@ -1,9 +1,9 @@
-"""The program that runs chat templates, in the Jinja dialect that `transformers` defines.
+"""The subprocess that renders chat templates, in the Jinja dialect that `transformers` defines.
 
 Jinja's sandbox keeps a template from reaching Python, but not from taking for ever or all the memory, even
-inside one call into C. So this is a process of its own, which a watchdog ends. It imports nothing of Ringlet.
+inside one call into C. So a watchdog kills this process on a timeout. It imports nothing from Ringlet.
 
-    stdin    a pickle for each job: (source, variables, seconds, most characters)
+    stdin    a pickle for each job: (source, variables, seconds, max_characters)
     stdout   an empty line once it is ready; then a line of JSON for each job: [outcome, text]
 """
 
@@ -30,7 +30,7 @@ _DICT_ATTRIBUTES = frozenset(dir({}))
 
 
 class _RefusalError(Exception):
-    """The template's own `raise_exception`."""
+    """Raised when a template calls `raise_exception`."""
 
 
 def serve() -> None:
@@ -38,7 +38,7 @@ def serve() -> None:
     if sys.platform == "linux":  # no other system enforces it
         import resource
 
-        with suppress(ValueError):  # a lower limit holds already
+        with suppress(ValueError):  # a lower limit is already set
             resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     print(flush=True)
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
@@ -81,7 +81,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 class _Environment(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja reaches `message.role` only after an AttributeError, which is most of a long chat's cost."""
+        """Look up dict keys first. Jinja tries them only after an AttributeError, which slows long chats."""
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
         return super().getattr(obj, attribute)
@@ -98,7 +98,7 @@ class _GenerationBlock(Extension):
 
 
 class _PublicNamespace(Namespace):
-    """Python calls some underscored attributes by itself, outside the sandbox, so none may be set."""
+    """Forbids setting underscored attributes, some of which Python calls outside the sandbox."""
 
     def __setitem__(self, name: str, value: object) -> None:
         if name.startswith("_"):
@@ -114,7 +114,7 @@ def _public_namespace(*items: Any, **named: object) -> Namespace:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    """Replace Jinja's `tojson`, which sorts keys and escapes HTML, unlike the models' training data."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

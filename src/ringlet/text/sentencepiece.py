@@ -1,6 +1,6 @@
-"""SentencePiece BPE: of all neighbours, join the two whose result scores best, and of equals the leftmost.
+"""SentencePiece BPE: repeatedly merge the adjacent pair with the best score, the leftmost on a tie.
 
-`tokenizers` wants a strict order of merges, which cannot express that tie, so the loop is ours.
+`tokenizers` needs a strict order of merges, which cannot express that tie, so the loop is implemented here.
 """
 
 import operator
@@ -18,8 +18,8 @@ from ringlet.text.vocabulary import TokenType, Vocabulary
 SPACE = "▁"
 
 _BYTE_OF = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(0x100)}
-# Any cut gives the same tokens. This one gives short stretches that recur, and seams that seldom need work.
-_STRETCH = re.compile(f"{SPACE}{{0,64}}[^{SPACE}]{{1,64}}|{SPACE}{{1,64}}")
+# Any chunking gives the same tokens. This one gives short, recurring chunks whose edges seldom need repair.
+_CHUNK = re.compile(f"{SPACE}{{0,64}}[^{SPACE}]{{1,64}}|{SPACE}{{1,64}}")
 
 Pieces = list[str]
 
@@ -31,14 +31,14 @@ class SentencePiece:
     def __init__(self, keys: Metadata) -> None:
         self.vocabulary = Vocabulary(keys, _bytes_of, default_ids={"unknown": 0, "bos": 1, "eos": 2})
         self.prefix = b" " if keys.flag("add_space_prefix", default=True) else b""
-        tokens, kinds = self.vocabulary.tokens, self.vocabulary.token_types
+        tokens, kinds = self.vocabulary.tokens, self.vocabulary.types
         scores = keys.numbers("scores", default=np.zeros(len(tokens)))
         if len(scores) != len(tokens):
             raise ModelError(
                 f"The tokenizer has {len(tokens)} tokens but {len(scores)} scores. "
                 "Download or convert the model again."
             )
-        # Joining must not rebuild a marker that was quoted. One that holds SPACE is only reached by joining.
+        # Merges must not rebuild an escaped special token, except one with SPACE, which only merges can make.
         self._ids = {
             text: token
             for token, (text, kind) in enumerate(zip(tokens, kinds, strict=True))
@@ -50,35 +50,35 @@ class SentencePiece:
         self._byte_ids = {_BYTE_OF[text][0]: token for token, text in enumerate(tokens) if text in _BYTE_OF}
 
     def encode(self, text: str) -> list[int]:
-        """Joins a stretch at a time, and mends each seam.
+        """Merge one chunk at a time, and repair the boundaries between chunks.
 
-        Pieces are right exactly when every two neighbours, joined afresh from their characters, come out as
-        themselves. So a stretch takes in the pieces before it until that holds at its left edge.
+        A tokenization is right exactly when each adjacent pair, merged afresh from its characters, gives the
+        same pair. So a chunk absorbs the pieces before it until that holds at its left edge.
         """
         join: Callable[[str], Pieces] = cache(self._join)
         pieces: Pieces = []
-        for stretch in _STRETCH.findall(text.replace(" ", SPACE)):
-            fresh = join(stretch)
+        for chunk in _CHUNK.findall(text.replace(" ", SPACE)):
+            fresh = join(chunk)
             while (
                 pieces
-                and pieces[-1][-1] + stretch[0] in self._inner_pairs
+                and pieces[-1][-1] + chunk[0] in self._inner_pairs
                 and join(pieces[-1] + fresh[0]) != [pieces[-1], fresh[0]]
             ):
-                stretch = pieces.pop() + stretch
-                fresh = join(stretch)
+                chunk = pieces.pop() + chunk
+                fresh = join(chunk)
             pieces += fresh
         ids_of = cache(self._ids_of)
         return [token for piece in pieces for token in ids_of(piece)]
 
     def boundary(self, text: str, start: int, end: int) -> int:
-        """Between two characters that no token holds side by side."""
+        """Find a boundary between two characters that are adjacent in no token."""
         near = text[start - 1 : end].replace(" ", SPACE)
         pairs = enumerate(map(operator.add, near, near[1:]), start)
         return next((place for place, pair in pairs if pair not in self._inner_pairs), end)
 
     def _join(self, text: str) -> Pieces:
         rank_of = self._ranks.get
-        pieces = [*text, ""]  # each at the place of its first character; the other places are empty
+        pieces = [*text, ""]  # each piece sits at its first character's index; other entries are empty
         before = list(range(-1, len(text)))
         queue = [
             (rank, place, pair)
@@ -90,7 +90,7 @@ class SentencePiece:
             _, left, joined = heappop(queue)
             right = left + len(pieces[left])
             if left == right or pieces[left] + pieces[right] != joined:
-                continue  # one of the two has been joined to another since
+                continue  # stale entry: one side has since been merged
             pieces[left], pieces[right] = joined, ""
             after = left + len(joined)
             before[after] = left

@@ -1,4 +1,4 @@
-"""Plainer ways to show tools, for templates that fail on a valid schema. Calls are held to the original."""
+"""Simplifies tool schemas for templates that fail on valid ones. The grammar still enforces the original."""
 
 import json
 from collections.abc import Callable
@@ -11,7 +11,7 @@ Listing = list[dict[str, Any]]
 
 
 def simplified_tools(tools: Listing) -> list[Listing]:
-    """The one that loses least comes first."""
+    """Return simplified versions of `tools`, the least lossy first."""
     return [[_with_parameters(tool, change) for tool in tools] for change in (_default_as_text, _described)]
 
 
@@ -26,14 +26,14 @@ def _with_parameters(tool: dict[str, Any], change: Callable[[Schema], Schema]) -
 
 
 def _default_as_text(schema: Schema) -> Schema:
-    """gpt-oss's template takes the default of a choice for a string."""
+    """Turn an enum's default into a string, which gpt-oss's template assumes it is."""
     if (schema.get("enum") or schema.get("oneOf")) and not isinstance(schema.get("default", ""), str):
         return {**schema, "default": json.dumps(schema["default"], ensure_ascii=False)}
     return schema
 
 
 def _described(schema: Schema) -> Schema:
-    """One type, and all else in words."""
+    """Reduce a schema to one type, and move its other keywords into the description."""
     kind = next((kind for kind in schemas.own_types(schema) if kind != "null"), "string")
     rest = {word: value for word, value in schema.items() if word != "description"}
     said = "" if rest == {"type": kind} else f" {json.dumps(rest, ensure_ascii=False)}"

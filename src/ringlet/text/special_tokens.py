@@ -1,4 +1,4 @@
-"""Finding markers such as <|im_end|> in text, and quoting them so that they are not found."""
+"""Finds special tokens such as <|im_end|> in text, and escapes them so that they encode as plain text."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ringlet.errors import InputError
 
-# A quoted marker has this after its first character. It is a lone surrogate, which no valid text holds.
+# Escaping inserts this after a token's first character. It is a lone surrogate, which valid text never has.
 _ESCAPE = "\ud800"
 _TREE_DEPTH = 16
 
@@ -18,12 +18,12 @@ class SpecialTokens:
         self._first_character = re.compile(f"(?={either}).", re.DOTALL)
 
     def escape(self, text: str) -> str:
-        if not self._whole.search(checked(text)):  # which is many times quicker
+        if not self._whole.search(checked(text)):  # a fast path: searching is much quicker
             return text
         return self._first_character.sub(rf"\g<0>{_ESCAPE}", text)
 
     def split(self, text: str) -> Iterator[str]:
-        """Plain text at even places, with its quoting undone, and markers at odd places."""
+        """Yield unescaped plain text at even positions, and special tokens at odd positions."""
         start = 0
         for marker in self._whole.finditer(text):
             yield text[start : marker.start()].replace(_ESCAPE, "")
@@ -33,9 +33,9 @@ class SpecialTokens:
 
 
 def _longest_of(texts: list[str], depth: int = _TREE_DEPTH) -> str:
-    """A pattern for sorted texts, as a tree: Gemma has thousands of markers, too many to try in turn."""
+    """Build a longest-match regex for sorted `texts` as a trie, since Gemma has thousands of them."""
     if len(texts) < 2 or not depth:
-        return "|".join(map(re.escape, reversed(texts)))  # so that each comes before its own beginnings
+        return "|".join(map(re.escape, reversed(texts)))  # reversed: a text precedes its prefixes
     branches = [
         f"{re.escape(first)}(?:{_longest_of([text[1:] for text in group], depth - 1)})"
         for first, group in groupby(texts, key=lambda text: text[:1])

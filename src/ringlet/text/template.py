@@ -1,4 +1,4 @@
-"""Renders a chat template in the process of `sandbox.py`, which starts on first use and serves all models."""
+"""Renders chat templates in the `sandbox.py` subprocess, which starts on first use and serves all models."""
 
 import atexit
 import json
@@ -15,10 +15,7 @@ from ringlet.errors import InputError, ModelError, RingletError
 
 # Most templates take milliseconds, but gpt-oss's looks through all later messages at each call.
 MIN_SECONDS, BYTES_PER_SECOND, MAX_SECONDS = 3.0, 20_000, 30.0
-MIN_OUTPUT_LIMIT, MAX_GROWTH = (
-    1 << 20,
-    8,
-)  # a prompt may have this many characters, plus so many times its input
+MIN_OUTPUT_LIMIT, MAX_GROWTH = 1 << 20, 8  # the output's limit in characters: the first + the second * input
 
 _REMEDY = "Use another file, or give a raw prompt (--raw, or generate())."
 _FAILURES: dict[str, tuple[type[RingletError], str]] = {
@@ -30,7 +27,7 @@ _FAILURES: dict[str, tuple[type[RingletError], str]] = {
 
 
 def render(source: str, variables: Mapping[str, object]) -> str:
-    """`variables` are made of JSON's types."""
+    """Render the Jinja template `source`. `variables` must hold only JSON types."""
     size = len(pickle.dumps(variables))
     seconds = min(MIN_SECONDS + size // BYTES_PER_SECOND, MAX_SECONDS)
     job = pickle.dumps((source, variables, seconds, MIN_OUTPUT_LIMIT + MAX_GROWTH * size))
@@ -50,7 +47,7 @@ class _Sandbox:
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, job: bytes) -> tuple[str, str] | None:
-        """None if the watchdog ended the job."""
+        """Run one pickled job, and return (outcome, text), or None if the watchdog killed it."""
         with self._lock:
             line = b""
             try:

@@ -1,23 +1,23 @@
-"""Where encoding gives up, so that a huge text costs little more than one that fits."""
+"""A token limit that stops encoding early, so that a huge text costs little more than one that fits."""
 
 from typing import NamedTuple, Self
 
 from ringlet.errors import ContextError, InputError
 
-MAX_UNBROKEN_CHARACTERS = 1 << 20  # characters that cannot be encoded in parts
-_MARGIN = 1 << 16  # so far beyond the context the count stays exact, for agents shorten their history by it
+MAX_WORD_CHARS = 1 << 20  # the longest text with no word boundary at which to chunk it
+_MARGIN = 1 << 16  # tokens counted exactly past the context, since agents truncate by that count
 
 
 class TokenLimit(NamedTuple):
     tokens: int
-    context: int | None = None  # that the text is meant for
+    context: int | None = None  # the context length to report, if the text is a prompt
 
     @classmethod
     def of_context(cls, context: int) -> Self:
         return cls(context + _MARGIN, context)
 
     def check(self, min_tokens: int) -> None:
-        """The text is known to have at least so many tokens."""
+        """Raise if `min_tokens`, a lower bound on the text's length, exceeds the limit."""
         if min_tokens > self.tokens:
             raise self._error(min_tokens)
 

@@ -1,4 +1,4 @@
-"""Text into ids and back, by a GGUF file's metadata: markers and BOS here, plain text by the file's model."""
+"""The tokenizer of a GGUF file. It handles special tokens and BOS, and passes plain text to a `TextModel`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
@@ -9,7 +9,7 @@ from ringlet.text.byte_level import ByteLevel
 from ringlet.text.gemma_bpe import GemmaBpe
 from ringlet.text.sentencepiece import SentencePiece
 from ringlet.text.special_tokens import SpecialTokens, checked
-from ringlet.text.token_limit import MAX_UNBROKEN_CHARACTERS, TokenLimit
+from ringlet.text.token_limit import MAX_WORD_CHARS, TokenLimit
 from ringlet.text.vocabulary import Vocabulary
 from ringlet.text.wordpiece import WordPiece
 
@@ -19,16 +19,16 @@ class TextModel(Protocol):
     vocabulary: Vocabulary
     adds_bos: bool  # unless the file says otherwise
     adds_eos: bool
-    prefix: bytes  # what goes before each plain text
+    prefix: bytes  # prepended to each run of plain text
 
     def encode(self, text: str) -> list[int]:
-        """The ids of text that is not empty. It finds no markers."""
+        """Encode non-empty plain text, without looking for special tokens."""
 
     def boundary(self, text: str, start: int, end: int) -> int:
-        """The first place from `start` at which a cut changes no id, or else `end`."""
+        """Return the first index from `start` where splitting the text changes no id, or else `end`."""
 
 
-# By `tokenizer.ggml.model`. Each takes the keys under `tokenizer.ggml.`.
+# Keyed by `tokenizer.ggml.model`. Each is built from the keys under `tokenizer.ggml.`.
 MODELS: dict[str, Callable[[Metadata], TextModel]] = {
     "gpt2": ByteLevel,
     "llama": SentencePiece,
@@ -68,32 +68,29 @@ class Tokenizer:
         return f"{self._model.name}, {len(self.vocabulary):,} tokens"
 
     def encode(self, text: str, limit: TokenLimit | None = None) -> list[int]:
-        """The ids of a prompt. Markers become their own tokens, and BOS leads if the model wants it."""
+        """Encode a prompt, parsing special tokens and prepending BOS if the model uses one."""
         return self.encode_escaped(checked(text), limit)
 
     def encode_escaped(self, text: str, limit: TokenLimit | None = None) -> list[int]:
-        """Like `encode`, for text in which `SpecialTokens.escape` has escaped some special tokens."""
+        """Encode a prompt in which `SpecialTokens.escape` has escaped some special tokens."""
         ids = self._encode_split(self._special_tokens.split(text), limit)
         return ids if ids[:1] == self.bos_ids else self.bos_ids + ids
 
     def encode_without_bos(self, text: str, *, controls: bool, limit: TokenLimit | None = None) -> list[int]:
-        """With no BOS added. Without `controls`, the markers that frame a turn are plain words."""
-        return self._encode_split(
-            (self._special_tokens if controls else self._tags).split(checked(text)), limit
-        )
+        """Encode without adding BOS. Unless `controls` is set, control tokens are encoded as plain text."""
+        special_tokens = self._special_tokens if controls else self._tags
+        return self._encode_split(special_tokens.split(checked(text)), limit)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The inverse of `encode`."""
-        vocabulary, parts, after_marker = self.vocabulary, [], True
+        """Decode ids, dropping the BOS and the prefix spaces that `encode` adds."""
+        vocabulary, parts, after_special = self.vocabulary, [], True
         for token in ids[1:] if list(ids[:1]) == self.bos_ids else ids:
             if not 0 <= token < len(vocabulary):
                 raise InputError(f"There is no token {token}. Use ids from 0 to {len(vocabulary) - 1}.")
-            part, is_marker = (
-                vocabulary.bytes_of(token),
-                vocabulary.tokens[token] in vocabulary.special_tokens,
-            )
-            parts.append(part.removeprefix(self._model.prefix) if after_marker and not is_marker else part)
-            after_marker = is_marker
+            part = vocabulary.bytes_of(token)
+            is_special = vocabulary.tokens[token] in vocabulary.special_tokens
+            parts.append(part.removeprefix(self._model.prefix) if after_special and not is_special else part)
+            after_special = is_special
         return b"".join(parts).decode(errors="replace")
 
     def _encode_split(self, pieces: Iterable[str], limit: TokenLimit | None) -> list[int]:
@@ -115,21 +112,19 @@ class Tokenizer:
         start = 0
         while start < len(text):
             limit.check(len(ids))
-            end = min(start + MAX_UNBROKEN_CHARACTERS + 1, len(text))
+            end = min(start + MAX_WORD_CHARS + 1, len(text))
             if end - start > _CHUNK:
                 end = self._model.boundary(text, start + _CHUNK, end)
-            if end - start > MAX_UNBROKEN_CHARACTERS:
+            if end - start > MAX_WORD_CHARS:
                 limit.check(len(ids) + self.vocabulary.min_tokens(text[start:]))
-                raise InputError(
-                    f"The text has over {MAX_UNBROKEN_CHARACTERS:,} characters with no break. Split it."
-                )
+                raise InputError(f"The text has over {MAX_WORD_CHARS:,} characters with no break. Split it.")
             if end - start > 2 * _CHUNK:
                 limit.check(len(ids) + self.vocabulary.min_tokens(text[start:end]))
             ids += self._encode_plain(text[start:end])
             start = end
 
     def _encode_plain(self, text: str) -> list[int]:
-        """A chat sends its earlier messages again each turn, and encoding them would delay its reply."""
+        """Encode through a cache, since a chat resends all its earlier messages on every turn."""
         if (ids := self._cache.get(text)) is None:
             ids = self._model.encode(text)
             self._cache_size += len(text) + _ENTRY_SIZE
@@ -141,7 +136,7 @@ class Tokenizer:
 
 
 def _rstrip_tokens(metadata: Metadata, vocabulary: Vocabulary) -> set[int]:
-    """Phi-3's markers swallow the spaces after them. No key says so: llama.cpp too goes by the name."""
+    """Return the special tokens that strip following spaces. Like llama.cpp, detect Phi-3 by its name."""
     if "phi3" not in metadata.text("general.name", "").lower().replace("phi-3", "phi3"):
         return set()
     keeping = ("<unk>", "<s>", "<|endoftext|>")

@@ -1,4 +1,4 @@
-"""Tools for a model whose template has none: Hermes's syntax, explained and written as plain messages."""
+"""Adds tool calling to templates that lack it, by describing the Hermes format in plain messages."""
 
 import json
 from collections.abc import Sequence
@@ -18,25 +18,23 @@ To call one, write its name and its arguments in this form. Its result will come
 
 
 def with_tool_prompt(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> list[Turn]:
-    taught: list[Turn] = []
+    plain: list[Turn] = []
     for before, turn in zip([None, *turns], turns, strict=False):
         if turn["role"] != "tool":
             text = "\n".join(filter(None, [turn["content"], *map(_call_text, turn.get("tool_calls", []))]))
-            taught.append(
+            plain.append(
                 {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": text}
             )
             continue
         result = result_text(turn)
         if before and before["role"] == "tool":
-            result = f"{taught.pop()['content']}\n{result}"
-        taught.append({"role": "user", "content": result})
+            result = f"{plain.pop()['content']}\n{result}"
+        plain.append({"role": "user", "content": result})
     if not tools:
-        return taught
-    lesson = _TOOL_PROMPT.format(
-        "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    )
-    own = [taught.pop(0)["content"]] if taught[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, lesson])}, *taught]
+        return plain
+    prompt = _TOOL_PROMPT.format("\n".join(json.dumps(t["function"], ensure_ascii=False) for t in tools))
+    own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, prompt])}, *plain]
 
 
 def _call_text(call: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""What each id is: its bytes, its kind, and whether it ends a reply."""
+"""The vocabulary: each token's bytes and type, and which tokens end a reply."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
@@ -15,14 +15,14 @@ class TokenType(IntEnum):
 
     NORMAL = 1
     UNKNOWN = 2
-    CONTROL = 3  # frames a turn, like <|im_end|>; never shown in a reply
+    CONTROL = 3  # delimits a turn, like <|im_end|>; never shown in a reply
     USER_DEFINED = 4  # matched whole, like <think>; shown
     UNUSED = 5  # pads the vocabulary to the head's width
-    BYTE = 6  # spells a character that SentencePiece has no token for
+    BYTE = 6  # SentencePiece's byte fallback
 
 
 # A file names one EOS id, but models also stop at these. The last row ends a fill-in-the-middle.
-_END_MARKERS = (
+_END_TEXTS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>"),
     *("<turn|>", "<|tool_response>"),
@@ -38,18 +38,16 @@ class Vocabulary:
         """`metadata` holds the keys under `tokenizer.ggml.`. `token_bytes` gives a plain token's bytes."""
         self._token_bytes = token_bytes
         self.tokens: Sequence[str] = metadata.texts("tokens")
-        self.token_types: list[int] = metadata.numbers(
-            "token_type", np.full(len(self), TokenType.NORMAL)
-        ).tolist()
-        if len(self.token_types) != len(self):
+        self.types: list[int] = metadata.numbers("token_type", np.full(len(self), TokenType.NORMAL)).tolist()
+        if len(self.types) != len(self):
             raise ModelError(
-                f"The tokenizer has {len(self)} tokens but {len(self.token_types)} token types. "
+                f"The tokenizer has {len(self)} tokens but {len(self.types)} token types. "
                 "Download or convert the model again."
             )
         unmerged = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         self.special_tokens = {
             text: token
-            for token, (text, kind) in enumerate(zip(self.tokens, self.token_types, strict=True))
+            for token, (text, kind) in enumerate(zip(self.tokens, self.types, strict=True))
             if kind in unmerged and text
         }
         self.special_ids = {
@@ -57,9 +55,9 @@ class Vocabulary:
             for role in ("bos", "unknown", "padding", *_END_ROLES)
             if 0 <= (token := metadata.integer(f"{role}_token_id", default_ids.get(role, -1))) < len(self)
         }
-        ends = {text: self.special_tokens[text] for text in _END_MARKERS if text in self.special_tokens}
+        ends = {text: self.special_tokens[text] for text in _END_TEXTS if text in self.special_tokens}
         for token in ends.values():
-            self.token_types[token] = TokenType.CONTROL  # some files call them user-defined
+            self.types[token] = TokenType.CONTROL  # some files call them user-defined
         if {"<|return|>", "<|call|>"} <= ends.keys():
             ends.pop("<|end|>", None)  # in gpt-oss it closes one message of a reply that goes on
         self.end_tokens = frozenset(
@@ -70,26 +68,19 @@ class Vocabulary:
         return len(self.tokens)
 
     def drawable(self) -> list[bool]:
-        """For each id, whether a sampler may choose it."""
-        return [
-            kind != TokenType.UNUSED or token in self.end_tokens
-            for token, kind in enumerate(self.token_types)
-        ]
+        """Return the allowed-token mask: for each id, whether it may be sampled."""
+        return [kind != TokenType.UNUSED or token in self.end_tokens for token, kind in enumerate(self.types)]
 
     def matches(self, other: "Vocabulary") -> bool:
-        """Whether each id means the same. Two files of one family may pad their vocabularies differently."""
+        """Return whether both vocabularies give each id the same text, ignoring padding tokens."""
         ours, theirs = (
-            {
-                token: text
-                for token, text in enumerate(each.tokens)
-                if each.token_types[token] != TokenType.UNUSED
-            }
+            {token: text for token, text in enumerate(each.tokens) if each.types[token] != TokenType.UNUSED}
             for each in (self, other)
         )
         return ours == theirs
 
     def min_tokens(self, text: str) -> int:
-        """A bound that needs no encoding: no token is longer than the longest made of this text's bytes."""
+        """Return a lower bound on the token count, from the longest token made of this text's bytes."""
         spelling = text.encode()
         present = bytes(byte for byte in range(0x100) if byte in spelling)
         longest = next((len(each) for each in self._longest_first if not each.strip(present)), 1)
@@ -100,10 +91,10 @@ class Vocabulary:
         return sorted(filter(None, map(self.bytes_of, range(len(self)))), key=len, reverse=True)
 
     def is_control(self, token: int) -> bool:
-        return self.token_types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
+        return self.types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)
 
     def bytes_of(self, token: int) -> bytes:
         text = self.tokens[token]
-        if self.token_types[token] == TokenType.UNUSED:
+        if self.types[token] == TokenType.UNUSED:
             return b""
         return text.encode() if text in self.special_tokens else self._token_bytes(text)

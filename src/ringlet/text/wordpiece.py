@@ -1,4 +1,4 @@
-"""BERT's WordPiece: each word becomes the longest token that starts it, then the longest that goes on."""
+"""BERT's WordPiece tokenizer: greedy longest match within each word."""
 
 import re
 
@@ -18,16 +18,14 @@ class WordPiece:
 
     def __init__(self, keys: Metadata) -> None:
         roles = {"unknown": 100, "bos": keys.integer("cls_token_id", 101)}
-        roles["eos"] = keys.integer("seperator_token_id", 102)  # so GGUF spells it
+        roles["eos"] = keys.integer("seperator_token_id", 102)  # sic: GGUF's spelling
         self.vocabulary = Vocabulary(keys, lambda text: text.replace(SPACE, " ").encode(), default_ids=roles)
         if "unknown" not in self.vocabulary.special_ids:
             raise ModelError("The tokenizer has no token for unknown words. Convert the model again.")
         # GGUF marks the tokens that start a word, and `tokenizers` those that do not.
         texts = [text[1:] if text.startswith(SPACE) else f"##{text}" for text in self.vocabulary.tokens]
-        ids, unknown = (
-            {text: token for token, text in enumerate(texts)},
-            self.vocabulary.special_ids["unknown"],
-        )
+        ids = {text: token for token, text in enumerate(texts)}
+        unknown = self.vocabulary.special_ids["unknown"]
         self._wordpiece = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token=texts[unknown]))
         lower = keys.flag("normalizer.lowercase", True)
         self._wordpiece.normalizer = tokenizers.normalizers.BertNormalizer(

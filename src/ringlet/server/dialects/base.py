@@ -1,4 +1,4 @@
-"""What a dialect must say, and the walk through a growing reply that all of them share."""
+"""`Dialect`, the base class of the HTTP APIs, and the streaming logic that they share."""
 
 import secrets
 import time
@@ -17,24 +17,24 @@ Event = Json | str
 
 @dataclass
 class Choice:
-    """A reply, and how much of it has been streamed."""
+    """One reply, and the position up to which it has been streamed."""
 
     index: int
     generation: Generation
     block: int = 0
-    pieces: int = -1  # of that block; -1 before it is opened
+    pieces: int = -1  # pieces sent of that block; -1 before its start event
     logprobs: int = 0
 
 
 class Dialect(ABC):
-    """One request. Streamed and whole answers are made from the same blocks, so they agree."""
+    """Parses one request and formats its response. Streamed and full responses come from the same blocks."""
 
     body_model: ClassVar[type[RequestBody]]
     body: RequestBody
 
     def __init__(self, body: Json, model: str) -> None:
         self.body, self.model = self.body_model.model_validate(body), model
-        self.numbered_events = 0  # so far, in a dialect that numbers them
+        self.numbered_events = 0  # events sent, in a dialect that numbers them
         self.streams, self.id, self.created = bool(self.body.stream), secrets.token_hex(12), int(time.time())
 
     def begin(
@@ -69,7 +69,7 @@ class Dialect(ABC):
         return openai_error(error)
 
     def new_events(self) -> Iterator[Event]:
-        """The engine's thread writes meanwhile, so whether a block is complete is read before its pieces."""
+        """Yield the events since the last call. Completion is read before text, since blocks still grow."""
         for choice in self.choices:
             finished, blocks = choice.generation.finish_reason, choice.generation.blocks
             while choice.block < len(blocks):

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions."""
+"""OpenAI's Chat Completions API."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ from ringlet.server.dialects.request import (
 )
 from ringlet.text import Block
 
-_THINK, _END_THINK = "<think>\n", "\n</think>\n\n"  # around thinking in the content, whatever the model's own
+_THINK, _END_THINK = "<think>\n", "\n</think>\n\n"  # wrap reasoning inside `content`, for every model
 
 
 class Function(StrictModel):

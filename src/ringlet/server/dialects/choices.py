@@ -1,4 +1,4 @@
-"""What OpenAI's two APIs with `choices` have in common."""
+"""The parts that OpenAI's Chat Completions and Completions APIs share."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -54,14 +54,14 @@ class ChoicesDialect(Dialect):
         yield "[DONE]"
 
     def new_logprobs(self, choice: Choice) -> list[tuple[int, Score]]:
-        """Each token that has not been reported yet."""
+        """Return the tokens not yet reported, with their logprobs, and mark them as reported."""
         start, generation = choice.logprobs, choice.generation
         fresh = list(zip(generation.tokens[start:], (generation.request.scores or [])[start:], strict=False))
         choice.logprobs += len(fresh)
         return fresh
 
     def bytes_of(self, token: int) -> bytes:
-        """The head may be wider than the vocabulary."""
+        """Return a token's bytes, or b"" for an id that the LM head has but the vocabulary lacks."""
         vocabulary = self.tokenizer.vocabulary
         return vocabulary.bytes_of(token) if token < len(vocabulary) else b""
 
@@ -83,7 +83,7 @@ class ChoicesDialect(Dialect):
 
 
 def _timings(generation: Generation) -> Json:
-    """The first token comes out of reading the prompt, so the reply's rate counts those after it."""
+    """Return llama-server's `timings`. The first token comes from prefill, so the decode rate omits it."""
     read, written = generation.prompt_tokens - generation.cached_tokens, len(generation.tokens)
     prefill, decode = generation.prefill_seconds, generation.decode_seconds
     return {

@@ -1,4 +1,4 @@
-"""OpenAI's completions: text or token ids, continued with no template."""
+"""OpenAI's Completions API, which continues text or token ids with no chat template."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -33,7 +33,7 @@ class Completions(ChoicesDialect):
         prompt: Any = body.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         logprobs = body.logprobs is not None
-        self._offsets: dict[int, int] = {}  # characters in the tokens sent, for each choice that has begun
+        self._offsets: dict[int, int] = {}  # each started choice's next `text_offset`
         return GenerationRequest(
             body.options(),
             chat=body.chat_options(),
@@ -73,7 +73,7 @@ class Completions(ChoicesDialect):
         return {"text": text, "logprobs": logprobs}
 
     def _alternatives(self, token: int, score: Score) -> dict[str, float]:
-        """Parts of characters share a spelling, which the likeliest of them keeps."""
+        """Map token text to logprob. Partial UTF-8 tokens can share a text; the likeliest one keeps it."""
         ranked = [*score.likeliest[: self.body.logprobs], (token, score.logprob)]
         alternatives: dict[str, float] = {}
         for other, logprob in ranked:

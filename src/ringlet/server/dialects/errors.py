@@ -22,7 +22,7 @@ class HttpError(Exception):
 
 
 def openai_error(error: HttpError) -> Json:
-    """Agents compact their history when they meet this code, or these very words."""
+    """Return OpenAI's error body. Agents compact their history on this exact code or wording."""
     body: Json = {"message": str(error), "type": error.type, "param": None, "code": None}
     if overflow := error.overflow:
         body |= {

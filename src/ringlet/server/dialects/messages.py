@@ -1,4 +1,4 @@
-"""Anthropic's messages."""
+"""Anthropic's Messages API."""
 
 import json
 import re
@@ -49,7 +49,7 @@ class Message(StrictModel):
     content: str | list[Part]
 
     def to_template(self) -> Iterator[Json]:
-        """Each result of a tool is a message of its own."""
+        """Yield OpenAI-style messages for the template, with a separate one for each tool result."""
         parts = [Part(text=self.content)] if isinstance(self.content, str) else self.content
         results = [part for part in parts if part.type == "tool_result"]
         for result in results:
@@ -117,14 +117,12 @@ class Messages(Dialect):
             reasoning_effort=output.effort,
             response_format=output.format,
         )
-        return GenerationRequest(
-            body.options(stop=body.stop_sequences), messages, chat, continue_final_message=True
-        )
+        options = body.options(stop=body.stop_sequences)
+        return GenerationRequest(options, messages, chat, continue_final_message=True)
 
     def full_response(self) -> Json:
-        return (
-            self._message([_content(block, block.text) for block in self.first.blocks]) | self._stop_fields()
-        )
+        content = [_content(block, block.text) for block in self.first.blocks]
+        return self._message(content) | self._stop_fields()
 
     def stream_start(self) -> Iterator[Event]:
         yield {"type": "message_start", "message": self._message([])}
@@ -163,7 +161,7 @@ class Messages(Dialect):
         return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
-        """Here the input does not count what was cached."""
+        """Return `usage`. In this API, `input_tokens` excludes cached tokens."""
         cached = self.first.cached_tokens
         return {
             "input_tokens": self.first.prompt_tokens - cached,

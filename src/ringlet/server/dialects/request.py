@@ -1,4 +1,4 @@
-"""The one request into which every dialect translates its own, and the fields that they all share."""
+"""`GenerationRequest`, into which every dialect translates its body, and the fields that all bodies share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,26 +17,26 @@ ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
 
 @dataclass
 class GenerationRequest:
-    """For a reply to `messages`, or else for a continuation of each of `prompts`."""
+    """A request for a chat reply to `messages`, or else for a completion of each of `prompts`."""
 
     options: Options
     messages: list[Json] | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
-    continue_final_message: bool = False  # a last message of the assistant's
+    continue_final_message: bool = False  # continue a final assistant message
     prompts: list[str | list[int]] = field(default_factory=list)
-    n: int = 1  # replies to each prompt
+    n: int = 1  # replies per prompt
     logprobs: bool = False
     prompt_logprobs: bool = False
 
 
 class StrictModel(BaseModel):
-    """Unknown fields are ignored, and known ones are not converted."""
+    """A pydantic model that ignores unknown fields and does not coerce types."""
 
     model_config = ConfigDict(strict=True, protected_namespaces=())
 
 
 class RequestBody(StrictModel):
-    """The fields of llama-server, which every route takes."""
+    """The llama-server fields that every generation route accepts."""
 
     stream: bool | None = None
     max_tokens: int | None = None
@@ -61,7 +61,7 @@ class RequestBody(StrictModel):
     grammar: str | None = None
 
     def options(self, max_tokens: int | None = None, stop: list[str] | None = None) -> Options:
-        """The arguments are a dialect's own spellings. As in llama.cpp, -1 is no limit, and no seed."""
+        """Collect the sampling options; the arguments take precedence. A limit or seed of -1 means none."""
         options = {name: getattr(self, name, None) for name in Options.__optional_keys__}
         limit = next((n for n in (max_tokens, self.max_tokens, self.n_predict) if n is not None), None)
         stops = [self.stop] if isinstance(self.stop, str) else stop or self.stop or []
@@ -85,7 +85,7 @@ class RequestBody(StrictModel):
 
 
 def _biases(given: Mapping[str, float] | Sequence[Sequence[float]]) -> dict[int, float]:
-    """OpenAI's object or llama-server's pairs, in which `false` bans a token."""
+    """Parse `logit_bias`: OpenAI's object, or llama-server's pairs in which `false` bans a token."""
     pairs: Iterable[Sequence[Any]] = given.items() if isinstance(given, Mapping) else given
     try:
         return {int(str(token)): -MOST_BIAS if bias is False else bias for token, bias in pairs}
@@ -94,7 +94,7 @@ def _biases(given: Mapping[str, float] | Sequence[Sequence[float]]) -> dict[int,
 
 
 class ContentPart(StrictModel):
-    """Of a message's content, in any dialect."""
+    """One part of a message's content, in any dialect."""
 
     type: str = "text"
     text: str | None = None
@@ -104,7 +104,7 @@ Content = str | list[ContentPart] | None
 
 
 def flattened(content: str | Sequence[ContentPart] | None, separator: str = "") -> str:
-    """What is not text leaves a remark: a refusal would end an agent's whole conversation."""
+    """Join content into text. Other parts become a placeholder, as an error would end an agent's chat."""
     if content is None or isinstance(content, str):
         return content or ""
     return separator.join(_left_out(piece.type) if piece.text is None else piece.text for piece in content)

@@ -1,4 +1,4 @@
-"""OpenAI's responses. Nothing is stored, so each request carries its whole history."""
+"""OpenAI's Responses API. Nothing is stored, so each request must carry its whole history."""
 
 import json
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Tool(StrictModel):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
-    tools: "list[Tool] | None" = None  # of a namespace
+    tools: "list[Tool] | None" = None  # the members, if this is a namespace
 
 
 class ToolChoice(StrictModel):
@@ -191,7 +191,7 @@ def _flat_name(namespace: str | None, name: str | None) -> str:
 
 
 def _add(item: Item, messages: list[Json]) -> None:
-    """The assistant's items in a row are one message. Those of hosted tools are skipped."""
+    """Append an input item, merging consecutive assistant items. Items of hosted tools are skipped."""
 
     def turn() -> Json:
         if not messages or messages[-1]["role"] != "assistant":

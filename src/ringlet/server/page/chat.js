@@ -49,7 +49,7 @@ function requestFor(messages) {
   return JSON.stringify({ ...body, messages: [...system, ...messages] });
 }
 
-// A reply that it replaces comes back if the new one brings nothing.
+// Streams a reply. On a retry, `replaced` is restored if the new reply is empty.
 async function answer(replaced) {
   const own = chat, body = requestFor(own.messages);
   const reply = { role: "assistant", content: "", reasoning_content: "", speed: "Reading…" };

@@ -1,4 +1,4 @@
-"""`--replicas`: copies of the model on Ray Serve, behind this process's routes and guards."""
+"""`--replicas`: data-parallel copies of the model on Ray Serve, behind this process's routes."""
 
 import logging
 import os
@@ -17,8 +17,8 @@ from ringlet.server.service import ServerConfig
 def replicated(
     load: partial[Pipeline], config: ServerConfig, count: int, address: str | None
 ) -> Iterator[EngineClient]:
-    """`load` has keywords only. With no `address`, a private cluster lasts as long as the block."""
-    # For the first two Ray would start an open cluster. Ray Client would put a proxy in every stream.
+    """Run `count` replicas, on a private cluster if `address` is None. `load` must bind only keywords."""
+    # For "" or "local" Ray would start an unauthenticated cluster; ray:// would proxy every stream.
     if address is not None and (address in ("", "local") or "://" in address):
         raise InputError(
             f"--ray-address cannot be {address!r}; give auto or HOST:PORT, on a node of the cluster."
@@ -36,7 +36,7 @@ def replicated(
 
 
 def prepare_environment(*, private: bool) -> None:
-    """Ray reads these as it is imported, and the processes that it starts inherit them."""
+    """Set Ray's environment variables. Call this before importing Ray; its processes inherit them."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # or the lines of similar replies would be folded into one
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")

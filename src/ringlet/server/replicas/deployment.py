@@ -1,4 +1,4 @@
-"""What each replica is given, and how Ray Serve is to watch it and restart it."""
+"""Deploys the replicas on Ray Serve, with their resources, health checks and restarts."""
 
 import re
 import secrets
@@ -85,7 +85,7 @@ def _run(application: serve.Application, name: str) -> DeploymentHandle[Any]:
 
 
 def _remove(name: str) -> None:
-    """From a cluster that outlives us. Serve would keep the router's actor until it is itself shut down."""
+    """Delete our application from a shared cluster, and the router's actor, which Serve would keep."""
     serve.delete(name)
     with suppress(ValueError):  # no request was routed
         ray.kill(ray.get_actor("LlmPrefixTreeActor", namespace=f"serve::{name}::{Replica.__name__}"))

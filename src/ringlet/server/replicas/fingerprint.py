@@ -1,4 +1,4 @@
-"""The text by which Ray's prefix router knows a conversation."""
+"""Summarizes a conversation as a short string, which Ray's prefix router matches on."""
 
 import json
 import zlib
@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from ringlet.server.dialects.request import GenerationRequest
 
 _BLOCK = 256  # characters or tokens of a raw prompt that count as a message
-_ALPHABET = range(0x10000, 0x110000)  # so wide that strangers rarely match, and without surrogates
+_ALPHABET = range(0x10000, 0x110000)  # wide, so that collisions are rare; holds no surrogates
 
 
 def fingerprint(request: GenerationRequest) -> str:
-    """A character for each message, so it grows as the conversation does.
+    """Hash each message to one character, so that the string grows with the conversation.
 
-    The first covers all up to the user's first message. On the text itself, the router would send every chat
+    The first character covers everything through the first user message, or the router would send all chats
     with the same system prompt to one replica.
     """
     parts: Sequence[object]
     if request.messages is not None:
-        # Only what every dialect spells alike, and every client sends back.
+        # Hash only role and content, which all dialects share and all clients send back.
         said = [(message["role"], message.get("content")) for message in request.messages]
         length = next((at + 1 for at, (role, _) in enumerate(said) if role == "user"), 1)
         parts = [said[:length], *said[length:]]

@@ -1,4 +1,4 @@
-"""Stands behind the routes in place of a model: parses each request, and relays a replica's answer."""
+"""The `EngineClient` for replicas: parses each request, and relays a replica's response."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ from ringlet.server.queries import GETS
 from ringlet.server.replicas.fingerprint import fingerprint
 from ringlet.server.replicas.replica import ParsedRequest
 
-_TIMEOUT_SECONDS = 10  # for what a replica answers at once, such as /health
+_TIMEOUT_SECONDS = 10  # for routes that a replica answers at once, such as /health
 
 
 class Ingress:
@@ -59,7 +59,7 @@ class RelayResponse(CancellableResponse):
                 async for messages in answer:
                     begun = True
                     for message in messages:
-                        # So that a failure, if we have to write one, takes the next number.
+                        # Count events, so that an error event would get the next sequence number.
                         request.dialect.numbered_events += message.get("body", b"").count(b"\ndata: ")
                         await send(message)
                     if message["type"] == "http.response.body" and not message.get("more_body"):
@@ -73,7 +73,7 @@ class RelayResponse(CancellableResponse):
 
     @asynccontextmanager
     async def _calling(self, request: ParsedRequest) -> AsyncIterator[AsyncIterator[list[Message]]]:
-        """Ray can lose the cancellation of a call that has not started, so ours waits for the start."""
+        """Call a replica. Cancelling waits until the call has started, or Ray could lose it."""
 
         def cancel(started: asyncio.Future[object]) -> None:
             if not started.cancelled() and not started.exception():
@@ -95,7 +95,7 @@ class RelayResponse(CancellableResponse):
 
 
 class MergedMetrics(Collector):
-    """Prometheus wants all samples of one name together."""
+    """Merges the replicas' metrics, since Prometheus needs all samples of one name together."""
 
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families: dict[str, Metric] = {}

@@ -1,4 +1,4 @@
-"""One copy of the model, in a process of Ray's. It answers as the one-process server does."""
+"""One replica: a Ray actor that loads the model and answers as the single-process server does."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -33,14 +33,14 @@ class Replica:
         return self._client.name
 
     async def query(self, *, route: str, body: bytes) -> Response:
-        """With no positional argument, the router goes by load alone."""
+        """Answer a query. Its arguments are keyword-only, so the router picks by load, not by prefix."""
         try:
             return await self._client.query(route, body)
         except Exception as error:
             return error_response(as_http_error(error), route)
 
     async def generate(self, request: ParsedRequest) -> AsyncIterator[list[Message]]:
-        """An empty list, to say that this has started and can be cancelled, then the ASGI messages."""
+        """Yield [] once the call has started and can be cancelled, then batches of ASGI messages."""
         outbox, silence = asyncio.Queue[Message | None](), asyncio.Queue[Message]()
         response = self._client.generate(lambda: request.dialect)
         scope = {"type": "http", "path": request.path}
@@ -49,7 +49,7 @@ class Replica:
         try:
             yield []
             while first := await outbox.get():
-                # All that are ready go together, so a whole answer's status never arrives without its body.
+                # Send all ready messages together, so that a status never arrives without its body.
                 others = [outbox.get_nowait() for _ in range(outbox.qsize())]
                 yield [first, *filter(None, others)]
                 if None in others:

@@ -1,4 +1,4 @@
-"""Ray's prefix router, set up for fingerprints: the longest match wins, then the shortest queue."""
+"""Prefix-aware routing: the longest fingerprint match wins, then the shortest queue."""
 
 import random
 from collections import Counter
@@ -13,7 +13,7 @@ from ray.serve.request_router import ReplicaID, RunningReplica
 
 
 class ConversationRouter(PrefixCacheAffinityRouter):
-    """Counts the queues itself, as every call passes through it.
+    """Ray's prefix router, with its own count of each replica's unfinished calls.
 
     Ray's count can keep a call that has ended. The replica then looks busy, and gets no call that would
     correct that.
@@ -35,7 +35,7 @@ class ConversationRouter(PrefixCacheAffinityRouter):
         for replica_id in self.curr_replicas:
             self.on_new_queue_len_info(replica_id, self._unfinished[replica_id])
         ranks = await super().choose_replicas(*arguments, **named)
-        # Of equal queues Ray takes the first, which would home every chat of a quiet hour on one replica.
+        # Ray breaks ties by order, which under light load would send every new chat to one replica.
         return [random.sample(rank, len(rank)) for rank in ranks]
 
 

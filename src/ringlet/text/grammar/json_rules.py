@@ -1,7 +1,7 @@
-"""A tool's schema as Lark in which an object's keys come in any order.
+"""Translates a tool's JSON schema into Lark rules that accept an object's keys in any order.
 
-llguidance's own `%json` wants the schema's order, so a model that passes a key can never come back to it.
-Objects and arrays are therefore spelled out here, and only what lies inside them is left to `%json`.
+llguidance's `%json` enforces the schema's order, so a model that skips a key can never return to it.
+Objects and arrays are therefore expanded here, and only their leaves use `%json`.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from ringlet.text.grammar import schemas
 from ringlet.text.grammar.lark import all_but, any_order, json_value, literal
 from ringlet.text.grammar.schemas import Schema
 
-_GAP = r"( |\r?\n[ \t]{0,40})"  # enough to indent, and too little to go on for ever
+_GAP = r"( |\r?\n[ \t]{0,40})"  # allows indentation, but not endless whitespace
 SPACE, COMMA, COLON = f"/{_GAP}/?", f"/,{_GAP}?/", "/ ?: ?/"
 _OPEN, CLOSE = rf"/\{{{_GAP}?/", rf"/{_GAP}?\}}/"
 _OPEN_LIST, _CLOSE_LIST = rf"/\[{_GAP}?/", rf"/{_GAP}?\]/"
@@ -22,12 +22,12 @@ _KEY = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
 _SCALARS = ["string", "number", "boolean", "null"]
 _NO_CONSTRAINT = ("description", "title", "default", "examples", "$schema", "$id", "$defs", "definitions")
 _REFERENCE, _ANYTHING = '"$ref"', "json_anything"
-# In characters of the schemas that are read, for unions of unions multiply.
+# The expansion budget, in characters of schema visited. Nested unions would otherwise grow exponentially.
 _MIN_BUDGET, _MAX_GROWTH, _MAX_BUDGET = 4096, 64, 1 << 22
 
 
 class JsonRules:
-    """Rules for parts of `root`, one on each line. Each is named by its schema, so tools can share it."""
+    """Builds Lark rules for subschemas of `root`. A rule is named by its schema's hash, so tools share it."""
 
     def __init__(self, root: Schema) -> None:
         self._root, text = root, json.dumps(root)
@@ -37,7 +37,7 @@ class JsonRules:
         self._budget = min(_MIN_BUDGET + _MAX_GROWTH * len(text), _MAX_BUDGET)
 
     def name(self, schema: Any) -> str:
-        """Once the room is spent, any value is allowed."""
+        """Return the name of the rule for `schema`. Once the budget is spent, the rule accepts any value."""
         if self._budget < 0:
             return _ANYTHING
         given = schema if isinstance(schema, dict) else {}
@@ -50,7 +50,7 @@ class JsonRules:
         return rule
 
     def definitions(self) -> str:
-        """Of every name that was given out."""
+        """Return the Lark definitions of all rules that `name` has returned."""
         rules = []
         while self._pending:
             rules.append(self._define(*self._pending.pop(0)))
@@ -73,7 +73,7 @@ class JsonRules:
         return f"{rule}: {json_value({**schema, **shared}, lenient=True)}"
 
     def _choices(self, schema: Schema) -> list[Schema]:
-        """Simpler schemas, of which a value must fit one. There are none if it is simple already."""
+        """Expand a union or reference into simpler alternatives. Return [] if the schema is simple."""
 
         def without(keyword: str) -> Schema:
             return {word: value for word, value in schema.items() if word != keyword}
@@ -97,7 +97,7 @@ class JsonRules:
         return [{**schema, "type": kind} for kind in [*nesting, scalars] if kind]
 
     def _resolved(self, part: Any) -> Any:
-        """Two references cannot be merged, but what they lead to can."""
+        """Replace a `$ref` by its target, since two references cannot be merged."""
         return (self._choices(part) or [part])[0] if isinstance(part, dict) and "$ref" in part else part
 
     def _object(self, rule: str, schema: Schema) -> str:
@@ -119,12 +119,10 @@ class JsonRules:
 
     def _array(self, rule: str, schema: Schema) -> str:
         item = self.name(schema.get("items"))
-        min_items, max_items = (
-            n if type(n := schema.get(word)) is int else None for word in ("minItems", "maxItems")
-        )
-        further = f"{{{max((min_items or 0) - 1, 0)},{max_items - 1 if max_items else ''}}}"
-        items = f"({item} ({COMMA} {item}){further})" if max_items != 1 else item
-        return f"{rule}: {_OPEN_LIST} {'' if max_items == 0 else items + '?' * (not min_items)} {_CLOSE_LIST}"
+        low, high = (n if type(n := schema.get(word)) is int else None for word in ("minItems", "maxItems"))
+        further = f"{{{max((low or 0) - 1, 0)},{high - 1 if high else ''}}}"
+        items = f"({item} ({COMMA} {item}){further})" if high != 1 else item
+        return f"{rule}: {_OPEN_LIST} {'' if high == 0 else items + '?' * (not low)} {_CLOSE_LIST}"
 
 
 def _digest(text: str) -> str:
@@ -132,6 +130,6 @@ def _digest(text: str) -> str:
 
 
 def json_arguments(rule: str, parameters: Schema | None) -> str:
-    """Defines `rule` as the object that a tool takes."""
+    """Return Lark that defines `rule` as a tool's arguments object."""
     rules = JsonRules(parameters or {})
     return f"{rule}: {rules.name(schemas.as_arguments(parameters))}\n{rules.definitions()}"

@@ -1,13 +1,13 @@
-"""Pieces of llguidance's Lark."""
+"""Helpers that write llguidance's dialect of the Lark grammar language."""
 
 import json
 from collections.abc import Iterable, Sequence
 
 from ringlet.text.grammar.schemas import Schema
 
-# One line, as templates write it. Free spacing would let a weak model write spaces for ever.
+# JSON stays on one line, as in templates. Flexible whitespace lets a weak model write spaces for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
-_BITS = 64  # of a rule's parameter
+_BITS = 64  # width of a parametric rule's parameter
 
 
 def literal(text: str) -> str:
@@ -15,12 +15,12 @@ def literal(text: str) -> str:
 
 
 def json_value(schema: Schema, *, lenient: bool = False) -> str:
-    """`lenient` passes over keywords that cannot be enforced."""
+    """Return a `%json` expression for `schema`. `lenient` ignores keywords that cannot be enforced."""
     return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT | {"lenient": lenient}})
 
 
 def all_but(pattern: str, texts: Iterable[str]) -> str:
-    """The body of a terminal."""
+    """Return a terminal's body that matches `pattern`, except for `texts`."""
     excluded = " | ".join(map(literal, texts))
     return f"{pattern} & ~({excluded})" if excluded else pattern
 
@@ -28,9 +28,9 @@ def all_but(pattern: str, texts: Iterable[str]) -> str:
 def any_order(
     rule: str, once: Sequence[str], repeatable: Sequence[str], *, needed: int, between: str, end: str
 ) -> str:
-    """Defines `rule` as items in any order, then `end`. The first `needed` of `once` must come.
+    """Define `rule` as items in any order, then `end`. The first `needed` items of `once` are required.
 
-    A parameter's bits say which have come. Items beyond its width may be left out or repeated.
+    A bitmask parameter records the items seen. Items beyond its 64 bits may be omitted or repeated.
     """
     once, repeatable, needed = once[:_BITS], [*once[_BITS:], *repeatable], min(needed, _BITS)
     if not (once or repeatable):

@@ -1,4 +1,4 @@
-"""Reading a JSON schema, which may be malformed in any way."""
+"""Reads JSON schemas defensively: they come from clients and may be malformed in any way."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ _ADDS_KEYS = {"anyOf", "oneOf", "allOf", "$ref", "patternProperties"}
 
 
 def as_arguments(parameters: Schema | None) -> Schema:
-    """A tool that lists its parameters takes no others, unless it says so."""
+    """Return a tool's argument schema. If it lists properties, additional ones are off by default."""
     own = parameters or {}
     closed = isinstance(own.get("properties"), dict) and not own.keys() & _ADDS_KEYS
     return {"additionalProperties": not closed, **own, "type": "object"}
@@ -30,17 +30,17 @@ def required(schema: Schema) -> list[str]:
 
 
 def other_values(schema: Schema) -> Any:
-    """The schema of keys that an object does not list; False if it takes none."""
+    """Return the schema for an object's unlisted keys, or False if it allows none."""
     return True if schema.get("patternProperties") else schema.get("additionalProperties", True)
 
 
 def members(schema: Schema) -> dict[str, Any]:
-    """The schema of each key that an object names, the required ones first."""
+    """Return the schema of each key that an object names, required keys first."""
     return {key: other_values(schema) or True for key in required(schema)} | properties(schema)
 
 
 def merged(first: Any, second: Any) -> Schema:
-    """What both allow, or somewhat more: where they share a keyword, the second's holds."""
+    """Approximate the intersection of two schemas. Where they share a keyword, `second` wins."""
     first, second = (each if isinstance(each, dict) else {} for each in (first, second))
     both: dict[str, Any] = first | second
     if (ours := properties(first)) and (theirs := properties(second)):
@@ -52,7 +52,7 @@ def merged(first: Any, second: Any) -> Schema:
 
 
 def referent(schema: Schema, root: Any) -> Any:
-    """None if `$ref` does not lead into `root`."""
+    """Return the target of the schema's `$ref`, or None if it does not point into `root`."""
     start, *path = str(schema.get("$ref")).split("/")
     for key in path:
         if isinstance(root, list):
@@ -62,7 +62,7 @@ def referent(schema: Schema, root: Any) -> Any:
 
 
 def types(schema: Any, root: Schema) -> set[str]:
-    """Empty if the schema does not say."""
+    """Return the JSON types that a schema allows, or an empty set if it names none."""
     return {kind for each in _alternatives(schema, root, set()) for kind in own_types(each)}
 
 

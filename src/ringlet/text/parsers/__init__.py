@@ -1,4 +1,4 @@
-"""How each family of models writes thinking and calls. The template's source tells which it is."""
+"""Tool-call and reasoning parsers for each model family, detected from the chat template's source."""
 
 from ringlet.text.parsers.base import ReplyParser, ReplyStart
 from ringlet.text.parsers.harmony import HarmonyParser
@@ -7,8 +7,8 @@ from ringlet.text.parsers.xml_calls import QwenXmlParser
 
 __all__ = ["FALLBACK", "PARSERS", "ReplyParser", "ReplyStart", "syntax_of"]
 
-FALLBACK = HermesParser()  # taught to models whose template knows no tools
-PARSERS = [QwenXmlParser(), HarmonyParser(), Llama3Parser(), FALLBACK]  # the first that fits
+FALLBACK = HermesParser()  # for templates with no tool support
+PARSERS = [QwenXmlParser(), HarmonyParser(), Llama3Parser(), FALLBACK]  # tried in order
 
 
 def detect_parser(template: str) -> ReplyParser | None:

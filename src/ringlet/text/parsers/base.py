@@ -1,4 +1,4 @@
-"""What a syntax says, and the parser of those whose sections lie between tags."""
+"""`ReplyParser`, the base class of the tool-call and reasoning parsers."""
 
 import json
 from abc import ABC, abstractmethod
@@ -9,33 +9,33 @@ from ringlet.text.grammar.schemas import Schema, Tools
 from ringlet.text.parsers.blocks import BlockWriter
 from ringlet.text.parsers.scanner import Parsing, Scanner
 
-# Where the prompt leaves the model: in its thinking, free to think, past thinking, or amid its answer.
+# Where a reply starts: inside reasoning, free to begin reasoning, after reasoning, or mid-answer.
 ReplyStart = Literal["thinking", "either", "answer", "continuing"]
 
 
 class ReplyParser(ABC):
-    """A reply is [think, thoughts, end_think, gap], then answer_header and text, or calls."""
+    """A reply format: optionally think_start, reasoning, think_end and gap; then an answer or tool calls."""
 
-    signature: tuple[str, ...]  # its template holds them all
+    signature: tuple[str, ...]  # strings that all occur in a template of this format
     think_start, think_end, gap = "<think>", "</think>", "\n\n"
-    padding = "\n"  # inside the thinking's tags
+    padding = "\n"  # just inside the reasoning tags
     always_thinks = False  # even if the template does not open the thinking
     answer_header = call_header = ""
     call_start, call_end = "<tool_call>", "</tool_call>"
-    calls_anywhere = True  # else only where the answer begins
-    single_call = False  # in a message
-    controls: tuple[str, ...] = ()  # the control tokens that it uses
+    calls_anywhere = True  # if False, a call may only start the answer
+    single_call = False  # at most one call per message
+    controls: tuple[str, ...] = ()  # the control tokens that this format uses
 
     @abstractmethod
     def call_rules(self, rule: str, name: str, parameters: Schema | None) -> str:
-        """Lark that defines `rule` as what follows the opener. With no `parameters`, any arguments do."""
+        """Return Lark defining `rule` as the text after `call_start`. No `parameters` means any."""
 
     @abstractmethod
     def parse_call(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
-        """From after the opener."""
+        """Parse one tool call into `out`, starting just after `call_start`."""
 
     def opens_call(self, tools: Tools, answer: str) -> bool | None:
-        """Whether an answer that begins so is a call, if none may open later. None while it is unclear."""
+        """Without `calls_anywhere`, return whether `answer` starts a call, or None if it is undecided."""
         return False
 
     def parse(self, start: ReplyStart, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
@@ -47,13 +47,12 @@ class ReplyParser(ABC):
             yield
         if opens and (yield from scanner.skips(self.call_start)):
             yield from self.parse_call(tools, scanner, out)
-        while (
-            yield from scanner.until([self.call_start] if tools and self.calls_anywhere else [], out.write)
-        ):
+        tags = [self.call_start] if tools and self.calls_anywhere else []
+        while (yield from scanner.until(tags, out.write)):
             yield from self.parse_call(tools, scanner, out)
 
     def _parse_thinking(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
-        """A call counts here only if it is whole and sound, for thoughts may just mention one."""
+        """Parse reasoning. A tool call in it counts only if complete and valid, as it may be a mention."""
         tags = [self.think_end, self.call_start] if tools and self.call_end else [self.think_end]
         tag = yield from scanner.until(tags, out.think)
         while tag == self.call_start:

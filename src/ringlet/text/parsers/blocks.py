@@ -1,4 +1,4 @@
-"""The sections of a reply: thinking, text and calls."""
+"""The content blocks of a reply: reasoning, text and tool calls."""
 
 import secrets
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ Kind = Literal["text", "thinking", "call"]
 
 @dataclass(eq=False)
 class Block:
-    """It only ever grows, so one thread may read it while another writes."""
+    """One content block. A block is append-only, so one thread may read it while another writes."""
 
     kind: Kind
-    name: str = ""  # of a call's tool; its text is the arguments, in JSON
+    name: str = ""  # a call's tool name; the block's text is then its JSON arguments
     pieces: list[str] = field(default_factory=list)
     id: str = field(default_factory=lambda: secrets.token_hex(12))
 
@@ -25,7 +25,7 @@ class Block:
 
 
 class BlockWriter:
-    """What a parser writes to. Spaces between sections belong to none, and stop strings end only text."""
+    """Collects a parser's output. Whitespace between blocks is dropped; stop strings apply only to text."""
 
     def __init__(self, stops: Sequence[str] = (), *, calls_may_follow: bool = False) -> None:
         self.blocks: list[Block] = []

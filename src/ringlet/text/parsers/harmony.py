@@ -1,4 +1,4 @@
-"""gpt-oss: a reply is several messages, each with a header that names its channel."""
+"""Parses gpt-oss's Harmony format: a reply is several messages, each with a header naming its channel."""
 
 import re
 
@@ -13,7 +13,7 @@ _MESSAGE, _END = "<|message|>", "<|end|>"
 
 
 class HarmonyParser(ReplyParser):
-    """A call names its tool before its channel or after it."""
+    """In Harmony, a call's header names the tool either before or after the channel."""
 
     signature = ("<|channel|>", _MESSAGE)
     think_start, think_end, gap, padding = f"<|channel|>analysis{_MESSAGE}", _END, "<|start|>assistant", ""

@@ -1,4 +1,4 @@
-"""Calls as one JSON object, with the name and then the arguments."""
+"""Parsers for tool calls written as one JSON object: the name, then the arguments."""
 
 import re
 

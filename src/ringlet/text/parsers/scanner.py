@@ -1,6 +1,6 @@
-"""Text that arrives in pieces, for parsers that are written as if they had it all.
+"""A scanner over streamed text, which lets a parser be written as if it had the whole reply.
 
-A parser is a generator, which yields when it needs more. So what it finds cannot depend on the cuts.
+A parser is a generator that yields when it needs more text, so its result does not depend on the chunking.
 """
 
 import re
@@ -23,7 +23,7 @@ class Scanner:
         self.text, self.ended = text, ended
 
     def until(self, tags: Sequence[str], emit: Emit) -> Parsing[str]:
-        """Hands on the text before the first of `tags`. Takes and returns that tag; "" at the end."""
+        """Emit the text before the first of `tags`, then consume and return that tag ("" at the end)."""
         while True:
             if found := [(at, tag) for tag in tags if (at := self.text.find(tag)) >= 0]:
                 at, tag = min(found)
@@ -41,7 +41,7 @@ class Scanner:
         return "".join(pieces), tag
 
     def skips(self, tag: str, *, after_spaces: bool = True) -> Parsing[bool]:
-        """Takes `tag` if it comes next, and otherwise nothing."""
+        """Consume `tag` if it comes next, and return whether it did."""
         while not (rest := self.text.lstrip() if after_spaces else self.text).startswith(tag):
             if self.ended or not tag.startswith(rest):
                 return False
@@ -50,7 +50,7 @@ class Scanner:
         return True
 
     def json_object(self, emit: Emit) -> Parsing[None]:
-        """Hands on the next object, up to the brace that closes it."""
+        """Emit the next JSON object, up to its closing brace."""
         if not (yield from self.until(["{"], discard)):
             return
         emit("{")
@@ -60,7 +60,7 @@ class Scanner:
             for sign in _JSON_SIGNS.finditer(self.text):
                 quoted ^= sign[0] == '"'
                 depth += 0 if quoted else {"{": 1, "}": -1}.get(sign[0], 0)
-                if not depth or sign[0] == "\\":  # which waits for what it escapes
+                if not depth or sign[0] == "\\":  # a trailing backslash waits for the next character
                     settled = sign.start() if depth else sign.end()
                     break
             emit(self._take(settled))
@@ -74,7 +74,7 @@ class Scanner:
 
 
 def start_of_possible(tags: Sequence[str], text: str) -> int:
-    """Where the longest end of `text` begins that may yet grow into one of `tags`."""
+    """Return the start of the longest suffix of `text` that is a prefix of one of `tags`."""
     for start in range(max(len(text) - max(map(len, tags), default=0), 0), len(text)):
         if any(tag.startswith(text[start:]) for tag in tags):
             return start

@@ -1,4 +1,4 @@
-"""Text cut before a stop string, no part of which gets out."""
+"""Cuts streamed text at the first stop string, without ever emitting part of one."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,10 @@ class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None
         self._stops = stops
-        self._held = ""  # text that may yet turn out to begin one
+        self._held = ""  # text that may be the start of a stop string
 
     def add(self, text: str) -> str:
-        """The text that this makes final."""
+        """Append `text`, and return the part that is now safe to emit."""
         if self.matched:
             return ""
         text = self._held + text

@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3-Coder: values are bare text, so only the tool's schema tells 7 from "7"."""
+"""Parses the XML tool calls of Qwen3.5 and Qwen3-Coder. Only the tool's schema tells 7 from "7" there."""
 
 import json
 from contextlib import suppress
@@ -14,7 +14,7 @@ from ringlet.text.parsers.scanner import Parsing, Scanner, discard
 
 _FUNCTION, _END_FUNCTION, _PARAMETER, _END = "<function=", "</function>", "<parameter=", "</parameter>"
 _ANY_OPENING = rf"/{_PARAMETER}[^<>\n]+>\n/"
-_PYTHONS = {str(value): value for value in (True, False, None)}  # as the template itself writes them
+_PY_LITERALS = {str(value): value for value in (True, False, None)}  # as the template writes them
 
 
 class QwenXmlParser(ReplyParser):
@@ -27,8 +27,8 @@ class QwenXmlParser(ReplyParser):
 
         def value(schema: Any) -> str:
             if "string" not in (schemas.types(schema, root) or {"string"}):
-                pythons = [word for word, meant in _PYTHONS.items() if schemas.allows(schema, root, meant)]
-                choices = [json_rules.name(schema), *map(literal, pythons)]
+                literals = [word for word, x in _PY_LITERALS.items() if schemas.allows(schema, root, x)]
+                choices = [json_rules.name(schema), *map(literal, literals)]
             elif not (choices := [*map(literal, _words(schema))]):
                 return f'{rule}_text "\\n"'
             return f'({" | ".join(choices)}) "\\n{_END}\\n"'
@@ -70,7 +70,7 @@ class QwenXmlParser(ReplyParser):
 
 
 def _parse_value(types: set[str], scanner: Scanner, out: BlockWriter) -> Parsing[None]:
-    """One newline on each side is the frame's. A string is streamed, for it may be a whole file."""
+    """Parse a value, dropping one newline on each side. Strings are streamed, as one may be a whole file."""
     ends = [f"\n{_END}", _END]
     yield from scanner.skips("\n", after_spaces=False)
     if types == {"string"}:
@@ -83,12 +83,12 @@ def _parse_value(types: set[str], scanner: Scanner, out: BlockWriter) -> Parsing
 
 
 def _as_json(text: str, types: set[str]) -> str:
-    """The text as a string, unless it spells another value that the schema allows."""
+    """Encode `text` as a JSON string, unless it parses as another type that the schema allows."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(constant)
 
-    spelling = json.dumps(_PYTHONS[word]) if (word := text.strip()) in _PYTHONS else word
+    spelling = json.dumps(_PY_LITERALS[word]) if (word := text.strip()) in _PY_LITERALS else word
     with suppress(ValueError, RecursionError):
         kind = schemas.TYPE_NAMES[type(json.loads(spelling, parse_constant=refuse))]
         allowed = kind in types or "string" not in types or (kind == "integer" and "number" in types)
