@@ -65,3 +65,24 @@ def test_what_is_missing_is_named(scripted_file, monkeypatch, flags, remedy):
     with patch.dict(os.environ):
         error = CliRunner().invoke(app, ["serve", str(scripted_file), "--port=0", *flags.split()]).exception
     assert isinstance(error, InputError) and remedy in str(error)
+
+
+def test_a_private_cluster_starts_without_the_api_server_that_queries_cloud_metadata(monkeypatch):
+    """Ray itself is never started: `init` is replaced by a function that only asks for the API server."""
+    ray = pytest.importorskip("ray")
+    from ringlet.server.replicas.runtime import Node, private_cluster
+
+    calls = []
+
+    def start_api_server(node, **options):
+        calls.append("api server")
+
+    def init(*arguments, **options):
+        calls.append("init")
+        Node.start_api_server(None, include_dashboard=False, raise_on_failure=False)
+
+    monkeypatch.setattr(Node, "start_api_server", start_api_server)
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(ray, "shutdown", lambda **options: None)
+    with private_cluster(cpus=1):
+        assert (calls, Node.start_api_server) == (["init"], start_api_server)

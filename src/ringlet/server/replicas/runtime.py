@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting a private one that keeps to loopback and leaves nothing behind."""
+"""Joins a Ray cluster, or starts a private one that listens on loopback and is fully cleaned up."""
 
 import logging
 import signal
@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 import ray
@@ -25,8 +24,7 @@ def private_cluster(cpus: int) -> Iterator[None]:
     this_process = psutil.Process()
     earlier = set(this_process.children(recursive=True))
     try:
-        # Even with no dashboard and no statistics, that server would query the clouds' metadata addresses.
-        with patch.object(Node, "start_api_server"):
+        with _without_api_server():
             _connect("local", num_cpus=cpus, include_dashboard=False, object_store_memory=_STORE_BYTES)
         yield
     finally:
@@ -51,11 +49,22 @@ def joined_cluster(address: str) -> Iterator[None]:
 
 
 def keep_replica_on_loopback() -> None:
-    """After a replica's constructor Serve opens a gRPC port on every interface, even on a loopback node."""
+    """Bind the replica's gRPC port to loopback on a loopback node. Serve would bind all interfaces."""
     if is_loopback(host := ray.util.get_node_ip_address()):
         serve_replica: Any = import_module("ray.serve._private.replica")
         add_port = serve_replica.add_port_to_grpc_server
         serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, build_address(host, 0))
+
+
+@contextmanager
+def _without_api_server() -> Iterator[None]:
+    """Disable Ray's API server, which queries cloud metadata addresses even with the dashboard off."""
+    node: Any = Node
+    start, node.start_api_server = node.start_api_server, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        node.start_api_server = start
 
 
 def _connect(address: str, **options: Any) -> None:
@@ -64,4 +73,4 @@ def _connect(address: str, **options: Any) -> None:
     try:
         ray.init(address, logging_level=logging.WARNING, **options)
     finally:
-        signal.signal(signal.SIGTERM, ours)  # Ray puts its own in place
+        signal.signal(signal.SIGTERM, ours)  # ray.init installs its own handler
