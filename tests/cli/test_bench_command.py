@@ -4,6 +4,8 @@ import sys
 import pytest
 import torch
 
+from ringlet.bench import limits
+
 # Answers as llama-bench does, at 1,000 tokens/s plus the depth, and keeps its arguments beside itself.
 PEER = """
 import json, pathlib, sys
@@ -21,6 +23,15 @@ given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 for run, batch in enumerate(given["-npl"].split(",")):
     print('{"speed_pp": -nan, "speed_tg": %f}' % (int(given["-npp"]) + run * int(batch)))
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_bandwidth_buffer():
+    """No test here depends on the true bandwidth, and filling the real buffer takes seconds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "COPY_BYTES", 1 << 20)
+        yield
+    limits.copy_bandwidth.cache_clear()
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
+import signal
+from pathlib import Path
+
 import pytest
 
+from ringlet.cli.signals import handling
 from ringlet.weights import WeightFile
 from tests.support.checkpoints import save_checkpoint, tiny_model
 
@@ -40,3 +44,18 @@ def test_a_checkpoint_runs_as_its_q8_0_file_does(ringlet, checkpoint, tmp_path, 
 def test_a_refusal_leaves_nothing_behind(ringlet, checkpoint, tmp_path, out, options, cause):
     assert cause in ringlet("convert", checkpoint, tmp_path / out, *options).complaint
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_conversion_leaves_no_file(ringlet, checkpoint, tmp_path, monkeypatch, number):
+    rename = Path.replace
+
+    def interrupted(partial, target):
+        signal.raise_signal(number)  # at the last moment, when the partial file is about to take its name
+        return rename(partial, target)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    (folder := tmp_path / "out").mkdir()
+    with handling(number, lambda *_: None):  # so that only the command's own handler can stop it
+        assert ringlet("convert", checkpoint, folder / "out.gguf").status == 128 + number
+    assert list(folder.iterdir()) == []

@@ -58,6 +58,7 @@ def test_ctrl_c_during_imports_is_silent(scripted_file):
     assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, "", "")
 
 
+@pytest.mark.targets  # test_convert_command.py has the same check within one process
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_conversion_leaves_no_file(tmp_path, number):
     source = save_checkpoint(tiny_model("llama"), tmp_path / "source")

@@ -110,7 +110,5 @@ def test_a_taken_port_is_named_before_loading(ringlet):
 
 @pytest.mark.parametrize(("key", "warns"), [([], True), (["--api-key", "k"], False)])
 def test_listening_beyond_loopback_without_a_key_warns(ringlet, monkeypatch, key, warns):
-    monkeypatch.setattr(
-        "ringlet.server.launcher.bind_socket", lambda host, port: socket.socket()
-    )  # never bound
+    monkeypatch.setattr("ringlet.server.launcher.bind_socket", lambda *_: socket.socket())  # never bound
     assert ("Warning: anyone" in ringlet("serve", "missing.gguf", "--host", "0.0.0.0", *key).err) == warns

@@ -139,7 +139,8 @@ def test_the_others_end_when_rank_0_is_killed(path, early):
         assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]  # they hold the pipe till they end
 
 
-def test_flags_that_cannot_go_with_it_are_named(ringlet, path, monkeypatch):
+def test_flags_that_cannot_go_with_it_are_named(ringlet, scripted_file, monkeypatch):
+    path = scripted_file
     assert "-ngl" in ringlet("run", path, "Hi", "--split", 2, "-ngl", 1).complaint
     assert "--replicas" in ringlet("serve", path, "--port=0", "--split", 2, "--replicas", 2).complaint
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")

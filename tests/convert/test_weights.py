@@ -1,6 +1,7 @@
 """What `convert` reads, writes and refuses. tests/models checks that the result computes the same logits."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -16,9 +17,21 @@ from tests.support.checkpoints import save_checkpoint, tiny_model, update_json, 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
+@pytest.fixture(scope="module")
+def saved_llama(tmp_path_factory):
+    return save_checkpoint(tiny_model("llama"), tmp_path_factory.mktemp("llama"))
+
+
 @pytest.fixture
-def llama(tmp_path):
-    return save_checkpoint(tiny_model("llama"), tmp_path / "llama")
+def llama(saved_llama, tmp_path):
+    """A copy of the checkpoint, which the test may damage."""
+    return shutil.copytree(saved_llama, tmp_path / "llama")
+
+
+@pytest.fixture(scope="module")
+def qwen35_bf16(tmp_path_factory):
+    model = tiny_model("qwen35").bfloat16()
+    return model, save_checkpoint(model, tmp_path_factory.mktemp("qwen35"))
 
 
 def converted(folder, type="F32", rotate=None):
@@ -35,9 +48,10 @@ def assert_refused(folder, cause, error=ModelError, **options):
 
 
 @pytest.mark.parametrize("kind", FILE_TYPES)
-def test_matrices_get_the_type_and_the_rest_stay_exact(tmp_path, kind):
-    model = tiny_model("qwen35").bfloat16()
-    file = WeightFile(converted(save_checkpoint(model, tmp_path), kind))
+def test_matrices_get_the_type_and_the_rest_stay_exact(qwen35_bf16, tmp_path, kind):
+    model, folder = qwen35_bf16
+    convert(folder, tmp_path / "out.gguf", type=kind)
+    file = WeightFile(tmp_path / "out.gguf")
     for name, shape in file.shapes.items():
         exact = len(shape) == 1 or name.split(".")[-2] in ("ssm_conv1d", "ssm_alpha", "ssm_beta")
         assert file.packed(name).type.name == ("F32" if exact else kind)

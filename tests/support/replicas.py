@@ -120,7 +120,7 @@ def replicating(path, *flags, **variables):
     with started(serve_command(path, *flags), "Serving .* at (.*)", **variables) as (process, url):
         served = Replicated(process, url)
         served.http.timeout = httpx.Timeout(600)
-        with served.http, served.openai, served.anthropic:
+        with served:
             yield served
 
 

@@ -3,11 +3,10 @@
 import json
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
 
-import anthropic
 import httpx
-import openai
 
 from ringlet.llm.pipeline import Pipeline
 from ringlet.server.engine_client import InprocClient
@@ -18,19 +17,33 @@ from ringlet.server.service import ModelService, ServerConfig
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-class Served:
-    """The official clients check every answer against their own types."""
+# The official clients check every answer against their own types.
+_STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
+# These servers speak plain HTTP, and loading the certificates would take most of a client's start.
+_LOOPBACK = {"trust_env": False, "verify": False}
+
+
+class Served(ExitStack):
+    """A server's clients, closed on exit. The official ones are slow to import, so they are made on use."""
 
     def __init__(self, service, url):
+        super().__init__()
         self.service, self.url = service, url
-        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
-        strict = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
-        self.openai = openai.OpenAI(
-            base_url=f"{url}/v1", http_client=openai.DefaultHttpxClient(trust_env=False), **strict
-        )
-        self.anthropic = anthropic.Anthropic(
-            base_url=url, http_client=anthropic.DefaultHttpxClient(trust_env=False), **strict
-        )
+        self.http = self.enter_context(httpx.Client(base_url=url, timeout=120, **_LOOPBACK))
+
+    @cached_property
+    def openai(self):
+        from openai import DefaultHttpxClient, OpenAI
+
+        http = DefaultHttpxClient(**_LOOPBACK)
+        return self.enter_context(OpenAI(base_url=f"{self.url}/v1", http_client=http, **_STRICT))
+
+    @cached_property
+    def anthropic(self):
+        from anthropic import Anthropic, DefaultHttpxClient
+
+        http = DefaultHttpxClient(**_LOOPBACK)
+        return self.enter_context(Anthropic(base_url=self.url, http_client=http, **_STRICT))
 
     def post(self, path, **body):
         return self.http.post(path, json=body)
@@ -52,14 +65,11 @@ def serving(path, *, access=None, context=None, sequences=4, template=None, **co
     service = ModelService(pipeline, ServerConfig(**{"alias": "test", "warm_up": False} | config))
     with closing(service.worker), closing(bind_socket("127.0.0.1", 0)) as socket:
         socket.listen()
-        server, served = (
-            make_server(InprocClient(service), access or AccessPolicy()),
-            Served(service, url_of(socket)),
-        )
+        server = make_server(InprocClient(service), access or AccessPolicy())
         thread = threading.Thread(target=server.run, args=([socket],))
         thread.start()
         try:
-            with served.http, served.openai, served.anthropic:
+            with Served(service, url_of(socket)) as served:
                 yield served
         finally:
             server.should_exit = True
