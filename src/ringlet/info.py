@@ -69,7 +69,7 @@ def _memory(plan: Plan, context: int) -> Iterator[Fact]:
     verdict = "fits" if has_room(stage, context, None) else "does not fit"
     yield "memory", f"{_size(sum(usage))} for a context of {context:,} tokens"
     yield "", f"weights: {_size(usage.weights)}"
-    yield "", f"keys and values: {_size(usage.keys_and_values)}"
+    yield "", f"KV cache: {_size(usage.keys_and_values)}"
     if usage.states:
         yield "", f"recurrent state: {_size(usage.states)}"
     yield "", f"working: {_size(usage.activations + usage.scratch + usage.reserve)}"

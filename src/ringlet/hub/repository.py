@@ -68,7 +68,7 @@ class Repository:
 
     def fetch_checkpoint(self) -> Path:
         """Download the files that the converter reads, and return their folder."""
-        remedy = "Name a repository that holds a whole model to run or convert."
+        remedy = "Name a repository that holds a complete model to run or convert."
         if _CONFIG not in self.files or not any(file.endswith(".safetensors") for file in self.files):
             raise self.missing_error("safetensors checkpoint", remedy)
         shards = shard_names(self._fetch(SHARD_INDEX) if SHARD_INDEX in self.files else None)

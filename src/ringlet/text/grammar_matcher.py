@@ -48,7 +48,7 @@ class GrammarMatcher:
             if not self._matcher.is_error() and allowed.any():
                 return allowed
             if params.schema is not None or params.gbnf:  # a tool call just continues unconstrained
-                self.failure = InputError(f"The grammar gave out ({first_line(self._matcher)}). Simplify it.")
+                self.failure = InputError(f"The grammar failed ({first_line(self._matcher)}). Simplify it.")
             self._states[-1] = State("free")
         if phase == "thinking" and params.reasoning_budget is not None and count >= params.reasoning_budget:
             return ~self._all_but([self._closing[(count - params.reasoning_budget) % len(self._closing)]])

@@ -77,7 +77,7 @@ PRE_TOKENIZERS = {name: rule for names, rule in _BY_NAMES.items() for name in na
 def find_pre_tokenizer(name: str) -> PreTokenizer:
     if name not in PRE_TOKENIZERS:
         raise ModelError(
-            f"The tokenizer's splitting rule {name[:80]!r} is not supported. "
+            f"The pre-tokenizer {name[:80]!r} is not supported. "
             f"Use a model with one of: {', '.join(PRE_TOKENIZERS)}."
         )
     return PRE_TOKENIZERS[name]

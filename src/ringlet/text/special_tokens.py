@@ -25,10 +25,10 @@ class SpecialTokens:
     def split(self, text: str) -> Iterator[str]:
         """Yield unescaped plain text at even positions, and special tokens at odd positions."""
         start = 0
-        for marker in self._whole.finditer(text):
-            yield text[start : marker.start()].replace(_ESCAPE, "")
-            yield marker[0]
-            start = marker.end()
+        for found in self._whole.finditer(text):
+            yield text[start : found.start()].replace(_ESCAPE, "")
+            yield found[0]
+            start = found.end()
         yield text[start:].replace(_ESCAPE, "")
 
 

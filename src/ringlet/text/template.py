@@ -21,7 +21,7 @@ _REMEDY = "Use another file, or give a raw prompt (--raw, or generate())."
 _FAILURES: dict[str, tuple[type[RingletError], str]] = {
     "broken": (ModelError, f"is broken at {{}}. {_REMEDY}"),
     "unsafe": (ModelError, f"is unsafe ({{}}). {_REMEDY}"),
-    "refused": (InputError, "refuses these messages ({}). Change them to suit."),
+    "refused": (InputError, "refuses these messages ({}). Change the messages."),
     "failed": (InputError, "failed on these messages ({}). Check their roles and fields."),
 }
 

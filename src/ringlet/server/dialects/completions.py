@@ -29,7 +29,7 @@ class Completions(ChoicesDialect):
     def to_request(self) -> GenerationRequest:
         body = self.body
         if body.suffix:
-            raise InputError("suffix is not supported; put the model's own fill-in markers in the prompt.")
+            raise InputError("suffix is not supported; put the model's fill-in-the-middle tokens in the prompt.")
         prompt: Any = body.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         logprobs = body.logprobs is not None

@@ -9,7 +9,7 @@ export function element(tag, properties, ...children) {
 const INLINE = /(`+)(.+?)\1|\*\*(\S.*?)\*\*|\*([^\s*][^*\n]*?)\*|~~(.+?)~~|\[([^[\]\n]+)\]\((https?:\/\/[^\s)]+)\)/g;
 const FENCE = /^\s*(`{3,}|~{3,})[^`]*$/, HEADING = /^(#{1,6})\s+(.*)/, RULE = /^\s*([-*_])(\s*\1){2,}\s*$/;
 const QUOTE = /^\s*> ?/, ITEM = /^(\s*)(?:[-*+]|(\d+)[.)])\s+/, TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-const MOST_DEPTH = 16;
+const MAX_DEPTH = 16;
 
 function inline(text) {
   const nodes = [];
@@ -31,7 +31,7 @@ function row(line, tag) {
 }
 
 export function markdown(text, depth = 0) {
-  if (depth > MOST_DEPTH) return [text];
+  if (depth > MAX_DEPTH) return [text];
   const lines = text.split("\n"), nodes = [];
   const inner = (some) => markdown(some.join("\n"), depth + 1);
   const opensTable = () => lines[0].includes("|") && TABLE_RULE.test(lines[1] ?? "");
