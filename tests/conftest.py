@@ -9,19 +9,39 @@ from hypothesis import settings
 from ringlet.check.interpreter import interpreting
 from ringlet.device import pick_device
 from ringlet.settings import Settings
+from tests.support import shared
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
+    # PyTorch's idle threads spin, which starves the other workers. Child processes read the variable.
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder(tmp_path_factory):
+    """Each xdist worker has its temporary folder inside that of the whole run."""
+    own = tmp_path_factory.getbasetemp()
+    shared.folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "shared"
+    shared.folder.mkdir(exist_ok=True)
+
+
+@pytest.fixture(autouse=True)
+def restore_torch_threads():
+    """Benchmarks raise PyTorch's thread count. On busy cores that makes later tests ten times slower."""
+    threads = torch.get_num_threads()
+    yield
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session")
 def cpu_device():
-    """With more threads than tasks divide among evenly."""
+    """The CPU kernels get three threads, so that most launches' tasks divide unevenly among them."""
     return pick_device("cpu", Settings(threads=3))
 
 
@@ -37,7 +57,7 @@ def kernel_device():
 
 @pytest.fixture
 def model_device(kernel_device, monkeypatch):
-    """For larger work. The interpreter pays for each program, so it gets fewer and taller ones."""
+    """The device for whole models. The interpreter pays for each program, so it gets fewer, taller ones."""
     if not kernel_device.is_gpu:
         monkeypatch.setattr("ringlet.ops.packed_matmul.gemv.PACKED_ROWS", 256)
     return kernel_device

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers
 
@@ -103,7 +102,9 @@ CONFIGS = {
 }
 
 
-def tiny_model(name: str, **changes) -> transformers.PreTrainedModel:
+def tiny_model(name: str, **changes) -> torch.nn.Module:
+    import transformers  # The import takes seconds, and many tests that import this module never need it.
+
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**deepcopy(CONFIGS[name] | changes))
     )
@@ -125,7 +126,7 @@ def _random_values(name: str, shape: tuple[int, ...]) -> np.ndarray:
     return rng.standard_normal(shape) * shape[-1] ** -0.5
 
 
-def save_checkpoint(model: transformers.PreTrainedModel, folder: Path, **options) -> Path:
+def save_checkpoint(model: torch.nn.Module, folder: Path, **options) -> Path:
     model.save_pretrained(folder, **options)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "<|im_end|>", "chat_template": TEMPLATE}

@@ -15,6 +15,7 @@ from ringlet.engine import Engine
 from ringlet.gguf import GGUFFile, PendingTensor, write_gguf
 from ringlet.weights import WeightFile
 from tests.support.checkpoints import save_checkpoint, tiny_model
+from tests.support.shared import shared_copy
 
 # The prompt is longer than one 64-token chunk of the delta rule.
 PROMPT = np.random.RandomState(0).randint(256, size=80).tolist()
@@ -50,9 +51,11 @@ class Converted:
         return f"{self.checkpoint}-{self.type}" + ("-rotated" if self.rotate else "")
 
     def write(self, folder: Path) -> Path:
-        source = save_checkpoint(tiny_model(self.checkpoint), folder / self.checkpoint)
-        convert(source, folder / f"{self}.gguf", type=self.type, rotate=self.rotate)
-        return folder / f"{self}.gguf"
+        def write(path: Path) -> None:
+            source = save_checkpoint(tiny_model(self.checkpoint), path.parent / self.checkpoint)
+            convert(source, path, type=self.type, rotate=self.rotate)
+
+        return shared_copy(repr(self), folder / f"{self}.gguf", write)
 
 
 @dataclass(frozen=True)
