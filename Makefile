@@ -8,9 +8,13 @@ BIN := .venv/bin
 # `make CONSTRAINTS= install` lifts that.
 GPU := $(shell command -v nvidia-smi || command -v rocm-smi)
 CONSTRAINTS ?= $(if $(GPU),,constraints-cpu.txt)
-INSTALL := $(BIN)/python -m pip install $(addprefix --constraint ,$(CONSTRAINTS))
+INSTALL := $(BIN)/python -m pip install --no-compile $(addprefix --constraint ,$(CONSTRAINTS))
+# pip compiles bytecode on one core, and this uses all. Like pip, it passes over files for newer Pythons.
+COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+# Bytecode spares each process that the tests start from compiling the source again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: run install test targets lint
+.PHONY: run install test sampled-targets targets lint
 
 run: .venv/installed
 	$(BIN)/ringlet run "$(MODEL)" "$(PROMPT)" --temp 0 -n 128 </dev/null
@@ -18,12 +22,17 @@ run: .venv/installed
 install: .venv/installed
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(PYTEST)
 
-# Each weight type through each kernel. Each CPU kernel in each form. Replicas on Ray.
-# Each GPU kernel for each architecture, on the installed Triton and the newest.
+# This is the part of `targets` that CI runs. It starts Ray and split models, runs the slowest kernel cases,
+# and compiles every kernel for Arm and for one GPU of each family.
+sampled-targets: .venv/installed-dev
+	$(PYTEST) -m 'targets and not exhaustive'
+
+# Run this when a kernel changes. It adds every weight type and every instruction set, and compiles for
+# every GPU, on the installed Triton and on the newest.
 targets: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m targets
+	$(PYTEST) -m targets
 	$(BIN)/ringlet check --targets --quick
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/newest-triton triton
 	PYTHONPATH=.venv/newest-triton $(BIN)/ringlet check --targets --quick
@@ -40,10 +49,12 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/pip
 	$(INSTALL) --editable .
+	$(COMPILE)
 	@touch $@
 
 # The CPU build of PyTorch brings no Triton. Tests then use the oldest one that Ringlet supports.
 .venv/installed-dev: .venv/installed
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
 	$(INSTALL) --editable '.[dev]'
+	$(COMPILE)
 	@touch $@

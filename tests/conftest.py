@@ -64,6 +64,6 @@ def model_device(kernel_device, monkeypatch):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """A GPU that PyTorch cannot see would otherwise pass for one that was tested."""
+    """Name the device, so that a GPU that PyTorch cannot see is not taken to have been tested."""
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "Triton's interpreter"
     terminalreporter.write_line(f"Device of the Triton kernels: {where}")

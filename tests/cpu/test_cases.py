@@ -19,7 +19,7 @@ MUTATED = {
 }
 
 
-@each_case()
+@each_case(slow={"gemm IQ2_S", "gemm IQ4_XS", "gemm PTQ1_0"})
 def test_kernels_serve_and_agree_with_float64(name, cpu_device):
     outcome = attempt(CASES[name], cpu_device)
     assert outcome.passed and outcome.kernels, outcome

@@ -110,6 +110,7 @@ def run_restricted(arguments, processor, features, cache):
 
 
 @pytest.mark.targets
+@pytest.mark.exhaustive
 @runnable(RESTRICTIONS)
 def test_the_cases_pass_in_this_form(name, tmp_path):
     if FORMS[name] is FORM:

@@ -1,4 +1,4 @@
-"""sm_90 and Turing's own kernels. `make targets` compiles for the rest."""
+"""The Triton kernels compile without a GPU, and their code has none of the known faults."""
 
 from types import SimpleNamespace
 
@@ -24,7 +24,24 @@ ON_MATRIX_CORES = {
 }
 
 
-@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.targets)])
+def test_the_matmuls_compile_for_sm_90():
+    """This is the sample that `make test` compiles."""
+    builds = compile_for([TARGETS["sm_90"]], ["gemv Q2_0", "gemm Q2_0"], quick=True)
+    assert [build for build in builds if build.faults] == []
+    on_matrix_cores = {build.kernel: build.on_matrix_cores for build in builds}
+    assert (on_matrix_cores["packed_gemv"], on_matrix_cores["gemm"]) == (False, True)
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("target", ["sm_75", "gfx942", "gfx1100"])
+def test_every_kernel_compiles_for_the_other_kinds_of_card(target):
+    """This is the sample of `ringlet check --targets --quick` that CI compiles."""
+    builds = compile_for([TARGETS[target]], list(CASES), quick=True)
+    assert len(builds) > 20 and [build for build in builds if build.faults] == []
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
 def test_every_kernel_compiles_for_sm_90(quick):
     """No fault means, among other things, that gemm waits for every wgmma."""
     names = [name for name, case in CASES.items() if not case.gpu_only and not name.endswith("bf16")]
@@ -39,6 +56,7 @@ def test_every_kernel_compiles_for_sm_90(quick):
 
 
 @pytest.mark.targets
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_75", "gfx942", "gfx1100"])
 def test_each_coding_compiles_for_the_other_kinds_of_card(target):
     types = "IQ4_XS", "IQ2_S", "PTQ1_0", "Q5_1", "MXFP4"

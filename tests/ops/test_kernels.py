@@ -10,8 +10,22 @@ from ringlet.check.trial import attempt, mutate, obstacle
 from ringlet.targets import TARGETS
 from tests.support.kernels import KERNELS, each_case
 
+# These take a third of the interpreter's time, and quicker cases launch the same kernels.
+SLOW = {
+    "attention, llama",
+    "attention, q5_1 keys, q5_0 values",
+    "attention, q5_0 keys, q4_1 values",
+    "delta, heads of 128",
+    "dp4a Q4_K",
+    "dp4a, huge activations",
+    "dp4a, tiny activations",
+    "gemm IQ2_S",
+    "gemm IQ4_XS",
+    "ops.matmul, 4 tokens",
+}
 
-@each_case(on_gpu=torch.cuda.is_available())
+
+@each_case(on_gpu=torch.cuda.is_available(), slow=SLOW)
 def test_kernels_agree_with_float64(name, kernel_device):
     if reason := obstacle(CASES[name], kernel_device):
         pytest.skip(reason)
@@ -43,11 +57,15 @@ def test_a_doubled_kernel_fails_the_smallest_case_that_it_serves(kernel, cases_b
 
 @pytest.fixture(scope="module")
 def cases_by_size(kernel_device):
+    """Only the cases of `make test` are listed, so a kernel that none of them launches fails above."""
+
     def programs(launches):
         return sum(torch.Size(getattr(launch, "grid", ())).numel() for launch in launches)
 
     bound = [
-        (case.launches(kernel_device), case) for case in CASES.values() if not (case.gpu_only or case.repeats)
+        (case.launches(kernel_device), case)
+        for name, case in CASES.items()
+        if not (case.gpu_only or case.repeats or name in SLOW)
     ]
     bound.sort(key=lambda pair: programs(pair[0]))
     return [(case, {launch.name for launch in launches}) for launches, case in bound]

@@ -1,4 +1,4 @@
-"""The name of every kernel that the package launches, read from its source."""
+"""The names of the Triton kernels, read from the source, and the sample of cases that `make test` runs."""
 
 import re
 from pathlib import Path
@@ -15,11 +15,16 @@ KERNELS = {
 }
 
 
-def each_case(*, on_gpu=False):
-    """Without a GPU, the cases that only repeat others on another type are left to `make targets`."""
+def each_case(*, on_gpu=False, slow=()):
+    """Parametrize by case. Without a GPU, the `slow` ones and those that repeat others are in `targets`."""
+    assert set(slow) <= set(CASES)
     cases = [
-        pytest.param(name, marks=[pytest.mark.targets] * (case.repeats and not on_gpu))
+        pytest.param(name, marks=[] if on_gpu else _marks(case.repeats, name in slow))
         for name, case in CASES.items()
         if on_gpu or not case.gpu_only
     ]
     return pytest.mark.parametrize("name", cases)
+
+
+def _marks(repeats: bool, slow: bool) -> list:
+    return [pytest.mark.targets] * (repeats or slow) + [pytest.mark.exhaustive] * repeats
