@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ringlet.device import CPU, Device, pick_device
-from ringlet.engine.placement import Placement
-from ringlet.engine.runner import Runner
-from ringlet.ops.batch import Chunk, count_pages
-from ringlet.settings import CACHE_TYPE_NAMES, Settings
+from ringlet.backends.base import Backend, ScheduledSeq
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.backends.registry import open_backend
+from ringlet.config import CACHE_TYPE_NAMES, EngineConfig
+from ringlet.engine.planning.placement import Placement
+from ringlet.engine.worker.model_runner import ModelRunner
+from ringlet.graph.ops.state import count_pages
 from ringlet.text import Tokenizer
 from ringlet.weights import WeightFile
 from tests.models.peer import peer_logits
@@ -35,32 +37,38 @@ wind turbines and a shed full of batteries. When a storm stops the ferry for a w
 years, nobody is much surprised."""
 
 
-def load(file: WeightFile, device: Device, tokens: int) -> Runner:
-    placement = Placement(file, device, context=tokens, sequences=1)
+def load(file: WeightFile, backend: Backend, tokens: int) -> ModelRunner:
+    placement = Placement(file, backend, EngineConfig.parse(context=tokens, max_num_seqs=1))
     placement.announce(budget := placement.budget())
-    return Runner(placement.plan, budget)
+    return ModelRunner(placement.plan, budget)
 
 
-def our_logits(runner: Runner, ids: list[int], step: int) -> Tensor:
+def our_logits(runner: ModelRunner, ids: list[int], step: int) -> Tensor:
     out, step = torch.empty(len(ids), runner.plan.vocabulary), min(step, runner.budget.prefill_tokens)
     for past in range(0, len(ids), step):
-        chunks = [Chunk(ids[past : past + step], past, range(count_pages(len(ids))), 0, 0)]
-        trunk = runner.forward(chunks, []) if step == 1 else runner.forward([], chunks)
-        runner.logits(trunk, range(len(chunks[0].tokens)), out[past : past + step])
+        chunks = [ScheduledSeq(ids[past : past + step], past, range(count_pages(len(ids))), 0, 0)]
+        backbone = runner.forward(chunks, []) if step == 1 else runner.forward([], chunks)
+        out[past : past + step] = torch.cat(
+            [x.to("cpu", copy=True) for x in runner.logits(backbone, range(len(chunks[0].tokens)))]
+        )
     return out
 
 
 def main(path: Path, peer: bool, device: str, memory: float | None, caches: list[str], tokens: int) -> None:
     file = WeightFile(path)
     ids = Tokenizer(file.metadata).encode(TEXT)[:tokens]
-    oracle = our_logits(load(file, CPU, len(ids)), ids, len(ids))
+    oracle = our_logits(load(file, REFERENCE, len(ids)), ids, len(ids))
     if peer:
         print(f"llama.cpp, {len(ids)} tokens: {mean_kl(oracle, peer_logits(path, ids)):.6f}")
         return
     if memory:
         torch.cuda.set_per_process_memory_fraction(memory * 1e9 / torch.cuda.mem_get_info()[1])
     for cache in caches:
-        runner = load(file, pick_device(device, Settings(cache_type_k=cache, cache_type_v=cache)), len(ids))
+        runner = load(
+            file,
+            open_backend(EngineConfig.parse(device=device, cache_type_k=cache, cache_type_v=cache)),
+            len(ids),
+        )
         whole, singly = (mean_kl(oracle, our_logits(runner, ids, step)) for step in (len(ids), 1))
         print(
             f"{cache} cache, {runner.plan.gpu_layers} of {runner.plan.depth} layers on the GPU, "

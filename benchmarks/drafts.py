@@ -11,8 +11,9 @@ import textwrap
 from contextlib import closing
 
 from ringlet.cli.report import markdown
+from ringlet.config import EngineConfig
 from ringlet.llm.generation import Generation
-from ringlet.llm.pipeline import Pipeline
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.text import Prompt
 
 SOURCE = inspect.getsource(textwrap.indent) + "\n\n" + inspect.getsource(textwrap.shorten)
@@ -22,11 +23,11 @@ PROMPTS = {
 }
 
 
-def answer(pipeline: Pipeline, text: str, tokens: int) -> Generation:
-    prompt = Prompt(pipeline.chat_format.encode([{"role": "user", "content": text}]))
-    settings = pipeline.settings({"temperature": 0, "max_tokens": tokens})
-    with pipeline.driver.generating([prompt], settings) as (generation,):
-        for _ in pipeline.driver.pieces(generation):
+def answer(model: LoadedModel, text: str, tokens: int) -> Generation:
+    prompt = Prompt(model.chat_format.encode([{"role": "user", "content": text}]))
+    settings = model.generation_params({"temperature": 0, "max_tokens": tokens})
+    with model.driver.generating([prompt], settings) as (generation,):
+        for _ in model.driver.pieces(generation):
             pass
     return generation
 
@@ -35,7 +36,9 @@ def speed(generation: Generation) -> float:
     return (len(generation.tokens) - 1) / generation.decode_seconds
 
 
-def compare(both: tuple[Pipeline, Pipeline], text: str, tokens: int, repetitions: int) -> dict[str, str]:
+def compare(
+    both: tuple[LoadedModel, LoadedModel], text: str, tokens: int, repetitions: int
+) -> dict[str, str]:
     runs = [[answer(each, text, tokens) for each in both] for _ in range(repetitions)]
     plain, drafted = (max(each, key=speed) for each in zip(*runs, strict=True))
     return {
@@ -58,7 +61,7 @@ if __name__ == "__main__":
     args = cli.parse_args()
     wanted = {"spec_type": args.spec_type, "model_draft": args.model_draft}
     plain, drafting = (
-        Pipeline(args.model, device="auto", context=2048, device_settings=settings)
+        LoadedModel(args.model, EngineConfig.parse(context=2048, **settings))
         for settings in ({"spec_type": "none"}, wanted)
     )
     with closing(plain.driver), closing(drafting.driver):

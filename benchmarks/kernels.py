@@ -19,12 +19,14 @@ import torch
 
 from benchmarks.kernel_cases import CASES, Sizes, Work, copies
 from benchmarks.timing import median_seconds, recorded
-from ringlet.check.interpreter import interpreting
-from ringlet.check.watch import withheld_launches
-from ringlet.device import Device, pick_device, standing_in
-from ringlet.ops.op import Launch
+from ringlet.backends.base import Launch
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.registry import open_backend, standing_in
+from ringlet.backends.triton.interpreter import interpreting
+from ringlet.check.harness.watch import withheld_launches
+from ringlet.config import EngineConfig
 
-LEAST_CALLS = 4  # in a graph, so that starting it costs nothing
+MIN_CALLS = 4  # in a graph, so that starting it costs nothing
 DRY_RUN_SHRINK = 1 << 14
 
 
@@ -46,23 +48,25 @@ class Result:
         return f"| {self.case} | {ours} | {rate} | {self.baseline or ''} | {theirs} | {self.error or ratio} |"
 
 
-def seconds_a_call(device: Device, function: Callable[..., object], inputs: Sequence[Sequence[Any]]) -> float:
+def seconds_a_call(
+    backend: TorchBackend, function: Callable[..., object], inputs: Sequence[Sequence[Any]]
+) -> float:
     """Results are held until the last call, so that none is written where another still sits in the cache."""
-    calls = list(inputs) * (-(-LEAST_CALLS // len(inputs)) if device.is_gpu else 1)
-    replay = recorded(device, lambda: [function(*arguments) for arguments in calls])
-    return median_seconds(device, replay) / len(calls)
+    calls = list(inputs) * (-(-MIN_CALLS // len(inputs)) if backend.is_cuda else 1)
+    replay = recorded(backend, lambda: [function(*arguments) for arguments in calls])
+    return median_seconds(backend, replay) / len(calls)
 
 
-def measure(device: Device, name: str, sizes: Sizes, copy_bandwidth: float) -> Result:
+def measure(backend: TorchBackend, name: str, sizes: Sizes, copy_bandwidth: float) -> Result:
     result = Result(name)
     try:
         work = CASES[name](sizes)
-        result.seconds = seconds_a_call(device, work.function, work.inputs)
+        result.seconds = seconds_a_call(backend, work.function, work.inputs)
         result.bytes_per_second = work.moved / result.seconds or None
         result.flops_per_second = work.flops / result.seconds or None
         if work.baseline:
             result.baseline = work.baseline.name
-            result.baseline_seconds = seconds_a_call(device, work.baseline.function, work.inputs)
+            result.baseline_seconds = seconds_a_call(backend, work.baseline.function, work.inputs)
         elif work.moved:
             result.baseline, result.baseline_seconds = "copy", work.moved / copy_bandwidth
     except Exception as error:  # one case's failure must not cost the others' figures
@@ -73,7 +77,7 @@ def measure(device: Device, name: str, sizes: Sizes, copy_bandwidth: float) -> R
 
 def compile_together(names: Sequence[str], sizes: Sizes) -> None:
     """On all cores. What fails here is left for its case to report."""
-    from ringlet.ops.kernel import compile_all
+    from ringlet.backends.triton.core.launch import compile_all
 
     def launches() -> Iterator[Launch]:
         for name in names:
@@ -87,17 +91,21 @@ def compile_together(names: Sequence[str], sizes: Sizes) -> None:
         compile_all(launches())
 
 
-def report(device: Device, names: Sequence[str], sizes: Sizes) -> dict[str, Any]:
-    if device.is_gpu:
+def report(backend: TorchBackend, names: Sequence[str], sizes: Sizes) -> dict[str, Any]:
+    if backend.is_cuda:
         compile_together(names, sizes)
-    bandwidth = max(w.moved / seconds_a_call(device, w.function, w.inputs) for w in copies(sizes))
-    print(f"{device.name}, PyTorch {torch.__version__}. A copy moves {bandwidth / 1e9:,.0f} GB/s.\n")
+    bandwidth = max(w.moved / seconds_a_call(backend, w.function, w.inputs) for w in copies(sizes))
+    print(f"{backend.info.name}, PyTorch {torch.__version__}. A copy moves {bandwidth / 1e9:,.0f} GB/s.\n")
     print("| case | µs | rate | baseline | its µs | speed against it |\n|---|--:|--:|---|--:|--:|")
     results = []
     for name in names:
-        results.append(measure(device, name, sizes, bandwidth))
+        results.append(measure(backend, name, sizes, bandwidth))
         print(results[-1].row(), flush=True)
-    return {"device": device.name, "copy_bytes_per_second": bandwidth, "results": list(map(asdict, results))}
+    return {
+        "device": backend.info.name,
+        "copy_bytes_per_second": bandwidth,
+        "results": list(map(asdict, results)),
+    }
 
 
 def main() -> int:
@@ -109,8 +117,13 @@ def main() -> int:
     names = [name for name in CASES if any(word in name for word in args.words or [""])]
     if not names:
         cli.error(f"no case has such a name; the cases are {', '.join(CASES)}")
-    with interpreting() if args.dry_run else nullcontext(pick_device("cuda")) as device, standing_in(device):
-        figures = report(device, names, Sizes(device.place, DRY_RUN_SHRINK if args.dry_run else 1))
+    with (
+        interpreting()
+        if args.dry_run
+        else nullcontext(open_backend(EngineConfig.parse(device="cuda"))) as backend,
+        standing_in(backend),
+    ):
+        figures = report(backend, names, Sizes(backend.device.place, DRY_RUN_SHRINK if args.dry_run else 1))
     if args.json:
         args.json.write_text(json.dumps(figures, indent=1) + "\n")
     return any(result["error"] for result in figures["results"])

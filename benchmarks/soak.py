@@ -18,7 +18,7 @@ import httpx
 
 PATHS = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 MALFORMED = "{", "[]", "{}", '{"messages": 3, "prompt": {}, "input": 3}'
-MOST_GROWTH = 64 << 20  # of the server's resident memory, over the second half
+MAX_GROWTH = 64 << 20  # of the server's resident memory, over the second half
 
 
 def read_metrics(client: httpx.Client) -> dict[str, float]:
@@ -94,7 +94,7 @@ def main() -> None:
     args = parser.parse_args()
     outcomes, growth = soak(args.url, args.requests, args.clients)
     print(f"{dict(outcomes)}; the server grew by {growth / 2**20:.1f} MiB in the second half")
-    raise SystemExit(growth > MOST_GROWTH or any(outcome.startswith("FAULT") for outcome in outcomes))
+    raise SystemExit(growth > MAX_GROWTH or any(outcome.startswith("FAULT") for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ringlet import quant
-from ringlet.check.inputs import random_packed
+from ringlet.check.harness.inputs import random_packed
 from ringlet.gguf import PendingTensor, write_gguf
 from ringlet.weights.rotation import FOLDABLE
 

@@ -8,9 +8,8 @@ Each timing cycles through copies of the weights, so that no cache can hold them
 import argparse
 
 from benchmarks.products import bind, resident_copies, seconds
-from ringlet.bench.limits import copy_bandwidth
-from ringlet.device import pick_device
-from ringlet.ops.op import Store
+from ringlet.backends.registry import open_backend
+from ringlet.config import EngineConfig
 from ringlet.quant import TYPES
 
 ROWS, WIDTH = 34816, 5120  # the gate and up projections of a 27B
@@ -20,13 +19,15 @@ if __name__ == "__main__":
     cli.add_argument("--types", default=",".join(TYPES))
     cli.add_argument("--device", default="auto")
     args = cli.parse_args()
-    device = pick_device(args.device)
-    limit = copy_bandwidth(device)
-    print(f"One token by {ROWS} × {WIDTH} on {device.name}, where a copy moves {limit / 1e9:,.0f} GB/s\n")
+    backend = open_backend(EngineConfig.parse(device=args.device))
+    limit = backend.copy_bandwidth()
+    print(
+        f"One token by {ROWS} × {WIDTH} on {backend.info.name}, where a copy moves {limit / 1e9:,.0f} GB/s\n"
+    )
     print("| type | µs | GB/s | of a copy |\n|---|--:|--:|--:|")
     for name in args.types.split(","):
-        store = Store(device)
-        matrices = resident_copies(device, store, name, ROWS, WIDTH)
-        each = seconds(device, *bind(device, store, matrices, 1)) / len(matrices)
+        store = backend.new_store()
+        matrices = resident_copies(backend, store, name, ROWS, WIDTH)
+        each = seconds(backend, *bind(backend, store, matrices, 1)) / len(matrices)
         rate = matrices[0].nbytes / each
         print(f"| {name} | {each * 1e6:,.1f} | {rate / 1e9:,.1f} | {rate / limit:.0%} |", flush=True)

@@ -6,10 +6,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from ringlet.check.interpreter import interpreting
-from ringlet.device import pick_device
-from ringlet.settings import Settings
+from ringlet.backends.triton.interpreter import interpreting
 from tests.support import shared
+from tests.support.engines import backend_for
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -40,15 +39,15 @@ def restore_torch_threads():
 
 
 @pytest.fixture(scope="session")
-def cpu_device():
+def cpu_backend():
     """The CPU kernels get three threads, so that most launches' tasks divide unevenly among them."""
-    return pick_device("cpu", Settings(threads=3))
+    return backend_for("cpu", threads=3)
 
 
 @pytest.fixture(scope="session")
-def kernel_device():
+def kernel_backend():
     if torch.cuda.is_available():
-        yield pick_device("cuda")
+        yield backend_for("cuda")
         return
     pytest.importorskip("triton")
     with interpreting() as device:
@@ -56,11 +55,11 @@ def kernel_device():
 
 
 @pytest.fixture
-def model_device(kernel_device, monkeypatch):
-    """The device for whole models. The interpreter pays for each program, so it gets fewer, taller ones."""
-    if not kernel_device.is_gpu:
-        monkeypatch.setattr("ringlet.ops.packed_matmul.gemv.PACKED_ROWS", 256)
-    return kernel_device
+def model_backend(kernel_backend, monkeypatch):
+    """The back end for whole models. The interpreter pays for each program, so it gets fewer, taller ones."""
+    if not kernel_backend.is_cuda:
+        monkeypatch.setattr("ringlet.backends.triton.matmul.gemv.PACKED_ROWS", 256)
+    return kernel_backend
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -15,7 +15,6 @@ import shutil
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -26,12 +25,13 @@ from benchmarks.compare.report import write_report
 from benchmarks.compare.results import Outcome, Results, failure
 from benchmarks.compare.starts import start_ours, start_peer
 from benchmarks.compare.suites import Row
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.registry import open_backend
 from ringlet.bench.peer import Peer
-from ringlet.device import Device, pick_device
+from ringlet.config import EngineConfig
 from ringlet.errors import InputError, RingletError
 from ringlet.host import count_cores
 from ringlet.progress import note
-from ringlet.settings import Settings
 
 Outcomes = Iterator[tuple[Row, Outcome]]
 STARTS = "first-start", "start"
@@ -69,21 +69,24 @@ def run_peer(
 
 def compare(args: argparse.Namespace) -> int:
     """Returns how many figures failed."""
-    rows, device = _chosen_rows(args), pick_device(args.device or {"gpu": "cuda", "cpu": "cpu"}[args.suite])
+    rows = _chosen_rows(args)
+    backend = open_backend(
+        EngineConfig.parse(device=args.device or {"gpu": "cuda", "cpu": "cpu"}[args.suite])
+    )
     if args.only == "peer" and not args.peer:
         raise InputError("--only peer needs llama.cpp. Give --peer the folder of its programs.")
-    setup = Setup(str(device.place), args.threads, args.repetitions, args.patience)
+    setup = Setup(str(backend.device.place), args.threads, args.repetitions, args.patience)
     out, kernels = args.out or args.folder / f"{args.suite}.json", args.folder.absolute() / "compiled-kernels"
     for folder in args.folder, out.parent:
         folder.mkdir(parents=True, exist_ok=True)
-    results = Results(out, _describe(device, args.threads), [row.key for row in suites.SUITES[args.suite]])
+    results = Results(out, _describe(backend, args.threads), [row.key for row in suites.SUITES[args.suite]])
     if any(row.kind in STARTS for row in rows):
         os.environ.update(TRITON_CACHE_DIR=str(kernels / "triton"), NUMBA_CACHE_DIR=str(kernels / "numba"))
     os.environ.update(OMP_NUM_THREADS=str(args.threads), RINGLET_THREADS=str(args.threads))
 
     def peer_with(cache: str | None) -> Peer:
-        settings = Settings(cache_type_k=cache, cache_type_v=cache)
-        return Peer(args.peer, replace(device, settings=settings), args.threads)
+        config = EngineConfig(cache_type_k=cache, cache_type_v=cache, threads=args.threads)
+        return Peer(args.peer, backend, config)
 
     quantizer, groups = args.peer and peer_with(None), _grouped(rows, lambda row: row.file)
     note("Making the files...")
@@ -121,9 +124,9 @@ def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[R
     return list(groups.values())
 
 
-def _describe(device: Device, threads: int) -> dict[str, object]:
-    if device.is_gpu:
-        return {"device": device.name, "threads": None}
+def _describe(backend: TorchBackend, threads: int) -> dict[str, object]:
+    if backend.is_cuda:
+        return {"device": backend.info.name, "threads": None}
     facts = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
     return {"device": name[1] if name else platform.machine(), "threads": threads}

@@ -13,15 +13,17 @@ import torch
 
 from benchmarks.compare.results import Outcome, failure
 from benchmarks.compare.suites import Row
-from ringlet.bench.limits import read_bandwidth, seconds
+from ringlet.backends.common.limits import read_bandwidth
 from ringlet.bench.speed import Bench, Case, Result, step_bytes
-from ringlet.engine.budget import Usage
+from ringlet.bench.timing import seconds
+from ringlet.config import EngineConfig
+from ringlet.engine.planning.budget import Usage
+from ringlet.graph.ops.state import PAGE
 from ringlet.llm import Model
-from ringlet.llm.pipeline import Pipeline
-from ringlet.ops.batch import PAGE
+from ringlet.llm.loaded_model import LoadedModel
 
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "seed": 0}
-MOST_READ_BYTES = 2 << 30
+MAX_READ_BYTES = 2 << 30
 ALL_LAYERS = 999  # as the peer has them: a model that does not fit is a failure, never a split
 
 
@@ -74,32 +76,30 @@ class Loaded:
 
     def __init__(self, path: Path, rows: Sequence[Row], setup: Setup) -> None:
         torch.set_num_threads(setup.threads)
-        pipeline = Pipeline(
-            path,
+        config = EngineConfig.parse(
             device=setup.device,
             context=max(row.case.context for row in rows) + PAGE,
             gpu_layers=None if setup.device == "cpu" else ALL_LAYERS,
-            device_settings={
-                "cache_type_k": rows[0].cache,
-                "cache_type_v": rows[0].cache,
-                "spec_type": "none",
-            },
+            cache_type_k=rows[0].cache,
+            cache_type_v=rows[0].cache,
+            spec_type="none",
         )
-        self._model, self._device, self._repetitions = Model(pipeline), pipeline.device, setup.repetitions
-        self._bench = Bench(runner := pipeline.driver.open_engine().runner)
+        loaded = LoadedModel(path, config)
+        self._bench = Bench(runner := loaded.driver.open_engine().runner)
+        self._model, self._backend, self._repetitions = Model(loaded), runner.backend, setup.repetitions
         self._stage, self._budget = runner.plan.stages[-1], runner.budget
         self._rates: dict[Case, float] = {}
 
     def speed(self, case: Case) -> Outcome:
-        with self._device.in_use():
+        with self._backend.in_use():
             result = self._bench.measure(case, self._repetitions)
         self._rates[case] = result.tokens_per_second
         if case.prompt:
             return outcome_of(result)
-        if self._device.is_gpu:
+        if self._backend.is_cuda:
             return outcome_of(result) | {"remark": f"{result.bandwidth_share:.0%} of copy bandwidth"}
         nbytes = step_bytes(self._stage, case)
-        plain = read_bandwidth(self._device, min(int(nbytes), MOST_READ_BYTES))
+        plain = read_bandwidth(self._backend.device.place, min(int(nbytes), MAX_READ_BYTES))
         share = nbytes * result.tokens_per_second / case.batch / plain
         return outcome_of(result) | {"remark": f"{share:.0%} of a plain read ({plain / 1e9:.0f} GB/s)"}
 
@@ -110,7 +110,7 @@ class Loaded:
         def reply() -> None:
             counts.append(len(self._model.generate([1], max_tokens=case.generate, **SAMPLING).tokens))
 
-        _, *times = (seconds(self._device, reply) for _ in range(1 + self._repetitions))
+        _, *times = (seconds(self._backend, reply) for _ in range(1 + self._repetitions))
         result = Result.of(case, [count / time for count, time in zip(counts[1:], times, strict=True)])
         if case not in self._rates:
             self.speed(case)
@@ -121,17 +121,17 @@ class Loaded:
     def memory(self, case: Case) -> Outcome:
         """It must come before the other rows. Weights count as the file's bytes."""
         self._model.generate(self._bench.random_tokens(case.prompt), max_tokens=4, **SAMPLING)
-        if self._device.is_gpu:
+        if self._backend.is_cuda:
             peak, held = (
-                torch.cuda.max_memory_reserved(self._device.place),
+                torch.cuda.max_memory_reserved(self._backend.device.place),
                 (self._budget.pages, self._budget.slots),
             )
         else:  # only what the one sequence wrote is committed
             unit = 1 if sys.platform == "darwin" else 1024
             peak, held = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, (case.pages + 1, 1)
         usage = Usage.of(self._stage, *held, self._budget.prefill_tokens)
-        states = usage.states if self._device.is_gpu else self._stage.slot_bytes
-        beyond = peak - self._stage.weight_bytes - usage.keys_and_values - states
+        states = usage.states if self._backend.is_cuda else self._stage.slot_bytes
+        beyond = peak - self._stage.weight_bytes - usage.kv_cache - states
         return {"value": beyond / 1e9, "remark": f"{peak / 1e9:.2f} GB in all"}
 
 

@@ -17,15 +17,15 @@ def free_memory() -> int:
 
 @cache
 def count_cores() -> int:
-    """Physical cores, since two threads of one share its vector units; within the affinity and the quota."""
+    """Count physical cores, within the affinity and the quota. Two threads of a core share its SIMD units."""
     cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
-    if sys.platform != "darwin":  # which has no affinity
+    if sys.platform != "darwin":  # macOS has no CPU affinity.
         cores = min(cores, len(psutil.Process().cpu_affinity()))
     quota = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us") + _limits("cpu/cpu.cfs_period_us")
     return min(cores, max(math.floor(quota[0] / quota[1]), 1)) if len(quota) == 2 else cores
 
 
 def _limits(name: str) -> list[int]:
-    """The numbers in a control group's file; none if it is missing or says that there is no limit."""
+    """Return the numbers in a cgroup file, or none if it is missing or says that there is no limit."""
     words = (CGROUP / name).read_text().split() if (CGROUP / name).exists() else []
     return [int(word) for word in words] if all(map(str.isdecimal, words)) else []

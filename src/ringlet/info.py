@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator
 
-from ringlet.device import Device
-from ringlet.engine.budget import STEP_SIZES, Usage, has_room
-from ringlet.engine.plan import Plan
+from ringlet.backends.base import Backend
+from ringlet.engine.planning.budget import MIN_STEP_TOKENS, Usage, has_room
+from ringlet.engine.planning.plan import Plan
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.ops.batch import count_pages
+from ringlet.graph.ops.state import count_pages
 from ringlet.text import Tokenizer
 from ringlet.weights import WeightFile
 
 Fact = tuple[str, str]  # (label, value); the label is empty on a list's continuation lines
 
 
-def describe(file: WeightFile, device: Device, context: int | None) -> Iterator[Fact]:
+def describe(file: WeightFile, backend: Backend, context: int | None) -> Iterator[Fact]:
     """Yield the rows of `ringlet info`. For a model that cannot run, the last row gives the reason."""
     size = _size(sum(part.size for part in file.parts))
     yield "file", f"{file.path.name}, {size}" + f" in {len(file.parts)} parts" * (len(file.parts) > 1)
@@ -26,7 +26,7 @@ def describe(file: WeightFile, device: Device, context: int | None) -> Iterator[
     yield "rotation", _rotation(file)
     try:
         yield from _text(file.metadata)
-        plan = Plan(file, device)
+        plan = Plan(file, backend)
     except ModelError as refusal:
         yield "cannot run", str(refusal)
         return
@@ -65,15 +65,15 @@ def _text(metadata: Metadata) -> Iterator[Fact]:
 def _memory(plan: Plan, context: int) -> Iterator[Fact]:
     """Yield the minimum memory for `context` tokens: one sequence, at the smallest prefill size."""
     (stage,) = plan.stages
-    usage = Usage.of(stage, count_pages(context), 1, STEP_SIZES[-1])
+    usage = Usage.of(stage, count_pages(context), 1, MIN_STEP_TOKENS)
     verdict = "fits" if has_room(stage, context, None) else "does not fit"
     yield "memory", f"{_size(sum(usage))} for a context of {context:,} tokens"
     yield "", f"weights: {_size(usage.weights)}"
-    yield "", f"KV cache: {_size(usage.keys_and_values)}"
+    yield "", f"KV cache: {_size(usage.kv_cache)}"
     if usage.states:
         yield "", f"recurrent state: {_size(usage.states)}"
     yield "", f"working: {_size(usage.activations + usage.scratch + usage.reserve)}"
-    yield "", f"{verdict} the {stage.device.name}, which has {_size(stage.free_bytes)} free"
+    yield "", f"{verdict} the {stage.name}, which has {_size(stage.free_bytes)} free"
 
 
 def _size(nbytes: int) -> str:

@@ -18,16 +18,16 @@ __all__ = ["QuantLinear", "load_linears"]
 
 
 class QuantLinear(torch.nn.Linear):
-    """`scale * x @ weight.T + bias` for a packed weight, which is frozen. Gradients reach `x` and the bias.
+    """A linear layer, `scale * x @ weight.T + bias`, whose weight is packed and frozen.
 
-    It is a `torch.nn.Linear` so that PEFT and its like find it. Moving it repacks the weight for the new
-    device; casting it changes only the bias.
+    Gradients reach `x` and the bias. It is a `torch.nn.Linear` so that libraries such as PEFT find it. Moving
+    it repacks the weight for the new device; casting it changes only the bias.
     """
 
     weight: PackedTensor  # type: ignore[assignment]
 
     def __init__(self, weight: PackedTensor, bias: Tensor | None = None, *, scale: float = 1.0) -> None:
-        torch.nn.Module.__init__(self)  # Linear's own would allocate a float matrix
+        torch.nn.Module.__init__(self)  # Linear's own __init__ would allocate a float matrix.
         if not isinstance(weight, PackedTensor):
             raise TypeError(f"`weight` must come from ringlet.quantize, not be a {type(weight).__name__}.")
         check_shape("weight", weight.shape, ["rows", "width"])
@@ -40,7 +40,7 @@ class QuantLinear(torch.nn.Linear):
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, type: str, *, rotate: int | None = None) -> Self:
-        """Quantizes a layer as `ringlet.quantize` does, and keeps its bias."""
+        """Quantize a layer as `ringlet.quantize` does, and keep its bias."""
         if not isinstance(linear, torch.nn.Linear) or isinstance(linear, QuantLinear):
             raise TypeError(f"`linear` must be a torch.nn.Linear of floats, not {linear.__class__.__name__}.")
         return cls(quantize(linear.weight, type, rotate=rotate), linear.bias)
@@ -48,18 +48,18 @@ class QuantLinear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.weight_scale == 1:
             y = matmul(input, self.weight)
-        else:  # the unscaled product may lie beyond fp16
+        else:  # The unscaled product may overflow fp16.
             y = (matmul(input.float(), self.weight) * self.weight_scale).to(input.dtype)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def reset_parameters(self) -> None:
-        """A packed weight has no initial value to go back to."""
+        """Do nothing, because a packed weight has no initial value to go back to."""
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, type={self.weight.type.name}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to`, `cuda` and `cpu` all come here. An empty tensor shows where `fn` leads."""
+        """Move the weight for `to`, `cuda` and `cpu`. An empty tensor reveals the device of `fn`."""
         self.weight = self.weight.to(fn(torch.empty(0, device=self.weight.device)).device)
         torch.nn.Module._apply(self, fn, recurse)
         return self
@@ -93,7 +93,7 @@ ENTRIES = ("weight", "weight_type", "weight_scale", "rotation", "rotation_signs"
 
 
 def _entries(weight: PackedTensor) -> dict[str, Tensor]:
-    """The GGUF blocks and what they need to be read, all as tensors so that safetensors can hold them."""
+    """Return the GGUF blocks, their type and their rotation, all as tensors so safetensors can hold them."""
     entries = {"weight": weight.blocks, "weight_type": torch.tensor(weight.type.id)}
     if rotation := weight.rotation:
         entries["rotation"] = torch.tensor([rotation.block, *(rotation.regroup or ())])
@@ -103,7 +103,7 @@ def _entries(weight: PackedTensor) -> dict[str, Tensor]:
 
 
 def _from_entries(entries: Mapping[str, Tensor], old: PackedTensor, assigns: bool) -> PackedTensor:
-    """The shape must stay. Type and rotation belong to the blocks, and come with them."""
+    """Rebuild a weight from state-dict entries. It keeps the shape of `old`, but not its type or rotation."""
     type_id, (rows, width) = int(entries.get("weight_type", old.type.id)), old.shape
     kind = TYPES_BY_ID.get(type_id)
     if kind is None or width % kind.block:
@@ -125,15 +125,17 @@ def _from_entries(entries: Mapping[str, Tensor], old: PackedTensor, assigns: boo
 
 
 def load_linears(path: str | os.PathLike[str]) -> dict[str, QuantLinear]:
-    """A GGUF file's matrices by tensor name, on the CPU, each with its rotation, scale and bias, if any."""
+    """Load a GGUF file's matrices by tensor name, on the CPU, each with any rotation, scale and bias."""
     file, layers = WeightFile(path), {}
     for name, shape in file.shapes.items():
         if len(shape) != 2 or name.endswith((".scale", ".bias")):
             continue
         packed, bias_name = file.packed(name), name.removesuffix(".weight") + ".bias"
-        blocks = packed.blocks.clone()  # the file's map is read-only, and `state_dict` hands these out
+        blocks = torch.from_numpy(
+            packed.blocks.copy()
+        )  # The file's map is read-only, and `state_dict` hands these blocks out.
         weight = PackedTensor.from_blocks(packed.type, blocks, file.rotation(name), blocks.device)
         has_bias = file.shapes.get(bias_name) == shape[:1]
-        bias = file.packed(bias_name).dequantize()[0] if has_bias else None
+        bias = torch.from_numpy(file.packed(bias_name).dequantize()[0].copy()) if has_bias else None
         layers[name] = QuantLinear(weight, bias, scale=file.scale(name))
     return layers

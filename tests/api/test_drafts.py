@@ -4,7 +4,7 @@ import pytest
 
 import ringlet
 from ringlet import InputError
-from ringlet.engine.drafts.lookup import Lookup
+from ringlet.engine.spec_decode.ngram import NgramProposer
 from tests.support.scripted import write_scripted
 from tests.support.vocabularies import vocabulary
 
@@ -18,8 +18,8 @@ def test_a_cpu_drafts_by_default_and_a_stop_inside_a_run_holds(model, scripted_f
 
 
 def test_drafts_of_one_token_do_not_make_it_likelier(model, monkeypatch):
-    monkeypatch.setattr(Lookup, "odds", lambda self, known, count: [1.0] * min(count, 7))
-    monkeypatch.setattr(Lookup, "propose", lambda self, known, count: [ord("y")] * count)
+    monkeypatch.setattr(NgramProposer, "acceptance_rates", lambda self, known, count: [1.0] * min(count, 7))
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, known, count: [ord("y")] * count)
     reply = model.generate("?", max_tokens=1000, temperature=1, seed=0)
     chance = 1 / (1 + math.exp(0.5))
     assert abs(reply.text.count("y") / 1000 - chance) < 3 * math.sqrt(chance * (1 - chance) / 1000)

@@ -7,23 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ringlet import DeviceError, InputError
-from ringlet.engine.runner import Runner
+from ringlet.engine.worker.model_runner import ModelRunner
 from tests.support.scripted import SENTENCE
 
 
 def engine_of(model):
-    return model._pipeline.driver._engine
+    return model._model.driver._engine
 
 
 def before_next_forward(monkeypatch, action):
-    forward = Runner.forward
+    forward = ModelRunner.forward
 
     def once(*arguments):
-        monkeypatch.setattr(Runner, "forward", forward)
+        monkeypatch.setattr(ModelRunner, "forward", forward)
         action()
         return forward(*arguments)
 
-    monkeypatch.setattr(Runner, "forward", once)
+    monkeypatch.setattr(ModelRunner, "forward", once)
 
 
 def test_interleaved_streams_keep_their_own_text_and_stops(model):

@@ -1,18 +1,16 @@
 """The GPU's side of `bench --profile`, on timelines made by hand."""
 
-from dataclasses import replace
-
 import pytest
 
 from ringlet import RingletError
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.reference.backend import REFERENCE
 from ringlet.bench import profile, timeline
 from ringlet.bench.speed import Bench, Case, place
 from ringlet.bench.timeline import Event, charge
-from ringlet.check.watch import watching
-from ringlet.device import CPU, Device, absent_gpu
-from ringlet.engine.runner import Runner
-from ringlet.settings import Settings
-from ringlet.targets import TARGETS
+from ringlet.check.harness.watch import watching
+from ringlet.engine.worker.model_runner import ModelRunner
+from tests.support.engines import absent_gpu, config_of, configured
 from tests.support.model_files import Synthetic
 
 NAMES = ["norm", "gemv", "blas", "blas", "rescale"]
@@ -51,19 +49,19 @@ def test_a_lost_kernel_is_an_error():
 def test_every_launch_of_a_real_step_finds_its_op(path, case, monkeypatch):
     """Each launch is withheld, and goes down as a kernel of one second."""
     pytest.importorskip("triton")
-    device, names = replace(absent_gpu(TARGETS["sm_90"]), settings=Settings(blas_min_batch=32)), []
+    device, names = configured(absent_gpu("sm_90"), blas_min_batch=32), []
 
     def record(device, work):
         names.clear()
         work()
         return [Event(i, i + 1, name.replace("blas", "library")) for i, name in enumerate(names)]
 
-    placement = place(path, [case], device, None)
-    bench = Bench(Runner(placement.plan, placement.budget()))
-    placement.plan.stages[0].device = type("Gpu", (Device,), {"is_gpu": True})(CPU.place, "GPU", "triton")
+    placement = place(path, [case], device, config_of(device))
+    bench = Bench(ModelRunner(placement.plan, placement.budget()))
+    vars(device)["info"] = device.info._replace(shares_host_memory=False)
     monkeypatch.setattr(timeline, "record", record)
     for limit in "copy_bandwidth", "matrix_rate":
-        monkeypatch.setattr(profile, limit, lambda device: 1e9)
+        monkeypatch.setattr(TorchBackend, limit, lambda device: 1e9)
     with watching(lambda launch, run: names.append(launch.name)):
         (result,) = profile.profile(bench, case, 2)
     assert all(line.seconds == line.count for line in result.lines)
@@ -75,9 +73,9 @@ def test_every_launch_of_a_real_step_finds_its_op(path, case, monkeypatch):
 
 def test_a_depth_is_filled_once(path, monkeypatch):
     cases, prompts = [Case(0, 1, 64), Case(0, 2, 60), Case(0, 1, 64, batch=2)], []
-    placement, forward = place(path, cases, CPU, None), Runner.forward
-    bench = Bench(Runner(placement.plan, placement.budget()))
-    monkeypatch.setattr(Runner, "forward", lambda *args: prompts.extend(args[2]) or forward(*args))
+    placement, forward = place(path, cases, REFERENCE, config_of(REFERENCE)), ModelRunner.forward
+    bench = Bench(ModelRunner(placement.plan, placement.budget()))
+    monkeypatch.setattr(ModelRunner, "forward", lambda *args: prompts.extend(args[2]) or forward(*args))
     for case in cases:
         bench.fill(case)
     assert [chunk.write_slot for chunk in prompts] == [0, 0, 1]

@@ -3,16 +3,15 @@
 from dataclasses import replace
 
 from benchmarks import draft_steps, products, synth_gguf
-from ringlet.ops.op import Store
 
 
-def test_products_cycle_through_separate_copies(cpu_device, monkeypatch):
+def test_products_cycle_through_separate_copies(cpu_backend, monkeypatch):
     monkeypatch.setattr(products, "CYCLED_BYTES", 100_000)
-    store = Store(cpu_device)
-    matrices = products.resident_copies(cpu_device, store, "Q4_0", 1024, 64)
-    rounding, launches = products.bind(cpu_device, store, matrices, 1)
+    store = cpu_backend.new_store()
+    matrices = products.resident_copies(cpu_backend, store, "Q4_0", 1024, 64)
+    rounding, launches = products.bind(cpu_backend, store, matrices, 1)
     assert len(launches) == len(set(matrices)) == 3
-    assert products.seconds(cpu_device, rounding, launches) > 0
+    assert products.seconds(cpu_backend, rounding, launches) > 0
 
 
 def test_draft_steps_take_as_many_drafts_as_they_say(tmp_path, capsys):

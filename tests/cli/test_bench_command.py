@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from ringlet.bench import limits
+from ringlet.backends.common import limits
 
 # Answers as llama-bench does, at 1,000 tokens/s plus the depth, and keeps its arguments beside itself.
 PEER = """

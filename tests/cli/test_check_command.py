@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 import pytest
 
+from ringlet.backends.common.targets import TARGETS
 from ringlet.check.cases import CASES
-from ringlet.targets import TARGETS
 
 pytest.importorskip("triton")
 
@@ -27,7 +27,9 @@ def test_a_report_names_the_kernels_and_counts_the_cases(ringlet):
 
 
 def test_the_cpu_is_served_by_its_own_kernels(ringlet):
-    assert re.search(r"ok +sigmoid gate .* formula_rows", ringlet("check", "sigmoid", "--device", "cpu").out)
+    assert re.search(
+        r"ok +sigmoid gate .* elementwise_rows", ringlet("check", "sigmoid", "--device", "cpu").out
+    )
 
 
 @pytest.mark.parametrize(

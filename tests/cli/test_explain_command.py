@@ -3,7 +3,6 @@ import re
 import pytest
 
 from benchmarks import synth_gguf
-from ringlet.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -37,18 +36,16 @@ def test_a_split_is_explained_stage_by_stage(ringlet, path):
         "Memory on the CPU as sm_90 (1 of 4 layers)",
     ]
     assert {
-        "3 x GatedDelta open_gates, convolve_heads, delta_strips",
-        "1 x Attention rope_and_append, attend_decode, merge_slices",
+        "3 x DeltaRule compute_gates, convolve_heads, delta_strips",
+        "1 x Attention rope_and_append, attend_decode, merge_splits",
     } < {*said}
 
 
 def test_a_rule_that_is_switched_off(ringlet, path, monkeypatch):
-    monkeypatch.setattr(
-        "ringlet.settings._from_variables", lambda: Settings(no_fuse=frozenset({"add_into_norm"}))
-    )
+    monkeypatch.setattr("ringlet.config._from_variables", lambda: {"no_fuse": frozenset({"add_into_norm"})})
     said = lines(ringlet("explain", path, "--device", "cpu"))
     assert "add_into_norm switched off" in said
-    assert "4 x swiglu -> hadamard 256 + 2-bit operand formula_rows" in said
+    assert "4 x swiglu -> hadamard 256 + 2-bit operand elementwise_rows" in said
     assert any(line.endswith("add_into_norm is switched off") for line in said)
 
 

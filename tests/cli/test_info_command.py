@@ -31,7 +31,7 @@ def test_a_plain_file(info, scripted_file):
         "chat template yes",
         "layers 1",
         "trained context 2,048 tokens",
-        "keys and values: 524.29 kB",
+        "KV cache: 524.29 kB",
     } <= set(info(scripted_file))
 
 
@@ -45,7 +45,7 @@ def test_a_plain_file(info, scripted_file):
 )
 def test_memory_follows_the_context_and_the_cache_types(info, scripted_file, options, cache, verdict):
     said = info(scripted_file, *options)
-    assert f"keys and values: {cache}" in said
+    assert f"KV cache: {cache}" in said
     assert said[-1].startswith(f"{verdict} the CPU")
 
 

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from ringlet.device import Device
 from ringlet.engine import Engine
 from ringlet.gguf import PendingTensor, write_gguf
+from tests.support.engines import set_free_memory
 from tests.support.scripted import SENTENCE, write_scripted
 from tests.support.vocabularies import END, START
 
@@ -107,7 +107,7 @@ def test_bad_input_gives_one_line(ringlet, scripted_file, arguments, piped, caus
 
 
 def test_too_little_memory_gives_one_line(ringlet, scripted_file, monkeypatch):
-    monkeypatch.setattr(Device, "free_memory", lambda device: 100_000)
+    set_free_memory(monkeypatch, lambda device: 100_000)
     assert "memory" in ringlet("run", scripted_file, "Hi").complaint
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 
 from ringlet.convert import FILE_TYPES, convert, pipeline
 from ringlet.errors import InputError, ModelError
-from ringlet.quant import quantize
+from ringlet.quant.quantizers import quantize
 from ringlet.weights import WeightFile
 from tests.support.checkpoints import save_checkpoint, tiny_model, update_json, update_tensors
 
@@ -56,8 +57,10 @@ def test_matrices_get_the_type_and_the_rest_stay_exact(qwen35_bf16, tmp_path, ki
         exact = len(shape) == 1 or name.split(".")[-2] in ("ssm_conv1d", "ssm_alpha", "ssm_beta")
         assert file.packed(name).type.name == ("F32" if exact else kind)
     expected = quantize(model.get_parameter(DOWN), kind)
-    assert torch.equal(file.packed("blk.1.ffn_down.weight").blocks, expected.blocks)
-    assert torch.equal(file.packed("output_norm.weight").dequantize()[0], model.model.norm.weight.float() + 1)
+    assert np.array_equal(file.packed("blk.1.ffn_down.weight").blocks, expected.blocks)
+    assert torch.equal(
+        torch.tensor(file.packed("output_norm.weight").dequantize())[0], model.model.norm.weight.float() + 1
+    )
 
 
 def test_a_width_that_the_type_cannot_hold_stays_f16(tmp_path, capsys):
@@ -134,7 +137,7 @@ def test_a_tied_output_is_dropped_only_if_it_is_a_copy(llama):
 
 def test_a_folded_matrix_gives_the_same_product(llama):
     file, name = WeightFile(converted(llama, rotate=64)), "blk.1.ffn_down.weight"
-    original, folded = tiny_model("llama").get_parameter(DOWN), file.packed(name).dequantize()
+    original, folded = tiny_model("llama").get_parameter(DOWN), torch.tensor(file.packed(name).dequantize())
     x = torch.randn(320, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(folded @ file.rotation(name).forward(x), original @ x)
     assert not torch.allclose(folded, original, atol=0.01)

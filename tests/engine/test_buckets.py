@@ -1,6 +1,6 @@
 import pytest
 
-from ringlet.engine.plan import bucket_for
+from ringlet.engine.planning.buckets import bucket_for
 
 
 @pytest.mark.parametrize(

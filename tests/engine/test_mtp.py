@@ -7,15 +7,14 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks import synth_gguf
-from ringlet.check.inputs import normal
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.check.harness.inputs import normal
 from ringlet.convert import convert
-from ringlet.device import CPU
-from ringlet.engine import Engine, Sampling
-from ringlet.engine.plan import Plan
-from ringlet.settings import Settings
+from ringlet.engine import SamplingParams
 from ringlet.weights import WeightFile, open_adapters
 from tests.support.adapters import Lora
 from tests.support.checkpoints import save_checkpoint, tiny_model, update_tensors
+from tests.support.engines import configured, new_engine, new_plan
 from tests.support.model_files import PROMPT, relative_error
 
 WIDTH, LIKE = 128, 3  # the block is a copy of this attention layer
@@ -26,7 +25,7 @@ OWN = {
         for seed, name in enumerate(["enorm", "hnorm", "shared_head_norm"])
     },
 }
-PLAIN, ASKED = (replace(CPU, settings=Settings(spec_type=kind)) for kind in ("none", "mtp"))
+PLAIN, ASKED = (configured(REFERENCE, spec_type=kind) for kind in ("none", "mtp"))
 
 
 def with_block(name, folder, type="F32", rotate=None):
@@ -53,7 +52,7 @@ def file(tmp_path_factory):
 
 @torch.no_grad()
 def expected_logits(name, known, drafts):
-    """Of the draw after `drafts`."""
+    """Return the logits from which the token after `drafts` is sampled."""
     model = tiny_model(name)
     trunk = model.model
 
@@ -71,42 +70,45 @@ def expected_logits(name, known, drafts):
     return model.lm_head(states[-1:])
 
 
+def block_logits(block):
+    program = block.program
+    return program.bindings.values[block._workspace.stage.mtp.outputs[1]]
+
+
 def always_drafting(file, device, **options):
-    engine = Engine(
-        file, replace(device, settings=Settings(spec_type="mtp", spec_draft_n_max=3)), context=256, **options
-    )
-    engine._speculation.drafting._costs = [0.01] * 17
+    engine = new_engine(file, configured(device, spec_type="mtp", spec_draft_n_max=3), context=256, **options)
+    engine._speculation.planner._costs = [0.01] * 17
     return engine
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), [("qwen35moe", None), ("qwen35", "cpu_device"), ("qwen35", "kernel_device")]
+    ("name", "device"), [("qwen35moe", None), ("qwen35", "cpu_backend"), ("qwen35", "kernel_backend")]
 )
 def test_drafts_follow_the_equations_after_a_cached_prefix_and_rejections(name, device, tmp_path, request):
-    device = request.getfixturevalue(device) if device else CPU
-    if device.name == "interpreter":
+    device = request.getfixturevalue(device) if device else REFERENCE
+    if device.info.name == "interpreter":
         pytest.skip("needs a GPU")
     engine = always_drafting(with_block(name, tmp_path), device)
     for prompt in PROMPT[:40], PROMPT[:70]:
-        reply = engine.submit(prompt, Sampling(seed=1), max_tokens=40, boundaries=[])
+        reply = engine.submit(prompt, SamplingParams(seed=1), max_tokens=40, boundaries=[])
         while len(reply.tokens) < 8:
             engine.step()
-        block = engine._speculation.drafting.source.new_drafter(reply)._block
+        block = engine._speculation.planner.method.new_proposer(reply)._block
         drafts = block.draft(reply, 3)
-        ours = block.recorded.sampler.logits.cpu()
-        assert relative_error(expected_logits(name, reply.known, drafts[:2]), ours) < 0.01
+        ours = block_logits(block).cpu()
+        assert relative_error(expected_logits(name, reply.token_ids, drafts[:2]), ours) < 0.01
         engine.cancel(reply)
-    assert reply.reused and reply.drafted > reply.accepted
+    assert reply.num_cached_tokens and reply.drafted > reply.accepted
 
 
 def test_a_rotated_file_drafts_alike_from_an_unrotated_block(tmp_path):
-    engine = always_drafting(file := with_block("qwen35", tmp_path, rotate=64), CPU)
+    engine = always_drafting(file := with_block("qwen35", tmp_path, rotate=64), REFERENCE)
     assert file.rotation("blk.3.attn_q.weight") and not file.rotation("blk.4.attn_q.weight")
-    reply = engine.submit(PROMPT[:20], Sampling(seed=1))
+    reply = engine.submit(PROMPT[:20], SamplingParams(seed=1))
     engine.step()
-    block = engine._speculation.drafting.source.new_drafter(reply)._block
+    block = engine._speculation.planner.method.new_proposer(reply)._block
     block.draft(reply, 1)
-    assert relative_error(expected_logits("qwen35", reply.known, []), block.recorded.sampler.logits) < 0.01
+    assert relative_error(expected_logits("qwen35", reply.token_ids, []), block_logits(block)) < 0.01
 
 
 def test_a_ternary_file_keeps_four_bits_for_its_block(tmp_path):
@@ -116,8 +118,8 @@ def test_a_ternary_file_keeps_four_bits_for_its_block(tmp_path):
 
 def test_replies_are_those_without_drafts(file):
     texts = []
-    for engine in Engine(file, PLAIN, context=256), always_drafting(file, CPU):
-        sampling = Sampling(seed=2, temperature=30, top_k=0, top_p=1, min_p=0, repeat_penalty=1.1)
+    for engine in new_engine(file, PLAIN, context=256), always_drafting(file, REFERENCE):
+        sampling = SamplingParams(seed=2, temperature=30, top_k=0, top_p=1, min_p=0, repeat_penalty=1.1)
         replies = [engine.submit(prompt, sampling, max_tokens=12) for prompt in (PROMPT[:60], PROMPT[9:20])]
         while engine.busy:
             engine.step()
@@ -126,26 +128,28 @@ def test_replies_are_those_without_drafts(file):
 
 
 def test_the_block_is_counted_only_when_it_drafts_and_shares_the_head(file):
-    (plain,), (drafting,) = (Plan(file, device).stages for device in (PLAIN, ASKED))
+    (plain,), (drafting,) = (new_plan(file, device).stages for device in (PLAIN, ASKED))
     block = [file.packed(name) for name, shape in file.shapes.items() if "blk.4." in name and len(shape) == 2]
     assert drafting.weight_bytes - plain.weight_bytes == sum(packed.nbytes for packed in block)
     assert (drafting.page_bytes, drafting.slot_bytes) == (2 * plain.page_bytes, plain.slot_bytes + 4 * WIDTH)
 
 
 def test_unasked_the_block_drafts_only_where_it_can_pay(file, tmp_path, capsys):
-    assert Plan(file, CPU).drafts == "lookup"  # its block is as large as a quarter of its layers
-    Engine(file, ASKED, context=64)
-    assert "would cost more than they save" in capsys.readouterr().err
+    assert (
+        new_plan(file, REFERENCE).spec_method == "lookup"
+    )  # its block is as large as a quarter of its layers
+    new_engine(file, ASKED, context=64)
+    assert "cost more than they save" in capsys.readouterr().err
     deep = replace(synth_gguf.SHAPES["qwen35-tiny"], layers=12, mtp=True)
     synth_gguf.write(path := tmp_path / "deep.gguf", deep, "Q2_0", 256, seed=0)
-    engine = Engine(WeightFile(path), CPU, context=64)
-    reply = engine.submit([1, 2], Sampling(seed=0), max_tokens=8)
+    engine = new_engine(WeightFile(path), REFERENCE, context=64)
+    reply = engine.submit([1, 2], SamplingParams(seed=0), max_tokens=8)
     while not reply.drafted and engine.busy:
         engine.step()
-    assert engine.runner.plan.drafts == "mtp" and reply.drafted
+    assert engine.runner.plan.spec_method == "mtp" and reply.drafted
 
 
 @pytest.mark.parametrize("device", [PLAIN, ASKED], ids=["unused", "drafting"])
 def test_an_adapter_may_cover_the_block(file, device):
     adapted = WeightFile(file.path, open_adapters(Lora().write(file.path)))
-    assert Plan(adapted, device).token_bytes > Plan(file, device).token_bytes
+    assert new_plan(adapted, device).token_bytes > new_plan(file, device).token_bytes

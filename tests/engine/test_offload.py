@@ -6,14 +6,13 @@ import pytest
 import torch
 
 from benchmarks import synth_gguf
-from ringlet.device import CPU
-from ringlet.engine import Engine, Sampling
-from ringlet.engine.budget import RESERVE
-from ringlet.engine.placement import Placement
-from ringlet.engine.runner import Runner
-from ringlet.ops.batch import Chunk, latest_of
-from ringlet.ops.sample import Draw
+from ringlet.backends.base import SamplingMetadata, ScheduledSeq, pending_token
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.engine import SamplingParams
+from ringlet.engine.planning.budget import RESERVE
+from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.weights import WeightFile
+from tests.support.engines import logits_of, new_engine, new_placement, read_logits
 from tests.support.model_files import PROMPT, mean_kl, reference_logits, write_synthetic
 from tests.support.mutations import assert_mutants_fail
 
@@ -35,7 +34,7 @@ def split(request, tmp_path_factory):
 
 
 def greedy(engine, prompts, count):
-    requests = [engine.submit(prompt, Sampling(temperature=0), max_tokens=count) for prompt in prompts]
+    requests = [engine.submit(prompt, SamplingParams(temperature=0), max_tokens=count) for prompt in prompts]
     engine.step()
     assert all(request.tokens for request in requests)  # no token is held back for a step
     while engine.busy:
@@ -43,34 +42,38 @@ def greedy(engine, prompts, count):
     return [request.tokens for request in requests]
 
 
-def test_logits_and_greedy_text_in_a_batch(split, model_device):
+def test_logits_and_greedy_text_in_a_batch(split, model_backend):
     file, gpu_layers, limit = split
-    ours, reference = Engine(file, model_device, context=192, gpu_layers=gpu_layers), Engine(file, CPU)
-    assert ours.hardware == f"CPU + {model_device.name}"
+    ours, reference = (
+        new_engine(file, model_backend, context=192, gpu_layers=gpu_layers),
+        new_engine(file, REFERENCE),
+    )
+    assert ours.hardware == f"CPU + {model_backend.info.name}"
     ids = PROMPT[:4]
-    expected = reference.logits(ids)
-    assert mean_kl(expected, ours.logits(ids)) < limit
+    expected = logits_of(reference, ids)
+    assert mean_kl(expected, logits_of(ours, ids)) < limit
     assert_mutants_fail(file.path, expected, lambda mutant: reference_logits(mutant, ids), limit)
     assert greedy(ours, PROMPTS, 2) == greedy(reference, PROMPTS, 2)
 
 
 @pytest.mark.parametrize("split", ["llama"], indirect=True)
-def test_tokens_that_the_host_has_not_read_reach_the_first_stage(split, model_device):
+def test_tokens_that_the_host_has_not_read_reach_the_first_stage(split, model_backend):
     file, gpu_layers, limit = split
-    placement = Placement(file, model_device, context=128, sequences=2, gpu_layers=gpu_layers)
-    runner, logits = Runner(placement.plan, placement.budget()), torch.empty(2, 260)
+    placement = new_placement(file, model_backend, context=128, max_num_seqs=2, gpu_layers=gpu_layers)
+    runner = ModelRunner(placement.plan, placement.budget())
 
     def decode(tokens, past):
-        return runner.forward([Chunk([token], past, [i], i, i) for i, token in enumerate(tokens)], [])
+        return runner.forward([ScheduledSeq([token], past, [i], i, i) for i, token in enumerate(tokens)], [])
 
-    read = runner.draw(decode([5, 6], 0), [Draw(0), Draw(1)])
-    runner.logits(decode([latest_of(0), latest_of(1)], 1), [0, 1], logits)
-    expected = [Engine(file, CPU).logits(ids)[1] for ids in zip([5, 6], read(), strict=True)]
+    samples = [SamplingMetadata(0), SamplingMetadata(1)]
+    read = runner.sample(runner.head_for(decode([5, 6], 0), samples), samples)
+    logits = read_logits(runner, decode([pending_token(0), pending_token(1)], 1), [0, 1])
+    expected = [logits_of(new_engine(file, REFERENCE), ids)[1] for ids in zip([5, 6], read(), strict=True)]
     assert mean_kl(torch.stack(expected), logits) < limit
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_memory_cap_splits_the_model(tmp_path, kernel_device):
+def test_a_memory_cap_splits_the_model(tmp_path, kernel_backend):
     """The weights take 39 MB."""
     shape = synth_gguf.Shape("llama", 8, 256, 5120, 4, 2, 64, 8192)
     synth_gguf.write(path := tmp_path / "model.gguf", shape, "Q8_0", 0, 0)
@@ -79,8 +82,10 @@ def test_a_memory_cap_splits_the_model(tmp_path, kernel_device):
     cap = torch.cuda.memory_allocated() + RESERVE + (33 << 20)
     torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
     try:
-        ours, reference = (Engine(WeightFile(path), device, context=512) for device in (kernel_device, CPU))
+        ours, reference = (
+            new_engine(WeightFile(path), device, context=512) for device in (kernel_backend, REFERENCE)
+        )
         assert 0 < ours.gpu_layers < shape.layers
-        assert mean_kl(reference.logits(PROMPT), ours.logits(PROMPT)) < 6e-4
+        assert mean_kl(logits_of(reference, PROMPT), logits_of(ours, PROMPT)) < 6e-4
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

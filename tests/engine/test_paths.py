@@ -1,6 +1,5 @@
 """However a prompt is divided into steps, and whatever shares them, its logits stay close enough."""
 
-import dataclasses
 import functools
 import itertools
 
@@ -8,13 +7,12 @@ import pytest
 import torch
 
 from benchmarks import synth_gguf
-from ringlet.check.inputs import PAGES_EACH, SLOTS, chunk
-from ringlet.device import CPU
-from ringlet.engine.budget import Budget
-from ringlet.engine.plan import Plan
-from ringlet.engine.runner import Runner
-from ringlet.graph.rules import RULES
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.check.harness.inputs import PAGES_EACH, SLOTS, chunk
+from ringlet.engine.planning.budget import Budget
+from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.weights import WeightFile
+from tests.support.engines import new_plan, read_logits
 from tests.support.model_files import (
     FLOAT_TOLERANCE,
     PACKED_MIXTURE,
@@ -51,9 +49,9 @@ KL_LIMITS = {
 }
 
 
-def make_runner(path, device, rules=RULES, ahead=()):
-    plan = Plan(WeightFile(path), device, rules, ahead=ahead)
-    runner = Runner(plan, Budget(640, SLOTS * PAGES_EACH, SLOTS, 256))
+def make_runner(path, device, ahead=()):
+    plan = new_plan(WeightFile(path), device, ahead=ahead)
+    runner = ModelRunner(plan, Budget(640, SLOTS * PAGES_EACH, SLOTS, 256))
     for workspace in runner.workspaces:
         for tensor in itertools.chain(*workspace.caches.values()):
             tensor.fill_(torch.nan)
@@ -67,9 +65,9 @@ def logits_in_steps(runner, ends, *, crowded=False):
         ours = chunk(2, stop - start, start)._replace(tokens=PROMPT[start:stop])
         decodes, prefills = ([chunk(0, 1, step)], [chunk(1, 3, 3 * step)]) if crowded else ([], [])
         (decodes if stop - start == 1 else prefills).append(ours)
-        trunk = runner.forward(decodes, prefills)
-        rows = next(rows for rows, other in trunk.batch.chunks if other is ours)
-        runner.logits(trunk, range(rows.start, rows.stop), out[start:stop])
+        backbone = runner.forward(decodes, prefills)
+        rows = next(rows for rows, other in backbone.batch.seqs if other is ours)
+        out[start:stop] = read_logits(runner, backbone, range(rows.start, rows.stop))
     return out
 
 
@@ -78,7 +76,7 @@ def prepare(tmp_path_factory):
     @functools.cache
     def path_and_oracle(file):
         path = file.write(tmp_path_factory.mktemp("model"))
-        return path, logits_in_steps(make_runner(path, CPU, rules=()), [80])
+        return path, logits_in_steps(make_runner(path, REFERENCE.unfused()), [80])
 
     return path_and_oracle
 
@@ -107,7 +105,7 @@ SPLITS = [
 @pytest.mark.parametrize("crowded", [False, True])
 def test_the_fused_reference_is_the_oracle_at_any_split(prepare, file, crowded):
     path, oracle = prepare(file)
-    runner = make_runner(path, CPU)
+    runner = make_runner(path, REFERENCE)
     for ends in SPLITS:
         assert relative_error(oracle, logits_in_steps(runner, ends, crowded=crowded)) < 1e-4, ends
 
@@ -116,21 +114,25 @@ def test_the_fused_reference_is_the_oracle_at_any_split(prepare, file, crowded):
 @pytest.mark.parametrize("counts", [[0], [1], [0, 1]], ids=str)
 def test_any_stages_are_the_oracle(prepare, file, counts):
     path, oracle = prepare(file)
-    runner = make_runner(path, CPU, ahead=[(CPU, count) for count in counts])
+    runner = make_runner(path, REFERENCE, ahead=[(REFERENCE, count) for count in counts])
     assert relative_error(oracle, logits_in_steps(runner, [5, 6, 7, 70, 79, 80], crowded=True)) < 1e-4
 
 
-def test_kernels_run_a_whole_model(tmp_path, model_device):
+def test_kernels_run_a_whole_model(tmp_path, model_backend):
     """The smallest hybrid with both kinds of layer, for the interpreter's sake."""
     shape, path = synth_gguf.Shape("qwen35", 4, 64, 64, 1, 1, 64, 260, 2, 4, 16), tmp_path / "model.gguf"
     write_synthetic(path, shape, "Q2_0", 64)
-    oracle, logits = (logits_in_steps(make_runner(path, device), [3, 4]) for device in (CPU, model_device))
+    oracle, logits = (
+        logits_in_steps(make_runner(path, device), [3, 4]) for device in (REFERENCE, model_backend)
+    )
     limit = 6e-5
     assert mean_kl(oracle, logits) < limit
-    assert_mutants_fail(path, oracle, lambda mutant: logits_in_steps(make_runner(mutant, CPU), [3, 4]), limit)
+    assert_mutants_fail(
+        path, oracle, lambda mutant: logits_in_steps(make_runner(mutant, REFERENCE), [3, 4]), limit
+    )
 
 
-@pytest.mark.parametrize("device", ["cpu_device", pytest.param("kernel_device", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu_backend", pytest.param("kernel_backend", marks=needs_gpu)])
 @pytest.mark.parametrize("file", FILES, ids=str)
 def test_kernels_are_close_enough_at_any_split_and_in_a_batch(prepare, file, device, request):
     path, oracle = prepare(file)
@@ -140,7 +142,7 @@ def test_kernels_are_close_enough_at_any_split_and_in_a_batch(prepare, file, dev
             assert_close_enough(file, oracle, logits_in_steps(runner, ends, crowded=crowded))
 
 
-@pytest.mark.parametrize("device", ["cpu_device", pytest.param("kernel_device", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu_backend", pytest.param("kernel_backend", marks=needs_gpu)])
 @pytest.mark.parametrize("file", FILES, ids=str)
 def test_no_mutant_is_close_enough(prepare, file, device, request):
     """Each mutant fails on the whole prompt, and on the eight rows that the test of decodes compares."""
@@ -153,7 +155,7 @@ def test_no_mutant_is_close_enough(prepare, file, device, request):
                 pytest.fail(f"The mutant {name} passes on {rows} rows.")
 
 
-@pytest.mark.parametrize("device", ["cpu_device", pytest.param("kernel_device", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu_backend", pytest.param("kernel_backend", marks=needs_gpu)])
 @pytest.mark.parametrize("count", [2, 3, 4, 5])
 def test_a_few_sequences_decode_together(prepare, count, device, request):
     """A step of decodes alone, on both sides of the count at which the matmul changes its method."""
@@ -162,17 +164,17 @@ def test_a_few_sequences_decode_together(prepare, count, device, request):
     out = torch.empty(8, count, runner.plan.vocabulary)
     for past, logits in enumerate(out):
         decodes = [chunk(slot, 1, past)._replace(tokens=[PROMPT[past]]) for slot in range(count)]
-        runner.logits(runner.forward(decodes, []), range(count), logits)
+        logits[:] = read_logits(runner, runner.forward(decodes, []), range(count))
     for logits in out.unbind(1):
         assert_close_enough(FILES[5], oracle, logits)
 
 
 @needs_gpu
 @pytest.mark.parametrize("file", FILES[3:6], ids=str)
-def test_overlapping_launches_change_no_bit(prepare, file, kernel_device):
+def test_overlapping_launches_change_no_bit(prepare, file, kernel_backend):
     path, _ = prepare(file)
-    serial = make_runner(path, dataclasses.replace(kernel_device, overlaps_launches=False))
-    overlapped = make_runner(path, kernel_device)
+    serial = make_runner(path, kernel_backend.with_device(overlaps_launches=False))
+    overlapped = make_runner(path, kernel_backend)
     for crowded in (False, True):
         runs = [logits_in_steps(r, [17, *range(18, 81)], crowded=crowded) for r in (serial, overlapped)]
         assert torch.equal(*runs)

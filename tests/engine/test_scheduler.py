@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringlet.engine import Request, Sampling
-from ringlet.engine.scheduler import Scheduler
-from ringlet.ops.batch import MAX_PREFILLS
+from ringlet.backends.base.batch import MAX_PREFILLS
+from ringlet.engine import SamplingParams, SamplingRequest
+from ringlet.engine.core.scheduler import Scheduler
 from tests.support.pretend import END, PretendDevice, alone
 
 
@@ -20,7 +20,10 @@ from tests.support.pretend import END, PretendDevice, alone
 def test_each_request_gets_its_own_text_and_returns_all_memory(jobs, pages, slots, prefill_tokens):
     scheduler, device = Scheduler(pages=pages, slots=slots, prefill_tokens=prefill_tokens), PretendDevice()
     prompts = [[i + 1] * length for i, (length, _, _) in enumerate(jobs)]
-    requests = [Request(prompt, Sampling(), job[1], {END}) for prompt, job in zip(prompts, jobs, strict=True)]
+    requests = [
+        SamplingRequest(prompt, SamplingParams(), job[1], {END})
+        for prompt, job in zip(prompts, jobs, strict=True)
+    ]
     unread = {}
     for time in range(10_000):
         scheduler.waiting += [request for request, job in zip(requests, jobs, strict=True) if job[2] == time]
@@ -42,16 +45,22 @@ def test_each_request_gets_its_own_text_and_returns_all_memory(jobs, pages, slot
 
 def test_a_long_prompt_does_not_hold_up_a_decode():
     scheduler = Scheduler(pages=9, slots=2, prefill_tokens=100)
-    short, long = Request([1, 2], Sampling(), 5, ()), Request([3] * 300, Sampling(), 5, ())
+    short, long = (
+        SamplingRequest([1, 2], SamplingParams(), 5, ()),
+        SamplingRequest([3] * 300, SamplingParams(), 5, ()),
+    )
     scheduler.waiting += [short, long]
     scheduler.schedule()
     step = scheduler.schedule()
-    assert [(chunk.past, len(chunk.tokens)) for chunk in step.decodes + step.prefills] == [(2, 1), (98, 100)]
-    assert list(step.draws) == [short]
+    assert [(chunk.num_computed_tokens, len(chunk.tokens)) for chunk in step.decodes + step.prefills] == [
+        (2, 1),
+        (98, 100),
+    ]
+    assert list(step.samples) == [short]
 
 
 def test_penalties_look_back_over_prompt_reply_and_the_unread_token():
-    request = Request([5, 6, 7], Sampling(repeat_penalty=1.1, repeat_last_n=3), 9, ())
+    request = SamplingRequest([5, 6, 7], SamplingParams(repeat_penalty=1.1, repeat_last_n=3), 9, ())
     request.slot = 2
-    assert request.take_draw().history == [5, 6, 7]
-    assert request.take_draw().history == [6, 7, -3]
+    assert request.schedule_sample().history == [5, 6, 7]
+    assert request.schedule_sample().history == [6, 7, -3]

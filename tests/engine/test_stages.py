@@ -4,8 +4,8 @@ from collections import deque
 
 import pytest
 
-from ringlet.engine import Request, Sampling
-from ringlet.engine.scheduler import Scheduler
+from ringlet.engine import SamplingParams, SamplingRequest
+from ringlet.engine.core.scheduler import Scheduler
 from ringlet.errors import InputError
 from ringlet.llm.split.leader import divide
 
@@ -21,13 +21,13 @@ def test_layers_follow_memory_and_no_rank_goes_without():
 @pytest.mark.parametrize("sequences", [3, 4, 7])
 def test_as_many_requests_as_stages_keep_each_stage_busy(sequences):
     scheduler, flight = Scheduler(pages=64, slots=8, prefill_tokens=128, stages=3), deque()
-    requests = [Request([1], Sampling(), 1000, ()) for _ in range(sequences)]
+    requests = [SamplingRequest([1], SamplingParams(), 1000, ()) for _ in range(sequences)]
     scheduler.waiting += requests
     for _ in range(60):
         while len(flight) < 3 and (step := scheduler.schedule(3 - len(flight))):
             assert all(chunk.tokens[0] >= 0 for chunk in step.decodes)  # another process cannot look one up
             flight.append(step)
         assert len(flight) == 3
-        for request in flight.popleft().draws:
+        for request in flight.popleft().samples:
             request.accept(5)
     assert {len(request.tokens) for request in requests} == {20}

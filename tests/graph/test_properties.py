@@ -7,18 +7,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringlet.check.case import FP16, relative_error
-from ringlet.check.inputs import random_gain, random_matrix, random_rotation, rows
-from ringlet.check.step_case import StepCase
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.check.harness.case import FP16, relative_error
+from ringlet.check.harness.inputs import random_gain, random_matrix, random_rotation, rows
+from ringlet.check.harness.step_case import StepCase
 from ringlet.check.trial import attempt
-from ringlet.device import CPU, absent_gpu
-from ringlet.graph.ir import Columns
+from ringlet.graph.fusion import RULES, fuse
 from ringlet.graph.memory import plan_memory
-from ringlet.graph.rules import RULES, fuse
-from ringlet.graph.trace import linear, norm, sigmoid_gate, swiglu, trace
-from ringlet.ops.elementwise import Elementwise
-from ringlet.ops.sink import Sink
-from ringlet.targets import TARGETS
+from ringlet.graph.ops.elementwise import Elementwise
+from ringlet.graph.ops.epilogue import Epilogue
+from ringlet.graph.ops.view import Columns
+from ringlet.graph.trace import apply, linear, norm, sigmoid_gate, swiglu, trace
+from tests.support.engines import absent_gpu
 
 WIDTH = 128
 ROTATIONS = [None, random_rotation(WIDTH, 64), random_rotation(WIDTH, 128, regroup=(2, 4))]
@@ -29,7 +29,7 @@ def projection(type_name, rotation):
 
 
 def rotating(rotation):
-    return lambda a, b, seed: a.through(Elementwise(sink=Sink(rotation)))
+    return lambda a, b, seed: apply(Elementwise(epilogue=Epilogue(rotation)), a)
 
 
 def normalizing(width):
@@ -71,15 +71,16 @@ def function_of(program):
 @settings(max_examples=150)
 @given(programs, st.one_of(st.just(list(RULES)), some_rules))
 def test_fused_equals_unfused(program, rules):
-    case = StepCase(function_of(program), [WIDTH] * 2, rows(3), rules=rules)
-    assert relative_error(case.run(CPU), case.expected) < 1e-4
+    case = StepCase(function_of(program), [WIDTH] * 2, rows(3))
+    case.settings = {"no_fuse": RULES.keys() - set(rules)}
+    assert relative_error(case.run(REFERENCE), case.expected) < 1e-4
 
 
 @settings(max_examples=8)
 @given(programs)
-def test_fused_kernels_equal_the_unfused_reference(kernel_device, program):
+def test_fused_kernels_equal_the_unfused_reference(kernel_backend, program):
     case = StepCase(function_of(program), [WIDTH] * 2, rows(2), tolerance=FP16 * len(program))
-    assert attempt(replace(case, int8_tolerance=0.02 * len(program)), kernel_device).passed
+    assert attempt(replace(case, int8_tolerance=0.02 * len(program)), kernel_backend).passed
 
 
 @pytest.mark.parametrize("target", [None, "sm_90"])
@@ -90,7 +91,7 @@ def test_no_live_value_is_overwritten(target, program, rules, count):
     if target:
         pytest.importorskip("triton")
     graph = fuse(trace(function_of(program), WIDTH, WIDTH), rules)
-    plan = plan_memory(graph, count, absent_gpu(TARGETS[target]) if target else CPU)
+    plan = plan_memory(graph, count, (absent_gpu(target) if target else REFERENCE).needs)
     arena, marks = torch.full((plan.size,), -1), {}
 
     def view(value):

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from ringlet.device import standing_in
+from ringlet.backends.registry import standing_in
 
 
 @pytest.fixture
-def kernel_place(model_device):
+def kernel_place(model_backend):
     """Where to put tensors so that the Triton kernels serve them."""
-    with standing_in(model_device):
-        yield model_device.place
+    with standing_in(model_backend):
+        yield model_backend.device.place
 
 
 @pytest.fixture(params=["cpu", "kernels"])

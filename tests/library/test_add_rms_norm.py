@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import rms_norm
 
 from ringlet import ops
-from ringlet.check.inputs import normal
+from ringlet.check.harness.inputs import normal
 from tests.support.library import TOLERANCES, error, every_dtype, exact
 
 

@@ -3,7 +3,7 @@ import torch
 
 import ringlet
 from ringlet import InputError, ops
-from ringlet.check.inputs import normal
+from ringlet.check.harness.inputs import normal
 from tests.support.library import error, exact, needs_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

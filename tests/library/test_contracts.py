@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ringlet
 from ringlet import ops
-from ringlet.check.inputs import delta_inputs, lower_triangular, normal, random_signs
+from ringlet.check.harness.inputs import delta_inputs, lower_triangular, normal, random_signs
 from ringlet.nn import QuantLinear
 from tests.support.library import error, needs_gpu
 
@@ -174,7 +174,7 @@ def test_nothing_is_imported_before_it_is_wanted():
     script = """
 import sys, ringlet, ringlet.ops
 assert "torch" not in sys.modules
-import ringlet.graph.trace
-assert not {"triton", "ringlet.ops.public"} & set(sys.modules)
+import ringlet.engine, ringlet.models
+assert not {"torch", "triton", "ringlet.ops.public"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,8 +3,7 @@ import torch
 from torch.nn.functional import silu
 
 from ringlet import ops
-from ringlet.check.inputs import normal, random_signs
-from ringlet.ops.public import launching
+from ringlet.check.harness.inputs import normal, random_signs
 from tests.support.library import TOLERANCES, error, every_dtype, exact, sylvester
 
 
@@ -51,7 +50,7 @@ def test_gradient(block, place):
 
 
 def test_the_fallback_is_announced_once(kernel_place, capsys):
-    launching._note_fallback.cache_clear()
+    pytest.importorskip("ringlet.backends.triton.library")._note_fallback.cache_clear()
     ops.fwht(torch.ones(8192, device=kernel_place))
     assert not capsys.readouterr().err
     for _ in range(2):

@@ -6,10 +6,11 @@ import torch
 from torch.nn.functional import normalize
 
 from ringlet import ops
-from ringlet.check.inputs import delta_inputs, normal
-from ringlet.check.watch import withheld_launches
-from ringlet.device import standing_in
-from ringlet.targets import TARGETS
+from ringlet.backends.common.targets import TARGETS
+from ringlet.backends.registry import standing_in
+from ringlet.check.harness.inputs import delta_inputs, normal
+from ringlet.check.harness.watch import withheld_launches
+from tests.support.engines import imitating
 from tests.support.library import TOLERANCES, error, every_dtype, exact, recurrence
 
 
@@ -35,9 +36,9 @@ def test_head_sizes(key_dim, value_dim, place):
 
 
 @pytest.mark.parametrize("dim, served", [(128, True), (256, False)])
-def test_turing_launches_only_what_fits_its_shared_memory(dim, served, kernel_device):
-    inputs = [x.to(kernel_device.place) for x in delta_inputs(1, 2, 1, 1, dim, dim)]
-    with standing_in(kernel_device.imitating(TARGETS["sm_75"])), withheld_launches() as launches:
+def test_turing_launches_only_what_fits_its_shared_memory(dim, served, kernel_backend):
+    inputs = [x.to(kernel_backend.device.place) for x in delta_inputs(1, 2, 1, 1, dim, dim)]
+    with standing_in(imitating(kernel_backend, TARGETS["sm_75"])), withheld_launches() as launches:
         ops.gated_delta_rule(*inputs)
     assert bool(launches) == served
 

@@ -5,8 +5,9 @@ import torch
 
 import ringlet
 from ringlet import ops
-from ringlet.check.inputs import delta_inputs, lower_triangular, normal
-from ringlet.device import CPU, standing_in
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.backends.registry import standing_in
+from ringlet.check.harness.inputs import delta_inputs, lower_triangular, normal
 from tests.support.library import error, needs_gpu
 
 pytestmark = needs_gpu
@@ -25,7 +26,7 @@ def spread(x):
 @pytest.mark.parametrize("rows, move", [(5, spread), (MANY, torch.Tensor.cuda)], ids=["far apart", "many"])
 def test_gpu_agrees_with_cpu_to_the_last_row(rows, move):
     x, gain = normal(rows, 64).half(), normal(64)
-    with standing_in(CPU):
+    with standing_in(REFERENCE):
         weight = ringlet.quantize(normal(16, 64), "q4_0")
     calls = [
         (ops.fwht, x),
@@ -37,7 +38,7 @@ def test_gpu_agrees_with_cpu_to_the_last_row(rows, move):
         (lambda a: ops.solve_tri(a, a.mT), lower_triangular(rows, 8).half()),
     ]
     for function, given in calls:
-        with standing_in(CPU):  # the references, which round nothing
+        with standing_in(REFERENCE):  # the references, which round nothing
             theirs = function(given)
         ours = function(move(given))
         assert error(ours, theirs) < 3e-3 and error(ours[-1], theirs[-1]) < 3e-3

@@ -1,18 +1,16 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.nn.functional import pad
 
 import ringlet
 from ringlet import ops
-from ringlet.check.case import FP16, INT8, relative_error
-from ringlet.check.inputs import normal, random_matrix, random_rotation
-from ringlet.device import device_of, standing_in
-from ringlet.ops.public import products
+from ringlet.backends.common.targets import TARGETS
+from ringlet.backends.reference import library
+from ringlet.backends.registry import backend_of, standing_in
+from ringlet.check.harness.case import FP16, INT8, relative_error
+from ringlet.check.harness.inputs import normal, random_matrix, random_rotation
 from ringlet.quant import TYPES
-from ringlet.settings import Settings
-from ringlet.targets import TARGETS
+from tests.support.engines import configured, imitating
 from tests.support.library import TOLERANCES, error, every_dtype, exact
 
 
@@ -25,8 +23,8 @@ def random_weight(name, rows, width, place, rotation=None):
 
 def rounding(place, tokens):
     """The tolerance of the operand that packed weights meet."""
-    device = device_of(place)
-    return INT8 if device.kernels == "numba" or tokens <= device.target.dp4a_max_batch else FP16
+    backend = backend_of(place)
+    return INT8 if not backend.info.is_accelerator or tokens <= backend.device.target.dp4a_max_batch else FP16
 
 
 FURTHER_TYPES = [
@@ -71,7 +69,7 @@ def test_odd_lengths_with_ragged_rows(place):
     """NaN surrounds the input, so a read past a row or past the last token shows."""
     (weight, values), x = random_weight("Q4_0", 5, 32, place), normal(130, 32)
     # The interpreter is slow, so it takes only the edges of the tiles.
-    interpreted = device_of(place).name == "interpreter"
+    interpreted = backend_of(place).info.name == "interpreter"
     for tokens in (1, 2, 5, 15, 16, 17, 33, 65, 129) if interpreted else range(1, 131):
         held = pad(x[:tokens], (0, 16, 0, 1), value=torch.nan).to(place)
         y = ops.matmul(held[:tokens, :32], weight)
@@ -85,8 +83,8 @@ def test_narrow_float_weights(width, place):
 
 
 def test_tokens_and_weights_in_slices(place, monkeypatch):
-    monkeypatch.setattr(products, "MOST_TOKENS", 6)
-    monkeypatch.setattr(products, "SLICE_WEIGHTS", 4 * 64)
+    monkeypatch.setattr(library, "MAX_TOKENS", 6)
+    monkeypatch.setattr(library, "SLICE_WEIGHTS", 4 * 64)
     (weight, values), x = random_weight("Q4_0", 9, 64, place), normal(11, 64).to(place).requires_grad_()
     y = ops.matmul(x, weight)
     y.sum().backward()
@@ -95,9 +93,9 @@ def test_tokens_and_weights_in_slices(place, monkeypatch):
 
 
 @pytest.mark.parametrize("target, setting, method", [("sm_90", "blas", "BLAS"), ("sm_75", "auto", "dp4a")])
-def test_the_engines_policy_chooses(target, setting, method, kernel_device, capsys):
-    device = replace(kernel_device.imitating(TARGETS[target]), settings=Settings(matmul=setting, trace=True))
+def test_the_engines_policy_chooses(target, setting, method, kernel_backend, capsys):
+    device = configured(imitating(kernel_backend, TARGETS[target]), matmul=setting, trace=True)
     with standing_in(device):
-        (weight, values), x = random_weight("Q4_K", 9, 256, device.place), normal(3, 256)
-        assert error(ops.matmul(x.to(device.place), weight), exact(x) @ values.T) < INT8
+        (weight, values), x = random_weight("Q4_K", 9, 256, device.device.place), normal(3, 256)
+        assert error(ops.matmul(x.to(device.device.place), weight), exact(x) @ values.T) < INT8
     assert method in capsys.readouterr().err

@@ -4,7 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from ringlet.check.inputs import normal
+from ringlet.check.harness.inputs import normal
 from ringlet.nn import QuantLinear, load_linears
 from tests.support.checkpoints import tiny_model
 from tests.support.library import error, exact, needs_gpu

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import ringlet
-from ringlet.check.inputs import normal
-from ringlet.device import absent_gpu, standing_in
-from ringlet.quant import QUANTIZERS
-from ringlet.targets import TARGETS
+from ringlet.backends.registry import standing_in
+from ringlet.check.harness.inputs import normal
+from ringlet.quant.quantizers import QUANTIZERS
+from tests.support.engines import absent_gpu
 from tests.support.library import error
 
 
@@ -47,7 +47,7 @@ def test_empty(shape, place):
 
 @pytest.mark.parametrize("shape", [(19, 64), (1, 2, 3, 64)])
 def test_a_pickle_loads_on_another_device(shape):
-    with standing_in(absent_gpu(TARGETS["sm_90"])):
+    with standing_in(absent_gpu("sm_90")):
         packed = ringlet.quantize(normal(*shape), "q8_0", rotate=32)
         stored, expected = pickle.dumps(packed), packed.dequantize()
     assert torch.equal(pickle.loads(stored).dequantize(), expected)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ringlet import ops
-from ringlet.check.inputs import lower_triangular, normal
+from ringlet.check.harness.inputs import lower_triangular, normal
 from tests.support.library import TOLERANCES, error, every_dtype, exact
 
 

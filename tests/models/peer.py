@@ -23,6 +23,7 @@ import torch
 from ringlet.gguf import GGUFFile
 from ringlet.nn import load_linears
 from tests.support.adapters import Lora
+from tests.support.engines import backend_for, logits_of, new_engine
 from tests.support.model_files import (
     DENSE_FILES,
     FLOAT_FILES,
@@ -43,11 +44,10 @@ ADAPTED = {"llama-F32-lora": (Converted("llama"), Lora(table=True))}
 
 
 def our_logits(path: Path, ids: list[int]) -> torch.Tensor:
-    from ringlet.device import pick_device
-    from ringlet.engine import Engine
+
     from ringlet.weights import WeightFile
 
-    return Engine(WeightFile(path), pick_device("cpu"), context=max(256, len(ids))).logits(ids)
+    return logits_of(new_engine(WeightFile(path), backend_for("cpu"), context=max(256, len(ids))), ids)
 
 
 def peer_logits(path: Path, ids: list[int], lora: Path | None = None) -> torch.Tensor:

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import ringlet
-from ringlet.device import CPU
-from ringlet.engine import Engine
-from ringlet.engine.plan import Plan
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.config import EngineConfig
 from ringlet.gguf import GGUFFile
-from ringlet.llm.pipeline import Pipeline
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.weights import Adapter, WeightFile
 from tests.models.peer import ADAPTED, POSITIONS, recorded_logits
 from tests.support.adapters import TABLE, Lora
+from tests.support.engines import logits_of, new_engine, new_plan
 from tests.support.model_files import (
     FLOAT_TOLERANCE,
     PROMPT,
@@ -35,7 +35,7 @@ def written(tmp_path_factory):
 
 def adapted_logits(model, scales):
     adapters = [Adapter(lora.write(model), scale) for lora, scale in scales.items()]
-    return Engine(WeightFile(model, adapters), CPU, context=128).logits(PROMPT)
+    return logits_of(new_engine(WeightFile(model, adapters), REFERENCE, context=128), PROMPT)
 
 
 def merged_logits(model, scales):
@@ -78,11 +78,11 @@ def test_load_adapts_a_packed_and_rotated_model_on_the_cpus_kernels(written):
 
 def test_a_model_that_wakes_keeps_its_adapter(written):
     model = written("llama")
-    pipeline = Pipeline(model, device="cpu", context=64, lora=Lora().write(model))
-    pipeline.driver.close()
-    pipeline.reload()
-    logits = pipeline.driver.logits(PROMPT[:8])
-    pipeline.driver.close()
+    loaded = LoadedModel(model, EngineConfig(device="cpu", context=64), lora=Lora().write(model))
+    loaded.driver.close()
+    loaded.reload()
+    logits = torch.from_numpy(loaded.driver.logits(PROMPT[:8]))
+    loaded.driver.close()
     assert relative_error(adapted_logits(model, {Lora(): 1.0})[:8], logits) < FLOAT_TOLERANCE
 
 
@@ -105,7 +105,7 @@ def test_an_adapter_that_does_not_suit_is_refused(written, tmp_path, keys, tenso
     kept = {name: x for name, x in (Lora().factors(model) | tensors).items() if x is not None}
     path = write_floats(tmp_path / "odd.gguf", Lora().keys(model) | keys, kept)
     with pytest.raises(ringlet.ModelError, match=cause):
-        Plan(WeightFile(model, [Adapter(path)]), CPU)
+        new_plan(WeightFile(model, [Adapter(path)]), REFERENCE)
 
 
 @pytest.mark.parametrize("lora", [3, ["a.gguf"], {3: 1.0}, {"a.gguf": "1"}, {"a.gguf": torch.inf}])

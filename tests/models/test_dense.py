@@ -5,14 +5,16 @@ import functools
 import pytest
 import torch
 
-from ringlet.device import CPU
-from ringlet.engine import Engine, budget
-from ringlet.engine.plan import Plan
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.engine.planning import budget
 from ringlet.errors import ModelError
+from ringlet.graph.ops.attention import Attention
+from ringlet.graph.trace import trace
 from ringlet.models import open_model
 from ringlet.weights import WeightFile
 from tests.models.peer import POSITIONS, recorded_logits
 from tests.support.checkpoints import tiny_model
+from tests.support.engines import logits_of, new_engine, new_plan
 from tests.support.model_files import (
     DENSE_FILES,
     FLOAT_TOLERANCE,
@@ -44,9 +46,9 @@ def test_all_three_agree(case, written):
 
 
 @pytest.mark.parametrize("name", ["llama-biased", "gemma3-capped", "phi3-long"])
-def test_the_cpus_kernels_agree(name, written, cpu_device):
+def test_the_cpus_kernels_agree(name, written, cpu_backend):
     path = written(Converted(name))
-    logits = Engine(WeightFile(path), cpu_device, context=128).logits(PROMPT)
+    logits = logits_of(new_engine(WeightFile(path), cpu_backend, context=128), PROMPT)
     assert relative_error(reference_logits(path), logits) < FLOAT_TOLERANCE
 
 
@@ -61,22 +63,29 @@ def test_a_short_context_takes_phi3s_short_factors(written):
 
 
 def test_so_does_a_context_that_memory_has_made_short(written, monkeypatch):
-    monkeypatch.setattr(budget, "LEAST_CONTEXT", 64)
+    monkeypatch.setattr(budget, "MIN_CONTEXT", 64)
     monkeypatch.setattr(budget, "_count_spare_pages", lambda *_: 1)
     path = written(Converted("phi3-long"))
-    engine = Engine(WeightFile(path), CPU)
+    engine = new_engine(WeightFile(path), REFERENCE)
     assert engine.context == 64
-    assert relative_error(reference_logits(path, PROMPT[:60], context=64), engine.logits(PROMPT[:60])) < EXACT
+    assert (
+        relative_error(reference_logits(path, PROMPT[:60], context=64), logits_of(engine, PROMPT[:60]))
+        < EXACT
+    )
 
 
 def test_a_gemma3_of_62_layers_scales_its_scores_by_its_width(written, tmp_path):
     deep = rewritten(written(Converted("gemma3")), tmp_path / "deep.gguf", {"gemma3.block_count": 62})
     model = open_model(WeightFile(deep))
-    assert model.attention(0, model.tensors.of_layer(0)).scoring.scale == (128 / 4) ** -0.5
+    layer = trace(lambda x: model.layers(x, range(1)), model.width)
+    (attention,) = (op for op in layer.ops() if isinstance(op, Attention))
+    assert attention.scale == (128 / 4) ** -0.5
 
 
 def test_qwen2s_biases_cost_no_launch(written):
-    biased, plain = (Plan(WeightFile(written(Converted(name))), CPU) for name in ("qwen2", "mistral"))
+    biased, plain = (
+        new_plan(WeightFile(written(Converted(name))), REFERENCE) for name in ("qwen2", "mistral")
+    )
     assert list(map(type, biased.ops)) == list(map(type, plain.ops))
 
 
@@ -93,4 +102,4 @@ def test_qwen2s_biases_cost_no_launch(written):
 def test_a_key_that_cannot_be_honoured_is_named(written, tmp_path, key, value, named):
     path = rewritten(written(Converted("gemma3-capped")), tmp_path / "odd.gguf", {f"gemma3.{key}": value})
     with pytest.raises(ModelError, match=named):
-        Plan(WeightFile(path), CPU)
+        new_plan(WeightFile(path), REFERENCE)

@@ -5,19 +5,18 @@ import functools
 import pytest
 import torch
 
+from ringlet.backends.reference.backend import REFERENCE
 from ringlet.bench.speed import Case, step_bytes
-from ringlet.device import CPU, absent_gpu
-from ringlet.engine import Engine
-from ringlet.engine.budget import Usage
-from ringlet.engine.plan import Plan, bucket_for
+from ringlet.engine.planning.buckets import bucket_for
+from ringlet.engine.planning.budget import Usage
 from ringlet.errors import ModelError
 from ringlet.explain import list_launches
 from ringlet.gguf import GGUFFile
-from ringlet.targets import TARGETS
 from ringlet.weights import WeightFile
 from tests.models.peer import POSITIONS, recorded_logits
 from tests.models.test_dense import EXACT, transformers_logits
 from tests.support.checkpoints import tiny_model
+from tests.support.engines import absent_gpu, logits_of, new_engine, new_plan
 from tests.support.model_files import (
     FLOAT_TOLERANCE,
     MIXTURE_FILES,
@@ -66,9 +65,9 @@ def test_gpt_oss_does_not_round_yarns_ramp(written, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss"])
-def test_the_cpus_kernels_agree(name, written, cpu_device):
+def test_the_cpus_kernels_agree(name, written, cpu_backend):
     path = written(Converted(name, "F16"))
-    logits = Engine(WeightFile(path), cpu_device, context=128).logits(PROMPT)
+    logits = logits_of(new_engine(WeightFile(path), cpu_backend, context=128), PROMPT)
     assert relative_error(reference_logits(path), logits) < FLOAT_TOLERANCE
 
 
@@ -86,25 +85,27 @@ def test_stacked_experts_scales_and_a_gate_of_two_axes_change_nothing(written, t
 
     tensors["blk.1.ffn_up_exps.scale"] = scales[:5]
     with pytest.raises(ModelError, match="not one finite number for each expert"):
-        Plan(WeightFile(write_floats(tmp_path / "short.gguf", GGUFFile(path).metadata, tensors)), CPU)
+        new_plan(
+            WeightFile(write_floats(tmp_path / "short.gguf", GGUFFile(path).metadata, tensors)), REFERENCE
+        )
 
 
 def test_a_decode_step_takes_four_launches_more_than_a_dense_one_and_sorts_nothing(written):
     """Two layers, each with a router's matmul and a choice."""
     pytest.importorskip("triton")
-    gpu = absent_gpu(TARGETS["sm_90"])
+    gpu = absent_gpu("sm_90")
 
     def kernels(name):
-        trunk = Plan(WeightFile(written(Converted(name))), gpu).stages[0].trunk
-        return [kernel for _, some in list_launches(trunk, bucket_for(1, 0), gpu) for kernel in some]
+        backbone = new_plan(WeightFile(written(Converted(name))), gpu).stages[0].backbone
+        return [kernel for _, some in list_launches(backbone, bucket_for(1, 0), gpu) for kernel in some]
 
     mixture = kernels("mixtral")
     assert len(mixture) == len(kernels("mistral")) + 4
-    assert {"choose_experts", "fan_out_gemv", "fan_in_gemv"} < set(mixture)
+    assert {"choose_experts", "moe_gate_up_gemv", "moe_down_gemv"} < set(mixture)
 
 
-def test_the_budget_counts_the_pairs_and_the_bench_only_the_chosen_experts(written):
-    (stage,) = Plan(WeightFile(written(Converted("mixtral"))), CPU).stages
+def test_the_budget_counts_the_pairs_and_the_bench_only_the_chosen_experts(written, cpu_backend):
+    (stage,) = new_plan(WeightFile(written(Converted("mixtral"))), cpu_backend).stages
     assert Usage.of(stage, 1, 1, 512).scratch == 513 * 2 * 128 * 4
     idle, embedding = 2 * 2 * 3 * 192 * 128 * 4, 320 * 128 * 4  # in each of two layers, two experts of four
     assert step_bytes(stage, Case(0, 0)) == stage.weight_bytes - idle - embedding
@@ -124,4 +125,4 @@ def test_the_budget_counts_the_pairs_and_the_bench_only_the_chosen_experts(writt
 def test_a_key_that_cannot_be_honoured_is_named(written, tmp_path, name, key, value, named):
     path = rewritten(written(Converted(name)), tmp_path / "odd.gguf", {key: value})
     with pytest.raises(ModelError, match=named):
-        Plan(WeightFile(path), CPU)
+        new_plan(WeightFile(path), REFERENCE)

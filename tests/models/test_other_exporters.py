@@ -8,7 +8,7 @@ import torch
 
 from ringlet.errors import ModelError
 from ringlet.gguf import PendingTensor, write_gguf
-from ringlet.quant import quantize
+from ringlet.quant.quantizers import quantize
 from ringlet.weights import WeightFile
 from tests.support.model_files import (
     Converted,
@@ -30,7 +30,7 @@ def test_neighbours_in_a_fused_projection_keep_their_own_types(plain, tmp_path):
     mixed, widened = [], []
     for name, shape in file.shapes.items():
         kind = next(kinds) if len(shape) == 2 and shape[-1] % 32 == 0 else "F32"
-        packed = quantize(file.packed(name).dequantize(), kind)
+        packed = quantize(torch.tensor(file.packed(name).dequantize()), kind)
         values = packed.dequantize()
         mixed.append(PendingTensor(name, shape, packed.type.id, packed.nbytes, [packed.blocks.numpy()]))
         widened.append(PendingTensor(name, shape, 0, values.nbytes, [values.numpy()]))

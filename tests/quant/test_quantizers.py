@@ -2,14 +2,15 @@ import pytest
 import torch
 
 from ringlet.errors import InputError
-from ringlet.quant import TYPES, quantize
+from ringlet.quant import TYPES
+from ringlet.quant.quantizers import quantize
 
 WEIGHTS = torch.randn(2, 3, 256, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("name", ["F32", "F16", "BF16"])
 def test_float_types_only_round(name):
-    expected = WEIGHTS.to(TYPES[name].dtype).float().view(6, 256)
+    expected = WEIGHTS.to(getattr(torch, TYPES[name].dtype)).float().view(6, 256)
     assert torch.equal(quantize(WEIGHTS, name).dequantize(), expected)
 
 

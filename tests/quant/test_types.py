@@ -80,3 +80,12 @@ def test_rows_are_sliced_without_a_copy():
     assert part.blocks.data_ptr() == packed.blocks[1].data_ptr()
     assert torch.equal(part.dequantize(), packed.dequantize()[1:3])
     assert torch.equal(packed[torch.tensor([4, 0])].dequantize(), packed.dequantize()[[4, 0]])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", TYPES)
+def test_numpy_and_pytorch_dequantize_alike(name):
+    packed = random_packed(name)
+    np.testing.assert_array_equal(
+        Packed(packed.type, packed.blocks.numpy()).dequantize(), packed.dequantize()
+    )

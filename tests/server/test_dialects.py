@@ -159,7 +159,7 @@ def test_an_image_becomes_a_remark_even_in_a_tool_result(served, monkeypatch):
     ]
     for reply, task in zip(replies, prompts, strict=True):
         assert reply.status_code == 200
-        assert "An image was left out" in served.service.pipeline.tokenizer.decode(task.prompt.ids)
+        assert "An image was left out" in served.service.model.tokenizer.decode(task.prompt.ids)
 
 
 def test_an_overflow_is_worded_as_agents_expect(served):

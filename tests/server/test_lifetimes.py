@@ -13,7 +13,7 @@ import httpx
 import pytest
 import torch
 
-from ringlet.engine.runner import Runner
+from ringlet.engine.worker.model_runner import ModelRunner
 from tests.support.scripted import SENTENCE
 from tests.support.serving import events, serving, wait_until
 
@@ -21,7 +21,7 @@ from tests.support.serving import events, serving, wait_until
 @pytest.fixture
 def steps(served, monkeypatch):
     """Each forward pass waits for a `release`. `taken` counts those that have begun."""
-    gate, forward = threading.Semaphore(0), Runner.forward
+    gate, forward = threading.Semaphore(0), ModelRunner.forward
     gate.taken = 0
 
     def gated(*arguments):
@@ -29,7 +29,7 @@ def steps(served, monkeypatch):
         assert gate.acquire(timeout=120)
         return forward(*arguments)
 
-    monkeypatch.setattr(Runner, "forward", gated)
+    monkeypatch.setattr(ModelRunner, "forward", gated)
     yield gate
     gate.release(10_000)
     served.wait_until_idle()
@@ -74,14 +74,14 @@ def test_a_silent_stream_gets_comments(served, steps):
 
 
 def test_running_out_of_memory_fails_one_request_and_not_the_server(served, steps, monkeypatch):
-    draw = Runner.draw
+    sample = ModelRunner.sample
 
-    def fails_for_two(runner, trunk, draws):
-        if len(draws) == 2:
+    def fails_for_two(runner, head, samples):
+        if len(samples) == 2:
             raise torch.OutOfMemoryError
-        return draw(runner, trunk, draws)
+        return sample(runner, head, samples)
 
-    monkeypatch.setattr(Runner, "draw", fails_for_two)
+    monkeypatch.setattr(ModelRunner, "sample", fails_for_two)
     with ThreadPoolExecutor(2) as threads:
         older = threads.submit(served.post, "/v1/completions", prompt="\n")
         wait_until(lambda: steps.taken == 1)

@@ -3,7 +3,8 @@
 import pytest
 
 from benchmarks.soak import read_metrics, soak
-from ringlet.engine.prefixes import LEAST_GAP
+from ringlet.engine.kv_cache.prefix_cache import MIN_CHECKPOINT_GAP
+from tests.support.engines import empty
 from tests.support.model_files import Converted, rewritten
 from tests.support.serving import serving
 from tests.support.templates import QWEN_XML
@@ -33,11 +34,11 @@ def test_twenty_turns_read_little_more_than_their_new_tokens(recurrent):
             messages.append({"role": "user", "content": f"This is step {turn} of the work."})
             reply = ask(messages)
             total = reply["usage"]["prompt_tokens"]
-            assert reply["timings"]["prompt_n"] <= total - before + LEAST_GAP
+            assert reply["timings"]["prompt_n"] <= total - before + MIN_CHECKPOINT_GAP
             if turn == 10:
                 messages[-1]["content"] = messages[-1]["content"].replace("step", "part")
                 reply = ask(messages)
-                assert reply["timings"]["prompt_n"] <= total - before + LEAST_GAP
+                assert reply["timings"]["prompt_n"] <= total - before + MIN_CHECKPOINT_GAP
             if turn in (10, 19):
                 assert logprobs(reply) == pytest.approx(logprobs(ask(messages, cache_prompt=False)), abs=0.02)
             before = total
@@ -50,7 +51,7 @@ def test_a_short_soak_leaves_every_page_and_slot_free(recurrent):
         outcomes, _ = soak(served.url, requests=100, clients=16)
         assert outcomes.keys() == {"answered", "cancelled", "refused"}
         assert read_metrics(served.http)["cached_tokens_total"] > 0
-        engine = served.service.pipeline.driver.open_engine()
-        engine._scheduler.cache.clear()
+        engine = served.service.model.driver.open_engine()
+        empty(engine._scheduler.cache)
         left = engine.occupancy()
         assert (left.pages_free, left.slots_free) == (left.pages, left.slots)

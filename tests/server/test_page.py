@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from ringlet.engine.runner import Runner
+from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.server.guards import AccessPolicy
 from ringlet.server.static import FILES
 from tests.support.puppet import make_it_say
@@ -40,7 +40,7 @@ def test_a_conversation_on_a_phone(served, monkeypatch):
         page.get_by_role("button", name=name, exact=True).click()
 
     def say(text):
-        make_it_say(monkeypatch, served.service.pipeline.tokenizer.encode(text))
+        make_it_say(monkeypatch, served.service.model.tokenizer.encode(text))
 
     expect.set_options(timeout=120_000)
     with sync_playwright() as driver, driver.chromium.launch(executable_path=CHROMIUM) as browser:
@@ -68,8 +68,10 @@ def test_a_conversation_on_a_phone(served, monkeypatch):
         )
 
         say("</think>" + "on and " * 9)
-        steps, forward = threading.Semaphore(10), Runner.forward
-        monkeypatch.setattr(Runner, "forward", lambda *args: steps.acquire(timeout=120) and forward(*args))
+        steps, forward = threading.Semaphore(10), ModelRunner.forward
+        monkeypatch.setattr(
+            ModelRunner, "forward", lambda *args: steps.acquire(timeout=120) and forward(*args)
+        )
         press("Retry")
         expect(page.locator(".assistant p")).to_have_text("on and on")
         expect(page.locator("footer")).to_contain_text("tokens/s")

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from ringlet.errors import DeviceError
-from ringlet.server.dialects import Completions
+from ringlet.server.dialects.completions import Completions
 from ringlet.server.guards import MAX_BODY_BYTES, AccessPolicy
 from tests.support.replicas import KEY, Stream, eventually, is_running, replicating, serve_command, started
 from tests.support.scripted import SENTENCE, write_scripted

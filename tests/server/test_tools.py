@@ -33,7 +33,7 @@ def served(file):
 
 @pytest.fixture
 def say(served, monkeypatch):
-    return lambda text: make_it_say(monkeypatch, served.service.pipeline.tokenizer.encode(text))
+    return lambda text: make_it_say(monkeypatch, served.service.model.tokenizer.encode(text))
 
 
 def test_chat(served, say):
@@ -78,7 +78,7 @@ def test_a_last_message_of_the_assistants_is_continued_unless_turned_off(served,
 
 def test_the_token_limit_inside_a_call_is_length(served, say):
     say(REPLY)
-    limit = len(served.service.pipeline.tokenizer.encode(REPLY.partition("ris")[0]))
+    limit = len(served.service.model.tokenizer.encode(REPLY.partition("ris")[0]))
     params = {"model": "any", "messages": HELLO, "max_tokens": limit}
     (choice,) = served.openai.chat.completions.create(**params, tools=[WEATHER]).choices
     assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == (
@@ -162,5 +162,5 @@ def test_a_grammar_that_gives_out_fails_its_own_request(served, monkeypatch):
     monkeypatch.setattr(GrammarMatcher, "accept", lambda matcher, token: accept(matcher, ord("?")))
     body = {"prompt": "a", "grammar": 'root ::= "no"'}
     assert served.post("/v1/completions", **body).status_code == 400
-    assert "The grammar gave out" in served.post("/v1/completions", **body, stream=True).text
+    assert "The grammar failed" in served.post("/v1/completions", **body, stream=True).text
     assert served.post("/v1/completions", prompt="\n").status_code == 200

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-import ringlet.ops
+import ringlet.backends.triton
 from ringlet.check.cases import CASES
 
 KERNELS = {
     name
-    for path in Path(ringlet.ops.__file__).parent.rglob("*.py")
+    for path in Path(ringlet.backends.triton.__file__).parent.rglob("*.py")
     for name in re.findall(r"(?<!class )KernelLaunch\(\s*(\w+)", path.read_text(encoding="utf-8"))
 }
 

@@ -6,15 +6,16 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from benchmarks import synth_gguf
+from ringlet.backends.reference.backend import REFERENCE
 from ringlet.convert import convert
-from ringlet.device import CPU
-from ringlet.engine import Engine
 from ringlet.gguf import GGUFFile, PendingTensor, write_gguf
 from ringlet.weights import WeightFile
 from tests.support.checkpoints import save_checkpoint, tiny_model
+from tests.support.engines import logits_of, new_engine
 from tests.support.shared import shared_copy
 
 # The prompt is longer than one 64-token chunk of the delta rule.
@@ -91,7 +92,9 @@ def _scale(factor: float, data: np.ndarray) -> None:
 
 def tensors_of(path: Path) -> dict[str, Tensor]:
     file = WeightFile(path)
-    return {name: file.packed(name).dequantize().view(shape).clone() for name, shape in file.shapes.items()}
+    return {
+        name: torch.tensor(file.packed(name).dequantize()).view(shape) for name, shape in file.shapes.items()
+    }
 
 
 def write_floats(path: Path, metadata: Mapping, tensors: Mapping[str, Tensor]) -> Path:
@@ -105,7 +108,7 @@ def write_floats(path: Path, metadata: Mapping, tensors: Mapping[str, Tensor]) -
 
 def reference_logits(path: Path, ids: list[int] = PROMPT, *, context: int = 128) -> Tensor:
     """Run the model on the PyTorch reference ops, so that no kernel is compiled."""
-    return Engine(WeightFile(path), CPU, context=context).logits(ids)
+    return logits_of(new_engine(WeightFile(path), REFERENCE, context=context), ids)
 
 
 def rewritten(source: Path, target: Path, changes: dict, extra=(), *, edits: Edits | None = None) -> Path:

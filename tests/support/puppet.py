@@ -1,23 +1,23 @@
 """Makes a loaded model want to say a given text, one reply at a time. Masks still apply after it."""
 
-from ringlet.engine.draws import Draws
+from ringlet.engine.worker.output_processor import OutputProcessor
 from tests.support.vocabularies import END
 
-from_head = Draws.from_head
+sample = OutputProcessor.sample
 
 
 def make_it_say(monkeypatch, ids):
-    def pulled(self, head, requests, draws):
-        (request,), logits = set(requests), head.sampler.logits.zero_()
-        for row, said in enumerate(range(len(request.tokens), len(request.tokens) + len(draws))):
+    def pulled(self, head, requests, samples):
+        (request,), logits = set(requests), head.logits.zero_()
+        for row, said in enumerate(range(len(request.tokens), len(request.tokens) + len(samples))):
             logits[row, ids[said] if said < len(ids) else END] = 100
-        return from_head(self, head, requests, draws)
+        return sample(self, head, requests, samples)
 
-    def after(self, step, trunk, advanced):
+    def process(self, step, backbone, advanced):
         self.catch_up(advanced)
-        if step.draws:
-            draws = list(step.draws.values())
-            return self.from_head(self._runner.head_for(trunk, draws), list(step.draws), draws)
+        if step.samples:
+            samples = list(step.samples.values())
+            return self.sample(self._runner.head_for(backbone, samples), list(step.samples), samples)
 
-    monkeypatch.setattr(Draws, "from_head", pulled)
-    monkeypatch.setattr(Draws, "after", after)
+    monkeypatch.setattr(OutputProcessor, "sample", pulled)
+    monkeypatch.setattr(OutputProcessor, "process", process)

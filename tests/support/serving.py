@@ -8,7 +8,8 @@ from functools import cached_property
 
 import httpx
 
-from ringlet.llm.pipeline import Pipeline
+from ringlet.config import EngineConfig
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.server.engine_client import InprocClient
 from ringlet.server.guards import AccessPolicy
 from ringlet.server.launcher import bind_socket, make_server, url_of
@@ -61,8 +62,10 @@ class Served(ExitStack):
 
 @contextmanager
 def serving(path, *, access=None, context=None, sequences=4, template=None, **config):
-    pipeline = Pipeline(path, device="cpu", context=context, sequences=sequences, template=template)
-    service = ModelService(pipeline, ServerConfig(**{"alias": "test", "warm_up": False} | config))
+    model = LoadedModel(
+        path, EngineConfig(device="cpu", context=context, max_num_seqs=sequences), template=template
+    )
+    service = ModelService(model, ServerConfig(**{"alias": "test", "warm_up": False} | config))
     with closing(service.worker), closing(bind_socket("127.0.0.1", 0)) as socket:
         socket.listen()
         server = make_server(InprocClient(service), access or AccessPolicy())

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ringlet.ops.flash_attention.vectors import bind_vectors, load_vectors, store_floats
+from ringlet.backends.triton.attention.vectors import bind_vectors, load_vectors, store_floats
 
 
 @triton.jit
@@ -14,7 +14,7 @@ def _copy(source, out):
 
 
 def copy_vectors(device, planes, kind):
-    source = bind_vectors([plane.to(device.place) for plane in planes], kind)
-    out = torch.full((*planes[0].shape[:3], source.DIM.value), torch.nan, device=device.place)
+    source = bind_vectors([plane.to(device.device.place) for plane in planes], kind)
+    out = torch.full((*planes[0].shape[:3], source.DIM.value), torch.nan, device=device.device.place)
     _copy[(out.shape[2] // 64,)](source, bind_vectors([out]))
     return out.cpu()

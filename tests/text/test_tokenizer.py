@@ -116,7 +116,7 @@ def test_the_longest_marker_at_the_first_place_wins(special_tokens, others, rand
 
 
 def test_only_unused_ids_cannot_be_drawn():
-    drawable = tokenizer(words=["cat"]).vocabulary.drawable()
+    drawable = tokenizer(words=["cat"]).vocabulary.allowed_token_mask()
     assert [token for token, allowed in enumerate(drawable) if not allowed] == [UNUSED]
 
 

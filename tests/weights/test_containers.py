@@ -27,7 +27,7 @@ def rewrite(original, path, *, alignment=None, **options):
         if key != "general.architecture":
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, shape in original.shapes.items():
-        writer.add_tensor(name, original.packed(name).dequantize().reshape(shape).numpy())
+        writer.add_tensor(name, original.packed(name).dequantize().reshape(shape))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from ringlet.errors import ModelError
 from ringlet.gguf import PendingTensor, write_gguf
-from ringlet.quant import QUANTIZERS, quantize
+from ringlet.quant.quantizers import QUANTIZERS, quantize
 from ringlet.weights import WeightFile
 
 WEIGHTS = torch.randn(2, 9, 256, generator=torch.Generator().manual_seed(0))
@@ -30,17 +31,17 @@ def test_types_mix_freely_and_are_not_copied(write):
     file = WeightFile(write(vector, *(pending(kind, kind) for kind in QUANTIZERS)))
     assert file.architecture == "llama"
     assert file.shapes == {"vector": (5,)} | dict.fromkeys(QUANTIZERS, (2, 9, 256))
-    assert torch.equal(file.packed("vector").dequantize(), WEIGHTS[0, :1, :5])
+    assert np.array_equal(file.packed("vector").dequantize(), WEIGHTS[0, :1, :5])
     for kind in QUANTIZERS:
         first, second = file.packed(kind), file.packed(kind)
-        assert torch.equal(first.dequantize(), quantize(WEIGHTS, kind).dequantize())
-        assert first.blocks.data_ptr() == second.blocks.data_ptr()
+        assert np.array_equal(first.dequantize(), quantize(WEIGHTS, kind).dequantize())
+        assert np.shares_memory(first.blocks, second.blocks)
         assert file.rotation(kind) is None
 
 
 def test_weights_outlive_their_file_object(write):
     packed = WeightFile(write(pending("a", "F32"))).packed("a")
-    assert torch.equal(packed.dequantize(), WEIGHTS.view(18, 256))
+    assert np.array_equal(packed.dequantize(), WEIGHTS.view(18, 256))
 
 
 @pytest.mark.parametrize("kind", ["Q2_0", "PQ2_0"])
@@ -48,7 +49,7 @@ def test_the_two_layouts_of_id_42_are_told_apart(write, kind):
     either = pending("either", kind, values=WEIGHTS[0, :1, :128], type_id=42)  # both pad to 64 bytes
     file = WeightFile(write(either, pending("large", kind, type_id=42)))
     assert file.packed("either").type.name == kind
-    assert torch.equal(file.packed("large").dequantize(), quantize(WEIGHTS, kind).dequantize())
+    assert np.array_equal(file.packed("large").dequantize(), quantize(WEIGHTS, kind).dequantize())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The same cases, measured by llama.cpp's llama-bench and llama-batched-bench."""
+"""Measures the same cases with llama.cpp's llama-bench and llama-batched-bench."""
 
 import json
 import os
@@ -9,32 +9,34 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
+from ringlet.backends.common.backend import TorchBackend
 from ringlet.bench.speed import Case, Result
-from ringlet.device import Device
+from ringlet.config import EngineConfig
 from ringlet.errors import InputError, RingletError
+from ringlet.host import count_cores
 from ringlet.progress import note
 
-# llama.cpp at its best: its default micro-batch of 512 costs it prefill speed.
+# These show llama.cpp at its best: its default micro-batch of 512 costs it prefill speed.
 _SETTINGS = ("--flash-attn", "on", "--batch-size", "2048", "--ubatch-size", "2048")
-_CONTEXT_MULTIPLE = 256  # llama.cpp rounds each sequence's context to this
+_CONTEXT_MULTIPLE = 256  # llama.cpp rounds each sequence's context to a multiple of this.
 
 
 class Peer:
     """llama.cpp's programs in `folder`, on our device, with our cache types and threads."""
 
-    def __init__(self, folder: Path, device: Device, threads: int) -> None:
-        self._folder, self._device, self._threads = folder, device, threads
+    def __init__(self, folder: Path, backend: TorchBackend, config: EngineConfig) -> None:
+        self._folder, self._backend, self._config = folder, backend, config
         # A build that has been moved finds its shared libraries only through this variable.
         libraries = filter(None, [str(folder.absolute()), os.environ.get("LD_LIBRARY_PATH")])
         self.environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(libraries)}
         self.program("llama-bench")
-        if device.is_gpu and "(none)" in self.run("llama-bench", "--list-devices"):
+        if backend.info.is_accelerator and "(none)" in self.run("llama-bench", "--list-devices"):
             raise InputError(f"The llama-bench in {folder} finds no GPU. Give --peer a GPU build.")
 
     def measure(
         self, path: Path, cases: Sequence[Case], repetitions: int, gpu_layers: int | None = None
     ) -> dict[Case, Result]:
-        """One run for each depth and batch. None puts all layers on the GPU."""
+        """Run llama.cpp once for each depth and batch. A `gpu_layers` of None puts all layers on the GPU."""
         results: dict[Case, Result] = {}
         for (_, batch), group in groupby(cases, lambda case: (case.depth, case.batch)):
             note("Running llama.cpp...")
@@ -50,18 +52,25 @@ class Peer:
         return results
 
     def options(self, path: Path, gpu_layers: int | None = None) -> list[str]:
-        """Those that all its programs share."""
-        device, settings = self._device, self._device.settings
+        """Return the options that all of llama.cpp's programs share."""
+        backend, config = self._backend, self._config
         placement = ["--n-gpu-layers", "0", "--device", "none"]
-        if device.is_gpu:
+        if backend.info.is_accelerator:
             layers = 999 if gpu_layers is None else gpu_layers and gpu_layers + 1  # llama.cpp counts the head
             placement = ["--n-gpu-layers", str(layers), "--split-mode", "none"]
-            placement += ["--main-gpu", str(device.place.index)]
-            placement += ["--n-cpu-moe", str(settings.n_cpu_moe)] if settings.n_cpu_moe else []
+            placement += ["--main-gpu", str(backend.device.place.index)]
+            placement += ["--n-cpu-moe", str(config.n_cpu_moe)] if config.n_cpu_moe else []
         return [
-            *("--model", str(path), "--threads", str(self._threads), *_SETTINGS, *placement),
-            *("--cache-type-k", settings.cache_type_k or "f16"),
-            *("--cache-type-v", settings.cache_type_v or "f16"),
+            *(
+                "--model",
+                str(path),
+                "--threads",
+                str(config.threads or count_cores()),
+                *_SETTINGS,
+                *placement,
+            ),
+            *("--cache-type-k", config.cache_type_k or "f16"),
+            *("--cache-type-v", config.cache_type_v or "f16"),
         ]
 
     def program(self, name: str) -> str:
@@ -98,7 +107,7 @@ class Peer:
     def _measure_together(
         self, options: list[str], cases: list[Case], repetitions: int
     ) -> dict[Case, Result]:
-        """Its prompt stands for a decode's depth. It warms up no batch, so one more run goes first."""
+        """Run llama-batched-bench, whose prompt stands for a decode's depth. A first run warms it up."""
         results = {}
         for case in cases:
             each = -(-case.context // case.batch // _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE
@@ -107,7 +116,7 @@ class Peer:
                 *("-npp", str(case.prompt or case.depth), "-ntg", str(case.generate)),
                 *("-npl", _listed([case.batch] * (1 + repetitions)), "--ctx-size", str(case.batch * each)),
             )
-            # Not JSON: the half that was not asked for reads -nan.
+            # The output is not valid JSON: the speed that was not asked for reads -nan.
             _, *rates = re.findall(rf'"speed_{case.name[:2]}": ([0-9.]+)', printed)
             results[case] = Result.of(case, [float(rate) for rate in rates])
         return results

@@ -1,4 +1,4 @@
-"""Where one step's time goes: each kernel beside the floor that the hardware sets for it."""
+"""Profiles one step: each kernel's time beside its floor, the least time that the hardware allows."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,19 +6,17 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
+
+from ringlet.backends.base import Launch, Program, SamplingMetadata, ScheduledSeq, name_of
 from ringlet.bench import timeline
-from ringlet.bench.limits import copy_bandwidth, matrix_rate, seconds
 from ringlet.bench.speed import Bench, Case
-from ringlet.bench.work import Work, work_of
-from ringlet.engine.plan import Stage, bucket_for, round_up
-from ringlet.engine.runner import Head, Trunk
-from ringlet.engine.sampling import Sampling
-from ringlet.explain import describe, name_of
-from ringlet.graph.ir import Node
-from ringlet.graph.segment import Segment
-from ringlet.ops.batch import Chunk
-from ringlet.ops.op import Launch
-from ringlet.ops.sample import Draw
+from ringlet.bench.timing import seconds
+from ringlet.engine import SamplingParams
+from ringlet.engine.planning.buckets import bucket_for, round_up
+from ringlet.engine.planning.plan import Stage
+from ringlet.engine.worker.model_runner import LmHead
+from ringlet.graph.ops.base import BatchShape, Work
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Profile:
-    """Of one stage. The lines furthest from their floors come first."""
+    """The profile of one stage. The lines furthest from their floors come first."""
 
     device: str
     tokens: int
@@ -48,42 +46,47 @@ class Profile:
 class Call(NamedTuple):
     launch: Launch
     op: str
-    work: Work  # of the whole op; its first launch alone has it
+    work: Work  # the whole op's work on its first launch, and none on later ones
 
 
 def profile(bench: Bench, case: Case, steps: int) -> list[Profile]:
-    """Of the case's first step, with tokens drawn as a reply's are by default."""
-    runner, s = bench.runner, Sampling()
+    """Profile the case's first step, with the default sampling parameters."""
+    runner, s = bench.runner, SamplingParams()
     bench.fill(case)
     count = min(case.prompt, runner.budget.prefill_tokens) or 1
-    chunks = [
-        case.chunk(slot, bench.random_tokens(count), case.depth)
-        for slot in range(1 if case.prompt else case.batch)  # prompts are read one after another
+    seqs = [
+        case.seq(slot, bench.random_tokens(count), case.depth)
+        for slot in range(1 if case.prompt else case.batch)  # Prompts are prefilled one after another.
     ]
-    decodes, prefills = ([], chunks) if case.prompt else (chunks, [])
-    draws = [Draw(chunk.write_slot, (), 0.5, s.temperature, s.top_k, s.top_p, s.min_p) for chunk in chunks]
+    decodes, prefills = ([], seqs) if case.prompt else (seqs, [])
+    samples = [
+        SamplingMetadata(seq.write_slot, (), 0.5, s.temperature, s.top_k, s.top_p, s.min_p) for seq in seqs
+    ]
 
     def run(times: int) -> None:
         for _ in range(times):
-            runner.draw(runner.forward(decodes, prefills), draws)
+            bench.sample(runner.forward(decodes, prefills), samples)
 
     run(1)
-    profiles, trunks = [], runner.trunks(bucket_for(len(decodes), count * len(prefills)))
-    head = runner.head(round_up(len(draws)))
-    for stage, trunk in zip(runner.plan.stages, trunks, strict=True):
-        calls, device = list(_calls(stage, trunk, head, chunks)), stage.device
-        if device.is_gpu:
-            events = timeline.record(device, lambda: run(1 + steps))
-            charges = timeline.charge(events, [name_of(call.launch) for call in calls], steps)
+    profiles, backbones = [], runner.backbones(bucket_for(len(decodes), count * len(prefills)))
+    head = runner.head(round_up(len(samples)))
+    for stage, backbone in zip(runner.plan.stages, backbones, strict=True):
+        calls, backend = list(_calls(backbone, seqs)), stage.backend
+        last_tokens = [seq._replace(tokens=seq.tokens[-1:]) for seq in seqs]
+        for program in (head.program, head.sampler) if stage.head else ():
+            calls += _calls(program, last_tokens)
+        if backend.info.shares_host_memory:
+            charges = _time_singly(stage, calls, backbone, head, steps)
         else:
-            charges = _time_singly(stage, calls, head, steps)
-        rates = copy_bandwidth(device), matrix_rate(device)
-        profiles.append(Profile(device.name, count * len(chunks), *rates, tally(calls, charges, *rates)))
+            events = timeline.record(backend, lambda: run(1 + steps))
+            charges = timeline.charge(events, [name_of(call.launch) for call in calls], steps)
+        rates = backend.copy_bandwidth(), backend.matrix_rate()
+        profiles.append(Profile(stage.name, count * len(seqs), *rates, tally(calls, charges, *rates)))
     return profiles
 
 
 def tally(calls: Sequence[Call], charges: timeline.Charges, bandwidth: float, rate: float) -> list[Line]:
-    """An op's floor goes to its slowest kernel. Its others, such as a merge, are all overhead."""
+    """Sum the time by op and kernel. An op's floor goes to its slowest kernel; the others are overhead."""
     times: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     works: defaultdict[str, list[Work]] = defaultdict(list)
     for call, charged in zip(calls, charges.launches, strict=True):
@@ -102,22 +105,27 @@ def tally(calls: Sequence[Call], charges: timeline.Charges, bandwidth: float, ra
     return sorted(lines, key=lambda line: line.floor_seconds - line.seconds)
 
 
-def _calls(stage: Stage, trunk: Trunk, head: Head, chunks: Sequence[Chunk]) -> Iterator[Call]:
-    def of_segment(segment: Segment, nodes: Sequence[Node], rows: Sequence[Chunk]) -> Iterator[Call]:
-        for launch, node, before in zip(segment.launches, nodes, [None, *nodes], strict=False):
-            yield Call(launch, describe(node), Work() if node is before else work_of(node, stage, rows))
-
-    yield from of_segment(trunk.segment, trunk.nodes, chunks)
-    if stage.head:
-        yield from of_segment(head.segment, head.nodes, [c._replace(tokens=c.tokens[-1:]) for c in chunks])
-        for i, launch in enumerate(head.sampling.launches):
-            yield Call(launch, "sample", Work(0 if i else head.sampler.logits[: len(chunks)].nbytes))
+def _calls(program: Program, seqs: Sequence[ScheduledSeq]) -> Iterator[Call]:
+    shape, before = (
+        BatchShape([seq.num_computed_tokens for seq in seqs], [len(seq.tokens) for seq in seqs]),
+        None,
+    )
+    for node, launch in program.launches:
+        yield Call(launch, str(node), Work() if node is before else node.work(shape))
+        before = node
 
 
-def _time_singly(stage: Stage, calls: Sequence[Call], head: Head, steps: int) -> timeline.Charges:
-    """A CPU's launches run one at a time and in order, so each finds the caches as a step leaves them."""
-    segments, passes = [Segment([call.launch], stage.device) for call in calls], []
+def _time_singly(
+    stage: Stage, calls: Sequence[Call], backbone: Program, head: LmHead, steps: int
+) -> timeline.Charges:
+    """Time a CPU's launches one at a time and in order, so each finds the caches as a step leaves them."""
+    backend, passes = stage.backend, []
+    runs = [backend.link([call.launch], backbone.bindings.store) for call in calls]
+    hidden = np.random.default_rng(0).standard_normal(
+        (len(head.hidden), head.program.graph.inputs[0].width), np.float32
+    )
     for _ in range(steps):
-        head.hidden.normal_()  # the head may have written over the rows that were gathered for it
-        passes.append([seconds(stage.device, segment.run) for segment in segments])
+        if stage.head:  # The head may have written over the rows that were gathered for it.
+            backend.upload(hidden, head.hidden)
+        passes.append([seconds(backend, run) for run in runs])
     return timeline.Charges([median(times) for times in zip(*passes, strict=True)], 0, 0)

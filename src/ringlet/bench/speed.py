@@ -3,24 +3,24 @@
 import random
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from ringlet.bench.limits import copy_bandwidth, seconds
-from ringlet.device import Device
-from ringlet.engine.placement import Placement
-from ringlet.engine.plan import Stage, weights_read
-from ringlet.engine.runner import Runner
+from ringlet.backends.base import Backend, Program, SamplingMetadata, ScheduledSeq, pending_token
+from ringlet.bench.timing import seconds
+from ringlet.config import EngineConfig
+from ringlet.engine.planning.placement import Placement
+from ringlet.engine.planning.plan import Stage, weights_read
+from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.errors import DeviceError
-from ringlet.ops.batch import PAGE, Chunk, count_pages, latest_of
-from ringlet.ops.sample import Draw
+from ringlet.graph.ops.state import PAGE, count_pages
 from ringlet.weights import WeightFile
 
 
 @dataclass(frozen=True)
 class Case:
-    """`batch` sequences that already hold `depth` tokens each read a prompt, or generate."""
+    """A test in which `batch` sequences of `depth` tokens each prefill `prompt` or decode `generate` more."""
 
     prompt: int
     generate: int
@@ -33,15 +33,15 @@ class Case:
 
     @property
     def pages(self) -> int:
-        """Of one sequence."""
+        """The pages that one sequence takes."""
         return count_pages(self.depth + self.prompt + self.generate)
 
     @property
     def context(self) -> int:
         return self.batch * self.pages * PAGE
 
-    def chunk(self, slot: int, tokens: Sequence[int], past: int) -> Chunk:
-        return Chunk(tokens, past, range(slot * self.pages, (slot + 1) * self.pages), slot, slot)
+    def seq(self, slot: int, tokens: Sequence[int], past: int) -> ScheduledSeq:
+        return ScheduledSeq(tokens, past, range(slot * self.pages, (slot + 1) * self.pages), slot, slot)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Result:
     case: Case
     tokens_per_second: float
     deviation: float
-    # The bytes that decode must move, over those that a plain copy moves in that time.
+    # This is the bytes that decode must move, over those that a plain copy moves in the same time.
     bandwidth_share: float | None = None
 
     @classmethod
@@ -58,24 +58,30 @@ class Result:
         return cls(case, statistics.fmean(rates), deviation, bandwidth_share)
 
 
-def place(path: Path, cases: Sequence[Case], device: Device, gpu_layers: int | None) -> Placement:
+def place(
+    path: Path,
+    cases: Sequence[Case],
+    backend: Backend,
+    config: EngineConfig,
+) -> Placement:
+    """Place a model with the context and the sequences that the largest cases need."""
     context, sequences = max(case.context for case in cases), max(case.batch for case in cases)
-    return Placement(WeightFile(path), device, context=context, sequences=sequences, gpu_layers=gpu_layers)
+    return Placement(WeightFile(path), backend, replace(config, context=context, max_num_seqs=sequences))
 
 
 def step_bytes(stage: Stage, case: Case) -> float:
-    """Of a decode: each multiplied weight; each sequence's keys and values, and its states both ways."""
+    """Count a decode step's bytes: the weights, and each sequence's KV cache and states, read and written."""
     pages = (case.depth + case.generate / 2) / PAGE
-    cached = pages * stage.page_bytes + min(pages, stage.window / PAGE) * stage.twin_bytes
+    cached = pages * stage.page_bytes + min(pages, stage.window / PAGE) * stage.swa_page_bytes
     return weights_read(stage.ops, case.batch) + case.batch * (cached + 2 * stage.slot_bytes)
 
 
 class Bench:
     """Runs cases on one loaded model."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
-        self._written: set[tuple[int, int]] = set()  # slots, each with a page that is full of real values
+        self._written: set[tuple[int, int]] = set()  # the (slot, page) pairs that are full of real values
 
     def measure(self, case: Case, repetitions: int) -> Result:
         def work(steps: int = case.generate) -> None:
@@ -85,18 +91,18 @@ class Bench:
                 self._decode(case, steps)
 
         self.fill(case)
-        work(steps=1)  # compiles, and warms the device up
+        work(steps=1)  # This compiles the kernels, and warms the device up.
         tokens = case.batch * (case.prompt + case.generate)
-        rates = [tokens / seconds(self.runner.device, work) for _ in range(repetitions)]
+        rates = [tokens / seconds(self.runner.backend, work) for _ in range(repetitions)]
         if case.prompt:
             return Result.of(case, rates)
         floor = sum(
-            step_bytes(stage, case) / copy_bandwidth(stage.device) for stage in self.runner.plan.stages
+            step_bytes(stage, case) / stage.backend.copy_bandwidth() for stage in self.runner.plan.stages
         )
         return Result.of(case, rates, floor * statistics.fmean(rates) / case.batch)
 
     def fill(self, case: Case) -> None:
-        """Brings the sequences to their depth. Speed does not depend on whose values the caches hold."""
+        """Prefill the sequences to their depth. Filled pages are reused, as values do not affect speed."""
         if case.batch > (slots := self.runner.budget.slots):
             raise DeviceError(f"There is memory for {slots} sequences, not {case.batch}; run fewer together.")
         pages = range(count_pages(case.depth))
@@ -105,6 +111,9 @@ class Bench:
             self._prefill(case, 0, len(pages) * PAGE)
             self._written |= wanted
 
+    def sample(self, backbone: Program, samples: Sequence[SamplingMetadata]) -> Callable[[], list[int]]:
+        return self.runner.sample(self.runner.head_for(backbone, samples), samples)
+
     def random_tokens(self, count: int) -> list[int]:
         return random.Random(0).choices(range(self.runner.plan.vocabulary), k=count)
 
@@ -112,16 +121,18 @@ class Bench:
         step, tokens = self.runner.budget.prefill_tokens, self.random_tokens(count)
         for slot in range(case.batch):
             for first in range(0, count, step):
-                trunk = self.runner.forward(
-                    [], [case.chunk(slot, tokens[first : first + step], past + first)]
+                backbone = self.runner.forward(
+                    [], [case.seq(slot, tokens[first : first + step], past + first)]
                 )
-            self.runner.draw(trunk, [Draw(slot)])
+            self.sample(backbone, [SamplingMetadata(slot)])
 
     def _decode(self, case: Case, steps: int) -> None:
-        """As in the engine, each step feeds on the last one's token, which the host reads one step late."""
+        """Decode as the engine does: a step reads the last token on the device, and the host lags a step."""
         slots = range(case.batch)
         reading: Callable[[], list[int]] = list
         for past in range(case.depth, case.depth + steps):
-            trunk = self.runner.forward([case.chunk(slot, [latest_of(slot)], past) for slot in slots], [])
-            earlier, reading = reading, self.runner.draw(trunk, [Draw(slot) for slot in slots])
+            backbone = self.runner.forward(
+                [case.seq(slot, [pending_token(slot)], past) for slot in slots], []
+            )
+            earlier, reading = reading, self.sample(backbone, [SamplingMetadata(slot) for slot in slots])
             earlier()

@@ -1,4 +1,4 @@
-"""The time that each launch of a step takes on a GPU, from PyTorch's profiler.
+"""Measures the time that each launch of a step takes on a GPU, from PyTorch's profiler.
 
 With programmatic dependent launch a kernel starts early and then waits, so the kernels' own durations add up
 to more than the step. Each is charged only from the end of the one before it, or from its own start if that
@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from torch.profiler import ProfilerActivity, profile
 
-from ringlet.device import Device
+from ringlet.backends.base import Backend
 from ringlet.errors import RingletError
 
-BLAS = "blas"  # the launch whose kernels, of any number, have the library's names
+BLAS = "blas"  # the name of a BLAS launch, whose kernels, of any number, have the library's own names
 
 
 class Event(NamedTuple):
@@ -26,17 +26,17 @@ class Event(NamedTuple):
 
 
 class Charges(NamedTuple):
-    """Seconds in one step."""
+    """The seconds of one step, divided among what took them."""
 
     launches: list[float]
-    others: float  # PyTorch's kernels between the segments
-    idle: float  # no kernel ran: launch latency, copies, or the host
+    others: float  # PyTorch's kernels between the programs
+    idle: float  # time with no kernel running: launch latency, copies, or the host
 
 
-def record(device: Device, work: Callable[[], object]) -> list[Event]:
+def record(backend: Backend, work: Callable[[], object]) -> list[Event]:
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         work()
-        device.synchronize()
+        backend.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         profiler.export_chrome_trace(f"{folder}/trace.json")
         trace = json.loads(Path(folder, "trace.json").read_bytes())["traceEvents"]
@@ -45,7 +45,7 @@ def record(device: Device, work: Callable[[], object]) -> list[Event]:
 
 
 def charge(events: Sequence[Event], names: Sequence[str], steps: int) -> Charges:
-    """Over the last `steps` runs of the launches `names`. Record one more: the first may be partial."""
+    """Average over the last `steps` runs of the launches `names`. The first run recorded may be partial."""
     spans, clock = [], min((event.start for event in events), default=0.0)
     for start, stop, name in sorted(events):
         spans.append((name, max(stop - max(start, clock), 0), max(start - clock, 0)))

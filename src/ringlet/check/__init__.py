@@ -1,1 +1,1 @@
-"""Proof on the machine at hand: every op's cases, run, mutated, or compiled for other GPUs. Private."""
+"""`ringlet check`: runs every op's test cases, mutates them, or compiles them for other GPUs. Private."""

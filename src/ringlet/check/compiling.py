@@ -9,18 +9,20 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.common.device import HOST
+from ringlet.backends.common.targets import Target
+from ringlet.backends.triton.backend import TritonBackend
 from ringlet.check.cases import CASES
-from ringlet.device import CPU, Device, absent_gpu
 from ringlet.progress import progress
-from ringlet.targets import Target
 
-MOST_WORKERS = 16
-MOST_PROGRAMS = 65535  # on a grid's second and third axes
+MAX_WORKERS = 16
+MAX_PROGRAMS = 65535  # the limit on a grid's second and third axes
 
 
 class Compiled(NamedTuple):
@@ -29,13 +31,13 @@ class Compiled(NamedTuple):
     case: str
     faults: list[str]
     shared_memory: int = 0
-    barriers: int = 0  # in PTX, before the last dp4a
+    barriers: int = 0  # `bar.sync`s in the PTX before the last dp4a
     on_matrix_cores: bool = False
 
 
 @dataclass(frozen=True)
 class OfflineDriver:
-    """As much of a Triton driver as compiling needs."""
+    """The part of a Triton driver that compiling needs, with no GPU behind it."""
 
     backend: str
     arch: int | str
@@ -47,7 +49,7 @@ class OfflineDriver:
         return GPUTarget(self.backend, self.arch, self.lanes)
 
     def get_current_device(self) -> int | str:
-        return self.arch  # a kernel keeps its binaries by device
+        return self.arch  # Triton keys a kernel's binaries by device.
 
     def get_current_stream(self, device: object) -> int:
         return 0
@@ -55,21 +57,21 @@ class OfflineDriver:
 
 class Job(NamedTuple):
     driver: OfflineDriver
-    device: Device
+    backend: TorchBackend
     cases: Sequence[str]
     each_kernel_once: bool = False
     inspects: bool = True
 
 
-def pretend(target: Target) -> tuple[OfflineDriver, Device]:
+def pretend(target: Target) -> tuple[OfflineDriver, TorchBackend]:
     driver = OfflineDriver(
         "cuda" if target.capability else "hip", target.capability or target.name, target.lanes
     )
-    return driver, absent_gpu(target)
+    return driver, TritonBackend.absent(target)
 
 
 def compile_for(targets: Sequence[Target], cases: Sequence[str], *, quick: bool = False) -> list[Compiled]:
-    """`quick` compiles each kernel once for each target, as its most demanding case has it."""
+    """Compile the cases for each target. `quick` compiles each kernel once, for its most demanding case."""
     names = [name for name in cases if not CASES[name].memory]
     if quick:
         names = sorted((n for n in names if not CASES[n].gpu_only), key=lambda n: not CASES[n].demanding)
@@ -77,21 +79,21 @@ def compile_for(targets: Sequence[Target], cases: Sequence[str], *, quick: bool 
     return _work([Job(*pretend(target), [name]) for name in names for target in targets])
 
 
-def compile_ahead(device: Device, cases: Sequence[str]) -> None:
-    """For the GPU at hand. What fails to compile is left for its case to report."""
+def compile_ahead(backend: TorchBackend, cases: Sequence[str]) -> None:
+    """Fill Triton's cache for this machine's GPU. A kernel that fails is left for its case to report."""
     import triton
 
     real = triton.runtime.driver.active.get_current_target()
     driver, stand_in = (
         OfflineDriver(real.backend, real.arch, real.warp_size),
-        replace(device, place=CPU.place),
+        backend.with_device(place=HOST.place),
     )
     _work([Job(driver, stand_in, [name], inspects=False) for name in cases if not CASES[name].memory])
 
 
 def _work(jobs: Sequence[Job]) -> list[Compiled]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers, compiled = max(min(cores, len(jobs), MOST_WORKERS), 1), []
+    workers, compiled = max(min(cores, len(jobs), MAX_WORKERS), 1), []
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
     try:
         with progress("Compiling kernels", len(jobs)) as advance:
@@ -111,12 +113,12 @@ def _start_worker() -> None:
 def _do(job: Job) -> list[Compiled]:
     import triton
 
-    from ringlet.ops.kernel import KernelLaunch
+    from ringlet.backends.triton.core.launch import KernelLaunch
 
     triton.runtime.driver.set_active(job.driver)
     compiled: dict[object, Compiled] = {}
     for case in job.cases:
-        for launch in CASES[case].launches(job.device):
+        for launch in CASES[case].launches(job.backend):
             key = launch.name if job.each_kernel_once else launch
             if isinstance(launch, KernelLaunch) and key not in compiled:
                 compiled[key] = _compile(launch, job, case)
@@ -124,13 +126,13 @@ def _do(job: Job) -> list[Compiled]:
 
 
 def _compile(launch: Any, job: Job, case: str) -> Compiled:
-    target = job.device.target
+    target = job.backend.device.target
     try:
         kernel = launch.compile()
-    except Exception as error:  # Triton raises many kinds, and one kernel's failure must not hide the rest
+    except Exception as error:  # Triton raises many kinds, and one failure must not hide the rest.
         cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
         return Compiled(target.name, launch.name, case, [f"does not compile: {cause}"])
-    if not job.inspects:  # a cache may hold binaries alone
+    if not job.inspects:  # The cache may hold only binaries, with no assembly to inspect.
         return Compiled(target.name, launch.name, case, [])
     code, instruction = kernel.asm.get("ptx") or kernel.asm["amdgcn"], target.matrix_instruction
     faults = list(find_faults(launch, kernel, target))
@@ -150,7 +152,7 @@ def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:
     code, instruction = kernel.asm.get("ptx") or kernel.asm["amdgcn"], target.matrix_instruction
     if kernel.metadata.shared > target.shared_memory:
         yield f"needs {kernel.metadata.shared} bytes of shared memory, of {target.shared_memory}"
-    if max(launch.grid[1:], default=0) > MOST_PROGRAMS:
+    if max(launch.grid[1:], default=0) > MAX_PROGRAMS:
         yield f"has the grid {launch.grid}"
     if instruction and instruction not in code and re.search(r"tt\.dot .*xb?f16>", kernel.asm["ttir"]):
         yield f"multiplies 16-bit tiles without {instruction}"
@@ -161,4 +163,4 @@ def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:
     if target.capability and launch.name in ("packed_gemv", "dp4a_gemm") and "dp4a.u32" not in code:
         yield "multiplies int8 without dp4a"
     if launch.name in ("gemm", "grouped_gemm") and re.search(r"wgmma\.wait_group\S* +[1-9]", code):
-        yield "leaves wgmma reading registers that the next turn overwrites"
+        yield "leaves wgmma reading registers that the next iteration overwrites"

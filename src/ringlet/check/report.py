@@ -1,4 +1,4 @@
-"""The three checks, each printed as plain text that can be pasted into a report. Each says if it passed."""
+"""The three checks. Each prints plain text to paste into a report, and returns whether it passed."""
 
 import platform
 from collections import Counter, defaultdict
@@ -8,28 +8,27 @@ from importlib.util import find_spec
 
 import torch
 
-from ringlet.check.case import Case
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.common.targets import Target
 from ringlet.check.compiling import compile_ahead, compile_for
-from ringlet.check.trial import attempt, mutate, obstacle
-from ringlet.device import Device
-from ringlet.ops.cpu.forms import FORM
-from ringlet.targets import Target
+from ringlet.check.harness.case import Case
+from ringlet.check.trial import attempt, mutate, skip_reason
 
 
-def check_values(cases: Mapping[str, Case], device: Device) -> bool:
+def check_values(cases: Mapping[str, Case], backend: TorchBackend) -> bool:
     def judge(case: Case) -> tuple[bool, str]:
-        outcome = attempt(case, device)
+        outcome = attempt(case, backend)
         kernels = ", ".join(outcome.kernels) or "PyTorch"
         return outcome.passed, f"{outcome.error:7.1e} of {outcome.tolerance:5.0e}  {kernels}"
 
-    return _check_each(cases, device, judge)
+    return _check_each(cases, backend, judge)
 
 
-def check_mutations(cases: Mapping[str, Case], device: Device) -> bool:
+def check_mutations(cases: Mapping[str, Case], backend: TorchBackend) -> bool:
     served, noticed = Counter[str](), Counter[str]()
 
     def judge(case: Case) -> tuple[bool, str]:
-        (_, intact), *mutated = mutate(case, device)
+        (_, intact), *mutated = mutate(case, backend)
         if not intact.passed:
             return False, "fails with its own kernels intact"
         kernels = {str(kernel): not outcome.passed for kernel, outcome in mutated}
@@ -39,7 +38,7 @@ def check_mutations(cases: Mapping[str, Case], device: Device) -> bool:
             return False, f"does not notice {', '.join(unnoticed)}"
         return True, f"notices {', '.join(kernels)}" if kernels else "is served by PyTorch"
 
-    passed = _check_each({name: case for name, case in cases.items() if not case.memory}, device, judge)
+    passed = _check_each({name: case for name, case in cases.items() if not case.memory}, backend, judge)
     print(f"\n{'doubled kernel':<24}cases served  cases failed")
     for kernel, count in sorted(served.items()):
         print(f"{kernel:<24}{count:>12}{noticed[kernel]:>14}")
@@ -68,28 +67,27 @@ def check_targets(cases: Mapping[str, Case], targets: Sequence[Target], *, quick
     return not failures
 
 
-def _check_each(cases: Mapping[str, Case], device: Device, judge: Callable[[Case], tuple[bool, str]]) -> bool:
-    choices = (
-        f", with the choices of {device.target.name}" if device.kernels == "triton" else f", {FORM.name}"
-    )
-    print(f"{_versions()}\n{device.name}{choices}\n", flush=True)
+def _check_each(
+    cases: Mapping[str, Case], backend: TorchBackend, judge: Callable[[Case], tuple[bool, str]]
+) -> bool:
+    print(f"{_versions()}\n{backend.info.name}, {backend.kernel_variant}\n", flush=True)
     counts, width = Counter[str](), max(map(len, cases), default=0) + 2
-    with device.in_use():
-        if device.is_gpu:
-            compile_ahead(device, list(cases))
+    with backend.in_use():
+        if backend.is_cuda:
+            compile_ahead(backend, list(cases))
         for name, case in cases.items():
-            if remark := obstacle(case, device):
+            if remark := skip_reason(case, backend):
                 status = "skip"
             else:
                 try:
                     passed, remark = judge(case)
-                except Exception as error:  # one case's failure must not hide the rest
+                except Exception as error:  # One case's failure must not hide the rest.
                     passed, remark = False, f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
                 status = "ok" if passed else "FAIL"
             counts[status] += 1
-            if not case.gpu_only or device.is_gpu:
+            if not case.gpu_only or backend.is_cuda:
                 print(f"{status:<5}{name:<{width}}{remark}", flush=True)
-    reason = "" if device.is_gpu or not counts["skip"] else " for want of a GPU"
+    reason = "" if backend.is_cuda or not counts["skip"] else " for want of a GPU"
     print(f"\n{counts['ok']} passed, {counts['FAIL']} failed, {counts['skip']} skipped{reason}")
     return not counts["FAIL"]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ringlet.check.case import Case, relative_error
-from ringlet.check.watch import poisoning, run_doubled, watching
-from ringlet.device import Device
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.check.harness.case import Case, relative_error
+from ringlet.check.harness.watch import poisoning, run_doubled, watching
 
 IN_INT8 = {"dp4a_gemm", "packed_tiles", "packed_batches"}
 
@@ -13,24 +13,24 @@ IN_INT8 = {"dp4a_gemm", "packed_tiles", "packed_batches"}
 class Outcome(NamedTuple):
     error: float
     tolerance: float
-    kernels: list[str]  # that served it, in the order of their first launches
-    doubled: bool = False  # whether any output was
+    kernels: list[str]  # the kernels that ran, in the order of their first launches
+    doubled: bool = False  # whether any kernel's output was doubled
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
 
 
-def obstacle(case: Case, device: Device) -> str | None:
-    if case.gpu_only and not device.is_gpu:
+def skip_reason(case: Case, backend: TorchBackend) -> str | None:
+    if case.gpu_only and not backend.is_cuda:
         return "needs a GPU"
-    if case.memory and case.memory > device.free_memory():
+    if case.memory and case.memory > backend.free_memory():
         return f"needs {case.memory >> 30} GiB free"
     return None
 
 
-def attempt(case: Case, device: Device, doubles: Callable[[str], bool] | None = None) -> Outcome:
-    """`doubles` picks, by name, the kernels whose output to double."""
+def attempt(case: Case, backend: TorchBackend, doubles: Callable[[str], bool] | None = None) -> Outcome:
+    """Run a case against its reference. `doubles` picks, by name, the kernels whose output to double."""
     served: list[str] = []
     doubled: list[bool] = []
 
@@ -42,21 +42,20 @@ def attempt(case: Case, device: Device, doubles: Callable[[str], bool] | None = 
             run()
 
     with watching(serve), poisoning():
-        actual = case.run(device, eagerly=doubles is not None or not device.is_gpu)
+        actual = case.run(backend, eagerly=doubles is not None or not backend.is_cuda)
     tolerance = max(case.tolerance, case.int8_tolerance) if IN_INT8 & {*served} else case.tolerance
     return Outcome(
         relative_error(actual, case.expected), tolerance, list(dict.fromkeys(served)), any(doubled)
     )
 
 
-def mutate(case: Case, device: Device) -> Iterator[tuple[str | None, Outcome]]:
-    """The case with each kernel that serves it doubled in turn, which must fail. First, under None, with
-    every other kernel doubled, which must pass.
+def mutate(case: Case, backend: TorchBackend) -> Iterator[tuple[str | None, Outcome]]:
+    """Yield the case's outcome with each of its kernels doubled in turn, which must fail.
 
-    A kernel that finds nothing to write, as when no token needs rescaling, does not serve the case.
+    First, under None, all other kernels are doubled, which must pass. One that writes nothing is skipped.
     """
-    serving = list(dict.fromkeys(launch.name for launch in case.launches(device)))
-    yield None, attempt(case, device, lambda name: name not in serving)
+    serving = list(dict.fromkeys(launch.name for launch in case.launches(backend)))
+    yield None, attempt(case, backend, lambda name: name not in serving)
     for kernel in serving:
-        if (outcome := attempt(case, device, kernel.__eq__)).doubled:
+        if (outcome := attempt(case, backend, kernel.__eq__)).doubled:
             yield kernel, outcome

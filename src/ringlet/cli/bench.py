@@ -5,13 +5,16 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
+from ringlet.cli.engine_flags import BATCHING, SPECULATIVE, engine_flags
+from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.config import EngineConfig
 from ringlet.errors import InputError
+from ringlet.host import count_cores
 from ringlet.progress import note
-from ringlet.settings import read_settings
 
 
+@engine_flags(without=("context", *BATCHING, *SPECULATIVE))
 def bench(
     model: ModelName,
     prompt: Annotated[
@@ -24,15 +27,9 @@ def bench(
         str, Option("-d", "--depth", metavar="N,...", help="Tokens already in the context.")
     ] = "0",
     batch: Annotated[str, Option("--batch", metavar="N,...", help="Sequences per batch.")] = "1",
-    threads: Threads = None,
     repetitions: Annotated[
         int, Option("-r", "--repetitions", min=1, metavar="N", help="Runs of each test.")
     ] = 5,
-    device: DeviceName = "auto",
-    gpu_layers: GpuLayers = None,
-    n_cpu_moe: CpuExperts = None,
-    cache_type_k: KeyType = None,
-    cache_type_v: ValueType = None,
     profile: Annotated[
         bool, Option("--profile", help="Also list each kernel's time and its roofline floor.")
     ] = False,
@@ -40,6 +37,8 @@ def bench(
     peer: Annotated[
         Path | None, Option(metavar="DIR", help="Also run the llama.cpp build in DIR, and compare.")
     ] = None,
+    *,
+    config: EngineConfig,
 ) -> None:
     """Measure prefill (pp) and decode (tg) in tokens/s, as llama-bench does."""
     lengths = [(count, 0) for count in _counts("-p", prompt) if count]
@@ -52,43 +51,34 @@ def bench(
 
     import torch
 
-    from ringlet.bench.limits import copy_bandwidth, matrix_rate
+    from ringlet.backends.registry import open_backend
     from ringlet.bench.peer import Peer
     from ringlet.bench.profile import profile as profile_step
     from ringlet.bench.speed import Bench, Case, place
     from ringlet.cli.report import print_json, print_table
-    from ringlet.device import pick_device
-    from ringlet.engine.runner import Runner
+    from ringlet.engine.worker.model_runner import ModelRunner
     from ringlet.hub import locate_model
 
     cases = [Case(p, n, depth, batch) for batch in batches for depth in depths for p, n in lengths]
     with clean_exit_on_signals():
-        settings = read_settings(
-            {
-                "cache_type_k": cache_type_k,
-                "cache_type_v": cache_type_v,
-                "n_cpu_moe": n_cpu_moe,
-                "threads": threads,
-                "spec_type": "none",
-            }
-        )
-        chosen, threads = pick_device(device, settings), pick_device("cpu", settings).processors
-        torch.set_num_threads(threads)  # PyTorch measures the hardware's limits
-        llama_cpp = Peer(peer, chosen, threads) if peer else None
-        placement = place(path := locate_model(model), cases, chosen, gpu_layers)
-        plan, budget = placement.plan, placement.budget()
-        if profile and plan.stages[0].errands:
+        config = config.updated(spec_type="none")
+        backend = open_backend(config)
+        torch.set_num_threads(config.threads or count_cores())  # PyTorch measures the hardware's limits.
+        llama_cpp = Peer(peer, backend, config) if peer else None
+        placement = place(path := locate_model(model), cases, backend, config)
+        plan, budget = placement.plan, placement.budget().capped(config.max_prefill_tokens)
+        if profile and plan.stages[0].offloads:
             raise InputError("--profile cannot time experts on the CPU. Drop --profile or --n-cpu-moe.")
         placement.announce(budget)
         # The peer goes first, while this process holds no weights on the device.
         layers = plan.gpu_layers if plan.gpu_layers < plan.depth else None
         theirs = llama_cpp.measure(path, cases, repetitions, layers) if llama_cpp else {}
-        with plan.device.in_use():
+        with plan.backend.in_use():
             for stage in plan.stages:  # before the weights fill the memory
-                copy_bandwidth(stage.device)
+                stage.backend.copy_bandwidth()
                 if profile:
-                    matrix_rate(stage.device)
-            loaded, ours = Bench(Runner(plan, budget)), []
+                    stage.backend.matrix_rate()
+            loaded, ours = Bench(ModelRunner(plan, budget)), []
             for case in cases:
                 ours.append(loaded.measure(case, repetitions))
                 note(f"Measured {case.name} ({len(ours)} of {len(cases)}).")

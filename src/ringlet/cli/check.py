@@ -7,10 +7,11 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from ringlet.backends.common.targets import TARGETS
 from ringlet.cli.parameters import TargetName, find_target
 from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.config import EngineConfig
 from ringlet.errors import DeviceError, InputError
-from ringlet.targets import TARGETS
 
 
 def check(
@@ -46,10 +47,10 @@ def check(
     elif imitate:
         os.environ["RINGLET_IMITATE"] = imitate
 
+    from ringlet.backends.registry import open_backend
+    from ringlet.backends.triton.interpreter import interpreting
     from ringlet.check.cases import select
-    from ringlet.check.interpreter import interpreting
     from ringlet.check.report import check_mutations, check_targets, check_values
-    from ringlet.device import pick_device
 
     cases = select(names or [])
     if list_names:
@@ -59,9 +60,9 @@ def check(
         if targets:
             passed = check_targets(cases, [target] if target else [*TARGETS.values()], quick=quick)
         else:
-            found = pick_device("cpu" if device == "interpreter" else device)
-            interprets = not found.is_gpu and device != "cpu" and find_spec("triton")
-            if imitate and not (found.is_gpu or interprets):
+            found = open_backend(EngineConfig.parse(device="cpu" if device == "interpreter" else device))
+            interprets = not found.info.is_accelerator and device != "cpu" and find_spec("triton")
+            if imitate and not (found.info.is_accelerator or interprets):
                 raise InputError("The CPU runs no GPU kernels. Use a GPU, or --device interpreter.")
             with interpreting() if interprets else nullcontext(found) as chosen:
                 passed = (check_mutations if mutate else check_values)(cases, chosen)

@@ -9,32 +9,32 @@ from ringlet.cli.signals import handling
 from ringlet.cli.terminal import print_error, print_stream
 from ringlet.errors import InputError
 from ringlet.llm.generation import Generation
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.llm.options import GenerationParams
-from ringlet.llm.pipeline import Pipeline
 from ringlet.progress import note
 from ringlet.text import Prompt
 
 
 class Conversation:
-    def __init__(self, pipeline: Pipeline, params: GenerationParams, system: str | None) -> None:
-        self._pipeline = pipeline
+    def __init__(self, model: LoadedModel, params: GenerationParams, system: str | None) -> None:
+        self._model = model
         self._params = replace(params, cache_prompt=True)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []
 
     def complete(self, text: str) -> None:
-        self._write_reply(self._pipeline.tokenizer.encode(text))
+        self._write_reply(self._model.tokenizer.encode(text))
 
     def answer(self, text: str) -> None:
         question = {"role": "user", "content": text}
-        prompt = self._pipeline.chat_format.encode([*self._opening, *self._turns, question])
+        prompt = self._model.chat_format.encode([*self._opening, *self._turns, question])
         if reply := self._write_reply(prompt):
             self._turns += [question, {"role": "assistant", "content": reply}]
 
     def chat(self) -> None:
-        pipeline = self._pipeline
+        model = self._model
         _enable_line_editing()
-        note(f"{pipeline.path.name} on {pipeline.hardware}, with a context of {pipeline.context} tokens.")
+        note(f"{model.path.name} on {model.hardware}, with a context of {model.context} tokens.")
         note("Ctrl-C stops a reply, /clear forgets the chat, and /exit or Ctrl-D leaves.")
         while (line := _read_line()) != "/exit":
             if line == "/clear":
@@ -48,16 +48,14 @@ class Conversation:
 
     def _write_reply(self, prompt: list[int]) -> str:
         """Print a reply and return its text. In a chat, Ctrl-C ends the reply early."""
-        driver = self._pipeline.driver
+        driver = self._model.driver
         with (
             driver.generating([Prompt(prompt)], self._params) as (generation,),
             suppress(KeyboardInterrupt),
         ):
             print_stream(driver.pieces(generation))
         if generation.finish_reason == "length" and len(generation.tokens) != self._params.max_tokens:
-            note(
-                f"The reply filled the context of {self._pipeline.context} tokens. Raise -c for a longer one."
-            )
+            note(f"The reply filled the context of {self._model.context} tokens. Raise -c for a longer one.")
         note(_speed(generation))
         return "".join(generation.pieces)
 

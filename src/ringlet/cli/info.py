@@ -5,35 +5,34 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.parameters import DeviceName, KeyType, ModelName, ValueType
+from ringlet.cli.engine_flags import engine_flags
+from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
+from ringlet.config import EngineConfig
 
-_CONTROLS = re.compile(
-    r"[\x00-\x1f\x7f-\x9f]"
-)  # control characters, by which a file could drive the terminal
+# By these control characters, a file could drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CONTEXT_HELP = "Context length in tokens to size the memory for.  [default: as trained]"
 
 
+@engine_flags(only=("device", "cache_type_k", "cache_type_v"))
 def info(
     model: ModelName,
     context: Annotated[
         int | None,
         Option("-c", "--context", min=1, max=1 << 40, metavar="N", help=_CONTEXT_HELP),
     ] = None,
-    device: DeviceName = "auto",
-    cache_type_k: KeyType = None,
-    cache_type_v: ValueType = None,
+    *,
+    config: EngineConfig,
 ) -> None:
     """Print a model's architecture, types, rotation and size, and the memory that a context needs."""
-    from ringlet.device import pick_device
+    from ringlet.backends.registry import open_backend
     from ringlet.hub import locate_model
     from ringlet.info import describe
-    from ringlet.settings import read_settings
     from ringlet.weights import WeightFile
 
     with clean_exit_on_signals():
-        settings = read_settings({"cache_type_k": cache_type_k, "cache_type_v": cache_type_v})
-        chosen = pick_device(device, settings)
-        facts = list(describe(WeightFile(locate_model(model)), chosen, context))
+        backend = open_backend(config)
+        facts = list(describe(WeightFile(locate_model(model)), backend, context))
     for label, value in facts:
         print(label.ljust(16), _CONTROLS.sub(" ", value), flush=True)

@@ -7,9 +7,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
-from ringlet.cli.parameters import CpuExperts, DeviceName, GpuLayers, KeyType, ModelName, Threads, ValueType
+from ringlet.cli.engine_flags import BATCHING, SPECULATIVE, engine_flags
+from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.text_input import read_text
+from ringlet.config import EngineConfig
 
 # (label, format) for each field of `Scores`. The JSON output uses the fields' names.
 _LINES = {
@@ -20,6 +22,7 @@ _LINES = {
 }
 
 
+@engine_flags(without=("context", *BATCHING, *SPECULATIVE))
 def perplexity(
     model: ModelName,
     text: Annotated[Path, Argument(metavar="TEXT", help="The UTF-8 text file to score.")],
@@ -33,40 +36,24 @@ def perplexity(
         Option(metavar="OTHER", help="Also report KL divergence and top-token agreement with OTHER."),
     ] = None,
     lora: Adapters = None,
-    device: DeviceName = "auto",
-    gpu_layers: GpuLayers = None,
-    n_cpu_moe: CpuExperts = None,
-    threads: Threads = None,
-    cache_type_k: KeyType = None,
-    cache_type_v: ValueType = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON object.")] = False,
+    *,
+    config: EngineConfig,
 ) -> None:
     """Measure how well a model predicts a text, as llama-perplexity does."""
     content = read_text(text)
 
-    from ringlet.device import pick_device
+    from ringlet.backends.registry import open_backend
     from ringlet.hub import locate_model
     from ringlet.perplexity import score
-    from ringlet.settings import read_settings
     from ringlet.weights import WeightFile, open_adapters
 
     with clean_exit_on_signals():
-        settings = read_settings(
-            {
-                "cache_type_k": cache_type_k,
-                "cache_type_v": cache_type_v,
-                "n_cpu_moe": n_cpu_moe,
-                "threads": threads,
-                "spec_type": "none",
-            }
-        )
-        chosen = pick_device(device, settings)
+        backend = open_backend(config := config.updated(context=context))
         adapters = open_adapters(adapter_scales(lora))
         file = WeightFile(locate_model(model), adapters)
         other = None if against is None else WeightFile(locate_model(against))
-        scores = score(
-            file, content, chosen, context=context, most_chunks=chunks, gpu_layers=gpu_layers, against=other
-        )
+        scores = score(file, content, backend, config, max_chunks=chunks, against=other)
 
     estimates = {field: estimate for field in _LINES if (estimate := getattr(scores, field))}
     if as_json:

@@ -6,24 +6,16 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
-from ringlet.cli.parameters import (
-    CpuExperts,
-    DeviceName,
-    DraftModel,
-    GpuLayers,
-    KeyType,
-    ModelName,
-    SpecDraftMax,
-    SpecType,
-    Threads,
-    ValueType,
-)
+from ringlet.cli.engine_flags import BATCHING, engine_flags
+from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.split import Split, run_if_follower, start_ranks
 from ringlet.cli.terminal import piped_text, stdin_is_tty
+from ringlet.config import EngineConfig
 from ringlet.errors import InputError
 
 
+@engine_flags(without=BATCHING)
 def run(
     model: ModelName,
     prompt: Annotated[
@@ -37,9 +29,6 @@ def run(
         int | None,
         Option("-n", "--max-tokens", min=1, metavar="N", help="Maximum reply tokens.  [default: no limit]"),
     ] = None,
-    context: Annotated[
-        int | None, Option("-c", "--context", metavar="N", help="Context length.  [default: what fits]")
-    ] = None,
     temp: Annotated[float | None, Option(metavar="T", help="Temperature; 0 is greedy.")] = None,
     top_k: Annotated[int | None, Option(metavar="K", help="Keep the K likeliest tokens; 0 is off.")] = None,
     top_p: Annotated[float | None, Option(metavar="P", help="Nucleus sampling mass; 1 is off.")] = None,
@@ -48,16 +37,9 @@ def run(
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Random seed, for a repeatable reply.")] = None,
     lora: Adapters = None,
-    device: DeviceName = "auto",
-    gpu_layers: GpuLayers = None,
-    n_cpu_moe: CpuExperts = None,
-    threads: Threads = None,
-    cache_type_k: KeyType = None,
-    cache_type_v: ValueType = None,
-    spec_type: SpecType = None,
-    spec_draft_n_max: SpecDraftMax = None,
-    model_draft: DraftModel = None,
     split: Split = 1,
+    *,
+    config: EngineConfig,
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none.
 
@@ -71,34 +53,17 @@ def run(
         raise InputError("There is no prompt. Give one after MODEL, or pipe one in.")
 
     from ringlet.cli.conversation import Conversation
+    from ringlet.llm.loaded_model import LoadedModel
     from ringlet.llm.options import Options, resolve_options
-    from ringlet.llm.pipeline import Pipeline
 
     options = Options(
         max_tokens=max_tokens, temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed
     )
     resolve_options(options)  # refuses a bad option before any download
-    conflicts = {"-ngl": gpu_layers, "--n-cpu-moe": n_cpu_moe, "--spec-type": spec_type, "-md": model_draft}
-    with clean_exit_on_signals(), start_ranks(split, conflicts) as ranks:
-        pipeline = Pipeline(
-            model,
-            device=device,
-            context=context,
-            gpu_layers=gpu_layers,
-            lora=adapter_scales(lora),
-            device_settings={
-                "cache_type_k": cache_type_k,
-                "cache_type_v": cache_type_v,
-                "n_cpu_moe": n_cpu_moe,
-                "threads": threads,
-                "spec_type": spec_type,
-                "spec_draft_n_max": spec_draft_n_max,
-                "model_draft": model_draft,
-            },
-            ranks=ranks,
-        )
-        with closing(pipeline.driver):
-            conversation = Conversation(pipeline, pipeline.settings(options), system)
+    with clean_exit_on_signals(), start_ranks(split, config) as ranks:
+        loaded = LoadedModel(model, config, lora=adapter_scales(lora), ranks=ranks)
+        with closing(loaded.driver):
+            conversation = Conversation(loaded, loaded.generation_params(options), system)
             if raw:
                 conversation.complete(prompt)
             elif prompt:

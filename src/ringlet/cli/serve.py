@@ -12,21 +12,12 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from ringlet.cli.adapters import Adapters, adapter_scales
+from ringlet.cli.engine_flags import engine_flags
 from ringlet.cli.llama_flags import resolve
-from ringlet.cli.parameters import (
-    CpuExperts,
-    DeviceName,
-    DraftModel,
-    GpuLayers,
-    KeyType,
-    SpecDraftMax,
-    SpecType,
-    Threads,
-    ValueType,
-)
 from ringlet.cli.signals import clean_exit_on_signals, handling
 from ringlet.cli.split import Split, run_if_follower, start_ranks
 from ringlet.cli.text_input import read_text
+from ringlet.config import EngineConfig
 from ringlet.errors import InputError
 from ringlet.progress import note
 
@@ -43,6 +34,7 @@ def _option(*names: str, metavar: str, help: str, **more: Any) -> Any:
     return Option(*names, metavar=metavar, help=help, show_default=False, **more)
 
 
+@engine_flags()
 def serve(
     model: Annotated[
         str | None, Argument(metavar="MODEL", help="A GGUF file, hub name or checkpoint.", show_default=False)
@@ -73,15 +65,6 @@ def serve(
     cors_origins: Annotated[
         str, _option(metavar="SITES", help="Origins that CORS allows: comma-separated, or *.")
     ] = "",
-    context: Annotated[
-        int | None, _option("-c", "--context", metavar="N", help="Context length; 0 is what fits.")
-    ] = None,
-    parallel: Annotated[
-        int | None, _option("-np", "--parallel", min=1, max=256, metavar="N", help="Maximum running replies.")
-    ] = None,
-    batch_size: Annotated[
-        int | None, _option("-b", "--batch-size", min=1, metavar="N", help="Maximum prompt tokens per step.")
-    ] = None,
     ubatch_size: Annotated[
         int | None,
         _option(
@@ -91,10 +74,6 @@ def serve(
             metavar="N",
             help="Maximum prompt tokens per step. If -b is also given, the smaller applies.",
         ),
-    ] = None,
-    cache_ram: Annotated[
-        int | None,
-        _option(min=-1, metavar="MIB", help="Host memory for the prefix cache; -1 is 3/4 of free."),
     ] = None,
     cache_prompt: Annotated[bool, Option(help="Use the prefix cache, for requests that do not say.")] = True,
     sleep_idle_seconds: Annotated[
@@ -140,16 +119,9 @@ def serve(
     repeat_last_n: Annotated[int | None, _option(metavar="N", help="Penalize the last N tokens.")] = None,
     seed: Annotated[int | None, _option(metavar="N", help="Default random seed.")] = None,
     lora: Adapters = None,
-    device: DeviceName = "auto",
-    gpu_layers: GpuLayers = None,
-    n_cpu_moe: CpuExperts = None,
-    threads: Threads = None,
-    cache_type_k: KeyType = None,
-    cache_type_v: ValueType = None,
-    spec_type: SpecType = None,
-    spec_draft_n_max: SpecDraftMax = None,
-    model_draft: DraftModel = None,
     split: Split = 1,
+    *,
+    config: EngineConfig,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs, with a chat page.
 
@@ -168,8 +140,8 @@ def serve(
     variables = _json_object(chat_template_kwargs)
     template = read_text(chat_template_file) if chat_template_file else None
 
+    from ringlet.llm.loaded_model import LoadedModel
     from ringlet.llm.options import Options, resolve_options
-    from ringlet.llm.pipeline import Pipeline
     from ringlet.server.engine_client import in_process
     from ringlet.server.guards import AccessPolicy, is_loopback
     from ringlet.server.launcher import bind_socket, make_server, url_of
@@ -193,29 +165,10 @@ def serve(
     resolve_options(options)  # refuses a bad option before any download
     if not (keys or is_loopback(host)):
         note(f"Warning: anyone who can reach {host} may use this server. Set --api-key.")
-    load = partial(
-        Pipeline,
-        model=names[0],
-        device=device,
-        context=context,
-        gpu_layers=gpu_layers,
-        lora=adapter_scales(lora),
-        device_settings={
-            "cache_type_k": cache_type_k,
-            "cache_type_v": cache_type_v,
-            "n_cpu_moe": n_cpu_moe,
-            "threads": threads,
-            "spec_type": spec_type,
-            "spec_draft_n_max": spec_draft_n_max,
-            "model_draft": model_draft,
-        },
-        template=template,
-        sequences=parallel,
-        step_tokens=min(filter(None, [batch_size, ubatch_size]), default=None),
-        cache_bytes=cache_ram and cache_ram << 20,
-        spill_pages=True,
-    )
-    config = ServerConfig(
+    step_tokens = min(filter(None, [config.max_prefill_tokens, ubatch_size]), default=None)
+    config = config.updated(max_prefill_tokens=step_tokens, kv_offload=True)
+    load = partial(LoadedModel, model=names[0], config=config, lora=adapter_scales(lora), template=template)
+    serving = ServerConfig(
         alias,
         options,
         chat,
@@ -224,13 +177,12 @@ def serve(
         reasoning_format=reasoning_format,
         prefill_assistant=prefill_assistant,
     )
-    conflicts = {"-ngl": gpu_layers, "--n-cpu-moe": n_cpu_moe, "--spec-type": spec_type, "-md": model_draft}
     with clean_exit_on_signals(), closing(bind_socket(host, port)) as socket, ExitStack() as stack:
-        ranks = stack.enter_context(start_ranks(split, conflicts | {"--replicas": replicas}))
+        ranks = stack.enter_context(start_ranks(split, config, replicas=replicas))
         client = stack.enter_context(
-            replicated(load, config, replicas, ray_address)
+            replicated(load, serving, replicas, ray_address)
             if replicas
-            else in_process(partial(load, ranks=ranks), config)
+            else in_process(partial(load, ranks=ranks), serving)
         )
         server = make_server(client, AccessPolicy(keys, _listed(cors_origins), host))
 

@@ -1,17 +1,23 @@
 """`--split N`: pipeline parallelism across devices or processes."""
 
 import os
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from ringlet.config import EngineConfig
 from ringlet.errors import InputError
 
 if TYPE_CHECKING:
     from ringlet.llm.split.leader import Leader
 
+_CONFLICTS = {
+    "-ngl": "gpu_layers",
+    "--n-cpu-moe": "n_cpu_moe",
+    "--spec-type": "spec_type",
+    "-md": "model_draft",
+}
 Split = Annotated[
     int, Option(min=1, max=256, metavar="N", help="Pipeline the layers over N devices or processes.")
 ]
@@ -34,10 +40,15 @@ def _is_harmless(flag: str, value: object) -> bool:
     return value in (None, "none") or (flag == "-ngl" and isinstance(value, int) and value >= 99)
 
 
-def start_ranks(split: int, conflicts: Mapping[str, object]) -> AbstractContextManager["Leader | None"]:
-    """Start the pipeline's ranks. `conflicts` maps the flags that exclude --split to their values."""
+def start_ranks(
+    split: int, config: EngineConfig, *, replicas: int | None = None
+) -> AbstractContextManager["Leader | None"]:
+    """Start the pipeline's ranks, unless a flag excludes --split."""
     if split == 1:
         return nullcontext()
+    conflicts = {flag: config.arguments.get(name) for flag, name in _CONFLICTS.items()} | {
+        "--replicas": replicas
+    }
     if given := [flag for flag, value in conflicts.items() if not _is_harmless(flag, value)]:
         raise InputError(f"--split does not work with {given[0]}. Leave out one of them.")
     from ringlet.llm.split.launch import lead

@@ -19,7 +19,8 @@ from ringlet.convert.tokenizer import sampling_keys, tokenizer_keys
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata, PendingTensor, write_gguf
 from ringlet.progress import note, progress
-from ringlet.quant import TYPES, WeightType, quantize
+from ringlet.quant import TYPES, WeightType
+from ringlet.quant.quantizers import quantize
 from ringlet.weights import Rotation
 from ringlet.weights.rotation import EMBEDDING, OUTPUT, read_rotations
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.models.rope import yarn_magnitude
+from ringlet.models.layers.rope import yarn_magnitude
 from ringlet.progress import note
 
 Transform = Callable[[Tensor], Tensor]

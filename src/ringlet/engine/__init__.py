@@ -1,9 +1,20 @@
-"""Requests into steps: scheduling, caches and sampling, for many sequences at once. Private."""
+"""The engine: continuous batching over a paged KV cache. It imports no tensor library. Private."""
 
-from ringlet.engine.constraint import Constraint
+from ringlet.engine.core.grammar import Grammar
+from ringlet.engine.core.logprobs import MAX_LOGPROBS, Logprob
+from ringlet.engine.core.params import LogitsParams, SamplingParams
+from ringlet.engine.core.request import LogitsRequest, Request, SamplingRequest
 from ringlet.engine.engine import Engine, Occupancy
-from ringlet.engine.request import Request
-from ringlet.engine.sampling import Sampling
-from ringlet.engine.scores import MOST_ALTERNATIVES, Score
 
-__all__ = ["MOST_ALTERNATIVES", "Constraint", "Engine", "Occupancy", "Request", "Sampling", "Score"]
+__all__ = [
+    "MAX_LOGPROBS",
+    "Engine",
+    "Grammar",
+    "LogitsParams",
+    "LogitsRequest",
+    "Logprob",
+    "Occupancy",
+    "Request",
+    "SamplingParams",
+    "SamplingRequest",
+]

@@ -45,7 +45,7 @@ def open_parts(path: str | os.PathLike[str]) -> list[GGUFFile]:
 
 
 def _count(file: GGUFFile) -> int:
-    return max(file.metadata.integer("split.count", 1), 1)  # merging leaves a count of 0
+    return max(file.metadata.integer("split.count", 1), 1)  # Merging parts leaves a count of 0.
 
 
 def _open_part(known: GGUFFile, index: int) -> GGUFFile:

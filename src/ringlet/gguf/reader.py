@@ -29,7 +29,7 @@ class TensorRecord:
     name: str
     shape: tuple[int, ...]  # torch order: the last axis varies fastest
     type_id: int
-    start: int  # from the start of the file
+    start: int  # the byte offset from the start of the file
     span: int  # bytes up to the next tensor or the end of the file, padding included
 
 

@@ -1,1 +1,1 @@
-"""Traces a model once, rewrites it by rules, plans its memory, and replays it. Private."""
+"""A model as a typed graph: tracing, fusion passes and the memory plan. It knows no device. Private."""

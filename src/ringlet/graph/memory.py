@@ -1,12 +1,12 @@
-"""Gives every value a fixed place in one arena, and checks that no launch can spoil its own input."""
+"""The memory plan: a fixed place in one arena for each value, so that no launch overwrites a live input."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
 
-from ringlet.device import Device
-from ringlet.graph.ir import Columns, Graph, Node, Value
+from ringlet.graph.ir import Graph, Node, Value
+from ringlet.graph.ops.view import Columns
 
 ALIGNMENT = 64  # in fp32 elements, as all sizes here are
 
@@ -25,14 +25,21 @@ class Place(NamedTuple):
         return self.start < other.stop and other.start < self.stop
 
 
+class Needs(NamedTuple):
+    """What a back end's kernels need of the memory plan, for one node and number of rows."""
+
+    scratch: int = 0  # bytes, if too many to be left to the budget's fixed reserve
+    in_place: frozenset[tuple[int, int]] = frozenset()  # (output, input) pairs that may be the same elements
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     places: dict[Value, Place]
     size: int
 
 
-def plan_memory(graph: Graph, rows: int, device: Device) -> MemoryPlan:
-    """First fit. An output takes the place of a dying input where its op allows that."""
+def plan_memory(graph: Graph, rows: int, needs: Callable[[Node, int], Needs]) -> MemoryPlan:
+    """Allocate by first fit. An output takes the place of a dying input where the back end allows that."""
     nodes = graph.schedule()
     owners, deaths = _lifetimes(graph, nodes)
     places: dict[Value, Place] = {}
@@ -54,41 +61,40 @@ def plan_memory(graph: Graph, rows: int, device: Device) -> MemoryPlan:
             whole, (view,) = places[node.inputs[0]], node.outputs
             places[view] = whole._replace(start=whole.start + node.op.start, width=view.width)
             continue
-        read = [owners[value] for value in node.inputs]
+        read, in_place = [owners[value] for value in node.inputs], needs(node, rows).in_place
         for i, value in enumerate(node.outputs):
-            offered = (node.inputs[j] for j in node.op.may_overwrite(i, rows, device))
+            offered = (x for j, x in enumerate(node.inputs) if (i, j) in in_place)
             dying = (x for x in offered if x in alive and deaths[x] == time and read.count(x) == 1)
             donor = next((x for x in dying if x.width == value.width), None)
             places[value] = places[donor] if donor else first_fit(value.width)
             alive.difference_update([donor])
             alive.add(value)
-        check_aliases(node, places, rows, device)
+        check_aliases(node, places, in_place)
         alive = {value for value in alive if deaths[value] > time}
     return MemoryPlan(places, max(place.stop for place in places.values()))
 
 
-def check_aliases(node: Node, places: dict[Value, Place], rows: int, device: Device) -> None:
-    """An output overlaps an input only if they are the very same elements and the op declares that safe.
+def check_aliases(node: Node, places: dict[Value, Place], in_place: Collection[tuple[int, int]]) -> None:
+    """Raise if an output overlaps an input, unless they coincide and the back end declares that safe.
 
     Weights and caches lie outside the arena, so nothing can overlap them.
     """
-    assert not isinstance(node.op, Columns)
     outputs, inputs = [places[v] for v in node.outputs], [places[v] for v in node.inputs]
     if any(a.overlaps(b) for a, b in combinations(outputs, 2)):
         raise ValueError(f"Two outputs of {type(node.op).__name__} overlap")
     for i, out in enumerate(outputs):
         for j, read in enumerate(inputs):
-            if out.overlaps(read) and not (out == read and j in node.op.may_overwrite(i, rows, device)):
+            if out.overlaps(read) and not (out == read and (i, j) in in_place):
                 raise ValueError(f"Output {i} of {type(node.op).__name__} would overwrite its input {j}")
 
 
 def _lifetimes(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Value, Value], dict[Value, int]]:
-    """The value that owns each value's memory, and the last node that needs each owner."""
+    """Return the value that owns each value's memory, and the last node that needs each owner."""
     owners = {value: value for value in graph.inputs}
     deaths = dict.fromkeys(graph.inputs, 0)
     for time, node in enumerate(nodes):
         for value in node.outputs:
-            owners[value] = owners[node.inputs[0]] if isinstance(node.op, Columns) else value
+            owners[value] = owners[node.inputs[0]] if node.is_view else value
         deaths.update((owners[value], time) for value in node.inputs + node.outputs)
     deaths.update((owners[value], len(nodes)) for value in graph.outputs)
     return owners, deaths

@@ -1,30 +1,45 @@
-"""Cuts routed experts out of a traced graph, so that another device can hold their weights."""
+"""Cuts routed experts out of a traced graph, so that the CPU can hold their weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
-from ringlet.graph.errand import Away
 from ringlet.graph.ir import Graph, Node, Value
-from ringlet.graph.rules import fuse
-from ringlet.ops.elementwise import Elementwise
-from ringlet.ops.experts import FanIn
+from ringlet.graph.ops.base import Op, Type
+from ringlet.graph.ops.elementwise import Elementwise
+from ringlet.graph.ops.moe import MoeDown
 
 
-def send_experts_away(graph: Graph, count: int, rules: Iterable[str]) -> Graph:
-    """Those of the first `count` mixtures, before any fusion. Routers' matrices and shared experts stay."""
-    for fan_in in [node for node in graph.schedule() if isinstance(node.op, FanIn)][:count]:
-        routes = fan_in.inputs[1]
-        fan_outs = [node for node in graph.readers[routes] if node is not fan_in]
-        moved = list(dict.fromkeys([graph.producer[routes], *_onward(graph, fan_outs, fan_in)]))
-        # Each device rounds its own operands, and others here may read the same sinks.
-        sinks = [sink for node in fan_outs for sink in _sinks_before(graph, node.inputs[0])]
-        nodes = list(dict.fromkeys(sinks + moved))
+@dataclass(frozen=True, eq=False)
+class Offload(Op):
+    """Runs `graph`, which keeps no state, on the host in the middle of another device's step."""
+
+    graph: Graph
+
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        self.expect(inputs, *(value.type for value in self.graph.inputs))
+        return tuple(value.type for value in self.graph.outputs)
+
+    def describe(self, inputs: int) -> str:
+        return "experts, offloaded to the CPU"
+
+
+def offload_experts(graph: Graph, count: int, optimize: Callable[[Graph], Graph]) -> Graph:
+    """Offload the first `count` MoE layers of an unfused graph. Routers' matrices and shared experts stay."""
+    for down in [node for node in graph.schedule() if isinstance(node.op, MoeDown)][:count]:
+        routes = down.inputs[1]
+        gate_ups = [node for node in graph.readers[routes] if node is not down]
+        moved = list(dict.fromkeys([graph.producer[routes], *_onward(graph, gate_ups, down)]))
+        # Each device rounds its own operands, so these are copied: other nodes here may read them too.
+        epilogues = [each for node in gate_ups for each in _epilogues_before(graph, node.inputs[0])]
+        nodes = list(dict.fromkeys(epilogues + moved))
         made = {value for node in nodes for value in node.outputs}
         inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value not in made))
-        away = Away(fuse(Graph(inputs, nodes, fan_in.outputs), rules))
-        graph.replace(moved, [Node(away, inputs, fan_in.outputs)])
-        for sink in sinks:
-            if sink in graph and not graph.readers[sink.outputs[0]]:
-                graph.replace([sink], [])
+        graph.replace(
+            moved, [Node(Offload(optimize(Graph(inputs, nodes, down.outputs))), inputs, down.outputs)]
+        )
+        for node in epilogues:
+            if node in graph and not graph.readers[node.outputs[0]]:
+                graph.replace([node], [])
     return graph
 
 
@@ -35,9 +50,9 @@ def _onward(graph: Graph, nodes: Iterable[Node], last: Node) -> Iterator[Node]:
             yield from _onward(graph, graph.readers[node.outputs[0]], last)
 
 
-def _sinks_before(graph: Graph, value: Value) -> Iterator[Node]:
-    """The nearest first."""
+def _epilogues_before(graph: Graph, value: Value) -> Iterator[Node]:
+    """Yield the chain of nodes that only rotate or round on the way to `value`, the nearest first."""
     node = graph.producer.get(value)
-    if node and isinstance(node.op, Elementwise) and node.op == Elementwise(sink=node.op.sink):
+    if node and isinstance(node.op, Elementwise) and node.op == Elementwise(epilogue=node.op.epilogue):
         yield node
-        yield from _sinks_before(graph, node.inputs[0])
+        yield from _epilogues_before(graph, node.inputs[0])

@@ -1,4 +1,4 @@
-"""The Python API, and the pipeline under it that joins text to the engine.
+"""The Python API, and the layer under it that joins text to the engine.
 
 Import its public names from `ringlet`; this path is not promised. Private.
 """

@@ -8,13 +8,15 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from torch import Tensor
+import numpy as np
 
-from ringlet.engine import Engine
+from ringlet.engine import Engine, LogitsParams
 from ringlet.errors import InputError
 from ringlet.llm.generation import Generation, GenerationTask
 from ringlet.llm.options import GenerationParams
 from ringlet.text import Prompt, Vocabulary
+
+_CLOSED = "The model is closed. Load it again."
 
 
 class Driver:
@@ -65,9 +67,22 @@ class Driver:
                     if not generation.finish_reason and sent == len(generation.pieces):
                         self._step()
 
-    def logits(self, ids: Sequence[int]) -> Tensor:
+    def logits(self, ids: Sequence[int]) -> np.ndarray:
+        """Return a prompt's logits. Its steps also advance the running replies."""
         with self._locked():
-            return self.open_engine().logits(ids)
+            engine = self.open_engine()
+            request = engine.submit_logits(ids, LogitsParams())
+        try:
+            while not request.finish_reason:
+                with self._locked():
+                    self._step()
+        finally:
+            with self._locked():
+                finished = request.finish_reason == "length"
+                engine.cancel(request)
+        if not finished:
+            raise InputError(_CLOSED)
+        return request.logits
 
     def close(self) -> None:
         with self._locked():
@@ -90,7 +105,7 @@ class Driver:
 
     def open_engine(self) -> Engine:
         if self._engine is None:
-            raise InputError("The model is closed. Load it again.")
+            raise InputError(_CLOSED)
         return self._engine
 
     def _submit(self, task: GenerationTask) -> Generation:
@@ -105,9 +120,9 @@ class Driver:
             boundaries=[at + 1 for at, token in enumerate(prompt) if token in ends]
             if params.cache_prompt
             else None,
-            constraint=matcher,
-            scores=task.logprobs,
-            prompt_scores=task.prompt_logprobs,
+            grammar=matcher,
+            logprobs=task.logprobs,
+            prompt_logprobs=task.prompt_logprobs,
         )
         text = task.prompt.new_detokenizer(self._vocabulary, params.stops)
         generation = Generation(request, text, params.max_tokens, matcher)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from ringlet.engine import Request
+from ringlet.engine import SamplingRequest
 from ringlet.llm.options import GenerationParams
 from ringlet.text import Block, IncrementalDetokenizer, Prompt
 
@@ -44,7 +44,7 @@ class GenerationTask(NamedTuple):
 
 @dataclass(eq=False)
 class Generation:
-    request: Request
+    request: SamplingRequest
     text: IncrementalDetokenizer
     max_tokens: int | None
     matcher: "GrammarMatcher | None" = None
@@ -71,13 +71,13 @@ class Generation:
 
     @property
     def cached_tokens(self) -> int:
-        return self.request.reused or 0
+        return self.request.num_cached_tokens or 0
 
     def update(self, seconds: float) -> None:
         """Detokenize the tokens that the last engine step added, and add its `seconds` to the timings."""
         fresh = self.request.tokens[len(self.tokens) : self.max_tokens]
         if not self.tokens:
-            self.prefill_seconds += 0 if self.request.reused is None else seconds  # 0 while queued
+            self.prefill_seconds += 0 if self.request.num_cached_tokens is None else seconds  # 0 while queued
         elif fresh or not self.request.finish_reason:
             self.decode_seconds += seconds
         try:

@@ -5,13 +5,14 @@ import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
+import torch
 from torch import Tensor
 
+from ringlet.config import EngineConfig
 from ringlet.errors import InputError
 from ringlet.llm.generation import Reply
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.llm.options import ChatCallOptions, Options, split_options
-from ringlet.llm.pipeline import Pipeline
-from ringlet.settings import SettingArguments
 from ringlet.text import Message, TokenLimit, resolve_chat_params
 from ringlet.text import Prompt as Encoded
 from ringlet.weights import AdapterScales
@@ -26,21 +27,18 @@ def load(
     context: int | None = None,
     gpu_layers: int | None = None,
     lora: AdapterScales | None = None,
-    **settings: Unpack[SettingArguments],
+    **options: object,
 ) -> "Model":
     """Load a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the maximum length of a prompt plus its
     reply, in tokens. `gpu_layers` is the number of layers on the GPU; the rest run on the CPU. For both, None
     means as many as fit. `lora` is a GGUF adapter's path, or a dict of such paths and their scales.
-    The settings `cache_type_k`, `cache_type_v`, `matmul`, `blas_min_batch`,
-    `blas_scratch_mib`, `max_tile`, `trace`, `no_fuse` and `threads` override their `RINGLET_*` variables.
+    The other `options`, such as `cache_type_k` and `threads`, are listed in docs/python.md. Each overrides
+    its `RINGLET_*` variable.
     """
-    return Model(
-        Pipeline(
-            model, device=device, context=context, gpu_layers=gpu_layers, lora=lora, device_settings=settings
-        )
-    )
+    config = EngineConfig.parse(device=device, context=context, gpu_layers=gpu_layers, **options)
+    return Model(LoadedModel(model, config, lora=lora))
 
 
 class Model:
@@ -53,8 +51,8 @@ class Model:
     Sampling settings that a call leaves out come from the file, else from llama.cpp's defaults.
     """
 
-    def __init__(self, pipeline: Pipeline, /) -> None:
-        self._pipeline, self._limit = pipeline, TokenLimit.of_context(pipeline.context)
+    def __init__(self, model: LoadedModel, /) -> None:
+        self._model, self._limit = model, TokenLimit.of_context(model.context)
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply: ...  # type: ignore[overload-overlap]
@@ -87,19 +85,19 @@ class Model:
         """Return the ids that `generate` would use for this text, including BOS if the model adds one."""
         if not isinstance(text, str):
             raise InputError(f"Cannot tokenize a {type(text).__name__}. Give a string.")
-        return self._pipeline.tokenizer.encode(text)
+        return self._model.tokenizer.encode(text)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """Return the text of token ids, undoing `tokenize`."""
-        return self._pipeline.tokenizer.decode(_as_ids(ids))
+        return self._model.tokenizer.decode(_as_ids(ids))
 
     def logits(self, ids: Sequence[int]) -> Tensor:
         """Return float32 logits `[len(ids), vocabulary]` on the CPU. Row i is for the token after ids[i]."""
-        return self._pipeline.driver.logits(_as_ids(ids))
+        return torch.from_numpy(self._model.driver.logits(_as_ids(ids)))
 
     def close(self) -> None:
         """Free the weights and caches. Closing again does nothing."""
-        self._pipeline.driver.close()
+        self._model.driver.close()
 
     def __enter__(self) -> Self:
         return self
@@ -108,11 +106,11 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        pipeline = self._pipeline
-        return f"<ringlet.Model {pipeline.path.name} on {pipeline.hardware}, context {pipeline.context}>"
+        model = self._model
+        return f"<ringlet.Model {model.path.name} on {model.hardware}, context {model.context}>"
 
     def _encode(self, prompt: object) -> Encoded:
-        encode, limit = self._pipeline.tokenizer.encode, self._limit
+        encode, limit = self._model.tokenizer.encode, self._limit
         return Encoded(encode(prompt, limit) if isinstance(prompt, str) else _as_ids(prompt))
 
     def _chat_prompt(self, messages: Sequence[Message], options: ChatCallOptions) -> tuple[Encoded, Options]:
@@ -120,11 +118,11 @@ class Model:
         sampling, chat = split_options(options)
         if sampling.get("cache_prompt") is None:
             sampling["cache_prompt"] = sampling.get("seed") is None
-        return self._pipeline.prompter.chat(messages, resolve_chat_params(chat), limit=self._limit), sampling
+        return self._model.prompter.chat(messages, resolve_chat_params(chat), limit=self._limit), sampling
 
     def _replies(self, prompts: list[Encoded], options: Options) -> list[Reply]:
-        driver = self._pipeline.driver
-        with driver.generating(prompts, self._pipeline.settings(options)) as batch:
+        driver = self._model.driver
+        with driver.generating(prompts, self._model.generation_params(options)) as batch:
             for generation in batch:
                 for _ in driver.pieces(generation):
                     pass
@@ -132,8 +130,8 @@ class Model:
 
     def _pieces(self, prompt: Encoded, options: Options) -> Generator[str, None, None]:
         """Yield an empty string once the prompt is submitted, then the reply's text."""
-        driver = self._pipeline.driver
-        with driver.generating([prompt], self._pipeline.settings(options)) as (generation,):
+        driver = self._model.driver
+        with driver.generating([prompt], self._model.generation_params(options)) as (generation,):
             yield ""
             yield from driver.pieces(generation)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
-from ringlet.engine import Sampling
+from ringlet.engine import SamplingParams
 from ringlet.errors import InputError
 from ringlet.gguf import Metadata
 from ringlet.text import ChatOptions
@@ -34,7 +34,7 @@ class ChatCallOptions(Options, ChatOptions, total=False):
 
 @dataclass(frozen=True)
 class GenerationParams:
-    sampling: Sampling
+    sampling: SamplingParams
     max_tokens: int | None
     stops: tuple[str, ...]
     cache_prompt: bool = False
@@ -64,7 +64,7 @@ def resolve_options(*layers: Options) -> GenerationParams:
         chosen |= {name: value for name, value in layer.items() if value is not None}
     max_tokens, stops = chosen.pop("max_tokens", None), _stops(chosen.pop("stop", ()))
     cache_prompt = bool(chosen.pop("cache_prompt", False))
-    return GenerationParams(Sampling(**chosen), max_tokens, stops, cache_prompt)
+    return GenerationParams(SamplingParams(**chosen), max_tokens, stops, cache_prompt)
 
 
 def split_options(options: ChatCallOptions) -> tuple[Options, ChatOptions]:

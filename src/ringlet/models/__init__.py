@@ -1,12 +1,12 @@
-"""One file for each architecture, written in the words of `graph.trace`. Private."""
+"""One file for each architecture, written with the functions of `graph.trace`. Private."""
 
 from collections.abc import Callable
 
 from ringlet.errors import ModelError
-from ringlet.models.decoder import Decoder
 from ringlet.models.gemma3 import Gemma3
 from ringlet.models.gpt_oss import GptOss
-from ringlet.models.mixture import Qwen3Moe, Qwen35Moe, llama_or_mixtral
+from ringlet.models.layers.decoder import Decoder
+from ringlet.models.moe import Qwen3Moe, Qwen35Moe, llama_or_mixtral
 from ringlet.models.phi3 import Phi3
 from ringlet.models.qwen import Qwen2, Qwen3
 from ringlet.models.qwen35 import Qwen35

@@ -1,22 +1,18 @@
 """Llama, and the models that share its layers: SmolLM, Mistral."""
 
 from ringlet.graph.trace import Rows, norm
-from ringlet.models.decoder import Decoder
-from ringlet.models.tensors import Tensors
-from ringlet.ops.flash_attention import Attention
+from ringlet.models.layers.decoder import Decoder
+from ringlet.models.layers.tensors import Tensors
 from ringlet.weights import WeightFile
 
 
 class Llama(Decoder):
-    adjacent_pairs = True  # in RoPE
+    adjacent_pairs = True  # RoPE rotates neighbouring columns.
 
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         super().__init__(file, context)
         self.rope = self.read_rope(adjacent=self.adjacent_pairs)
 
     def layer(self, index: int, w: Tensors, x: Rows) -> Rows:
-        x += self.self_attention(w, norm(x, w.gain("attn_norm", self.width)), self.attention(w))
+        x += self.self_attention(w, norm(x, w.gain("attn_norm", self.width)), self.rope)
         return x + self.feed_forward(w, norm(x, w.gain("ffn_norm", self.width)))
-
-    def attention(self, w: Tensors) -> Attention:
-        return Attention(self.heads, self.kv_heads, self.head_dim, self.rope)

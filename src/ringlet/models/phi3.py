@@ -1,8 +1,8 @@
 """Phi-3 and Phi-4: Llama's layers, with gate and up in one matrix. As in llama.cpp, no layer has a window."""
 
-from ringlet.graph.projection import Projection
+from ringlet.models.layers.linear import Projection
+from ringlet.models.layers.tensors import Tensors
 from ringlet.models.llama import Llama
-from ringlet.models.tensors import Tensors
 
 
 class Phi3(Llama):

@@ -1,7 +1,6 @@
 """Ringlet's kernels as functions of ordinary tensors. `docs/kernels.md` is their manual.
 
-The names in `__all__` are public, each from its own file in `public/`. The packages beside it are the
-operations of a step, each with a PyTorch reference and Triton kernels, and are private.
+The names in `__all__` are public. Each comes from its own file in `public/`, a path that is not promised.
 """
 
 from importlib import import_module
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """A function is registered with `torch.library` when first wanted, so the engine never pays."""
+        """Import and register a function on first use, so that the engine never pays for `torch.library`."""
         if name not in __all__:
             raise AttributeError(f"module 'ringlet.ops' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"ringlet.ops.public.{name}"), name)

@@ -1,20 +1,19 @@
-"""The table of weight types: file bytes to plain planes and back, on any device. Private."""
+"""The table of weight types, and their codec: a file's bytes to plain planes and back. Private."""
 
+from ringlet.quant.arrays import DType
 from ringlet.quant.packed import Packed
 from ringlet.quant.planes import Planes
-from ringlet.quant.quantizers import QUANTIZERS, quantize
 from ringlet.quant.table import TYPES, TYPES_BY_ID, type_name
 from ringlet.quant.weight_type import Coding, ScaleFormat, WeightType
 
 __all__ = [
-    "QUANTIZERS",
     "TYPES",
     "TYPES_BY_ID",
     "Coding",
+    "DType",
     "Packed",
     "Planes",
     "ScaleFormat",
     "WeightType",
-    "quantize",
     "type_name",
 ]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from ringlet.quant.arrays import Array, astype, constant_like, flatten
 from ringlet.quant.bits import unpack
 
 
@@ -17,17 +17,16 @@ class Grid:
     has_signs: bool = True
 
     @cached_property
-    def entries(self) -> Tensor:
-        """uint8 [indices, span]"""
+    def entries(self) -> np.ndarray:
+        """The codes of each entry, as uint8 `[indices, span]`."""
         from gguf import quants
 
         kind = getattr(quants, self.source)
         kind.init_grid()
-        values = torch.from_numpy(kind.grid).view(-1, self.span)
-        ranks = values.unique(return_inverse=True)[1].byte()
-        return ranks if self.has_signs else torch.cat([ranks, ranks + 4])
+        ranks = np.unique(kind.grid, return_inverse=True)[1].reshape(-1, self.span).astype(np.uint8)
+        return ranks if self.has_signs else np.concatenate([ranks, ranks + 4])
 
-    def expand(self, indices: Tensor, signs: Tensor | None, levels: int) -> Tensor:
-        """Each weight's code."""
-        codes = self.entries.to(indices.device)[indices.int()].flatten(-2)
+    def expand(self, indices: Array, signs: Array | None, levels: int) -> Array:
+        """Look up each weight's code."""
+        codes = flatten(constant_like(self.entries, indices)[astype(indices, "int32")])
         return codes if signs is None else codes + unpack(signs, 1) * (levels // 2)

@@ -1,4 +1,4 @@
-"""Floats into weight types, by rounding to the nearest code."""
+"""Quantizes PyTorch tensors to weight types, by rounding to the nearest code."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from ringlet.quant.weight_type import WeightType
 
 
 def quantize(tensor: Tensor, type_name: str) -> Packed:
-    """Packs along the last axis. The axes before it become rows."""
+    """Quantize along the last axis. The axes before it become rows."""
     if type_name not in QUANTIZERS:
         raise InputError(f"Ringlet cannot quantize to {type_name}; choose one of {', '.join(QUANTIZERS)}.")
     target, width = TYPES[type_name], tensor.shape[-1]
@@ -26,7 +26,7 @@ def quantize(tensor: Tensor, type_name: str) -> Packed:
 
 
 def _cast(rows: Tensor, target: WeightType) -> Tensor:
-    return rows.to(target.dtype).contiguous().view(torch.uint8)
+    return rows.to(getattr(torch, str(target.dtype))).contiguous().view(torch.uint8)
 
 
 def _with_gguf(rows: Tensor, target: WeightType) -> Tensor:
@@ -37,11 +37,14 @@ def _with_gguf(rows: Tensor, target: WeightType) -> Tensor:
 
 
 def _ternary(rows: Tensor, target: WeightType) -> Tensor:
-    """The scale is the block's largest magnitude, which is exact for weights that are ternary already."""
+    """Scale each block by its largest magnitude, which is exact for weights that are already ternary."""
     blocks = torch.unflatten(rows.float(), -1, (-1, target.block))
     scales = blocks.abs().amax(-1, keepdim=True)
     trits = blocks.sign() * (2 * blocks.abs() >= scales)
-    return target.join(Planes((trits + target.zero).to(torch.uint8).flatten(-2), scales[..., 0].half()))
+    packed: Tensor = target.join(
+        Planes((trits + target.zero).to(torch.uint8).flatten(-2), scales[..., 0].half())
+    )
+    return packed
 
 
 QUANTIZERS: dict[str, Callable[[Tensor, WeightType], Tensor]] = {

@@ -1,7 +1,6 @@
 """The weight types that Ringlet reads. A new one is an entry here."""
 
-import torch
-
+from ringlet.quant.arrays import DType
 from ringlet.quant.grids import Grid
 from ringlet.quant.layout import Bytes, Plane, Trits, half, scattered
 from ringlet.quant.weight_type import ScaleFormat, WeightType
@@ -29,10 +28,10 @@ K_SIDES = {"scales": half(0), "mins": half(2)} | {
 
 # fmt: off
 ENTRIES = (
-    WeightType("F32", 0, 1, 4, torch.float32),
-    WeightType("F16", 1, 1, 2, torch.float16),
-    WeightType("BF16", 30, 1, 2, torch.bfloat16),
-    WeightType("F8_E4M3", 43, 1, 1, torch.float8_e4m3fn),
+    WeightType("F32", 0, 1, 4, DType.F32),
+    WeightType("F16", 1, 1, 2, DType.F16),
+    WeightType("BF16", 30, 1, 2, DType.BF16),
+    WeightType("F8_E4M3", 43, 1, 1, DType.F8_E4M3),
 
     WeightType("Q8_0", 8, 32, 34, group=32, zero=128, layout={
         "scales": half(0), "codes": Plane(Bytes(2, 34), plus=128)}),
@@ -122,7 +121,7 @@ TYPES_BY_ID = {entry.id: entry for entry in ENTRIES}
 
 
 def type_name(type_id: int) -> str | None:
-    """The name of any type that we have heard of, for messages about those that hold no weights."""
+    """Return the name of any known GGUF type, for messages about those that hold no weights."""
     from gguf import GGMLQuantizationType
 
     names = {member.value: member.name for member in GGMLQuantizationType}

@@ -10,7 +10,7 @@ from typing import Protocol
 from prometheus_client.registry import Collector
 from starlette.responses import JSONResponse, Response
 
-from ringlet.llm.pipeline import Pipeline
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.server.dialects import Dialect
 from ringlet.server.errors import log
 from ringlet.server.generation_response import GenerationResponse
@@ -46,7 +46,7 @@ class InprocClient:
         return self.service.metrics.registry
 
 
-def load_in_process(load: Callable[[], Pipeline], config: ServerConfig) -> InprocClient:
+def load_in_process(load: Callable[[], LoadedModel], config: ServerConfig) -> InprocClient:
     """Load the model, and set this process's logging and thread switch interval for serving."""
     service = ModelService(load(), config)
     log.addHandler(logging.StreamHandler())
@@ -57,7 +57,7 @@ def load_in_process(load: Callable[[], Pipeline], config: ServerConfig) -> Inpro
 
 
 @contextmanager
-def in_process(load: Callable[[], Pipeline], config: ServerConfig) -> Iterator[EngineClient]:
+def in_process(load: Callable[[], LoadedModel], config: ServerConfig) -> Iterator[EngineClient]:
     local = load_in_process(load, config)
     with closing(local.service.worker):
         yield local

@@ -57,7 +57,7 @@ class GenerationResponse(CancellableResponse):
             dialect, tasks = await asyncio.to_thread(self._read)
             with service.running(tasks) as job:
                 await _next_change(job)  # before any headers, so that a rejected prompt gets its status
-                dialect.begin(job.generations, service.pipeline.tokenizer, service.config.reasoning_format)
+                dialect.begin(job.generations, service.model.tokenizer, service.config.reasoning_format)
                 if dialect.streams:
                     await self._stream(dialect, job, send)
                     return

@@ -24,7 +24,7 @@ class DetokenizeBody(StrictModel):
 
 
 def tokenize(service: ModelService, body: Json) -> Json:
-    request, tokenizer = TokenizeBody.model_validate(body), service.pipeline.tokenizer
+    request, tokenizer = TokenizeBody.model_validate(body), service.model.tokenizer
     ids = tokenizer.encode_without_bos(request.content, controls=request.parse_special, limit=COUNTING_LIMIT)
     if request.add_special:
         ids = (ids if ids[:1] == tokenizer.bos_ids else tokenizer.bos_ids + ids) + tokenizer.eos_ids
@@ -41,11 +41,11 @@ def tokenize(service: ModelService, body: Json) -> Json:
 
 
 def detokenize(service: ModelService, body: Json) -> Json:
-    return {"content": service.pipeline.tokenizer.decode(DetokenizeBody.model_validate(body).tokens)}
+    return {"content": service.model.tokenizer.decode(DetokenizeBody.model_validate(body).tokens)}
 
 
 def apply_template(service: ModelService, body: Json) -> Json:
-    return {"prompt": service.pipeline.tokenizer.decode(_prompt(service, Chat, body))}
+    return {"prompt": service.model.tokenizer.decode(_prompt(service, Chat, body))}
 
 
 def count_tokens(service: ModelService, body: Json) -> Json:
@@ -62,7 +62,7 @@ def health(service: ModelService) -> Json:
 
 def model(service: ModelService) -> Json:
     """Describe the model. The context length appears under each name that clients look for."""
-    context = service.pipeline.context
+    context = service.model.context
     sizes = {"context_length": context, "max_model_len": context, "meta": {"n_ctx": context}}
     return {"id": service.name, "object": "model", "created": service.started, "owned_by": "ringlet", **sizes}
 
@@ -72,15 +72,15 @@ def models(service: ModelService) -> Json:
 
 
 def props(service: ModelService) -> Json:
-    pipeline = service.pipeline
-    sampling = asdict(pipeline.settings(service.config.options).sampling)
+    model = service.model
+    sampling = asdict(model.generation_params(service.config.options).sampling)
     return {
-        "default_generation_settings": {"n_ctx": pipeline.context, "params": sampling},
+        "default_generation_settings": {"n_ctx": model.context, "params": sampling},
         "total_slots": service.slots,
         "model_alias": service.name,
-        "model_path": pipeline.path.name.encode(errors="replace").decode(),
-        "hardware": pipeline.hardware,
-        "chat_template": pipeline.chat_format.source,
+        "model_path": model.path.name.encode(errors="replace").decode(),
+        "hardware": model.hardware,
+        "chat_template": model.chat_format.source,
         "modalities": {"vision": False, "audio": False},
         "is_sleeping": service.worker.asleep,
     }

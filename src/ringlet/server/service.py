@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from ringlet.engine import Occupancy
 from ringlet.errors import InputError, RingletError
 from ringlet.llm.generation import GenerationTask
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.llm.options import Options
-from ringlet.llm.pipeline import Pipeline
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.dialects.request import GenerationRequest, ReasoningFormat
 from ringlet.server.metrics import Metrics
@@ -34,30 +34,30 @@ class ServerConfig:
 
 
 class ModelService:
-    def __init__(self, pipeline: Pipeline, config: ServerConfig) -> None:
-        self.pipeline, self.config = pipeline, config
-        self.name, self.started = config.alias or pipeline.path.stem, int(time.time())
+    def __init__(self, model: LoadedModel, config: ServerConfig) -> None:
+        self.model, self.config = model, config
+        self.name, self.started = config.alias or model.path.stem, int(time.time())
         self._replies = 0
         self._warm_up()
         self.slots = self.occupancy().slots
         self.metrics = Metrics(self.occupancy, self._compile_seconds)
-        self.worker = EngineWorker(pipeline, config.idle_seconds, self._wake)
+        self.worker = EngineWorker(model, config.idle_seconds, self._wake)
 
     def tasks(self, request: GenerationRequest, limit: TokenLimit | None = None) -> list[GenerationTask]:
         """Render and tokenize a request; call it off the event loop. `limit` defaults to the context."""
-        pipeline, config, prompter = self.pipeline, self.config, self.pipeline.prompter
+        model, config, prompter = self.model, self.config, self.model.prompter
         if request.n * max(len(request.prompts), 1) > MAX_CHOICES:
             raise InputError(f"A request may ask for {MAX_CHOICES} replies at most; split it.")
-        base = pipeline.settings(Options(cache_prompt=True), config.options, request.options)
+        base = model.generation_params(Options(cache_prompt=True), config.options, request.options)
         if len(base.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in base.stops):
             raise InputError(f"Give at most {MAX_STOPS} stop strings, of {MAX_STOP_LENGTH} characters each.")
-        limit = limit or TokenLimit.of_context(pipeline.context)
+        limit = limit or TokenLimit.of_context(model.context)
         if request.messages is not None:
             params = resolve_chat_params(config.chat, request.chat)
             prefill = request.continue_final_message and config.prefill_assistant
             prompts = [prompter.chat(request.messages, params, continue_final_message=prefill, limit=limit)]
         else:
-            params, encode = resolve_chat_params(request.chat), pipeline.tokenizer.encode
+            params, encode = resolve_chat_params(request.chat), model.tokenizer.encode
             prompts = [
                 prompter.completion(encode(p, limit) if isinstance(p, str) else p, params)
                 for p in request.prompts
@@ -94,21 +94,21 @@ class ModelService:
 
     def occupancy(self) -> Occupancy:
         with suppress(InputError):  # asleep
-            return self.pipeline.driver.open_engine().occupancy()
+            return self.model.driver.open_engine().occupancy()
         return Occupancy._make([0] * len(Occupancy._fields))
 
     def _compile_seconds(self) -> float:
         with suppress(InputError):
-            return self.pipeline.driver.open_engine().compile_seconds
+            return self.model.driver.open_engine().compile_seconds
         return 0.0
 
     def _wake(self) -> None:
-        self.pipeline.reload()
+        self.model.reload()
         self._warm_up()
 
     def _warm_up(self) -> None:
         if self.config.warm_up:
-            self.pipeline.driver.open_engine().warm_up()
+            self.model.driver.open_engine().warm_up()
             with suppress(RingletError):  # a request that hits the same error will report it
                 params = resolve_chat_params({"response_format": {"type": "json_object"}})
-                self.pipeline.prompter.chat([{"role": "user", "content": ""}], params)
+                self.model.prompter.chat([{"role": "user", "content": ""}], params)

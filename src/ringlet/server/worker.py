@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ringlet.llm.generation import Generation, GenerationTask
-from ringlet.llm.pipeline import Pipeline
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.server.errors import log
 
 
@@ -32,9 +32,9 @@ class Job:
 class EngineWorker:
     """Runs the engine loop. After `idle_seconds` without a job, it unloads the model until the next one."""
 
-    def __init__(self, pipeline: Pipeline, idle_seconds: float | None, wake: Callable[[], None]) -> None:
+    def __init__(self, model: LoadedModel, idle_seconds: float | None, wake: Callable[[], None]) -> None:
         self.asleep = False
-        self._driver, self._idle_seconds, self._wake = pipeline.driver, idle_seconds, wake
+        self._driver, self._idle_seconds, self._wake = model.driver, idle_seconds, wake
         self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._jobs: list[Job] = []
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
@@ -85,7 +85,9 @@ class EngineWorker:
             self._driver.advance()
         except Exception as error:
             # Fail only the newest started job; the others resume. A repeated failure takes the next newest.
-            started = [j for j in self._jobs if any(g.request.reused is not None for g in j.generations)]
+            started = [
+                j for j in self._jobs if any(g.request.num_cached_tokens is not None for g in j.generations)
+            ]
             for job in (started or self._jobs)[-1:]:
                 job.error = error
         changed = []

@@ -67,7 +67,7 @@ class Vocabulary:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def drawable(self) -> list[bool]:
+    def allowed_token_mask(self) -> list[bool]:
         """Return the allowed-token mask: for each id, whether it may be sampled."""
         return [kind != TokenType.UNUSED or token in self.end_tokens for token, kind in enumerate(self.types)]
 

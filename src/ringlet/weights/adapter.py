@@ -7,17 +7,16 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from torch.nn.functional import pad
+import numpy as np
 
 from ringlet.errors import InputError, ModelError
-from ringlet.quant import Packed, quantize
+from ringlet.quant import TYPES, Packed
 from ringlet.weights.file import WeightFile
 from ringlet.weights.rotation import EMBEDDING
 
 AdapterScales = str | os.PathLike[str] | Mapping[Any, float]  # one path at a scale of 1, or scales by path
 
-RANK_STEP = 16  # ranks are padded with zeros to the narrowest tile of a matrix core
+RANK_STEP = 16  # Ranks are padded with zeros to the narrowest tile of a matrix core.
 
 
 class Adapter:
@@ -53,20 +52,20 @@ class Adapter:
             raise self.refusal(f"changes {EMBEDDING}, which the model has rotated", "use an unrotated model")
 
     def factors(self, target: str, rows: int, width: int) -> tuple[Packed, Packed]:
-        """Down, with the scale in it, and up. A table's down is looked up, so it has a row for each token."""
+        """Return LoRA's A, with the scale in it, and B. An embedding's A has a row for each token."""
         shapes = [self._file.shapes[f"{target}.lora_{factor}"] for factor in "ab"]
         rank, is_table = shapes[1][-1], target == EMBEDDING
         if shapes != ([(rows, rank), (width, rank)] if is_table else [(rank, width), (rows, rank)]):
             raise self.refusal(f"has factors {shapes[0]} and {shapes[1]} for {target} of {(rows, width)}")
         if target not in self._factors:
-            down, up = (self._file.packed(f"{target}.lora_{factor}").dequantize() for factor in "ab")
-            down = down * (self._scale * (self._alpha / rank if self._alpha else 1))
-            if not (down.isfinite().all() and up.isfinite().all()):
+            a, b = (self._file.packed(f"{target}.lora_{factor}").dequantize() for factor in "ab")
+            with np.errstate(all="ignore"):
+                a = a * (self._scale * (self._alpha / rank if self._alpha else 1))
+            if not (np.isfinite(a).all() and np.isfinite(b).all()):
                 raise self.refusal(
                     f"gives {target} values that are not finite", "lower its scale, or retrain it"
                 )
-            down = _padded(down) if is_table else _padded(down.T).T
-            self._factors[target] = quantize(down.contiguous(), "F32"), quantize(_padded(up), "F32")
+            self._factors[target] = _as_f32(_padded(a) if is_table else _padded(a.T).T), _as_f32(_padded(b))
         return self._factors[target]
 
     def refusal(
@@ -82,5 +81,9 @@ def open_adapters(lora: AdapterScales | None) -> list[Adapter]:
     return [Adapter(path, scale) for path, scale in scales.items()]
 
 
-def _padded(factor: Tensor) -> Tensor:
-    return pad(factor, (0, -factor.shape[1] % RANK_STEP))
+def _padded(factor: np.ndarray) -> np.ndarray:
+    return np.pad(factor, ((0, 0), (0, -factor.shape[1] % RANK_STEP)))
+
+
+def _as_f32(values: np.ndarray) -> Packed:
+    return Packed(TYPES["F32"], np.ascontiguousarray(values).view(np.uint8))

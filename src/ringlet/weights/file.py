@@ -1,12 +1,11 @@
-"""Gives the container's bytes their meaning as weights."""
+"""Reads a GGUF file's tensors as weights, with their types, scales and rotations."""
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import torch
+import numpy as np
 
 from ringlet.errors import ModelError
 from ringlet.gguf import GGUFFile, TensorRecord, open_parts
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class WeightFile:
-    """Opening checks every tensor's type and extent, and the rotation's keys. It reads no weights."""
+    """A model's weights. Opening checks the tensors' types, extents and rotations, but reads no data."""
 
     def __init__(self, path: str | os.PathLike[str], adapters: Sequence["Adapter"] = ()) -> None:
         self.parts = open_parts(path)
@@ -35,28 +34,25 @@ class WeightFile:
             adapter.check_suits(self)
 
     def packed(self, name: str) -> Packed:
-        """A view of the map, which is read-only. Leading axes become rows; a vector is one row."""
+        """Return a read-only view of the file's map. Leading axes become rows; a vector is one row."""
         if name not in self.shapes:
             raise ModelError(f"{self.path} lacks the tensor {name}; download or convert the model again.")
         weight_type, shape = self.types[name], self.shapes[name]
         data = self._part_with[name].data(name)[: weight_type.nbytes(math.prod(shape))]
-        # torch has no read-only tensors, and says so. A writable map would count against the commit limit.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            blocks = torch.from_numpy(data)
-        return Packed(weight_type, blocks.view(-1, weight_type.nbytes(shape[-1])))
+        return Packed(weight_type, data.reshape(-1, weight_type.nbytes(shape[-1])))
 
     def scale(self, name: str) -> float:
-        """What multiplies a dense matrix `X.weight`: the side tensor `X.scale`, if there is one."""
-        return float(self.scales(name, 1))
+        """Return the factor of a dense matrix `X.weight`: the side tensor `X.scale`, if there is one."""
+        return float(self.scales(name, 1)[0])
 
-    def scales(self, name: str, experts: int) -> torch.Tensor:
-        """Likewise, for each expert. The side tensor may hold one number for all."""
+    def scales(self, name: str, experts: int) -> np.ndarray:
+        """Return the factor of each expert's matrix. The side tensor may hold one number for all."""
         if (side := name.removesuffix(".weight") + ".scale") not in self.shapes:
-            return torch.ones(experts, dtype=torch.float32, device="cpu")
+            return np.ones(experts, np.float32)
         if math.prod(self.shapes[side]) in (1, experts):
-            values = self.packed(side).dequantize().flatten()
-            if values.isfinite().all():
-                return values.expand(experts).clone()
+            values = self.packed(side).dequantize().ravel()
+            if np.isfinite(values).all():
+                return np.broadcast_to(values, experts).copy()
         each = " for each expert" * (experts > 1)
         raise ModelError(f"{self.path} is damaged: {side} is not one finite number{each}; download it again.")
 
@@ -65,7 +61,7 @@ class WeightFile:
             part.release()
 
     def rotation(self, name: str) -> Rotation | None:
-        """For a folded matrix, apply `forward` to its input; for the embedding, `inverse` to its rows."""
+        """Return the rotation. A matrix's input takes its `forward`, and the embedding's rows `inverse`."""
         return self._rotations.get(name)
 
 
@@ -81,7 +77,7 @@ def _checked_types(tensors: Sequence[tuple[GGUFFile, TensorRecord]]) -> dict[str
 
 
 def _has_legacy_q2(tensors: Sequence[tuple[GGUFFile, TensorRecord]]) -> bool:
-    """Early ternary files hold PQ2_0 blocks under Q2_0's id. Only the room that they take shows it."""
+    """Detect early ternary files, which hold PQ2_0 blocks under Q2_0's id. Only their sizes show it."""
     doubtful = [(file, record) for file, record in tensors if record.type_id == TYPES["Q2_0"].id]
 
     def all_fit(weight_type: WeightType) -> bool:
@@ -97,7 +93,7 @@ def _fills_span(record: TensorRecord, weight_type: WeightType, alignment: int) -
 
 def _check_extent(file: GGUFFile, record: TensorRecord, weight_type: WeightType) -> None:
     nbytes = weight_type.nbytes(math.prod(record.shape))
-    is_last = record.start + record.span == file.size  # so it may have any number of bytes after it
+    is_last = record.start + record.span == file.size  # The last tensor may have any bytes after it.
     if 0 in record.shape or record.shape[-1] % weight_type.block:
         cause = f"damaged: {record.name!r} has shape {record.shape}, which {weight_type.name} cannot hold"
     elif is_last and nbytes > record.span:

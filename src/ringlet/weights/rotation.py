@@ -9,14 +9,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
+from ringlet.quant.arrays import Array, astype, constant_like, flatten, namespace, unflatten
 
 PREFIX = "prism.hadamard."
 TRANSFORM = "normalized-sylvester-walsh-hadamard"
@@ -31,50 +29,41 @@ FOLDABLE = re.compile(
 )
 
 
-def hadamard(x: Tensor, block: int) -> Tensor:
-    """The orthonormal Walsh-Hadamard transform of each run of `block` elements. It is its own inverse."""
-    y = x.to(torch.promote_types(x.dtype, torch.float32))
+def hadamard(x: Array, block: int) -> Array:
+    """Apply the orthonormal Walsh-Hadamard transform, its own inverse, to each run of `block` elements."""
+    y = x if x.itemsize >= 4 else astype(x, "float32")
     for level in range(block.bit_length() - 1):
-        a, b = torch.unflatten(y, -1, (-1, 2, 1 << level)).unbind(-2)
-        y = torch.stack([a + b, a - b], -2).flatten(-3)
-    return (y / math.sqrt(block)).to(x.dtype)
+        pairs = unflatten(y, -1, 2, 1 << level)
+        a, b = pairs[..., 0, :], pairs[..., 1, :]
+        y = flatten(namespace(x).stack([a + b, a - b], -2), 3)
+    return astype(y / math.sqrt(block), str(x.dtype).removeprefix("torch."))
 
 
 @dataclass(frozen=True)
 class Rotation:
-    """What a folded matrix needs done to its input. Matrices with equal rotations can share the result."""
+    """The transform that a rotated matrix needs on its input. Matrices with equal ones share the result."""
 
     block: int
     signs: bytes | None = field(default=None, repr=False)  # int8 ±1 over the whole width; None: all +1
     regroup: tuple[int, int] | None = None  # (key heads, value heads): tiled heads become grouped first
 
-    def forward(self, x: Tensor) -> Tensor:
-        """H(s ⊙ P(x)) on the last axis."""
+    def forward(self, x: Array) -> Array:
+        """Compute H(s ⊙ P(x)) on the last axis, where P regroups the heads."""
         if self.regroup:
             key_heads, value_heads = self.regroup
-            x = (
-                torch.unflatten(x, -1, (value_heads // key_heads, key_heads, -1))
-                .transpose(-3, -2)
-                .flatten(-3)
-            )
+            x = flatten(unflatten(x, value_heads // key_heads, key_heads, -1).swapaxes(-3, -2), 3)
         return hadamard(self._signed(x), self.block)
 
-    def inverse(self, z: Tensor) -> Tensor:
-        """s ⊙ H(z) on the last axis: a row of a rotated embedding table, back in the ordinary basis."""
+    def inverse(self, z: Array) -> Array:
+        """Compute s ⊙ H(z) on the last axis, which takes a rotated embedding back to the ordinary basis."""
         return self._signed(hadamard(z, self.block))
 
-    def _signed(self, x: Tensor) -> Tensor:
-        return x if self.signs is None else x * _sign_tensor(self.signs, x.device)
-
-
-@lru_cache(maxsize=32)
-def _sign_tensor(signs: bytes, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # it outlives the call, and autograd may meet it later
-        return torch.frombuffer(bytearray(signs), dtype=torch.int8).to(device)
+    def _signed(self, x: Array) -> Array:
+        return x if self.signs is None else x * constant_like(np.frombuffer(self.signs, np.int8), x)
 
 
 def read_rotations(metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Rotation]:
-    """The rotation of every tensor that has one, by name. A tied output gets the embedding's."""
+    """Return the rotation of every tensor that has one, by name. A tied output gets the embedding's."""
     keys = metadata.under(PREFIX)
     if not keys:
         return {}

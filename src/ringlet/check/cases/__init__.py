@@ -1,9 +1,9 @@
-"""Awkward cases for every kernel, by name, in a file for each kind of op. Private."""
+"""Edge cases for every kernel, by name, in one file for each kind of op. Private."""
 
 from collections.abc import Sequence
 
-from ringlet.check.case import Case
 from ringlet.check.cases import attention, delta, experts, matmul, public, rowwise, sample
+from ringlet.check.harness.case import Case
 from ringlet.errors import InputError
 
 CASES: dict[str, Case] = {
@@ -14,7 +14,7 @@ CASES: dict[str, Case] = {
 
 
 def select(patterns: Sequence[str]) -> dict[str, Case]:
-    """The cases whose names contain any of the patterns, in any letter case. With none, all."""
+    """Return the cases whose names contain any of the patterns, ignoring case. No patterns selects all."""
 
     def named(pattern: str) -> set[str]:
         if names := {name for name in CASES if pattern.lower() in name.lower()}:

@@ -1,19 +1,26 @@
-"""Attention over the paged cache."""
+"""Cases for RoPE, and for attention over the paged KV cache."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ringlet.check.case import BF16, FP16, Case
 from ringlet.check.cases.steps import CROWD, DRAFTED, RAGGED, SHORT
-from ringlet.check.inputs import Step, chunk, normal, random_gain
-from ringlet.check.step_case import StepCase
-from ringlet.graph.trace import Rows, add_bias, attend
-from ringlet.ops.flash_attention import Attention, Rope
-from ringlet.settings import CACHE_TYPE_NAMES
+from ringlet.check.harness.case import BF16, FP16, Case
+from ringlet.check.harness.inputs import Step, chunk, parameter, random_gain
+from ringlet.check.harness.step_case import StepCase
+from ringlet.config import CACHE_TYPE_NAMES
+from ringlet.graph.ops.attention import Attention, Rope
+from ringlet.graph.trace import Rows, add_bias, apply, norm
+
+
+def frequencies(pairs: int) -> np.ndarray:
+    return (1e4 ** -(torch.arange(pairs) / pairs)).numpy()
 
 
 def attention(
@@ -27,17 +34,22 @@ def attention(
     types: tuple[str, str] | tuple[None, None] = (None, None),
     **options: Any,
 ) -> StepCase:
-    norms = (None, None) if llama else (random_gain(dim, 1), random_gain(dim, 2))
-    op = Attention(heads, kv_heads, dim, Rope(1e4 ** -(torch.arange(pairs) / pairs), llama), *norms, *types)
+    op = Attention("kv", heads, kv_heads, dim, key_type=types[0], value_type=types[1])
+    rope = Rope(dim, frequencies(pairs), adjacent=llama)
+
+    def function(q: Rows, k: Rows, v: Rows) -> Rows:
+        if not llama:
+            q, k = norm(q, random_gain(dim, 1)), norm(k, random_gain(dim, 2))
+        return apply(op, apply(rope, q), apply(rope, k), v)
+
     widths = heads * dim, kv_heads * dim, kv_heads * dim
-    tolerance = BF16 if "bf16" in types else FP16
-    return StepCase(lambda *qkv: attend(op, *qkv), widths, steps, tolerance=tolerance, **options)
+    return StepCase(function, widths, steps, tolerance=BF16 if "bf16" in types else FP16, **options)
 
 
 def attention_with_everything() -> StepCase:
-    """The window starts inside a tile, and leaves a whole page behind."""
-    rope = Rope(1e4 ** -(torch.arange(24) / 24), False, magnitude=1.2)
-    op = Attention(2, 1, 64, rope, random_gain(64, 1), scale=0.1, window=21, sinks=2 + normal(2))
+    """Use biases, sinks and a sliding window that starts inside a tile and leaves a whole page behind."""
+    rope = Rope(64, frequencies(24), adjacent=False, magnitude=1.2)
+    op = Attention("kv", 2, 1, 64, scale=0.1, window=21, sinks=2 + parameter(2))
     steps: list[Step] = [
         ([], [chunk(0, 80), chunk(1, 2)]),
         ([chunk(1, 1, 2)], [chunk(0, 10, 80)]),
@@ -45,13 +57,14 @@ def attention_with_everything() -> StepCase:
     ]
 
     def function(*qkv: Rows) -> Rows:
-        return attend(op, *(add_bias(x, normal(x.width, seed=seed)) for seed, x in enumerate(qkv)))
+        q, k, v = (add_bias(x, parameter(x.width, seed=seed)) for seed, x in enumerate(qkv))
+        return apply(op, apply(rope, norm(q, random_gain(64, 1))), apply(rope, k), v)
 
     return StepCase(function, [128, 64, 64], steps, tolerance=FP16)
 
 
 def far_below_zero(index: int, x: Tensor) -> Tensor:
-    """Every score is exactly -80,000."""
+    """Set q and k so that every attention score is exactly -80,000."""
     if index < 2:
         x.zero_()[:, 2] = (800, -800)[index]
     return x
@@ -65,7 +78,9 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "attention, 16 chunks", attention(1, 1, 64, 32, CROWD, llama=True)
     yield "attention, low scores", attention(1, 1, 64, 1, SHORT, llama=True, make_input=far_below_zero)
     yield "attention, biases, window and sinks", attention_with_everything()
-    # The reference rounds its cache in the same way. Each type is met once as keys and once as values.
+    yield "attention, unfused", replace(attention_with_everything(), fused=False)
+    yield "rope, adjacent pairs", StepCase(partial(apply, Rope(80, frequencies(20), True)), [160], SHORT)
+    # The reference rounds its cache in the same way. Each type is tested once as keys and once as values.
     for types in pairwise([*CACHE_TYPE_NAMES, CACHE_TYPE_NAMES[0]]):
         yield (
             "attention, {} keys, {} values".format(*types),

@@ -1,30 +1,40 @@
-"""The ops with a recurrent state: the gated delta rule with its convolution, and the shift."""
+"""Cases for the ops with a recurrent state: the gated delta rule, its convolution, and the shift."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from ringlet.check.case import FP16, Case
 from ringlet.check.cases.steps import DRAFTED, MOVED, RAGGED
-from ringlet.check.inputs import Step, chunk, normal, rows
-from ringlet.check.step_case import StepCase
-from ringlet.graph.trace import gated_delta, previous
-from ringlet.ops.delta import GatedDelta
+from ringlet.check.harness.case import FP16, Case
+from ringlet.check.harness.inputs import Step, chunk, parameter, rows
+from ringlet.check.harness.step_case import StepCase
+from ringlet.graph.ops.ssm import CausalConv1d, DeltaRule, Shift
+from ringlet.graph.trace import Rows, apply
 
 
 def delta(
     key_heads: int, value_heads: int, dim: int, steps: Sequence[Step], *, rate: float = 0.2, **options: Any
 ) -> StepCase:
-    channels, rates = (2 * key_heads + value_heads) * dim, -rate * normal(value_heads).exp()
-    taps, bias = normal(4, channels) / 2, normal(value_heads, seed=3)
-    op = GatedDelta(key_heads, value_heads, dim, taps, rates, bias, 1e-6)
+    rates, bias = -rate * np.exp(parameter(value_heads)), parameter(value_heads, seed=3)
+    op = DeltaRule("delta", key_heads, value_heads, dim, rates, bias, 1e-6)
+    conv = CausalConv1d("conv", parameter(4, op.channels) / 2)
+
+    def function(qkv: Rows, alpha: Rows, beta: Rows) -> Rows:
+        return apply(op, apply(conv, qkv), alpha, beta)
+
     options.setdefault("tolerance", FP16)
-    return StepCase(lambda *xs: gated_delta(op, *xs), [channels, value_heads, value_heads], steps, **options)
+    return StepCase(function, [op.channels, value_heads, value_heads], steps, **options)
+
+
+def shift(x: Rows) -> Rows:
+    return apply(Shift("last", x.width), x)
 
 
 def one_key_written_hard(index: int, x: Tensor) -> Tensor:
-    """The worst case for the triangular solve: every entry under the diagonal is near 1."""
+    """Make the worst input for the triangular solve, in which every entry under the diagonal is near 1."""
     x[:, :64] = x[0, :64].clone() + (6 if index == 2 else 0)
     return x
 
@@ -44,6 +54,9 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "delta, one key", hard
     # A state kept in 16 bits would be off by 1e-3 after its first step.
     yield "delta, state in fp32", delta(1, 1, 16, decoding(8), rate=1e-4, tolerance=1e-5)
-    yield "shift", StepCase(previous, [1100], DRAFTED)
-    yield "shift, between slots", StepCase(previous, [40], MOVED)
+    yield "delta, unfused", delta(1, 2, 32, MOVED, fused=False)
+    plain_conv = CausalConv1d("conv", parameter(3, 48), silu=False)
+    yield "convolution, no activation", StepCase(partial(apply, plain_conv), [48], DRAFTED)
+    yield "shift", StepCase(shift, [1100], DRAFTED)
+    yield "shift, between slots", StepCase(shift, [40], MOVED)
     yield "delta, past 32-bit offsets", delta(1, 1, 128, RAGGED, far=True, gpu_only=True, memory=11 << 30)

@@ -1,4 +1,4 @@
-"""Mixtures of experts. The router's logits are an input, so that rounding cannot change a choice."""
+"""Cases for mixtures of experts. The router's logits are an input, so rounding cannot change a choice."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,72 +6,75 @@ from typing import Any
 
 from torch import Tensor
 
-from ringlet.check.case import FP16, FP32, INT8, Case
 from ringlet.check.cases.matmul import DP4A, SAMPLE, exact_in_int8
-from ringlet.check.inputs import Step, chunk, normal, random_matrix, random_rotation, rows
-from ringlet.check.step_case import StepCase
-from ringlet.graph.mixture import Choice
+from ringlet.check.harness.case import FP16, FP32, INT8, Case
+from ringlet.check.harness.inputs import Step, chunk, parameter, random_matrix, random_rotation, rows
+from ringlet.check.harness.step_case import StepCase
+from ringlet.graph.ops.moe import Router
 from ringlet.graph.trace import Rows, clamped_swiglu, swiglu
-from ringlet.ops.experts import Bank, Router
+from ringlet.models.layers.moe import Routing
+from ringlet.weights import ExpertWeights
 
-PADDED: list[Step] = [([chunk(0), chunk(1), chunk(2)], [chunk(3, 19)])]  # the fourth row keeps its NaN
+PADDED: list[Step] = [([chunk(0), chunk(1), chunk(2)], [chunk(3, 19)])]  # Row 3 stays NaN, as padding.
 
 
-def random_bank(
+def random_experts(
     type_name: str, slabs: int, height: int, width: int, *,
     biased: bool = False, block: int = 0, seed: int = 0,
-) -> Bank:  # fmt: skip
+) -> ExpertWeights:  # fmt: skip
     rotation = random_rotation(width, block) if block else None
     matrix = random_matrix(type_name, slabs * height, width, rotation, seed)
-    bias = normal(matrix.rows, seed=seed + 20) if biased else None
-    return Bank(matrix, 1 + 0.3 * normal(slabs, seed=seed + 30), bias)
+    bias = parameter(matrix.rows, seed=seed + 20) if biased else None
+    return ExpertWeights(matrix, 1 + 0.3 * parameter(slabs, seed=seed + 30), bias)
 
 
-def random_router(experts: int, slots: int) -> Router:
-    return Router(normal(experts, seed=40), slots)  # which makes some experts crowded, and leaves some idle
+def random_router(experts: int, top_k: int) -> Router:
+    return Router(
+        parameter(experts, seed=40), top_k
+    )  # The random bias makes some experts crowded, and leaves some idle.
 
 
-def fan_out(type_name: str, width: int, steps: Sequence[Step], **options: Any) -> StepCase:
-    """Gate and up alternate in one tensor, with biases."""
+def gate_up(type_name: str, width: int, steps: Sequence[Step], **options: Any) -> StepCase:
+    """Make a case in which gate and up alternate in one tensor, with biases."""
 
     def function(x: Rows, logits: Rows) -> Rows:
-        bank = replace(random_bank(type_name, 10, 16, width, biased=True), parts=2, alternating=True)
-        return swiglu(*Choice(random_router(5, 2), logits).fan_out(x, bank))
+        weights = replace(random_experts(type_name, 10, 16, width, biased=True), parts=2, alternating=True)
+        return swiglu(*Routing(random_router(5, 2), logits).gate_up(x, weights))
 
     return StepCase(function, [width, 5], steps, **options)
 
 
-def fan_in(type_name: str, width: int, steps: Sequence[Step], **options: Any) -> StepCase:
-    """With biases and a shared expert."""
+def down_projection(type_name: str, width: int, steps: Sequence[Step], **options: Any) -> StepCase:
+    """Make a case for the down projection, with biases and a shared expert."""
 
     def function(x: Rows, logits: Rows, *shared: Rows) -> Rows:
-        bank = random_bank(type_name, 6, 16, width, biased=True)
-        return Choice(random_router(6, 3), logits).fan_in(x, bank, shared)
+        weights = random_experts(type_name, 6, 16, width, biased=True)
+        return Routing(random_router(6, 3), logits).down(x, weights, shared)
 
     return StepCase(function, [3 * width, 6, 1, 16], steps, **options)
 
 
 def layer(
-    types: str, experts: int, slots: int, width: int, inner: int, tokens: int, *, biased: bool = False,
+    types: str, experts: int, top_k: int, width: int, inner: int, tokens: int, *, biased: bool = False,
     block: int = 0, **options: Any,
 ) -> StepCase:  # fmt: skip
-    """`types` are those of gate, up and down."""
+    """Make a case for a whole MoE layer. `types` names the weight types of gate, up and down."""
 
     def function(x: Rows, logits: Rows) -> Rows:
         shapes = zip(types.split(), (inner, inner, width), (width, width, inner), strict=True)
         gate, up, down = (
-            random_bank(name, experts, *shape, biased=biased, block=block, seed=seed)
+            random_experts(name, experts, *shape, biased=biased, block=block, seed=seed)
             for seed, (name, *shape) in enumerate(shapes)
         )
-        choice = Choice(random_router(experts, slots), logits)
-        return choice.fan_in(swiglu(*choice.fan_out(x, *gate.joined(up))), down)
+        routing = Routing(random_router(experts, top_k), logits)
+        return routing.down(swiglu(*routing.gate_up(x, *gate.joined(up))), down)
 
     options.setdefault("tolerance", 2 * (INT8 if tokens <= 4 else FP16))
     return StepCase(function, [width, experts], rows(tokens), int8_tolerance=2 * INT8, **options)
 
 
 def exact_operand(index: int, x: Tensor) -> Tensor:
-    """Small, so that biases and the shared expert count."""
+    """Make the operand exact in int8, and small, so that the biases and the shared expert matter."""
     return x if index else exact_in_int8(index, x) / 64
 
 
@@ -85,14 +88,14 @@ def cases() -> Iterator[tuple[str, Case]]:
     huge: dict[str, Any] = {"make_input": huge_operand, "tolerance": FP16}
     two: list[Step] = [([chunk(0), chunk(1)], [])]
     yield "clamped swiglu", StepCase(clamped_swiglu, [77, 77], rows(2), make_input=lambda index, x: 8 * x)
-    yield "experts, fan-out", fan_out("Q4_K", 256, rows(1), **exact)
-    yield "experts, fan-out by floats", fan_out("F16", 64 * 33, two, **huge)
-    yield "experts, fan-out in batches", fan_out("Q4_K", 256, PADDED, **batched, demanding=True)
-    yield "experts, fan-in", fan_in("Q4_K", 1536, two, **exact, **DP4A)
-    yield "experts, fan-in in batches", fan_in("F16", 192, PADDED, **huge)
+    yield "experts, gate and up", gate_up("Q4_K", 256, rows(1), **exact)
+    yield "experts, gate and up by floats", gate_up("F16", 64 * 33, two, **huge)
+    yield "experts, gate and up in batches", gate_up("Q4_K", 256, PADDED, **batched, demanding=True)
+    yield "experts, down", down_projection("Q4_K", 1536, two, **exact, **DP4A)
+    yield "experts, down in batches", down_projection("F16", 192, PADDED, **huge)
 
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
-    for tokens in 1, 4, 32, 300, 2048:  # with the models' widths and fewer experts, which are slow to draw
+    for tokens in 1, 4, 32, 300, 2048:  # Real widths, but fewer experts, which are slow to generate.
         qwen35 = layer("Q4_K Q4_K Q6_K", 12, 8, 2048, 512, tokens, **warm)
         yield f"experts of Qwen3.5, {tokens} tokens", qwen35
     for tokens in 1, 300:

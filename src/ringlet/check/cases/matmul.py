@@ -1,4 +1,4 @@
-"""Packed weights: every type through every method, and the embedding."""
+"""Cases for packed weights: every type through every matmul method, and through the embedding."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ringlet.check.case import FP16, FP32, INT8, Case
-from ringlet.check.inputs import chunk, random_gain, random_matrix, random_rotation, rows
-from ringlet.check.step_case import StepCase
+from ringlet.backends.base import Bucket, pending_token
+from ringlet.check.harness.case import FP16, FP32, INT8, Case
+from ringlet.check.harness.inputs import chunk, random_gain, random_matrix, random_rotation, rows
+from ringlet.check.harness.step_case import StepCase
 from ringlet.graph.trace import Rows, embed, linear, norm
-from ringlet.ops.batch import Bucket, latest_of
 from ringlet.quant import TYPES
 from ringlet.weights import Rotation
 
@@ -19,7 +19,7 @@ PACKED: dict[str, Any] = {"settings": {"matmul": "packed"}}
 SLICED: dict[str, Any] = {"settings": {"matmul": "blas", "blas_scratch_mib": 1}}
 DP4A: dict[str, Any] = {"settings": {"matmul": "packed"}, "target": "sm_75"}
 THIN = Bucket(0, 8)
-# One for each way to hold codes, and each kind of scale.
+# These types cover each layout of codes, and each kind of scale.
 SAMPLE = "F16", "Q4_K", "Q2_0", "Q8_0", "Q6_K", "IQ4_XS", "IQ2_S", "PTQ1_0"
 
 
@@ -34,7 +34,7 @@ def huge(index: int, x: Tensor) -> Tensor:
 
 
 def one_outlier(index: int, x: Tensor) -> Tensor:
-    """Past fp16's range in one column of a row, and in another for each row."""
+    """Put one value past fp16's range in each row, each in a different column."""
     x[range(len(x)), range(0, 250 * len(x), 250)] = 3e6
     return x
 
@@ -51,7 +51,7 @@ def product(type_name: str, height: int, width: int, tokens: int, **options: Any
 
 
 def lookup(type_name: str, width: int, rotation: Rotation | None = None) -> StepCase:
-    unread = chunk(0)._replace(tokens=[latest_of(9)])
+    unread = chunk(0)._replace(tokens=[pending_token(9)])
     return StepCase(
         lambda tokens: embed(tokens, random_matrix(type_name, 11, width, rotation)),
         [],
@@ -60,7 +60,7 @@ def lookup(type_name: str, width: int, rotation: Rotation | None = None) -> Step
 
 
 def wide_logits(**options: Any) -> StepCase:
-    """Merged projections of over 2³¹ elements, whose last columns the next kernel reads in place."""
+    """Merge projections into over 2³¹ elements, whose last columns the next kernel reads in place."""
 
     def narrow(x: Rows) -> Rows:
         return norm(linear(x, random_matrix("Q8_0", 64, 64)), random_gain(64))
@@ -77,7 +77,7 @@ def wide_logits(**options: Any) -> StepCase:
 def cases() -> Iterator[tuple[str, Case]]:
     exact: dict[str, Any] = {"make_input": exact_in_int8, "tolerance": FP32, "int8_tolerance": FP32}
     for name, kind in TYPES.items():
-        width = max(kind.block, 32) * 9  # ends inside a tile and, for blocks of 32, inside a unit
+        width = max(kind.block, 32) * 9  # This ends inside a tile and, for blocks of 32, inside a unit.
         methods = {
             "gemv": product(name, 13, width, 1, **exact),
             "gemm": product(name, 70, width, 5),
@@ -96,7 +96,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "gemm, ragged tiles", product("Q4_K", 131, 512, 130, demanding=True)
     yield "gemm, split", product("Q2_0", 20, 64 * 50, 20, **PACKED)
     yield "gemm, tiles capped at 96", product("Q4_0", 20, 128, 70, settings={"max_tile": 96})
-    for name in "Q2_0", "PQ2_0", "TQ2_0":  # a last turn that some warps lack
+    for name in "Q2_0", "PQ2_0", "TQ2_0":  # At these widths, some warps have no work in the last step.
         yield (
             f"thin {name}",
             product(name, 21, 1280 if name == "Q2_0" else 6400, 5, bucket=THIN, repeats=name != "Q2_0"),
@@ -108,12 +108,12 @@ def cases() -> Iterator[tuple[str, Case]]:
         for size in huge, tiny:
             case = product("Q4_0", 9, 1088, tokens, make_input=size, **options)
             yield f"{method}, {size.__name__} activations", case
-    # Several programs share each of so few rows, and must leave their tally clear for the next launch.
+    # With so few rows several programs share each, and must leave its tally clear for the next launch.
     for size in huge, one_outlier:
         case = product("Q4_0", 9, 2112, 9, make_input=size, replays=2)
         yield f"gemm, {size.__name__.replace('_', ' ')} in shared rows", case
 
-    # A race between wgmma and the unpacking showed only on a warm GPU.
+    # A race, such as one between wgmma and the unpacking, may show only on a warm GPU.
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
     for tokens in 1, 4, 16, 32, 64, 128, 300:
         for name in TYPES:

@@ -1,4 +1,4 @@
-"""The functions of `ringlet.ops`, on strided tensors of each type."""
+"""Cases for the functions of `ringlet.ops`, on strided tensors of each type."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,8 +9,12 @@ from torch import Tensor
 from torch.nn.functional import normalize, rms_norm, silu
 
 from ringlet import ops
-from ringlet.check.case import BF16, FP16, FP32, INT8, CallCase, Case
-from ringlet.check.inputs import (
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.common.scoring import Scoring
+from ringlet.backends.reference.attention import attend
+from ringlet.backends.reference.delta import delta_rule
+from ringlet.check.harness.case import BF16, FP16, FP32, INT8, CallCase, Case
+from ringlet.check.harness.inputs import (
     delta_inputs,
     lower_triangular,
     normal,
@@ -18,10 +22,6 @@ from ringlet.check.inputs import (
     random_rotation,
     random_signs,
 )
-from ringlet.device import Device
-from ringlet.ops.delta.reference import delta_rule
-from ringlet.ops.flash_attention.reference import attend
-from ringlet.ops.flash_attention.scoring import Scoring
 from ringlet.ops.public.packed_tensor import PackedTensor, quantize
 from ringlet.weights import hadamard
 
@@ -38,11 +38,11 @@ def call(
     least: float = 0,
     **options: Any,
 ) -> CallCase:
-    """Both functions get the inputs as rounded to `precision`. `least` is the tolerance of inner operands."""
+    """Compare `ours` with `exact` on inputs rounded to `precision`, with a tolerance of at least `least`."""
     dtype, tolerance = DTYPES[precision]
 
-    def run(device: Device) -> Tensor:
-        return ours(*(x.to(device.place, dtype) for x in inputs))
+    def run(backend: TorchBackend) -> Tensor:
+        return ours(*(x.to(backend.device.place, dtype) for x in inputs))
 
     def reference() -> Tensor:
         return exact(*(x.to(dtype).double() for x in inputs))
@@ -70,7 +70,7 @@ def swiglu_fwht(precision: str) -> CallCase:
 
 
 def add_rms_norm(width: int, precision: str) -> CallCase:
-    """The results take the places of the inputs."""
+    """Make a case in which both results overwrite the inputs."""
 
     def ours(both: Tensor, weight: Tensor) -> Tensor:
         x, residual = both.clone().chunk(2, -1)
@@ -94,7 +94,7 @@ def solve_tri(n: int, columns: int, precision: str, *, unit: bool = False, **opt
 
 
 def gated_delta_rule(key_dim: int, value_dim: int, precision: str, **options: Any) -> CallCase:
-    """Two sequences end to end, with two value heads on one key head. The states follow the outputs."""
+    """Run two sequences end to end, with two value heads on one key head. Compare outputs and states."""
     bounds = [0, 67, 70]
 
     def ours(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, before: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ def attention(queries: int, dim: int, precision: str, *, packed: bool = False, *
 
 
 def attention_with_options(queries: int) -> CallCase:
-    """The first head's queries see nothing, and give zeros."""
+    """Use every option at once. The mask hides all keys from the first head, which must give zeros."""
 
     def scoring(slopes: Tensor, sinks: Tensor, mask: Tensor) -> dict[str, Any]:
         return {"mask": mask > 0, "alibi_slopes": slopes, "softcap": 5.0, "window": 50, "sinks": sinks}
@@ -169,7 +169,7 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"ops.matmul, one token, {precision}", matmul("Q2_0", 1, precision)
         yield f"ops.attention, {precision}", attention(33, 64, precision)
         yield f"ops.attention, one query, {precision}", attention(1, 128, precision)
-    for tokens in 2, 4:  # the ends of the range in which a card with matrix cores may still take dp4a
+    for tokens in 2, 4:  # These bound the range in which a card with matrix cores may still take dp4a.
         yield f"ops.matmul, {tokens} tokens", matmul("Q2_0", tokens, "fp16")
     yield "ops.fwht, 8,192", fwht(8192, "fp32", demanding=True)
     yield "ops.fwht, 16,384", fwht(16384, "fp32")

@@ -1,20 +1,31 @@
-"""Norms and formulas, with the sinks that end them."""
+"""Cases for norms and elementwise ops, with their epilogues."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ringlet.check.case import FP16, INT8, Case
-from ringlet.check.inputs import normal, random_gain, random_matrix, random_rotation, rows
-from ringlet.check.step_case import StepCase
-from ringlet.graph.projection import Delta, Projection, project
-from ringlet.graph.trace import Rows, add_bias, geglu, linear, norm, scale, sigmoid_gate, soft_cap, swiglu
-from ringlet.ops.elementwise import Elementwise
-from ringlet.ops.sink import Sink
+from ringlet.check.harness.case import FP16, INT8, Case
+from ringlet.check.harness.inputs import parameter, random_gain, random_matrix, random_rotation, rows
+from ringlet.check.harness.step_case import StepCase
+from ringlet.graph.ops.elementwise import Elementwise
+from ringlet.graph.ops.epilogue import Epilogue
+from ringlet.graph.trace import (
+    Rows,
+    add_bias,
+    apply,
+    geglu,
+    linear,
+    norm,
+    scale,
+    sigmoid_gate,
+    soft_cap,
+    swiglu,
+)
+from ringlet.models.layers.linear import LoraWeights, Projection, project
 from ringlet.weights import Rotation
 
 
 def rotated(x: Rows, rotation: Rotation) -> Rows:
-    return x.through(Elementwise(sink=Sink(rotation)))
+    return apply(Elementwise(epilogue=Epilogue(rotation)), x)
 
 
 def add_norm(count: int, width: int) -> StepCase:
@@ -22,11 +33,11 @@ def add_norm(count: int, width: int) -> StepCase:
 
 
 def add_norm_into_matmuls(count: int, width: int, gain_scale: float = 1) -> StepCase:
-    """The sum is kept, and the norm feeds a rotated matrix and an unrotated one."""
+    """Make a case that keeps the sum, and feeds the norm to a rotated matrix and an unrotated one."""
 
     def function(a: Rows, b: Rows) -> Rows:
         gain = random_gain(width)
-        gain.weight.mul_(gain_scale)
+        gain.weight[:] *= gain_scale
         folded = random_matrix("Q2_0", 32, width, random_rotation(width, 64))
         plain, normed = random_matrix("BF16", 32, width), norm(total := a + b, gain)
         return linear(normed, folded) + linear(normed, plain) + linear(total, plain)
@@ -49,9 +60,9 @@ def swiglu_hadamard(width: int, rotation: Rotation) -> StepCase:
 
 
 def adapted(tokens: int) -> StepCase:
-    """An adapter's factors are the narrowest matrices that a model has."""
-    delta = Delta(random_matrix("F32", 16, 128), random_matrix("F32", 72, 16))
-    w = Projection(random_matrix("Q4_0", 72, 128, random_rotation(128, 64)), 0.5, (delta,), normal(72))
+    """Make a case with a LoRA adapter, whose factors are the narrowest matrices that a model has."""
+    lora = LoraWeights(random_matrix("F32", 16, 128), random_matrix("F32", 72, 16))
+    w = Projection(random_matrix("Q4_0", 72, 128, random_rotation(128, 64)), 0.5, (lora,), parameter(72))
     return StepCase(lambda x: project(x, w), [128], rows(tokens), tolerance=INT8, gpu_only=True)
 
 
@@ -61,14 +72,14 @@ def cases() -> Iterator[tuple[str, Case]]:
         yield f"add + norm, {count}", add_norm(count, 1100)
         yield f"add + norm into matmuls, {count}", add_norm_into_matmuls(count, 1088)
         yield f"head norm + swiglu + regroup, {count}", gated_heads(count)
-    yield "add + norm into matmuls, unfused", replace(add_norm_into_matmuls(1, 1088), rules=())
-    yield "head norm + swiglu + regroup, unfused", replace(gated_heads(1), rules=())
+    yield "add + norm into matmuls, unfused", replace(add_norm_into_matmuls(1, 1088), fused=False)
+    yield "head norm + swiglu + regroup, unfused", replace(gated_heads(1), fused=False)
     yield "norm past fp16", add_norm_into_matmuls(5, 128, gain_scale=1e5)
     yield "sigmoid gate", StepCase(sigmoid_gate, [77, 77], rows(2))
     yield "scale + adapter + bias, 1", adapted(1)
     yield "scale + adapter + bias, 18", adapted(18)
     yield "geglu", StepCase(geglu, [77, 77], rows(2), make_input=lambda index, x: 4 * x)
-    yield "scale + bias", StepCase(lambda x: add_bias(scale(x, 0.3), normal(77)), [77], rows(2))
+    yield "scale + bias", StepCase(lambda x: add_bias(scale(x, 0.3), parameter(77)), [77], rows(2))
     yield "soft cap", StepCase(lambda x: soft_cap(x, 30), [77], rows(2), make_input=lambda index, x: 40 * x)
     yield "swiglu + hadamard 64", swiglu_hadamard(576, Rotation(64))
     yield "swiglu + hadamard 1024", swiglu_hadamard(3072, random_rotation(3072, 1024))

@@ -1,42 +1,51 @@
-"""Drawing tokens."""
+"""Cases for sampling."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from ringlet.check.case import CallCase, Case
-from ringlet.check.inputs import normal
-from ringlet.device import CPU, Device
-from ringlet.ops.batch import Batch, Bucket
-from ringlet.ops.op import Context, Store
-from ringlet.ops.sample import Draw, Sampler
+from ringlet.backends.base import Batch, Bindings, Bucket, SamplingMetadata, SamplingTable
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.check.harness.case import CallCase, Case
+from ringlet.check.harness.inputs import normal
+from ringlet.graph.ir import Graph, Node, Value
+from ringlet.graph.ops.base import Type
+from ringlet.graph.ops.sample import Sample
 
 CUTS = [(40, 0.95, 0.05), (1, 1, 0), (0, 0.9, 0), (0, 1, 0), (100, 1, 0), (5000, 0.5, 0), (10**6, 1, 0.01)]
 
 
-def draw_on(
-    device: Device, logits: Tensor, draws: Sequence[Draw], drawable: Sequence[int] | None = None
+def sample_on(
+    backend: TorchBackend,
+    logits: Tensor,
+    samples: Sequence[SamplingMetadata],
+    allowed: Sequence[int] | None = None,
 ) -> list[int]:
-    latest = torch.zeros(len(logits) + 1, dtype=torch.int32, device=device.place)
-    batch = Batch(Bucket(len(logits), 0), device, max_pages=0, latest=latest)
-    allowed = torch.tensor(drawable or [1] * logits.shape[1], dtype=torch.int8, device=device.place)
-    context = Context(device, Store(device), batch, {})
-    sampler = Sampler(context, logits.to(device.place, copy=True), allowed, max_history=64)
-    sampler.load(draws)
-    for launch in sampler.bind():
+    (rows, vocabulary), place = logits.shape, backend.device.place
+    latest = torch.zeros(rows + 1, dtype=torch.int32, device=place)
+    mask = torch.tensor(allowed or [1] * vocabulary, dtype=torch.int8, device=place)
+    table, value = SamplingTable(backend, rows, mask, max_history=64), Value(Type(vocabulary))
+    table.load(samples)
+    batch = Batch(Bucket(rows, 0), backend, max_pages=0, latest=latest)
+    bindings = Bindings(backend.new_store(), batch, {value: logits.to(place, copy=True)}, sampling=table)
+    for _, launch in backend.lower(Graph([value], [Node.of(Sample(), value)], []), bindings):
         launch()
-    return latest.tolist()[: len(draws)]
+    return latest.tolist()[: len(samples)]
 
 
 def sampling(vocabulary: int) -> CallCase:
-    draws = [Draw(slot, [5, 8000], 0.07 + 0.13 * slot, 1.5, *cuts, 1.2) for slot, cuts in enumerate(CUTS)]
+    samples = [
+        SamplingMetadata(slot, [5, 8000], 0.07 + 0.13 * slot, 1.5, *cuts, 1.2)
+        for slot, cuts in enumerate(CUTS)
+    ]
 
-    def tokens(device: Device, dtype: torch.dtype = torch.float32) -> Tensor:
-        logits = 3 * normal(len(draws) + 1, vocabulary).to(dtype)  # the last row is padding
-        return torch.tensor(draw_on(device, logits, draws))[:, None]
+    def tokens(backend: TorchBackend, dtype: torch.dtype = torch.float32) -> Tensor:
+        logits = 3 * normal(len(samples) + 1, vocabulary).to(dtype)  # The last row is padding.
+        return torch.tensor(sample_on(backend, logits, samples))[:, None]
 
-    return CallCase(tokens, lambda: tokens(CPU, torch.float64), tolerance=0)
+    return CallCase(tokens, lambda: tokens(REFERENCE, torch.float64), tolerance=0)
 
 
 def cases() -> Iterator[tuple[str, Case]]:

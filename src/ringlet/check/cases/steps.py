@@ -1,15 +1,15 @@
-"""Runs of steps for the ops that keep state."""
+"""Sequences of steps, for the cases of ops that keep state."""
 
-from ringlet.check.inputs import Step, chunk
+from ringlet.check.harness.inputs import Step, chunk
 
-# Three sequences in a step for four; chunks that end anywhere; decodes beside prefills.
+# These have three decodes in a bucket of four, chunks that end anywhere, and decodes beside prefills.
 RAGGED: list[Step] = [
     ([], [chunk(0, 70), chunk(3, 1), chunk(1, 2), chunk(2, 64)]),
     ([chunk(2, 1, 64), chunk(3, 1, 1), chunk(4)], [chunk(0, 131, 70), chunk(1, 1, 2)]),
     ([chunk(0, 1, 201), chunk(1, 1, 3), chunk(4, 1, 1)], []),
 ]
 SHORT: list[Step] = [([], [chunk(0, 17)]), ([chunk(0, 1, 17)], [])]
-# As when drafts are checked: few tokens, late in their sequences, one chunk across a tile of keys.
+# These mimic speculative decoding: few tokens, late in their sequences, one chunk across a tile of keys.
 DRAFTED: list[Step] = [
     ([], [chunk(0, 61), chunk(1, 3)]),
     ([chunk(2)], [chunk(0, 11, 61), chunk(3, 2), chunk(1, 3, 3)]),

@@ -1,1 +1,1 @@
-"""A model's layers, divided among processes. Rank 0 has the scheduler, the last layers and the head."""
+"""Pipeline parallelism over processes. Rank 0 has the scheduler, the last layers and the LM head."""

@@ -1,4 +1,4 @@
-"""A rank that `launch.py` has started."""
+"""The entry point of a follower rank that `launch.py` starts."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from ringlet.llm.split.follower import follow
 
 
 def _end_with_parent() -> None:
-    """Which holds our stdin open, and may die before there is a link to break."""
+    """Exit when the parent, which holds our stdin open, dies. It may die before the ranks connect."""
     os.read(0, 1)
     os._exit(1)
 
@@ -19,4 +19,4 @@ rank, size, rendezvous = sys.argv[1:]
 try:
     follow(int(rank), int(size), rendezvous)
 except RingletError:
-    sys.exit(1)  # rank 0 says why
+    sys.exit(1)  # Rank 0 reports the error.

@@ -1,4 +1,4 @@
-"""The ranks' processes: those that `torchrun` started, or else our own, on this machine."""
+"""Starts the ranks' processes on this machine, or joins those that `torchrun` started."""
 
 import os
 import socket
@@ -13,18 +13,18 @@ from pathlib import Path
 from ringlet.llm.split.leader import Leader
 from ringlet.llm.split.ring import Ring
 
-PARTING_SECONDS = 3
+EXIT_SECONDS = 3
 
 
 @contextmanager
 def lead(size: int, *, started: bool = False) -> Iterator[Leader]:
-    """Unless `torchrun` has `started` the others, this does. A rank's failure is raised on leaving too."""
+    """Yield rank 0's `Leader`, starting the others unless `torchrun` has. A rank's failure raises on exit."""
     with ExitStack() as stack:
         children: list[subprocess.Popen[bytes]] = []
         rendezvous = "env://"
         if not started:
             rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory()), "ranks").as_uri()
-            for backend in "GLOO", "NCCL":  # the first interface is the loopback
+            for backend in "GLOO", "NCCL":  # The first interface is the loopback.
                 os.environ.setdefault(f"{backend}_SOCKET_IFNAME", socket.if_indextoname(1))
             children = [stack.enter_context(_started(rank, size, rendezvous)) for rank in range(1, size)]
         ring = stack.enter_context(closing(Ring(0, size, rendezvous)))
@@ -37,7 +37,7 @@ def lead(size: int, *, started: bool = False) -> Iterator[Leader]:
 
 @contextmanager
 def _started(rank: int, size: int, rendezvous: str) -> Iterator[subprocess.Popen[bytes]]:
-    """In a session of its own, out of Ctrl-C's reach. It draws no progress bars over ours."""
+    """Start a rank in its own session, out of Ctrl-C's reach, and with its progress bars off."""
     command = [sys.executable, "-P", "-m", "ringlet.llm.split", str(rank), str(size), rendezvous]
     environment = os.environ | {"TTY_COMPATIBLE": "0"}
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, start_new_session=True) as child:
@@ -45,11 +45,11 @@ def _started(rank: int, size: int, rendezvous: str) -> Iterator[subprocess.Popen
             yield child
         finally:
             with suppress(subprocess.TimeoutExpired):
-                child.wait(PARTING_SECONDS)
+                child.wait(EXIT_SECONDS)
             child.kill()
 
 
 def _watch(child: subprocess.Popen[bytes], rank: int, ring: Ring) -> None:
-    """It may die before there is a link to break."""
+    """Report a child's exit as a lost rank, since it may die before the ranks connect."""
     child.wait()
     ring.lose(rank)

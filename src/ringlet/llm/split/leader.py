@@ -1,20 +1,20 @@
-"""Rank 0's side: it divides the layers, and keeps a step in flight for each rank."""
+"""Rank 0 of the pipeline, which divides the layers and keeps a step in flight for each rank."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import accumulate, count, pairwise
-from typing import Any
 
 from torch import Tensor
 
-from ringlet.device import Device
-from ringlet.engine.budget import Budget, fit
-from ringlet.engine.placement import announce_budget, check_context
-from ringlet.engine.plan import Plan
-from ringlet.engine.scheduler import Step
+from ringlet.backends.base import Backend
+from ringlet.config import EngineConfig
+from ringlet.engine.core.scheduler import SchedulerOutput
+from ringlet.engine.planning.budget import Budget, fit
+from ringlet.engine.planning.placement import announce_budget
+from ringlet.engine.planning.plan import Plan
 from ringlet.errors import InputError, ModelError
-from ringlet.llm.split.member import Member, own_device, plan_of
+from ringlet.llm.split.member import Member, for_split, own_backend, plan_of
 from ringlet.llm.split.ring import Message, Ring
 from ringlet.models import open_model
 from ringlet.progress import note
@@ -22,7 +22,7 @@ from ringlet.weights import AdapterScales, WeightFile
 
 
 def divide(depth: int, memories: Sequence[int]) -> list[int]:
-    """Layers in proportion to memory, and one at least."""
+    """Give each rank layers in proportion to its memory, and at least one."""
     spare = depth - len(memories)
     if spare < 0:
         raise InputError(f"The model has {depth} layers; give --split no more than that.")
@@ -31,46 +31,47 @@ def divide(depth: int, memories: Sequence[int]) -> list[int]:
 
 
 class Leader:
-    """An `engine.Upstream`."""
+    """Rank 0's implementation of the engine's `PipelineGroup`."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring, self.size = ring, ring.size
-        self._numbers, self._flight = count(), deque[tuple[int, Step]]()
+        self._numbers, self._flight = count(), deque[tuple[int, SchedulerOutput]]()
 
-    def choose(
-        self, model: str, device: str, lora: AdapterScales | None, settings: Mapping[str, Any]
-    ) -> Device:
-        """Each rank finds these on its own machine. Returns this one's device."""
-        self._choice = {"model": model, "device": device, "lora": lora, "settings": settings}
-        return own_device(device, settings, 0, self.size)
+    def open(
+        self, model: str, lora: AdapterScales | None, config: EngineConfig
+    ) -> tuple[Backend, EngineConfig]:
+        """Record the model for each rank to open by itself. Return this rank's back end and options."""
+        self._choice = {"model": model, "lora": lora, "arguments": config.arguments}
+        config = for_split(config.arguments)
+        backend = own_backend(config, 0, self.size)
+        self._place = backend.device.place
+        return backend, config
 
     def on_break(self, call: Callable[[], object]) -> None:
         self._ring.on_break = call
         if self._ring.error:
             call()
 
-    def place(
-        self, file: WeightFile, device: Device, context: int | None, sequences: int | None
-    ) -> tuple[Plan, Budget]:
-        check_context(context)
+    def place(self, file: WeightFile, backend: Backend, config: EngineConfig) -> tuple[Plan, Budget]:
         others = self._await(self._send("open", members=[], **self._choice)).body["members"]
-        members = [*map(Member._make, others), Member.of(device, file)]
+        members = [*map(Member._make, others), Member.of(backend, file)]
         if len({member.file_bytes for member in members}) > 1:
             raise ModelError(f"The ranks have different files for {file.path}; give each the same one.")
         sharing = Counter(member.home for member in members)
         free = {member.home: member.free_bytes // sharing[member.home] for member in members}
-        *layers, _ = divide(open_model(file, context).depth, [free[member.home] for member in members])
-        plan = plan_of(file, device, context, layers)
+        *layers, _ = divide(open_model(file, config.context).depth, [free[member.home] for member in members])
+        plan = plan_of(file, backend, config, layers)
         plan.hardware = " + ".join(member.name for member in members)
         for stage, member in zip(plan.stages, members, strict=True):
             stage.free_bytes, stage.name = free[member.home], member.name
-        budget = fit(plan, context, sequences)
-        nccl = len(sharing) == self.size and all(member.is_gpu for member in members)
+        budget = fit(plan, config.context, config.max_num_seqs)
+        nccl = len(sharing) == self.size and all(member.has_own_memory for member in members)
         self._send("load", layers=layers, budget=asdict(budget), nccl=nccl)
         if nccl:
-            self._ring.link_gpus(device.place)
+            self._ring.link_gpus(self._place)
         counts = " + ".join(str(len(stage.layers)) for stage in plan.stages)
-        note(f"{counts} layers on {self.size} ranks, joined by {'NCCL' if nccl else 'Gloo'}. Drafts are off.")
+        link = "NCCL" if nccl else "Gloo"
+        note(f"{counts} layers on {self.size} ranks, joined by {link}. Speculative decoding is off.")
         announce_budget(plan, budget)
         return plan, budget
 
@@ -80,9 +81,13 @@ class Leader:
     def wait(self) -> None:
         self._await(self._send("ping"))
 
-    def pull(self, schedule: Callable[[int], Step | None]) -> tuple[Step | None, Tensor | None]:
+    def pull(
+        self, schedule: Callable[[int], SchedulerOutput | None]
+    ) -> tuple[SchedulerOutput | None, Tensor | None]:
         while len(self._flight) < self.size and (step := schedule(self.size - len(self._flight))):
-            work = {name: getattr(step, name) for name in ("decodes", "prefills", "before", "after")}
+            work = {
+                name: getattr(step, name) for name in ("decodes", "prefills", "copies_before", "copies_after")
+            }
             self._flight.append((self._send("step", **work), step))
         if not self._flight:
             return None, None
@@ -101,7 +106,7 @@ class Leader:
         return number
 
     def _await(self, number: int) -> Message:
-        """Earlier messages are those that nobody waits for."""
+        """Return message `number` once it has gone round the ring. Earlier ones are dropped."""
         while (message := self._ring.receive()).body["number"] != number:
             pass
         return message

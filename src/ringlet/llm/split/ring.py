@@ -1,7 +1,7 @@
-"""Messages that go round the ranks, on `torch.distributed`.
+"""Passes messages round a ring of ranks, on `torch.distributed`.
 
 Threads do the sending and the receiving, so a rank only ever waits on its inbox, where a failure arrives too.
-A link that has nothing to carry carries a beat, so silence means that a machine is gone.
+An idle link carries a heartbeat, so silence means that a machine is gone.
 """
 
 import json
@@ -19,8 +19,8 @@ from torch import Tensor
 from ringlet.errors import DeviceError
 
 BEAT_SECONDS = 1.0
-SILENCE = timedelta(seconds=10)
-GATHERING = timedelta(minutes=5)  # for all ranks to start
+HEARTBEAT_TIMEOUT = timedelta(seconds=10)
+STARTUP_TIMEOUT = timedelta(minutes=5)  # the time allowed for all ranks to start
 
 
 class Message(NamedTuple):
@@ -31,11 +31,11 @@ class Message(NamedTuple):
 class Ring:
     def __init__(self, rank: int, size: int, rendezvous: str) -> None:
         self.rank, self.size = rank, size
-        self.on_break: Callable[[], object] = lambda: None  # called from any thread
+        self.on_break: Callable[[], object] = lambda: None  # Any thread may call this.
         self.error: DeviceError | None = None
         self._before, self._after = (rank - 1) % size, (rank + 1) % size
         self._inbox, self._outbox = queue.SimpleQueue[Message | None](), queue.SimpleQueue[Message | None]()
-        self._links: dict[int, dist.ProcessGroup] = {}  # of NCCL, by the rank that sends
+        self._links: dict[int, dist.ProcessGroup] = {}  # NCCL groups, by the rank that sends
         self._place, self._closing = torch.device("cpu"), False
         self._sender = threading.Thread(target=self._send_all, name="ring out", daemon=True)
         self._receiver = threading.Thread(
@@ -52,10 +52,10 @@ class Ring:
         raise DeviceError(str(self.error))
 
     def link_gpus(self, place: torch.device) -> None:
-        """Hidden states then go by NCCL, not through the hosts. All ranks call it, each with its own GPU."""
+        """Send hidden states by NCCL from now on. All ranks must call this, each with its own GPU."""
         self._place = place
         self._links = self._links or {
-            rank: dist.new_group([rank, (rank + 1) % self.size], 3 * SILENCE, "nccl")
+            rank: dist.new_group([rank, (rank + 1) % self.size], 3 * HEARTBEAT_TIMEOUT, "nccl")
             for rank in range(1, self.size)
         }
 
@@ -69,19 +69,19 @@ class Ring:
         self.fail(f"Rank {rank} of the split has stopped or cannot be reached; start all ranks again.")
 
     def close(self) -> None:
-        """Tells the next rank to do the same, and of any failure."""
+        """Shut the ring down, telling the next rank to do the same and passing on any failure."""
         self._closing = True
         self.send({"kind": "quit", "why": self.error and str(self.error)})
         self._outbox.put(None)
         for thread in self._sender, self._receiver:
             if thread.is_alive():
-                thread.join(SILENCE.total_seconds() + BEAT_SECONDS if dist.is_initialized() else 0)
+                thread.join(HEARTBEAT_TIMEOUT.total_seconds() + BEAT_SECONDS if dist.is_initialized() else 0)
         if dist.is_initialized():
             dist.destroy_process_group()
 
     def _receive_all(self, rendezvous: str) -> None:
         with self._failing(self._before):
-            dist.init_process_group("gloo", rendezvous, GATHERING, self.size, self.rank)
+            dist.init_process_group("gloo", rendezvous, STARTUP_TIMEOUT, self.size, self.rank)
             self._sender.start()
             while not self._closing:
                 if length := int(self._take(torch.empty(1, dtype=torch.int64))):
@@ -107,7 +107,7 @@ class Ring:
                 body, hidden = message
                 if hidden is not None:
                     hidden = hidden.to(self._place)
-                    if hidden.is_cuda:  # so that the next rank's GPU does not wait for a rank that then dies
+                    if hidden.is_cuda:  # Finish first, or the next GPU may wait on a rank that then dies.
                         torch.cuda.current_stream(self._place).synchronize()
                 text = json.dumps(body | {"shape": None if hidden is None else hidden.shape}).encode()
                 self._give(torch.tensor([len(text)]))
@@ -118,17 +118,17 @@ class Ring:
     def _take(self, out: Tensor) -> Tensor:
         work = dist.irecv(out, self._before, self._links[self._before] if out.is_cuda else None)
         assert work
-        work.wait(SILENCE)
+        work.wait(HEARTBEAT_TIMEOUT)
         return out
 
     def _give(self, x: Tensor) -> None:
         work = dist.isend(x, self._after, self._links[self.rank] if x.is_cuda else None)
         assert work
-        work.wait(SILENCE)
+        work.wait(HEARTBEAT_TIMEOUT)
 
     @contextmanager
     def _failing(self, neighbour: int) -> Iterator[None]:
         try:
             yield
-        except Exception:  # each backend has its own, and none says more than this
+        except Exception:  # Gloo and NCCL raise different types, and none says more than this.
             self.lose(neighbour)

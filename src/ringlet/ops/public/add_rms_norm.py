@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringlet.backends.registry import library_of
 from ringlet.errors import InputError
-from ringlet.ops.norm.reference import rms_norm
 from ringlet.ops.public.checks import check_like, check_tensor
-from ringlet.ops.public.launching import as_rows, device_for, kernel_serves, kernels_of, run
-from ringlet.ops.public.outputs import check_output, writing_rows
-
-WIDEST = 1 << 17  # the kernel unrolls a row
+from ringlet.ops.public.outputs import check_output
 
 
 def add_rms_norm(
@@ -24,7 +21,7 @@ def add_rms_norm(
     out: Tensor | None = None,
     sum_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(rms_norm(x + residual) * weight, x + residual)` over the last axis, computed in fp32.
+    """Return `(rms_norm(x + residual) * weight, x + residual)` over the last axis, computed in fp32.
 
     `out` and `sum_out` receive the two results. Each may be exactly `x` or `residual`; any other overlap
     raises `ValueError`.
@@ -52,15 +49,8 @@ def add_rms_norm(
 def _write(
     out: Tensor, sum_out: Tensor, x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    if x.numel() == 0:
-        return out, sum_out
-    device = device_for(x)
-    if not kernel_serves(device, len(weight) <= WIDEST, f"add_rms_norm's kernel takes rows up to {WIDEST}"):
-        summed = x.float() + residual
-        return out.copy_(rms_norm(summed, weight, eps)), sum_out.copy_(summed)
-    with writing_rows(out) as normed, writing_rows(sum_out) as summed:
-        inputs, bind = (as_rows(x), as_rows(residual)), kernels_of(device, "norm").bind_tensors
-        run(device, bind(device, inputs, weight.contiguous(), float(eps), normed, summed))
+    if x.numel():
+        library_of(x).add_rms_norm(x, residual, weight, float(eps), out, sum_out)
     return out, sum_out
 
 
@@ -83,7 +73,7 @@ def _backward(ctx: Any, of_normed: Tensor, of_summed: Tensor) -> tuple[Tensor | 
     summed, weight = ctx.saved_tensors
     shrink = (summed.float().square().mean(-1, keepdim=True) + ctx.eps).rsqrt()
     unit, of_unit = summed * shrink, of_normed * weight.float()
-    across = of_unit - unit * (of_unit * unit).mean(-1, keepdim=True)  # the norm ignores a change of length
+    across = of_unit - unit * (of_unit * unit).mean(-1, keepdim=True)  # The norm ignores a change of length.
     of_inputs = (of_summed + shrink * across).to(summed.dtype)
     of_weight = None
     if ctx.needs_input_grad[2]:

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringlet.backends.common.context import torch_dtype
+from ringlet.backends.common.kv_cache import KVPool
+from ringlet.backends.common.rows import by_vectors
+from ringlet.backends.common.scoring import Scoring
+from ringlet.backends.registry import library_of
 from ringlet.errors import InputError
-from ringlet.ops.flash_attention import reference
-from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
-from ringlet.ops.flash_attention.reference import Pool
-from ringlet.ops.flash_attention.scoring import Scoring
 from ringlet.ops.public.checks import FLOATS, check_device, check_shape, check_tensor
-from ringlet.ops.public.launching import device_for, kernel_serves, run
 from ringlet.ops.public.no_gradient import raise_on_backward
 from ringlet.ops.public.packed_tensor import ATTENDED_TYPES, PackedTensor
+from ringlet.quant.cache_types import CACHE_TYPES
 
-LARGEST_DIM = 256
-FLOAT_TYPES = {kind.dtype: kind.name for kind in CACHE_TYPES.values() if kind.dtype}
+FLOAT_TYPES = {torch_dtype(kind.dtype): kind.name for kind in CACHE_TYPES.values() if kind.dtype}
 
 
 def attention(
@@ -33,11 +33,11 @@ def attention(
     window: int | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """`softmax(scale * q @ k.T) @ v` over `[batch, heads, tokens, dim]`. `k` and `v` may have fewer heads.
+    """Return `softmax(scale * q @ k.T) @ v` over `[batch, heads, tokens, dim]`.
 
-    The last query stands at the last key, for `causal`, `window` and `alibi_slopes` alike; PyTorch's SDPA
-    aligns the first ones. A boolean `mask` is true where a query attends, and a float one is added. A query
-    that sees no key gives zeros.
+    `k` and `v` may have fewer heads than `q`. The last query is aligned with the last key, for `causal`,
+    `window` and `alibi_slopes` alike; PyTorch's SDPA aligns the first ones. A boolean `mask` is true where a
+    query attends, and a float one is added. A query that sees no key gives zeros.
     """
     check_tensor("q", q, shape=["batch", "heads", "queries", "dim"])
     batch, heads, queries, dim = q.shape
@@ -61,7 +61,7 @@ def attention(
 
 
 def _planes_of(name: str, x: Tensor | PackedTensor, q: Tensor, shape: Any) -> tuple[str, Any, Any]:
-    """The name of its cache type, its floats or codes, and its scales."""
+    """Return the name of the cache type of `x`, its floats or codes, and its scales."""
     if not isinstance(x, PackedTensor):
         check_tensor(name, x, dtypes=[q.dtype], shape=shape, device=q.device)
         return FLOAT_TYPES[x.dtype], x, None
@@ -78,12 +78,6 @@ def _broadcast(name: str, x: Tensor, dtypes: Any, q: Tensor, shape: tuple[int, .
     if x.ndim > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
         raise InputError(f"`{name}` must broadcast to the shape {list(shape)}, not be {list(x.shape)}.")
     return x.expand(shape)
-
-
-def _by_vectors(x: Tensor) -> Tensor:
-    """Kernels step in whole vectors, as a transposed or sliced tensor does. Other strides cost a copy."""
-    whole = x.stride(3) == 1 and all(stride % x.shape[3] == 0 for stride in x.stride()[:3])
-    return x if whole else x.clone(memory_format=torch.contiguous_format)
 
 
 @torch.library.custom_op("ringlet::attention", mutates_args=())
@@ -105,31 +99,15 @@ def _attention(
 ) -> Tensor:
     if q.numel() == 0 or k.numel() == 0:
         return q.new_zeros(q.shape)
-    device, dim = device_for(q), q.shape[3]
+    dim = q.shape[3]
     slopes, sinks = (x if x is None else x.float().contiguous() for x in (slopes, sinks))
     window = window and min(window, q.shape[2] + k.shape[2])
     scoring = Scoring(dim**-0.5 if scale is None else scale, causal, mask, slopes, softcap, window, sinks)
     keys, values = (
-        Pool(CACHE_TYPES[name], [_by_vectors(x)] if scales is None else [x, scales])
+        KVPool(CACHE_TYPES[name], [by_vectors(x)] if scales is None else [x, scales])
         for x, scales, name in ((k, k_scales, k_type), (v, v_scales, v_type))
     )
-    if not kernel_serves(
-        device, dim <= LARGEST_DIM, f"attention's kernel takes heads of up to {LARGEST_DIM}"
-    ):
-        k, v = (pool.kind.decode(pool.planes).float() for pool in (keys, values))
-        return reference.attend(q.float(), k, v, scoring=scoring).to(q.dtype)
-    if device.kernels == "numba":
-        from ringlet.ops.flash_attention import cpu
-
-        by_token = q.transpose(1, 2).float().contiguous()
-        out = torch.empty_like(by_token)
-        run(device, cpu.bind_dense(device, by_token, keys, values, out, scoring))
-        return q.new_empty(q.shape).copy_(out.transpose(1, 2))
-    from ringlet.ops.flash_attention import gpu
-
-    out = q.new_empty(q.shape)
-    run(device, gpu.bind_dense(device, _by_vectors(q), keys, values, out, scoring))
-    return out
+    return library_of(q).attention(q, keys, values, scoring)
 
 
 @_attention.register_fake

@@ -18,7 +18,7 @@ def check_tensor(
     shape: Sequence[int | str] | None = None,
     device: torch.device | None = None,
 ) -> None:
-    """A word in `shape` stands for any size, and a leading "..." for any axes."""
+    """Check dtype, shape and device. A word in `shape` matches any size, and a leading "..." any axes."""
     if not isinstance(x, Tensor):
         raise TypeError(f"`{name}` must be a tensor, not {type(x).__name__}.")
     if x.dtype not in dtypes:
@@ -48,7 +48,7 @@ def check_device(name: str, actual: torch.device, wanted: torch.device) -> None:
 
 
 def check_block(name: str, block: int, width: int) -> None:
-    """Of a Hadamard transform."""
+    """Check that `block` is a valid size for a Hadamard transform along an axis of `width`."""
     if not isinstance(block, int | torch.SymInt) or isinstance(block, bool):
         raise TypeError(f"`{name}` must be an integer, not {type(block).__name__}.")
     if block < 1 or block & (block - 1) or width % block:

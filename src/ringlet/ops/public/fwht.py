@@ -1,20 +1,16 @@
 """The Walsh-Hadamard transform."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ringlet.backends.registry import library_of
 from ringlet.errors import InputError
-from ringlet.ops.elementwise.reference import FORMULAS
+from ringlet.graph.ops.elementwise import BinaryOp
 from ringlet.ops.public.checks import FLOATS, check_block, check_tensor
-from ringlet.ops.public.launching import as_rows, device_for, kernel_serves, run
-from ringlet.ops.public.outputs import check_output, writing_rows
-from ringlet.weights import hadamard
-
-LARGEST_BLOCK = 8192  # that a program holds in its registers
+from ringlet.ops.public.outputs import check_output
 
 
 def fwht(
@@ -25,7 +21,7 @@ def fwht(
     scale: float | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`scale * H(signs * x)` on each `block` of the last axis, with H in Sylvester order.
+    """Return `scale * H(signs * x)` on each `block` of the last axis, with H in Sylvester order.
 
     `block` is a power of two, by default the whole axis. `signs` is as long as that axis. `scale` defaults
     to `block ** -0.5`, which makes H its own inverse. `out` may be `x`.
@@ -37,7 +33,7 @@ def fwht(
     check_output("out", out, {"x": x}, {"signs": signs})
     if torch.compiler.is_compiling() or x.is_meta:
         return out.copy_(transform(x, signs, block, scale, False))
-    return transform_into(out, "copy", [x], signs, block, scale)
+    return transform_into(out, BinaryOp.COPY, [x], signs, block, scale)
 
 
 def checked_block(x: Tensor, block: int | None, signs: Tensor | None) -> int:
@@ -54,36 +50,23 @@ def checked_block(x: Tensor, block: int | None, signs: Tensor | None) -> int:
 
 def transform_into(
     out: Tensor,
-    formula: str,
+    fn: BinaryOp,
     inputs: Sequence[Tensor],
     signs: Tensor | None,
     block: int,
     scale: float | None = None,
     signs_last: bool = False,
 ) -> Tensor:
-    """The transform of an elementwise formula of the inputs."""
-    if out.numel() == 0:
-        return out
-    device, scale = device_for(out), block**-0.5 if scale is None else float(scale)
-    if not kernel_serves(device, block <= LARGEST_BLOCK, f"one launch transforms at most {LARGEST_BLOCK}"):
-        x, factors = FORMULAS[formula](*(x.float() for x in inputs)), 1 if signs is None else signs
-        x = hadamard(x, block) * factors if signs_last else hadamard(x * factors, block)
-        return out.copy_(x * (scale * math.sqrt(block)))
-    if device.kernels == "triton":
-        from ringlet.ops.elementwise.blocks import bind
-    else:
-        from ringlet.ops.elementwise.cpu import bind_blocks as bind
-
-    signs = signs if signs is None else signs.contiguous()
-    with writing_rows(out) as rows:
-        sources = [as_rows(x) for x in inputs]
-        run(device, bind(device, formula, sources, rows, signs, block, scale, signs_last))
+    """Write the transform of `fn(*inputs)` to `out`."""
+    if out.numel():
+        scale = block**-0.5 if scale is None else float(scale)
+        library_of(out).fwht(fn, inputs, out, signs, block, scale, signs_last)
     return out
 
 
 @torch.library.custom_op("ringlet::fwht", mutates_args=())
 def transform(x: Tensor, signs: Tensor | None, block: int, scale: float | None, signs_last: bool) -> Tensor:
-    return transform_into(x.new_empty(x.shape), "copy", [x], signs, block, scale, signs_last)
+    return transform_into(x.new_empty(x.shape), BinaryOp.COPY, [x], signs, block, scale, signs_last)
 
 
 @transform.register_fake
@@ -97,7 +80,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """H is symmetric, so the transpose only moves the signs to its other side."""
+    """Apply the transposed transform. H is symmetric, so that only moves the signs to its other side."""
     (signs,) = ctx.saved_tensors
     return transform(grad, signs, ctx.block, ctx.scale, not ctx.signs_last), None, None, None, None
 

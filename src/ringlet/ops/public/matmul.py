@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringlet.ops.public import products
+from ringlet.backends.common.arguments import PackedWeight
+from ringlet.backends.common.rows import as_rows
+from ringlet.backends.registry import library_of
+from ringlet.graph.ops.elementwise import BinaryOp
 from ringlet.ops.public.checks import check_device, check_shape, check_tensor
-from ringlet.ops.public.packed_tensor import PackedTensor
-from ringlet.ops.public.products import Weight
+from ringlet.ops.public.fwht import transform_into
+from ringlet.ops.public.packed_tensor import PackedTensor, ungroup
 from ringlet.quant import TYPES
 
 
 def matmul(x: Tensor, weight: PackedTensor) -> Tensor:
-    """`x @ weight.dequantize().T` in the type of `x`, while the weight stays packed."""
+    """Return `x @ weight.dequantize().T` in the type of `x`, while the weight stays packed."""
     if not isinstance(weight, PackedTensor):
         raise TypeError(
             f"`weight` must come from ringlet.quantize or a file, not be a {type(weight).__name__}."
@@ -37,14 +40,25 @@ def _matmul(
     type_name: str, resident: bool, rows: int, width: int, block: int, key_heads: int, value_heads: int,
     transposed: bool,
 ) -> Tensor:  # fmt: skip
-    """With `transposed` it is `x @ weight`. Each of the two is the other's gradient."""
+    """Compute `x @ weight.T`, or `x @ weight` if `transposed`. Each of the two is the other's gradient."""
     shape = *x.shape[:-1], width if transposed else rows
     if x.numel() == 0 or 0 in shape:
         return x.new_zeros(shape)
     planes = (codes, scales, groups) if resident else (codes,)
     regroup = None if key_heads == value_heads else (key_heads, value_heads)
-    weight = Weight(TYPES[type_name], rows, width, planes, block, signs, regroup)
-    return (products.backward if transposed else products.forward)(x, weight).view(shape)
+    weight = PackedWeight(TYPES[type_name], rows, width, planes, block, signs, regroup)
+    return (_times_weight(x, weight) if transposed else library_of(x).matmul(as_rows(x), weight)).view(shape)
+
+
+def _times_weight(grad: Tensor, weight: PackedWeight) -> Tensor:
+    """Compute `grad @ weight` as rows. A GPU multiplies in the type of `grad`, as `torch.nn.Linear` would."""
+    rows = as_rows(grad if grad.is_cuda else grad.float())
+    total = rows.new_zeros((len(rows), weight.width), dtype=torch.float32)
+    for some, values in library_of(grad).weight_slices(weight, rows.dtype):
+        total += rows[:, some] @ values
+    if weight.is_rotated:
+        transform_into(total, BinaryOp.COPY, [total], weight.signs, weight.block, signs_last=True)
+    return ungroup(total, weight.regroup).to(grad.dtype).contiguous()
 
 
 @_matmul.register_fake

@@ -1,4 +1,4 @@
-"""For functions without a gradient: forward works on any tensor, and backward raises."""
+"""Autograd for functions without a gradient: forward works on any tensor, and backward raises."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def raise_on_backward(op: Any, name: str) -> None:
-    """The error comes from an op of its own, as `torch.compile` traces a backward that may never run."""
+    """Make `op`'s backward raise when it runs, but not when `torch.compile` merely traces it."""
 
     def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]

@@ -1,25 +1,23 @@
-"""Outputs that the caller brings. Kernels write them directly, outside `torch.library` and autograd."""
+"""Checks a caller's `out` tensors. Kernels write them directly, outside `torch.library` and autograd."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from ringlet.errors import InputError
 from ringlet.ops.public.checks import check_like
-from ringlet.ops.public.launching import has_rows
 
 
 def check_output(
     name: str, out: Tensor, inputs: Mapping[str, Tensor], apart: Mapping[str, Tensor | None]
 ) -> None:
-    """`out` is like the `inputs`. It may be exactly one of them, and shares nothing with those `apart`."""
+    """Check that `out` is like the `inputs`, and overlaps nothing unless it is exactly one of them."""
     check_like(name, out, next(iter(inputs.values())))
     others = {other: x for other, x in {**inputs, **apart}.items() if x is not None}
     if torch.is_grad_enabled() and any(x.requires_grad for x in (out, *others.values())):
         raise InputError(f"`{name}` has no gradient; leave it out, or call under torch.no_grad().")
-    if torch.compiler.is_compiling() or out.numel() == 0 or out.is_meta:  # no addresses to compare
+    if torch.compiler.is_compiling() or out.numel() == 0 or out.is_meta:  # There are no addresses.
         return
     if _repeats_elements(out):
         raise InputError(f"`{name}` overlaps itself; pass a tensor whose elements are all distinct.")
@@ -31,18 +29,8 @@ def check_output(
             raise InputError(f"`{name}` overlaps `{other}`; {remedy}.")
 
 
-@contextmanager
-def writing_rows(out: Tensor) -> Iterator[Tensor]:
-    """`out` as `[rows, width]` for a kernel: a view, or else a buffer that is then copied into it."""
-    target = out if has_rows(out) else out.new_empty(out.shape)
-    yield target.view(-1, out.shape[-1])
-    if target is not out:
-        out.copy_(target)
-    torch.autograd.graph.increment_version(out)
-
-
 def _axes(x: Tensor) -> list[tuple[int, int]]:
-    """The step in bytes and the size of each axis that has more than one element."""
+    """Return the stride in bytes and the size of each axis that has more than one element."""
     return [(step * x.itemsize, size) for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
 
 
@@ -60,7 +48,7 @@ def _same_elements(a: Tensor, b: Tensor) -> bool:
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    """Views that interleave, such as two halves of each row, lie apart modulo one of their steps."""
+    """Tell whether two views may share memory. Interleaved ones, such as two halves of each row, do not."""
     gap = b.data_ptr() - a.data_ptr()
     if gap >= _reach(_axes(a), a.itemsize) or -gap >= _reach(_axes(b), b.itemsize):
         return False

@@ -8,18 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ringlet import quant
-from ringlet.device import device_of
+from ringlet.backends.common.kv_cache import pack_codes, unpack_codes
+from ringlet.backends.registry import backend_of
 from ringlet.errors import InputError
-from ringlet.ops.flash_attention.cache_types import CACHE_TYPES
-from ringlet.ops.matrix import Matrix
-from ringlet.ops.op import Store
-from ringlet.ops.packed_matmul import LAYOUTS
 from ringlet.ops.public.checks import check_block, check_tensor
-from ringlet.quant import QUANTIZERS, TYPES, Packed, WeightType
-from ringlet.weights import Rotation
+from ringlet.quant import TYPES, DType, Packed, Planes, WeightType, quantizers
+from ringlet.quant.cache_types import CACHE_TYPES
+from ringlet.quant.quantizers import QUANTIZERS
+from ringlet.weights import Matrix, Rotation
 
-SLICE_WEIGHTS = 1 << 24  # unpacked at a time
+SLICE_WEIGHTS = 1 << 24  # weights converted at a time
 ATTENDED_TYPES = {name: CACHE_TYPES[name.lower()] for name in ("Q8_0", "Q4_0")}
 
 
@@ -34,8 +32,8 @@ class PackedTensor:
     type: WeightType
     shape: torch.Size
     rotation: Rotation | None
-    signs: Tensor | None = field(repr=False)  # the rotation's, on the device
-    planes: tuple[Tensor | None, ...] = field(repr=False)  # the bytes, a `Resident`, or a cache's planes
+    signs: Tensor | None = field(repr=False)  # the rotation's signs, on the device
+    planes: tuple[Tensor | None, ...] = field(repr=False)  # GGUF bytes, matmul planes or KV cache planes
 
     @classmethod
     def from_blocks(
@@ -45,18 +43,20 @@ class PackedTensor:
         signs = None
         if rotation and rotation.signs:
             signs = torch.frombuffer(bytearray(rotation.signs), dtype=torch.int8).to(place)
-        if blocks.ndim == 2 and blocks.numel() and (device := device_of(place)).kernels in LAYOUTS:
-            matrix = Matrix((Packed(kind, blocks if device.is_gpu else blocks.cpu()),))
-            resident = LAYOUTS[device.kernels].make_resident(Store(device), matrix)
+        if blocks.ndim == 2 and blocks.numel() and (repacker := (backend := backend_of(place)).repacker):
+            matrix = Matrix((Packed(kind, blocks if place.type == "cuda" else blocks.cpu()),))
+            resident = repacker.make_resident(backend.new_store(), matrix)
             return cls(kind, shape, rotation, signs, tuple(resident))
         if blocks.ndim == 4 and blocks.numel() and kind.name in ATTENDED_TYPES:
             split = kind.split(blocks.to(place).flatten(0, 2))
             codes, scales = (plane.view(*shape[:3], -1) for plane in (split.codes, split.scales))
-            return cls(kind, shape, rotation, signs, tuple(ATTENDED_TYPES[kind.name].pack(codes, scales)))
+            return cls(
+                kind, shape, rotation, signs, tuple(pack_codes(ATTENDED_TYPES[kind.name], codes, scales))
+            )
         return cls(kind, shape, rotation, signs, (blocks.to(place),))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As GGUF bytes, so that it loads on any device and in any release."""
+        """Pickle the tensor as GGUF bytes, so that it loads on any device and in any release."""
         return _from_pickle, (self.type.name, self.blocks, self.rotation)
 
     @property
@@ -66,7 +66,7 @@ class PackedTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of `blocks`. Libraries such as PEFT ask, to learn whether a weight holds floats."""
+        """The dtype of `blocks`. Libraries such as PEFT read it to learn whether a weight holds floats."""
         return torch.uint8
 
     @property
@@ -81,31 +81,34 @@ class PackedTensor:
             return self.planes[0]
         if len(self.shape) == 4:
             planes = [plane.flatten(0, 2) for plane in self.planes if plane is not None]
-            blocks = self.type.join(quant.Planes(ATTENDED_TYPES[self.type.name].unpack(planes), planes[1]))
+            blocks: Tensor = self.type.join(
+                Planes(unpack_codes(ATTENDED_TYPES[self.type.name], planes), planes[1])
+            )
             return blocks.view(*self.shape[:3], -1)
-        (rows, width), layout = self.shape, LAYOUTS[device_of(self.device).kernels]
+        (rows, width), layout = self.shape, backend_of(self.device).repacker
+        assert layout
         step = max(SLICE_WEIGHTS // width, 1)
         slices = (slice(row, min(row + step, rows)) for row in range(0, rows, step))
         return torch.cat([layout.restore_rows(self.planes, self.type, width, some).blocks for some in slices])
 
     def to(self, device: torch.device | str | int) -> Self:
-        """The same values on another device, repacked for it."""
+        """Return the same values on another device, repacked for it."""
         if isinstance(device, torch.dtype):
             raise TypeError("`device` must be a device; for another type, quantize `dequantize()` again.")
-        place = torch.empty(0, device=device).device  # with its index
+        place = torch.empty(0, device=device).device  # This resolves "cuda" to "cuda:N".
         if place == self.device:
             return self
         return self.from_blocks(self.type, self.blocks, self.rotation, place)
 
     def dequantize(self) -> Tensor:
-        """A new fp32 tensor, with any rotation undone."""
+        """Return the values as a new fp32 tensor, with any rotation undone."""
         if 0 in self.shape:
             return torch.empty(self.shape, dtype=torch.float32, device=self.device)
         blocks = self.blocks
-        values = Packed(self.type, blocks.reshape(-1, blocks.shape[-1])).dequantize()
+        values: Tensor = Packed(self.type, blocks.reshape(-1, blocks.shape[-1])).dequantize()
         if self.rotation:
             values = ungroup(self.rotation.inverse(values), self.rotation.regroup)
-        elif self.type.dtype == torch.float32:  # a view of the blocks
+        elif self.type.dtype == DType.F32:  # The values are a view of the blocks.
             values = values.clone()
         return values.view(self.shape)
 
@@ -115,7 +118,7 @@ def _from_pickle(type_name: str, blocks: Tensor, rotation: Rotation | None) -> P
 
 
 def ungroup(x: Tensor, heads: tuple[int, int] | None) -> Tensor:
-    """Undoes `Rotation.regroup`."""
+    """Undo `Rotation.regroup`."""
     if heads is None:
         return x
     key_heads, value_heads = heads
@@ -124,7 +127,7 @@ def ungroup(x: Tensor, heads: tuple[int, int] | None) -> Tensor:
 
 
 def quantize(t: Tensor, type: str, *, rotate: int | None = None) -> PackedTensor:
-    """Packs the last axis of `t` as the GGUF type of that name, such as "q8_0", on the device of `t`.
+    """Pack the last axis of `t` as the GGUF type of that name, such as "q8_0", on the device of `t`.
 
     `rotate` first spreads outliers, by fixed signs and a Hadamard transform on blocks of that width.
     `matmul` and `dequantize` undo it.
@@ -145,6 +148,6 @@ def quantize(t: Tensor, type: str, *, rotate: int | None = None) -> PackedTensor
     step = max(SLICE_WEIGHTS // max(width, 1), 1)
     for first in range(0, len(rows) if width else 0, step):
         part = rows[first : first + step].float()
-        packed = quant.quantize(rotation.forward(part) if rotation else part, kind.name)
+        packed = quantizers.quantize(rotation.forward(part) if rotation else part, kind.name)
         blocks[first : first + step] = packed.blocks
     return PackedTensor.from_blocks(kind, blocks.view(*t.shape[:-1], blocks.shape[1]), rotation, t.device)

@@ -1,20 +1,18 @@
-"""Many small lower-triangular systems."""
+"""A batched solver for small lower-triangular systems."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ringlet.backends.registry import library_of
 from ringlet.errors import InputError
 from ringlet.ops.public.checks import check_shape, check_tensor
-from ringlet.ops.public.launching import device_for, kernel_serves, kernels_of, run
 from ringlet.ops.public.no_gradient import raise_on_backward
-from ringlet.ops.solve import LARGEST, reference
 
 
 def solve_tri(a: Tensor, b: Tensor, *, unit_diagonal: bool = False) -> Tensor:
-    """The `x` of `a @ x = b`, for `a [..., n, n]` and `b [..., n, k]` whose leading axes broadcast.
+    """Solve `a @ x = b` for `x`, given `a [..., n, n]` and `b [..., n, k]` whose leading axes broadcast.
 
     What lies above the diagonal is ignored; with `unit_diagonal`, so is the diagonal.
     """
@@ -34,14 +32,9 @@ def _new_solution(a: Tensor, b: Tensor, *_: Any) -> Tensor:
 
 @torch.library.custom_op("ringlet::solve_tri", mutates_args=())
 def _solve_tri(a: Tensor, b: Tensor, unit_diagonal: bool) -> Tensor:
-    x, device = _new_solution(a, b), device_for(b)
-    if x.numel() == 0:
-        return x
-    if not kernel_serves(device, a.shape[-1] <= LARGEST, f"solve_tri's kernel takes n up to {LARGEST}"):
-        return x.copy_(reference.solve(a, b, unit_diagonal))
-    batch = x.shape[:-2]
-    a, b, flat = (t.expand(*batch, -1, -1).reshape(math.prod(batch), *t.shape[-2:]) for t in (a, b, x))
-    run(device, kernels_of(device, "solve").bind(device, a, b, flat, unit_diagonal))
+    x = _new_solution(a, b)
+    if x.numel():
+        library_of(b).solve_tri(a, b, x, unit_diagonal)
     return x
 
 

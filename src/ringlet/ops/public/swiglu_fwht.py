@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringlet.graph.ops.elementwise import BinaryOp
 from ringlet.ops.public.checks import check_like, check_tensor
 from ringlet.ops.public.fwht import checked_block, transform, transform_into
 
 
 def swiglu_fwht(gate: Tensor, up: Tensor, *, block: int | None = None, signs: Tensor | None = None) -> Tensor:
-    """`fwht(silu(gate) * up, block=block, signs=signs)`. The product stays in registers, in fp32."""
+    """Return `fwht(silu(gate) * up, block=block, signs=signs)`. The product stays in registers, in fp32."""
     check_tensor("gate", gate, shape=["...", "width"])
     check_like("up", up, gate)
     return _swiglu_fwht(gate, up, signs, checked_block(gate, block, signs))
@@ -19,7 +20,7 @@ def swiglu_fwht(gate: Tensor, up: Tensor, *, block: int | None = None, signs: Te
 
 @torch.library.custom_op("ringlet::swiglu_fwht", mutates_args=())
 def _swiglu_fwht(gate: Tensor, up: Tensor, signs: Tensor | None, block: int) -> Tensor:
-    return transform_into(gate.new_empty(gate.shape), "swiglu", [gate, up], signs, block)
+    return transform_into(gate.new_empty(gate.shape), BinaryOp.SWIGLU, [gate, up], signs, block)
 
 
 @_swiglu_fwht.register_fake

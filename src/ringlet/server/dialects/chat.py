@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from ringlet.engine import MOST_ALTERNATIVES
+from ringlet.engine import MAX_LOGPROBS
 from ringlet.llm.generation import as_tool_call
 from ringlet.server.dialects.base import Choice, Event
 from ringlet.server.dialects.choices import ChoicesBody, ChoicesDialect
@@ -52,7 +52,7 @@ class ChatBody(ChoicesBody):
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
 
 class Chat(ChoicesDialect):
@@ -126,7 +126,8 @@ class Chat(ChoicesDialect):
             return None
         count = self.body.top_logprobs or 0
         content = [
-            entry(token, score.logprob) | {"top_logprobs": [entry(*each) for each in score.likeliest[:count]]}
+            entry(token, score.logprob)
+            | {"top_logprobs": [entry(*each) for each in score.top_logprobs[:count]]}
             for token, score in self.new_logprobs(choice)
         ]
         return {"content": content}

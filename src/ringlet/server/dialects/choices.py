@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from ringlet.engine import Score
+from ringlet.engine import Logprob
 from ringlet.llm.generation import Generation
 from ringlet.server.dialects.base import Choice, Dialect, Event
 from ringlet.server.dialects.request import Json, RequestBody, StrictModel
@@ -53,10 +53,12 @@ class ChoicesDialect(Dialect):
             yield self._envelope(self.chunk_object, []) | self._totals()
         yield "[DONE]"
 
-    def new_logprobs(self, choice: Choice) -> list[tuple[int, Score]]:
+    def new_logprobs(self, choice: Choice) -> list[tuple[int, Logprob]]:
         """Return the tokens not yet reported, with their logprobs, and mark them as reported."""
         start, generation = choice.logprobs, choice.generation
-        fresh = list(zip(generation.tokens[start:], (generation.request.scores or [])[start:], strict=False))
+        fresh = list(
+            zip(generation.tokens[start:], (generation.request.logprobs or [])[start:], strict=False)
+        )
         choice.logprobs += len(fresh)
         return fresh
 

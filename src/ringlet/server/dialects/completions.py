@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from ringlet.engine import MOST_ALTERNATIVES, Score
+from ringlet.engine import MAX_LOGPROBS, Logprob
 from ringlet.errors import InputError
 from ringlet.server.dialects.base import Choice, Event
 from ringlet.server.dialects.choices import ChoicesBody, ChoicesDialect
@@ -16,7 +16,7 @@ from ringlet.text import Block
 
 class CompletionsBody(ChoicesBody):
     prompt: str | list[int] | list[str | list[int]]
-    logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool | None = None
     suffix: str | None = None
 
@@ -29,7 +29,9 @@ class Completions(ChoicesDialect):
     def to_request(self) -> GenerationRequest:
         body = self.body
         if body.suffix:
-            raise InputError("suffix is not supported; put the model's fill-in-the-middle tokens in the prompt.")
+            raise InputError(
+                "suffix is not supported; put the model's fill-in-the-middle tokens in the prompt."
+            )
         prompt: Any = body.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         logprobs = body.logprobs is not None
@@ -53,11 +55,11 @@ class Completions(ChoicesDialect):
         return self._fields(choice, "")
 
     def _fields(self, choice: Choice, text: str) -> Json:
-        request, scored = choice.generation.request, list[tuple[int, Score | None]]()
+        request, scored = choice.generation.request, list[tuple[int, Logprob | None]]()
         if self.body.echo and choice.index not in self._offsets:
-            prompt = request.known[: request.prompt_length]
+            prompt = request.token_ids[: request.prompt_length]
             text = self.tokenizer.decode(prompt) + text
-            scored += zip(prompt, [None, *(request.prompt_scores or [])], strict=False)
+            scored += zip(prompt, [None, *(request.prompt_logprobs or [])], strict=False)
         start = self._offsets.setdefault(choice.index, 0)
         if self.body.logprobs is None:
             return {"text": text, "logprobs": None}
@@ -72,9 +74,9 @@ class Completions(ChoicesDialect):
         }
         return {"text": text, "logprobs": logprobs}
 
-    def _alternatives(self, token: int, score: Score) -> dict[str, float]:
+    def _alternatives(self, token: int, score: Logprob) -> dict[str, float]:
         """Map token text to logprob. Partial UTF-8 tokens can share a text; the likeliest one keeps it."""
-        ranked = [*score.likeliest[: self.body.logprobs], (token, score.logprob)]
+        ranked = [*score.top_logprobs[: self.body.logprobs], (token, score.logprob)]
         alternatives: dict[str, float] = {}
         for other, logprob in ranked:
             alternatives.setdefault(self._word(other), logprob)

@@ -6,7 +6,7 @@ from typing import Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict
 
-from ringlet.engine.sampling import MOST_BIAS
+from ringlet.engine.core.params import MAX_BIAS
 from ringlet.errors import InputError
 from ringlet.llm.options import Options
 from ringlet.text import ChatOptions
@@ -88,7 +88,7 @@ def _biases(given: Mapping[str, float] | Sequence[Sequence[float]]) -> dict[int,
     """Parse `logit_bias`: OpenAI's object, or llama-server's pairs in which `false` bans a token."""
     pairs: Iterable[Sequence[Any]] = given.items() if isinstance(given, Mapping) else given
     try:
-        return {int(str(token)): -MOST_BIAS if bias is False else bias for token, bias in pairs}
+        return {int(str(token)): -MAX_BIAS if bias is False else bias for token, bias in pairs}
     except ValueError:
         raise InputError("logit_bias takes token ids, each with a number or false. See /tokenize.") from None
 

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from functools import partial
 
 from ringlet.errors import InputError
-from ringlet.llm.pipeline import Pipeline
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.server.engine_client import EngineClient
 from ringlet.server.service import ServerConfig
 
 
 @contextmanager
 def replicated(
-    load: partial[Pipeline], config: ServerConfig, count: int, address: str | None
+    load: partial[LoadedModel], config: ServerConfig, count: int, address: str | None
 ) -> Iterator[EngineClient]:
     """Run `count` replicas, on a private cluster if `address` is None. `load` must bind only keywords."""
     # For "" or "local" Ray would start an unauthenticated cluster; ray:// would proxy every stream.

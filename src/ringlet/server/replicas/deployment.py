@@ -11,39 +11,39 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from ringlet.config import EngineConfig
 from ringlet.errors import DeviceError, RingletError
 from ringlet.host import count_cores
 from ringlet.hub import locate_model
-from ringlet.llm.pipeline import Pipeline
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.server.replicas.ingress import Ingress
 from ringlet.server.replicas.replica import Replica
 from ringlet.server.replicas.router import routing
 from ringlet.server.replicas.runtime import joined_cluster, private_cluster
 from ringlet.server.service import MAX_REPLIES, ServerConfig
-from ringlet.settings import read_settings
 
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}
 
 
 @contextmanager
 def deployed(
-    load: partial[Pipeline], config: ServerConfig, count: int, address: str | None
+    load: partial[LoadedModel], config: ServerConfig, count: int, address: str | None
 ) -> Iterator[Ingress]:
-    device, settings = load.keywords["device"], load.keywords["device_settings"]
-    if device not in ("auto", "cpu", "cuda"):
+    engine: EngineConfig = load.keywords["config"]
+    if engine.device not in ("auto", "cpu", "cuda"):
         raise DeviceError("With --replicas, use --device auto, cpu or cuda; CUDA_VISIBLE_DEVICES picks GPUs.")
-    threads = read_settings(settings).threads
+    threads = engine.threads
     if address is None:
         threads = threads or max(count_cores() // count, 1)
         model = locate_model(load.keywords["model"])  # or each replica would download and convert it
-        load = partial(load, model=model, device_settings=settings | {"threads": threads})
+        load = partial(load, model=model, config=engine.updated(threads=threads))
     cpus, name = threads or 1, f"ringlet-{secrets.token_hex(4)}"
     all_cpus = count * cpus + 1  # the router's actor holds no core, but needs a free one to start
     with private_cluster(all_cpus) if address is None else joined_cluster(address):
         resources = ray.cluster_resources()
         if (present := resources.get("CPU", 0)) < all_cpus:
             raise DeviceError(f"This needs {all_cpus} CPUs, and Ray has {present:g}. Lower --replicas or -t.")
-        gpus = gpus_for_each(count, device, load.keywords["gpu_layers"], resources.get("GPU", 0))
+        gpus = gpus_for_each(count, engine.device, engine.gpu_layers, resources.get("GPU", 0))
         deployment = serve.deployment(
             Replica,
             num_replicas=count,

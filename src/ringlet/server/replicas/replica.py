@@ -1,15 +1,16 @@
 """One replica: a Ray actor that loads the model and answers as the single-process server does."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 
 from prometheus_client import Metric
 from ray import serve
 from starlette.responses import Response
 from starlette.types import Message
 
-from ringlet.llm.pipeline import Pipeline
+from ringlet.llm.loaded_model import LoadedModel
 from ringlet.server.dialects import Dialect
 from ringlet.server.engine_client import load_in_process
 from ringlet.server.errors import as_http_error, error_response
@@ -25,9 +26,10 @@ class ParsedRequest:
 
 
 class Replica:
-    def __init__(self, load: Callable[[], Pipeline], config: ServerConfig) -> None:
+    def __init__(self, load: partial[LoadedModel], config: ServerConfig) -> None:
         keep_replica_on_loopback()
-        self._client = load_in_process(load, config)
+        engine = load.keywords["config"].updated()  # This machine's variables fill in what the user left out.
+        self._client = load_in_process(partial(load, config=engine), config)
 
     async def name(self) -> str:
         return self._client.name

@@ -1,0 +1,127 @@
+"""The interface of a back end."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+from ringlet.backends.base.batch import Bucket
+from ringlet.backends.base.buffers import Buffer, BufferOps
+from ringlet.backends.base.program import Bindings, Launch, Program
+from ringlet.config import KernelConfig
+from ringlet.graph.fusion import RULES, fuse, set_cache_types
+from ringlet.graph.ir import Graph, Node
+from ringlet.graph.memory import Needs, Place
+from ringlet.quant import WeightType
+from ringlet.weights import Matrix
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    is_accelerator: bool = False  # Layers can be divided between it and its `host`.
+    is_async: bool = False  # Work is queued, so the engine queues a step before it reads the last one.
+    shares_host_memory: bool = True
+    prefill_sizes: tuple[int, ...] = (512, 128)  # useful prompt tokens per step, the best first
+    memory_id: str = ""  # Back ends of one machine with the same id compete for memory.
+
+
+class Backend(BufferOps):
+    """A device, and the kernels for it. It keeps no state: a model's memory is in its store and buffers."""
+
+    fusions: ClassVar[Sequence[str]] = tuple(RULES)  # the fusion rules that it can lower, in order
+    default_cache_type: ClassVar[str] = "f16"
+
+    @property
+    @abstractmethod
+    def info(self) -> DeviceInfo: ...
+
+    @property
+    @abstractmethod
+    def config(self) -> KernelConfig: ...
+
+    @abstractmethod
+    def configured(self, config: KernelConfig) -> Self:
+        """Return this back end with other options."""
+
+    def unfused(self) -> Self:
+        """Return this back end with every fusion rule switched off."""
+        return self.configured(replace(self.config, no_fuse=frozenset(RULES)))
+
+    def host(self) -> "Backend":
+        """Return the back end that takes the layers or experts for which an accelerator has no room."""
+        return self
+
+    def optimize(self, graph: Graph) -> Graph:
+        """Run this back end's passes over a traced graph, in place: fusion, then the KV cache's types."""
+        fuse(graph, [name for name in self.fusions if name not in self.config.no_fuse])
+        types = (
+            name or self.default_cache_type for name in (self.config.cache_type_k, self.config.cache_type_v)
+        )
+        return set_cache_types(graph, *types)
+
+    @abstractmethod
+    def needs(self, node: Node, rows: int) -> Needs:
+        """Return what the node's kernels need of the memory plan. Raise `DeviceError` if there are none."""
+
+    def verify_sizes(self, kind: WeightType, max_rows: int) -> list[int]:
+        """Return the row counts, in rising order, that are worth compiling to verify draft tokens."""
+        return [max_rows]
+
+    @abstractmethod
+    def verify_costs(self, kind: WeightType, max_rows: int) -> list[float]:
+        """Estimate, in decode steps, the time to verify 0 to `max_rows` rows by weights of this type.
+
+        The estimates are fixed, because with timed ones a seed would not repeat a reply.
+        """
+
+    @abstractmethod
+    def free_memory(self) -> int: ...
+
+    @abstractmethod
+    def new_store(self, scratch_bytes: int = 0) -> Any:
+        """Make the holder of one model's weights, constants and scratch, for `Bindings.store`."""
+
+    @abstractmethod
+    def load_matrix(self, store: Any, matrix: Matrix, advance: Callable[[int], None]) -> None:
+        """Repack a matrix into its one resident layout. Call `advance` with the bytes of each slice read."""
+
+    @abstractmethod
+    def view(self, arena: Buffer, place: Place) -> Buffer:
+        """Return a value's `[rows, width]` place in a flat fp32 arena."""
+
+    @abstractmethod
+    def lower(self, graph: Graph, bindings: Bindings) -> list[tuple[Node, Launch]]:
+        """Bind the kernels of the whole graph to their buffers. Compile nothing, and run nothing."""
+
+    @abstractmethod
+    def link(self, launches: Sequence[Launch], store: Any) -> Callable[[], object]:
+        """Compile launches into one call, such as the replay of a CUDA graph. Run nothing."""
+
+    def compile(self, graph: Graph, bindings: Bindings) -> Program:
+        launches = self.lower(graph, bindings)
+        return Program(
+            self.link([launch for _, launch in launches], bindings.store), graph, bindings, launches
+        )
+
+    @abstractmethod
+    def dry_run(self, graph: Graph, bucket: Bucket) -> list[tuple[Node, Launch]]:
+        """Lower a graph with no weights and no memory, only to name its launches."""
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Make this the current device, and turn its running out of memory into a `DeviceError`."""
+        return nullcontext()
+
+    def synchronize(self) -> None:
+        """Wait for all queued work."""
+
+    def release_memory(self) -> None:
+        """Give the system back the memory of freed buffers."""
+
+    @abstractmethod
+    def copy_bandwidth(self) -> float:
+        """Measure the bytes read plus the bytes written each second, by a plain copy."""
+
+    @abstractmethod
+    def matrix_rate(self) -> float:
+        """Measure the operations each second of a large dense matmul."""

@@ -1,0 +1,1 @@
+"""What the back ends that keep their buffers in PyTorch tensors share."""

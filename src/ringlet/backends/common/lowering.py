@@ -1,0 +1,59 @@
+"""A back end's table of lowerings: for each op, the function that binds its kernels."""
+
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from importlib import import_module
+from typing import Any, NamedTuple, TypeVar
+
+from ringlet.backends.base import Launch
+from ringlet.backends.common.context import Context
+from ringlet.backends.common.device import Device
+from ringlet.backends.common.host_call import lower_offload
+from ringlet.errors import DeviceError
+from ringlet.graph.memory import Needs
+from ringlet.graph.offload import Offload
+from ringlet.graph.ops.base import Op
+
+Lowering = Callable[
+    [Any, Context, Sequence[Any], Sequence[Any]], list[Launch]
+]  # op, context, inputs, outputs
+NeedsOf = Callable[[Any, int, Device], Needs]  # op, rows, device
+F = TypeVar("F", bound=Lowering)
+
+
+class Entry(NamedTuple):
+    lower: Lowering
+    needs: NeedsOf | None = None
+
+
+class Lowerings:
+    """An instance is the `@lowers(Op)` decorator of the back end in `package`.
+
+    The package's modules are imported when the first op is looked up, so no list of them is kept, and a
+    machine pays only for the kernels that it runs.
+    """
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+        self._entries: dict[type[Op], Entry] = {Offload: Entry(lower_offload)}
+
+    def __call__(self, op: type[Op], *, needs: NeedsOf | None = None) -> Callable[[F], F]:
+        def register(lower: F) -> F:
+            self._entries[op] = Entry(lower, needs)
+            return lower
+
+        return register
+
+    @cached_property
+    def entries(self) -> Mapping[type[Op], Entry]:
+        for module in pkgutil.walk_packages(import_module(self._package).__path__, f"{self._package}."):
+            import_module(module.name)
+        return self._entries
+
+    def of(self, op: Op, device: Device) -> Entry:
+        if type(op) not in self.entries:
+            raise DeviceError(
+                f"The {device.name} has no kernel for {type(op).__name__}; try another --device."
+            )
+        return self.entries[type(op)]

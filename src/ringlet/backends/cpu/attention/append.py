@@ -1,0 +1,110 @@
+"""Attention's prologue: bias, norm, RoPE and Hadamard rotation of each token, and the KV cache write."""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ringlet.backends.common.context import Context
+from ringlet.backends.cpu.attention.vectors import Vectors, encode, index_of, rotate
+from ringlet.backends.cpu.core.arithmetic import Rows, copy, normalize, whole_vectors
+from ringlet.backends.cpu.core.kernel import jit
+from ringlet.backends.cpu.core.values import Pointer
+from ringlet.graph.ops.attention import Rope
+from ringlet.graph.ops.norm import RMSNormWeight
+from ringlet.graph.ops.state import PAGE
+
+
+class Source(NamedTuple):
+    rows: Rows
+    biased: bool = False
+    bias: Any = torch.empty(0, dtype=torch.float32)
+
+    @classmethod
+    def of(cls, x: Tensor, bias: Tensor | None) -> Self:
+        return cls(Rows.of(x)) if bias is None else cls(Rows.of(x), True, bias)
+
+
+class HeadNorm(NamedTuple):
+    present: bool = False
+    weight: Any = torch.empty(0, dtype=torch.float32)
+    eps: float = 0.0
+
+    @classmethod
+    def of(cls, context: Context, gain: RMSNormWeight | None) -> Self:
+        return cls(True, context.constant(gain.weight), float(gain.eps)) if gain else cls()
+
+
+class RopeArgs(NamedTuple):
+    frequencies: Any
+    pairs: int
+    adjacent: bool
+    magnitude: float
+
+    @classmethod
+    def of(cls, context: Context, op: Rope) -> Self:
+        return cls(context.constant(op.frequencies), len(op.frequencies), op.adjacent, float(op.magnitude))
+
+
+@jit
+def _fetch(source: Source, row: int, first: int, x: Pointer, dim: int) -> None:
+    copy(source.rows.start + row * source.rows.stride + first, x, dim)
+    for i in range(dim if source.biased else 0):
+        x[i] += source.bias[first + i]
+
+
+@jit
+def _fill_angles(angles: Pointer, rope: RopeArgs, position: int) -> None:
+    """Write the cosine and the sine of each pair side by side."""
+    for i in range(rope.pairs):
+        angle = np.float32(position) * rope.frequencies[i]
+        angles[2 * i], angles[2 * i + 1] = math.cos(angle) * rope.magnitude, math.sin(angle) * rope.magnitude
+
+
+@jit
+def _norm_and_rope(x: Pointer, dim: int, norm: HeadNorm, rope: RopeArgs, angles: Pointer) -> None:
+    if norm.present:
+        normalize(x, norm.weight, dim, norm.eps)
+    step, apart = (2, 1) if rope.adjacent else (1, rope.pairs)
+    for i in range(rope.pairs):
+        a, b, cos, sin = x[i * step], x[i * step + apart], angles[2 * i], angles[2 * i + 1]
+        x[i * step], x[i * step + apart] = a * cos - b * sin, b * cos + a * sin
+
+
+@jit
+def rope_token(
+    row: int, angles: Pointer, x: Rows, out: Rows, dim: int, norm: HeadNorm, rope: RopeArgs,
+    positions: Pointer, live: Pointer,
+) -> None:  # fmt: skip
+    """Apply a RoPE that was not fused into attention."""
+    if row < live[0]:
+        _fill_angles(angles, rope, positions[row])
+        copy(x.start + row * x.stride, out.start + row * out.stride, out.stride)
+        for first in range(0, out.stride, dim):
+            _norm_and_rope(out.start + row * out.stride + first, dim, norm, rope, angles)
+
+
+@jit
+def append_token(
+    row: int, x: Pointer, q: Source, k: Source, v: Source, queries: Rows, keys: Vectors, values: Vectors,
+    kv_heads: int, q_norm: HeadNorm, k_norm: HeadNorm, rope: RopeArgs, positions: Pointer,
+    slot_mapping: Pointer,
+) -> None:  # fmt: skip
+    if slot_mapping[row] < 0:
+        return
+    dim, angles = keys.dim, x + whole_vectors(keys.dim)
+    _fill_angles(angles, rope, positions[row])
+    for first in range(0, queries.stride, dim):
+        _fetch(q, row, first, x, dim)
+        _norm_and_rope(x, dim, q_norm, rope, angles)
+        rotate(x, keys)
+        copy(x, queries.start + row * queries.stride + first, dim)
+    page, offset = divmod(slot_mapping[row], PAGE)
+    for head in range(kv_heads):
+        _fetch(k, row, head * dim, x, dim)
+        _norm_and_rope(x, dim, k_norm, rope, angles)
+        encode(x, keys, index_of(keys, page, head, offset))
+        _fetch(v, row, head * dim, x, dim)
+        encode(x, values, index_of(values, page, head, offset))

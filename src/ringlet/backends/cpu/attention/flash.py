@@ -1,0 +1,216 @@
+"""Online softmax over 16 keys at a time, which are first widened to fp32 in the L1 cache.
+
+With many queries a vector's lanes are queries, and no sum crosses lanes. With one they are a head's columns.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ringlet.backends.cpu.attention.vectors import Vectors, decode, index_of, rotate
+from ringlet.backends.cpu.core.arithmetic import copy, exp, fill, maximum, whole_vectors
+from ringlet.backends.cpu.core.batch import Span, read_span
+from ringlet.backends.cpu.core.isa import ISA, LANES
+from ringlet.backends.cpu.core.kernel import expand, inline, jit
+from ringlet.backends.cpu.core.values import Pointer, Tile
+from ringlet.backends.cpu.core.vector import (
+    add_rows,
+    lanes,
+    largest,
+    load,
+    load_rows,
+    spread,
+    store,
+    total,
+    totals,
+    where,
+    zeros,
+)
+from ringlet.graph.ops.state import PAGE
+
+DEPTH = ISA.depth
+LOWEST = float(np.finfo(np.float32).min)
+
+
+class Problem(NamedTuple):
+    """Attention's tensors. Queries and outputs are `[rows, heads, dim]`. Unpaged, a sequence is one page."""
+
+    queries: Any
+    out: Any
+    keys: Vectors
+    values: Vectors
+    heads: int
+    kv_heads: int
+    scale: float
+    spans: Any
+    pages: Any
+    paged: bool
+
+
+class ScoringArgs(NamedTuple):
+    """`Scoring` as a kernel's argument. An absent option is zero, or has its flag false."""
+
+    causal: bool
+    window: int
+    softcap: float
+    slopes: Any
+    has_slopes: bool
+    sinks: Any
+    has_sinks: bool
+    mask: Any  # The mask is added to the scores.
+    mask_strides: tuple[int, ...]
+    has_mask: bool
+
+
+@inline
+def _widen(
+    p: Problem, cache: Vectors, span: Span, kv_head: int, first: int, count: int, out: Pointer
+) -> None:
+    outer, key = (
+        (p.pages[span.first_page + first // PAGE], first % PAGE) if p.paged else (span.first_page, first)
+    )
+    decode(cache, index_of(cache, outer, kv_head, key), count, out)
+
+
+def one_query_scratch(width: int, heads: int) -> int:
+    return 2 * LANES * width + LANES + heads * (2 * width + 2 * LANES)
+
+
+@jit
+def attend_one_query(task: int, scratch: Pointer, p: Problem, rules: ScoringArgs, heads: int) -> None:
+    """Attend one query with `heads` heads that share a KV head. Of `rules`, only window and sinks apply."""
+    sequence, first_head = divmod(task * heads, p.heads)
+    span, dim, width = read_span(p.spans, sequence), p.keys.dim, whole_vectors(p.keys.dim)
+    if not span.tokens:
+        return
+    keys, values, weights = scratch, scratch + LANES * width, scratch + 2 * LANES * width
+    own, size = weights + LANES, 2 * width + 2 * LANES  # for each head: query, output, sums, top score
+    at, kv_head = (span.row * p.heads + first_head) * dim, first_head // (p.heads // p.kv_heads)
+    fill(own, heads * size, 0.0)
+    for head in range(heads):
+        copy(p.queries + at + head * dim, own + head * size, dim)
+        sums = own + head * size + 2 * width
+        sink = rules.sinks[first_head + head] if rules.has_sinks else LOWEST
+        sums[0], sums[LANES] = 1.0 if sink > LOWEST else 0.0, max(sink, LOWEST)
+    oldest = max(span.past + 1 - rules.window, 0) if rules.window else 0
+    for first in range(oldest // LANES * LANES, span.past + 1, LANES):
+        count = min(span.past + 1 - first, LANES)
+        _widen(p, p.keys, span, kv_head, first, count, keys)
+        _widen(p, p.values, span, kv_head, first, count, values)
+        for head in range(heads):
+            query = own + head * size
+            out, sums, top = query + width, query + 2 * width, query + 2 * width + LANES
+            products = zeros(LANES)
+            for i in range(0, width, LANES):
+                products += load_rows(keys + i, width, LANES) * load(query + i)
+            scores = where(lanes() < count, totals(products) * p.scale, -np.inf)
+            scores = where(lanes() < oldest - first, -np.inf, scores)
+            new_top = max(largest(scores), top[0])
+            fade, top[0] = exp(zeros(1) + (top[0] - new_top)), new_top
+            store(weights, exp(scores - new_top))
+            store(sums, load(sums) * fade + load(weights))
+            for i in range(0, width, LANES):
+                added = add_rows(load_rows(values + i, width, LANES) * spread(weights, 1, LANES))
+                store(out + i, load(out + i) * fade + added)
+    for head in range(heads):
+        out = own + head * size + width
+        for i in range(0, width, LANES):
+            store(out + i, load(out + i) / total(load(out + width)))
+        rotate(out, p.values)
+        copy(out, p.out + at + head * dim, dim)
+
+
+@inline
+def _score(product: Tile, distance: Tile, slopes: Tile, scale: float, rules: ScoringArgs) -> Tile:
+    score, apart = product * scale, maximum(distance, 0.0 - distance)
+    if rules.softcap:
+        x = score / rules.softcap  # The closed form of tanh cancels near 0, so a series is used there.
+        series = x + x * x * x * (x * x * (2 / 15 - x * x * (17 / 315)) - 1 / 3)
+        score = where(x * x < 0.02, series, 1.0 - 2.0 / (1.0 + exp(2.0 * x))) * rules.softcap
+    score -= slopes * apart
+    if rules.causal:
+        score = where(distance >= 0, score, -np.inf)
+    return where(apart < rules.window, score, -np.inf) if rules.window else score
+
+
+def many_queries_scratch(width: int) -> int:
+    return LANES * (3 * width + LANES + 3)
+
+
+@expand
+def _attend_lanes(
+    scratch: Pointer, p: Problem, rules: ScoringArgs, span: Span, kv_head: int, first_query: int
+) -> None:
+    """Attend `LANES` queries, one per lane. Query `token * group + i` is head `i` of the KV head's group."""
+    dim, width, group = p.keys.dim, whole_vectors(p.keys.dim), p.heads // p.kv_heads
+    queries, out, widened = scratch, scratch + LANES * width, scratch + 2 * LANES * width
+    scores = widened + LANES * width
+    positions, slopes, sinks = (
+        scores + LANES * LANES,
+        scores + LANES * (LANES + 1),
+        scores + LANES * (LANES + 2),
+    )
+    live = min(span.tokens * group - first_query, LANES)
+    for lane in range(LANES):
+        token, member = divmod(first_query + min(lane, live - 1), group)
+        head = kv_head * group + member
+        for i in range(dim):
+            queries[i * LANES + lane] = p.queries[((span.row + token) * p.heads + head) * dim + i]
+        positions[lane] = span.past + token
+        slopes[lane] = rules.slopes[span.first_page * p.heads + head] if rules.has_slopes else 0.0
+        sinks[lane] = rules.sinks[head] if rules.has_sinks else -np.inf
+    fill(out, LANES * width, 0.0)
+    top = maximum(load(sinks), LOWEST)
+    sums = exp(load(sinks) - top)
+
+    start, stop = 0, span.past + span.tokens
+    if rules.causal:
+        stop = span.past + (first_query + live - 1) // group + 1
+    if rules.window:
+        start = max(span.past + first_query // group - rules.window + 1, 0) // LANES * LANES
+    for first in range(start, stop, LANES):
+        count = min(stop - first, LANES)
+        _widen(p, p.keys, span, kv_head, first, count, widened)
+        for key in range(0, count, DEPTH):
+            products = zeros(DEPTH)
+            for i in range(dim):
+                products += spread(widened + key * width + i, width, DEPTH) * load(queries + i * LANES)
+            store(scores + key * LANES, products)
+        old_top = top
+        for key in range(count):
+            row = scores + key * LANES
+            store(row, _score(load(row), load(positions) - (first + key), load(slopes), p.scale, rules))
+            for lane in range(live if rules.has_mask else 0):
+                token, member = divmod(first_query + lane, group)
+                by_batch, by_head, by_query, by_key = rules.mask_strides
+                at = span.first_page * by_batch + (kv_head * group + member) * by_head
+                row[lane] += rules.mask[at + token * by_query + (first + key) * by_key]
+            top = maximum(top, load(row))
+        fade = exp(old_top - top)
+        sums *= fade
+        for key in range(count):
+            weights = exp(load(scores + key * LANES) - top)
+            store(scores + key * LANES, weights)
+            sums += weights
+        _widen(p, p.values, span, kv_head, first, count, widened)
+        for i in range(0, dim, DEPTH):
+            some = load_rows(out + i * LANES, LANES, DEPTH) * fade
+            for key in range(count):
+                some += spread(widened + key * width + i, 1, DEPTH) * load(scores + key * LANES)
+            store(out + i * LANES, some)
+
+    store(scores, where(sums <= 0, 0.0, 1.0 / sums))  # A query that sees no key gives zeros.
+    for lane in range(live):
+        token, member = divmod(first_query + lane, group)
+        for i in range(dim):
+            widened[i] = out[i * LANES + lane] * scores[lane]
+        rotate(widened, p.values)
+        copy(widened, p.out + ((span.row + token) * p.heads + kv_head * group + member) * dim, dim)
+
+
+@jit
+def attend_many_queries(task: int, scratch: Pointer, p: Problem, rules: ScoringArgs, parts: int) -> None:
+    """Attend one of `parts` shares of a sequence's KV head. The shares interleave, to be equally long."""
+    span = read_span(p.spans, task // parts // p.kv_heads)
+    for first in range(task % parts * LANES, span.tokens * (p.heads // p.kv_heads), parts * LANES):
+        _attend_lanes(scratch, p, rules, span, task // parts % p.kv_heads, first)

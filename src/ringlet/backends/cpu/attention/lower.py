@@ -1,0 +1,115 @@
+"""Binds attention on a CPU: over the engine's paged KV cache, or over a caller's dense tensors."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ringlet.backends.base import Launch
+from ringlet.backends.base.batch import SPAN_FIELDS
+from ringlet.backends.common.context import Context
+from ringlet.backends.common.device import Device
+from ringlet.backends.common.kv_cache import KVPool, kv_pools
+from ringlet.backends.common.scoring import Scoring
+from ringlet.backends.cpu.attention import flash
+from ringlet.backends.cpu.attention.append import HeadNorm, RopeArgs, Source, append_token, rope_token
+from ringlet.backends.cpu.attention.flash import Problem, ScoringArgs
+from ringlet.backends.cpu.attention.vectors import Vectors
+from ringlet.backends.cpu.core import lowers
+from ringlet.backends.cpu.core.arithmetic import Rows, padded
+from ringlet.backends.cpu.core.launch import CpuLaunch
+from ringlet.graph.ops.attention import Attention, Rope
+
+ABSENT = torch.empty(0, 0, 0, 0, dtype=torch.float32)
+
+
+def _one_query(device: Device, p: Problem, scoring: Scoring) -> Launch:
+    """Bind decode attention. Heads that share keys share a task, as far as the threads stay balanced."""
+    all_heads, group = len(p.spans) // SPAN_FIELDS * p.heads, p.heads // p.kv_heads
+
+    def time(heads: int) -> int:
+        return -(-all_heads // heads // device.processors) * (heads + 1)
+
+    heads = min((n for n in range(1, group + 1) if group % n == 0), key=time)
+    scratch = flash.one_query_scratch(padded(p.keys.dim), heads)
+    arguments = p, _rules(scoring), heads
+    return CpuLaunch(flash.attend_one_query, all_heads // heads, device, *arguments, scratch=scratch)
+
+
+def _many_queries(device: Device, p: Problem, scoring: Scoring) -> Launch:
+    parts = -(-4 * device.processors // p.kv_heads)
+    tasks, scratch = (
+        len(p.spans) // SPAN_FIELDS * p.kv_heads * parts,
+        flash.many_queries_scratch(padded(p.keys.dim)),
+    )
+    return CpuLaunch(flash.attend_many_queries, tasks, device, p, _rules(scoring), parts, scratch=scratch)
+
+
+def _rules(s: Scoring) -> ScoringArgs:
+    slopes, sinks = (ABSENT if x is None else x for x in (s.alibi_slopes, s.sinks))
+    mask = ABSENT if s.mask is None else _additive(s.mask)
+    biases = slopes, slopes is not ABSENT, sinks, sinks is not ABSENT
+    return ScoringArgs(
+        s.causal, s.window or 0, float(s.softcap or 0), *biases, mask, mask.stride(), mask is not ABSENT
+    )
+
+
+def _additive(mask: Tensor) -> Tensor:
+    """Convert a mask to additive fp32, without materializing its broadcast axes."""
+    distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    return (distinct.float().log() if mask.dtype == torch.bool else distinct.float()).expand(mask.shape)
+
+
+@lowers(Rope)
+def lower_rope(
+    op: Rope, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> list[Launch]:
+    (x,), (out,), batch = inputs, outputs, context.batch
+    arguments = (
+        Rows.of(x),
+        Rows.of(out),
+        op.dim,
+        HeadNorm(),
+        RopeArgs.of(context, op),
+        batch.positions,
+        batch.live,
+    )
+    return [CpuLaunch(rope_token, len(x), context.device, *arguments, scratch=padded(op.dim))]
+
+
+@lowers(Attention)
+def lower(
+    op: Attention, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> list[Launch]:
+    device, batch, (out,) = context.device, context.for_window(op.window).batch, outputs
+    keys, values = (Vectors.of(pool, op.dim) for pool in kv_pools(op, context))
+    (queries,), scoring = context.store.scratch((out.shape, torch.float32)), Scoring.of(op, context)
+    sources = map(Source.of, inputs, map(context.constant, op.biases))
+    appending = *sources, Rows.of(queries), keys, values, op.kv_heads
+    prologue = *(HeadNorm.of(context, gain) for gain in op.norms), RopeArgs.of(context, op.fused_rope)
+    arguments = *appending, *prologue, batch.positions, batch.slot_mapping
+    launches: list[Launch] = [
+        CpuLaunch(append_token, len(out), device, *arguments, scratch=2 * padded(op.dim))
+    ]
+    p = Problem(
+        queries, out, keys, values, op.heads, op.kv_heads, scoring.scale, None, batch.page_table, True
+    )
+    if batch.bucket.decodes:
+        launches.append(_one_query(device, p._replace(spans=batch.decodes), scoring))
+    if batch.bucket.prefill:
+        launches.append(_many_queries(device, p._replace(spans=batch.prefills), scoring))
+    return launches
+
+
+def bind_dense(
+    device: Device, q: Tensor, keys: KVPool, values: KVPool, out: Tensor, scoring: Scoring
+) -> list[Launch]:
+    """Bind attention over a dense batch. `q` and `out` are contiguous fp32 `[batch, tokens, heads, dim]`."""
+    (batch, tokens, heads, dim), (kv_heads, length) = q.shape, keys.planes[0].shape[1:3]
+    spans = [[i * tokens, tokens, length - tokens, i] + [0] * (SPAN_FIELDS - 4) for i in range(batch)]
+    table = q.new_tensor(spans, dtype=torch.int32).flatten()
+    caches = Vectors.of(keys, dim), Vectors.of(values, dim)
+    p = Problem(q, out, *caches, heads, kv_heads, float(scoring.scale), table, table, False)
+    extras = scoring.mask, scoring.alibi_slopes, scoring.softcap
+    plain = tokens == 1 and all(extra is None for extra in extras)
+    return [_one_query(device, p, scoring) if plain else _many_queries(device, p, scoring)]

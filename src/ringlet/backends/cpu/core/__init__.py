@@ -1,0 +1,5 @@
+"""What all CPU kernels share: tiles of SIMD vectors for Numba, launches, the epilogue, and the threads."""
+
+from ringlet.backends.common.lowering import Lowerings
+
+lowers = Lowerings("ringlet.backends.cpu")

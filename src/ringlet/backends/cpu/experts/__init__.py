@@ -1,0 +1,1 @@
+"""The routing and the matmuls of a mixture of experts."""

@@ -1,0 +1,1 @@
+"""The matmul by packed weights: their resident layout, its decoders, and the kernels."""

@@ -1,0 +1,155 @@
+"""The matmul by weights in the layout of `layout.py`. The sums of 16 rows by a tile of tokens stay in
+registers. With one token that is memory-bound, and with eight it is bound by the int8 dot product."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ringlet.backends.base import Launch
+from ringlet.backends.common.context import Context
+from ringlet.backends.common.device import Device
+from ringlet.backends.common.grid_words import grid_table
+from ringlet.backends.cpu.core import lowers
+from ringlet.backends.cpu.core.arithmetic import Rows
+from ringlet.backends.cpu.core.epilogue import GROUP, HALF_SUMS, RECORD, SCALE, SUM, token_tile
+from ringlet.backends.cpu.core.isa import LANES
+from ringlet.backends.cpu.core.kernel import Constant, inline, jit
+from ringlet.backends.cpu.core.launch import CpuLaunch
+from ringlet.backends.cpu.core.values import Pointer, Tile
+from ringlet.backends.cpu.core.vector import dot, load, prefetch, spread, store, store_some, view, zeros
+from ringlet.backends.cpu.matmul.decode import AHEAD, min_at, quads_of, scale_at
+from ringlet.backends.cpu.matmul.layout import make_resident
+from ringlet.backends.cpu.matmul.orders import NIBBLES
+from ringlet.graph.ops.matmul import Matmul
+from ringlet.weights import Matrix
+
+TASK_BYTES = 256 << 10  # weight bytes per task, which stay in the L2 cache while all tokens pass
+NO_GRID = torch.empty(0, dtype=torch.int32, device="cpu")
+
+
+class Weights(NamedTuple):
+    codes: Any
+    blocks: Any
+    groups: Any
+    grid: Any
+    rows: int
+    width: int
+    TYPE: Constant  # the weight type's GGUF id
+    BITS: Constant  # bits in a decoded code; 0 for a float type
+    ZERO: Constant
+    STEP: Constant
+    GROUP: Constant
+    HAS_MIN: Constant
+
+
+def bind_weights(context: Context, matrix: Matrix) -> Weights:
+    kind = matrix.type
+    grid = grid_table(kind, NIBBLES, NO_GRID.device) if kind.grid else NO_GRID
+    bits = (max(kind.levels) + kind.offset).bit_length() if kind.levels else kind.bits
+    facts = map(Constant, (kind.id, bits, kind.offset, kind.step, kind.group, kind.has_min))
+    return Weights(*make_resident(context.store, matrix), grid, matrix.rows, matrix.width, *facts)
+
+
+@inline
+def scale_of(w: Weights, weight: int) -> tuple[Tile, Tile]:
+    """Return the terms of `value = code * scale + bias` at `weight`, which is `tile * width + column`."""
+    scale = scale_at(w, weight)
+    return scale * w.STEP, 0.0 - min_at(w, weight) if w.HAS_MIN else scale * -w.ZERO
+
+
+@inline
+def _add_group(
+    sums: Tile, w: Weights, weight: int, dots: Tile, records: Pointer, field: int, TOKENS: Constant
+) -> Tile:
+    scale, bias = scale_of(w, weight)
+    sums += bias * spread(records + field, RECORD, TOKENS)
+    return sums + scale * (dots * spread(records + SCALE, RECORD, TOKENS))
+
+
+@inline
+def packed_sums(w: Weights, tile: int, records: Pointer, TOKENS: Constant) -> Tile:
+    """Multiply a tile of weight rows by the tile of tokens whose int8 operand begins at `records`."""
+    sums, groups = zeros(TOKENS), w.width // GROUP
+    for group in range(tile * groups, (tile + 1) * groups):
+        x, weight = view(records, "int32"), group * GROUP
+        if w.GROUP >= GROUP:
+            dots = dot(quads_of(w, group, 0, 8), x, RECORD, TOKENS, w.BITS)
+            sums = _add_group(sums, w, weight, dots, records, SUM, TOKENS)
+        else:
+            dots = dot(quads_of(w, group, 0, 4), x, RECORD, TOKENS, w.BITS)
+            sums = _add_group(sums, w, weight, dots, records, HALF_SUMS, TOKENS)
+            dots = dot(quads_of(w, group, 4, 4), x + 4, RECORD, TOKENS, w.BITS)
+            sums = _add_group(sums, w, weight + GROUP // 2, dots, records, HALF_SUMS + 1, TOKENS)
+        records = records + TOKENS * RECORD
+    return sums
+
+
+@inline
+def float_sums(w: Weights, tile: int, x: Pointer, stride: int, TOKENS: Constant) -> Tile:
+    sums = zeros(TOKENS)
+    for column in range(w.width):
+        weights = w.codes + (tile * w.width + column) * LANES
+        prefetch(view(weights, "int8") + AHEAD)
+        sums += load(weights) * spread(x + column, stride, TOKENS)
+    return sums
+
+
+@inline
+def _share(task: int, tasks: int, w: Weights) -> range:
+    tiles = -(-w.rows // LANES)
+    return range(task * tiles // tasks, (task + 1) * tiles // tasks)
+
+
+@inline
+def _write(sums: Tile, scratch: Pointer, y: Pointer, w: Weights, tile: int, first: int, stop: int) -> None:
+    store(scratch, sums)
+    for token in range(first, stop):
+        out = y + token * w.rows + tile * LANES
+        store_some(out, load(scratch + (token - first) * LANES), w.rows - tile * LANES)
+
+
+@jit
+def packed_tiles(
+    task: int, scratch: Pointer, w: Weights, x: Rows, y: Pointer, live: Pointer, tasks: int, TOKENS: Constant
+) -> None:
+    for first in range(0, live[0], TOKENS):
+        for tile in _share(task, tasks, w):
+            sums = packed_sums(w, tile, x.start + first * (w.width // GROUP) * RECORD, TOKENS)
+            _write(sums, scratch, y, w, tile, first, min(first + TOKENS, live[0]))
+
+
+@jit
+def float_tiles(
+    task: int, scratch: Pointer, w: Weights, x: Rows, y: Pointer, live: Pointer, tasks: int, TOKENS: Constant
+) -> None:
+    """Multiply by float weights. The last token tile overlaps the one before, to stay inside the operand."""
+    for next_first in range(0, live[0], TOKENS):
+        first = max(min(next_first, live[0] - TOKENS), 0)
+        for tile in _share(task, tasks, w):
+            sums = float_sums(w, tile, x.start + first * x.stride, x.stride, TOKENS)
+            _write(sums, scratch, y, w, tile, first, min(first + TOKENS, live[0]))
+
+
+def count_tasks(matrix: Matrix, device: Device) -> int:
+    """Return the number of tasks for a matrix: equally many for each thread, but at most one per tile."""
+    rounds = -(-matrix.nbytes // (TASK_BYTES * device.processors))
+    return min(rounds * device.processors, -(-matrix.rows // LANES))
+
+
+@lowers(Matmul)
+def lower(op: Matmul, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+    matrix, (operand,), (y,) = op.matrix, inputs, outputs
+    kernel, tokens, tasks = packed_tiles, token_tile(len(y)), count_tasks(matrix, context.device)
+    if matrix.type.dtype is not None:
+        kernel, tokens = float_tiles, min(tokens, 1 << len(y).bit_length() - 1)
+    arguments = (
+        bind_weights(context, matrix),
+        Rows.of(operand),
+        y,
+        context.batch.live,
+        tasks,
+        Constant(tokens),
+    )
+    return [CpuLaunch(kernel, tasks, context.device, *arguments, scratch=tokens * LANES)]

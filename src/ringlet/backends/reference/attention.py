@@ -1,0 +1,73 @@
+"""RoPE and attention. Vectors are `[tokens, heads, dim]` unless said otherwise."""
+
+import torch
+from torch import Tensor
+
+from ringlet.backends.base import ScheduledSeq
+from ringlet.backends.common.context import Context, as_tensor
+from ringlet.backends.common.kv_cache import KVPool, decode, encode, kv_pools
+from ringlet.backends.common.scoring import Scoring
+from ringlet.backends.reference.lowering import computes
+from ringlet.backends.reference.norm import apply_norm
+from ringlet.graph.ops.attention import Attention, Rope
+from ringlet.graph.ops.state import PAGE
+from ringlet.weights import hadamard
+
+SLICE_SCORES = 1 << 22  # attention scores held in memory at a time
+
+
+def apply_rope(rope: Rope, x: Tensor, positions: Tensor) -> Tensor:
+    n, x = len(rope.frequencies), x.reshape(len(x), -1, rope.dim)
+    angles = (positions.cpu()[:, None, None] * as_tensor(rope.frequencies)).to(x)
+    a, b = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if rope.adjacent else (slice(n), slice(n, 2 * n))
+    out, cos, sin = x.clone(), angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
+    out[..., a] = x[..., a] * cos - x[..., b] * sin
+    out[..., b] = x[..., b] * cos + x[..., a] * sin
+    return out
+
+
+@computes(Rope)
+def _(op: Rope, context: Context, x: Tensor) -> list[Tensor]:
+    return [apply_rope(op, x, context.batch.positions[: len(x)]).flatten(1)]
+
+
+@computes(Attention)
+def _(op: Attention, context: Context, *inputs: Tensor) -> list[Tensor]:
+    batch, (keys, values) = context.for_window(op.window).batch, kv_pools(op, context)
+    q, k, v = (x if bias is None else x + as_tensor(bias) for x, bias in zip(inputs, op.biases, strict=True))
+    out = q.new_zeros(len(q), op.heads, op.dim)
+    for rows, seq in batch.seqs:
+        queries, new_keys = (
+            apply_rope(op.fused_rope, apply_norm(gain, x[rows]), batch.positions[rows])
+            for x, gain in zip((q, k), op.norms, strict=True)
+        )
+        all_keys = _append(keys, seq, new_keys)
+        all_values = _append(values, seq, v[rows].reshape(-1, op.kv_heads, op.dim))
+        oldest = (
+            max(seq.num_computed_tokens + 1 - op.window, 0) if op.window else 0
+        )  # Earlier pages may be gone.
+        seen = hadamard(queries, keys.block), all_keys[oldest:], all_values[oldest:]
+        attended = attend(*(x.transpose(0, 1)[None] for x in seen), scoring=Scoring.of(op, context))
+        out[rows] = attended[0].transpose(0, 1)
+    return [hadamard(out, values.block).flatten(1)]
+
+
+def _append(pool: KVPool, seq: ScheduledSeq, new: Tensor) -> Tensor:
+    """Store a sequence's new vectors, and return all of its vectors, still rotated."""
+    past, at = seq.num_computed_tokens, torch.arange(seq.num_computed_tokens + len(new))
+    pages, offsets = torch.tensor(seq.pages)[at // PAGE], at % PAGE
+    for plane, encoded in zip(pool.planes, encode(pool.kind, hadamard(new, pool.block)), strict=True):
+        plane[pages[past:], :, offsets[past:]] = encoded
+    return decode(pool.kind, [plane[pages, :, offsets] for plane in pool.planes]).to(new.dtype)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, *, scoring: Scoring) -> Tensor:
+    """Attend over `[batch, heads, tokens, dim]`, a slice of the queries at a time."""
+    (batch, heads, queries, dim), (kv_heads, keys) = q.shape, k.shape[1:3]
+    out, step = q.new_empty(q.shape), max(SLICE_SCORES // (batch * heads * keys), 1)
+    for first in range(0, queries, step):
+        some = slice(first, first + step)
+        products = (q[:, :, some].reshape(batch, kv_heads, -1, dim) @ k.mT).view(batch, heads, -1, keys)
+        weights = scoring.weigh(products, some, keys - queries)
+        out[:, :, some] = (weights.reshape(batch, kv_heads, -1, keys) @ v).view(batch, heads, -1, dim)
+    return out

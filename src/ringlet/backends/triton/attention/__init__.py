@@ -1,0 +1,1 @@
+"""FlashAttention over the paged KV cache, which may be quantized."""

@@ -1,0 +1,107 @@
+"""Attention's prologue in one launch: bias, norm, RoPE, Hadamard rotation and the KV cache write."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ringlet.backends.triton.attention.vectors import Vectors, index_of, store_floats, store_vector
+from ringlet.backends.triton.core.batch import PAGE
+from ringlet.backends.triton.core.epilogue import hadamard
+from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.core.strided import Strided, load_row, store_row
+
+
+class Heads(NamedTuple):
+    x: Strided
+    bias: Any  # None for no bias
+    gain: Any  # the head norm's weight, or None
+    eps: Any
+    BLOCK: tl.constexpr  # the Hadamard transform's block size
+    DIM: tl.constexpr
+
+
+@triton.jit
+def _load(source: Heads, row: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    x = load_row(source.x, row, columns, wanted)
+    if source.bias is not None:
+        x += tl.load(source.bias + columns, wanted, 0.0)
+    return x
+
+
+@triton.jit
+def _rotate(source: Heads, x: tl.tensor) -> tl.tensor:
+    if source.BLOCK > 1:
+        x = tl.reshape(hadamard(tl.reshape(x, [x.shape[0] * x.shape[1]]), source.BLOCK), x.shape)
+        x *= source.BLOCK**-0.5
+    return x
+
+
+@triton.jit
+def _norm_and_rope(
+    source: Heads, row: tl.tensor, heads: tl.tensor, dims: tl.tensor, partners: tl.tensor, wanted: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    inside = dims < source.DIM
+    x = _load(source, row, heads * source.DIM + dims, wanted & inside)
+    other = _load(source, row, heads * source.DIM + partners, wanted & inside)
+    if source.gain is not None:
+        shrink = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / source.DIM + source.eps)
+        x *= shrink * tl.load(source.gain + dims, inside, 0.0)
+        other *= shrink * tl.load(source.gain + partners, inside, 0.0)
+    return _rotate(source, x * cos + other * sin)
+
+
+@triton.jit
+def _rope_table(
+    position: tl.tensor, dims: tl.tensor, Frequencies: tl.tensor, magnitude: tl.tensor,
+    PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Return each column's partner in its pair, its cosine, and its signed sine."""
+    if ADJACENT:
+        leads, pairs, partners = dims % 2 == 0, dims // 2, dims ^ 1
+    else:
+        leads = dims < PAIRS
+        pairs, partners = tl.where(leads, dims, dims - PAIRS), tl.where(leads, dims + PAIRS, dims - PAIRS)
+    angles = position * tl.load(Frequencies + pairs, dims < 2 * PAIRS, 0.0)
+    cos, sin = tl.cos(angles), tl.where(leads, -1.0, 1.0) * tl.sin(angles)
+    if magnitude is not None:
+        cos, sin = tl.where(dims < 2 * PAIRS, cos * magnitude, cos), sin * magnitude
+    return partners, cos, sin
+
+
+@triton.jit
+def rope(
+    x: Heads, Frequencies: tl.tensor, magnitude: tl.tensor, Positions: tl.tensor, out: Strided,
+    PAIRS: tl.constexpr, ADJACENT: tl.constexpr, PADDED_DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    """Apply a RoPE that was not fused into attention. A program takes one head of a token."""
+    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
+    pdl_launch_dependents()
+    partners, cos, sin = _rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    pdl_wait()
+    roped = _norm_and_rope(x, row, head, dims, partners, row >= 0, cos, sin)
+    store_row(out, row, head * x.DIM + dims, roped, dims < x.DIM)
+
+
+@triton.jit
+def rope_and_append(
+    q: Heads, k: Heads, v: Heads, Frequencies: tl.tensor, magnitude: tl.tensor,
+    Positions: tl.tensor, SlotMapping: tl.tensor, queries: Vectors, keys: Vectors, values: Vectors,
+    PAIRS: tl.constexpr, ADJACENT: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Apply the prologue and store k and v. A program takes one token's KV head and its query heads."""
+    row, kv_head = tl.program_id(0), tl.program_id(1)
+    pdl_launch_dependents()
+    dims, slot = tl.arange(0, keys.PADDED_DIM)[None, :], tl.load(SlotMapping + row)
+    partners, cos, sin = _rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    pdl_wait()
+
+    members, live = tl.arange(0, PADDED_GROUP)[:, None], slot >= 0
+    heads, ours = kv_head * GROUP + members, live & (members < GROUP)
+    roped = _norm_and_rope(q, row, heads, dims, partners, ours, cos, sin)
+    key = _norm_and_rope(k, row, kv_head, dims, partners, live, cos, sin)
+    value = _rotate(v, _load(v, row, kv_head * v.DIM + dims, live & (dims < v.DIM)))
+    store_floats(queries, index_of(queries, row, heads, 0), roped, ours)
+    store_vector(keys, index_of(keys, slot // PAGE, kv_head, slot % PAGE), key, live)
+    store_vector(values, index_of(values, slot // PAGE, kv_head, slot % PAGE), value, live)

@@ -1,0 +1,65 @@
+"""Chooses attention's tiles from the head size, the KV cache type and the device's shared memory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from ringlet.backends.common.device import Device
+from ringlet.backends.triton.attention.vectors import Vectors
+
+MERGED_DIMS = 128
+
+
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
+    if not device.target.matrix_instruction:  # Each product is an FMA, with its operands in registers.
+        return Tile(32, 16, 8, 1)
+    tiles = [
+        Tile(128, 64, 8, 3),
+        Tile(128, 64, 8, 2),
+        Tile(64, 32, 4, 2),
+        Tile(32, 32, 4, 1),
+        Tile(16, 16, 4, 1),
+    ]
+    return _first_that_fits(tiles, q, k, v, device)
+
+
+def decode_tile(members: int, q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
+    queries = max(next_power_of_2(members), 16)
+    if not device.target.matrix_instruction:
+        return Tile(queries, 16, 4, 1)
+    stages = 3 if k.BITS and v.BITS else 2  # the most that leave room for two programs on an SM
+    tiles = [Tile(queries, 64, 4, stages), Tile(queries, 32, 4, 2), Tile(queries, 16, 4, 1)]
+    return _first_that_fits(tiles, q, k, v, device)
+
+
+def short_tokens(tokens: int, group: int, device: Device) -> int:
+    """Return how many tokens of a short prefill chunk share a tile of queries."""
+    queries = 64 if device.target.matrix_instruction else 16
+    return max(min(next_power_of_2(tokens), queries // next_power_of_2(group)), 2)
+
+
+def decode_splits(programs: int, device: Device) -> int:
+    return min(next_power_of_2(cdiv(device.processors, programs)), 64)
+
+
+def _first_that_fits(tiles: Sequence[Tile], q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
+    def operand_size(x: Vectors) -> int:
+        return 2 if x.BITS else int(x.data.element_size())
+
+    def column_bytes(tile: Tile) -> float:
+        """Count shared bytes per head column. Quantized K and V are staged as codes, then once as fp16."""
+        staged = sum(
+            tile.stages * (x.BITS.value + 1) / 8 + 2 if x.BITS else tile.stages * operand_size(x)
+            for x in (k, v)
+        )
+        return tile.queries * operand_size(k) + tile.keys * staged
+
+    return next((t for t in tiles if column_bytes(t) * q.PADDED_DIM.value <= device.shared_memory), tiles[-1])

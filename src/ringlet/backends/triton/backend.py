@@ -1,0 +1,101 @@
+"""The Triton back end. Off a GPU it serves Triton's interpreter, and compiles for cards that are absent."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from ringlet.backends.base import DeviceInfo, Launch
+from ringlet.backends.common.backend import Repacker, TorchBackend, link_around_host_calls
+from ringlet.backends.common.context import Store
+from ringlet.backends.common.device import HOST, Device
+from ringlet.backends.common.targets import Target
+from ringlet.backends.cpu.backend import CpuBackend
+from ringlet.backends.triton.core import lowers
+from ringlet.backends.triton.core.operands import THIN_SLICE, Operand
+from ringlet.backends.triton.discovery import find_gpu
+from ringlet.backends.triton.matmul import layout
+from ringlet.backends.triton.matmul.policy import Method, choose
+from ringlet.config import EngineConfig
+from ringlet.graph.ops.base import Layout
+from ringlet.quant import WeightType
+
+
+class TritonBackend(TorchBackend):
+    lowerings = lowers
+    repacker: ClassVar[Repacker] = layout
+
+    @classmethod
+    def open(cls, config: EngineConfig) -> Self | None:
+        gpu = find_gpu(config.device)
+        return cls(replace(gpu, config=config)) if gpu else None
+
+    @classmethod
+    def absent(cls, target: Target) -> Self:
+        """Simulate a GPU target in the CPU's memory. Its launches can be bound and compiled, but not run."""
+        facts = target.processors, target.shared_memory, target.capability >= 90
+        return cls(Device(HOST.place, target.name, *facts, target))
+
+    @cached_property
+    def info(self) -> DeviceInfo:
+        info = DeviceInfo(self.device.name, is_accelerator=True, is_async=True)
+        if not self.is_cuda:
+            return info
+        card = str(torch.cuda.get_device_properties(self.device.place).uuid)
+        return info._replace(shares_host_memory=False, prefill_sizes=(2048, 512, 128), memory_id=card)
+
+    @property
+    def kernel_variant(self) -> str:
+        return f"with the choices of {self.device.target.name}"
+
+    def host(self) -> CpuBackend:
+        return CpuBackend.open(self.config)
+
+    def free_memory(self) -> int:
+        if not self.is_cuda:
+            return super().free_memory()
+        place = self.device.place
+        free, total = torch.cuda.mem_get_info(place)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(place))
+        return min(free + torch.cuda.memory_reserved(place), allowed) - torch.cuda.memory_allocated(place)
+
+    def typed_view(self, place: Tensor, layout: Layout) -> Tensor | Operand:
+        return place if layout in (Layout.DENSE, Layout.ROUTES) else Operand.of(place, layout, self.device)
+
+    def link(self, launches: Sequence[Launch], store: Store) -> Callable[[], object]:
+        if not self.is_cuda:
+            return super().link(launches, store)
+        from ringlet.backends.triton.core.cuda_graph import capture
+
+        return link_around_host_calls(launches, partial(capture, place=self.device.place))
+
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.device.place)
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+    def verify_sizes(self, kind: WeightType, max_rows: int) -> list[int]:
+        """Return `max_rows`, and each of 8, 4 and 2 that is cheaper than the next larger size kept."""
+        sizes = [max_rows]
+        for rows in 8, 4, 2:
+            if self._verify_cost(kind, rows) < self._verify_cost(kind, sizes[0]):
+                sizes.insert(0, rows)
+        return sizes
+
+    def verify_costs(self, kind: WeightType, max_rows: int) -> list[float]:
+        sizes = self.verify_sizes(kind, max_rows)
+        return [self._verify_cost(kind, min(n for n in sizes if n >= rows)) for rows in range(max_rows + 1)]
+
+    def _verify_cost(self, kind: WeightType, rows: int) -> float:
+        """Estimate the decode steps that verifying `rows` costs. The figures are an H100's, and err high."""
+        match choose(self.device, kind, rows, 1 << 12, THIN_SLICE).method:
+            case Method.THIN:
+                return 1.65
+            case Method.DP4A:
+                return 1.1 + 0.32 * rows / min(kind.bits_per_weight, 4.5)
+        return 2.45 * max(2.25 / kind.bits_per_weight, 1)

@@ -1,0 +1,6 @@
+"""What all Triton kernels share: launches, intrinsics, the step's table, operands and the epilogue."""
+
+from ringlet.backends.common.lowering import Lowerings
+
+lowers = Lowerings("ringlet.backends.triton")
+MAX_SYSTEM = 64  # The rows of the largest triangular system, which one program solves.

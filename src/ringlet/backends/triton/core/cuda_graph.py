@@ -1,0 +1,33 @@
+"""Captures launches as a CUDA graph."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from ringlet.backends.base import Launch
+from ringlet.backends.common.backend import run_each
+from ringlet.backends.triton.core.launch import compile_all, start_blas
+
+_capture_lock = threading.Lock()
+
+
+@cache
+def _capture_stream(place: torch.device) -> torch.cuda.Stream:
+    """Return the one stream for all captures, because cuBLAS keeps a workspace for each stream it meets."""
+    return torch.cuda.Stream(place)
+
+
+def capture(launches: Sequence[Launch], place: torch.device) -> Launch:
+    """Compile and capture the launches, and return their replay. The caller keeps their buffers alive."""
+    compile_all(launches)
+    graph = torch.cuda.CUDAGraph()
+    with _capture_lock, torch.cuda.stream(_capture_stream(place)):
+        start_blas(launches, place)
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            run_each(launches)
+        finally:
+            graph.capture_end()
+    return graph.replay

@@ -1,0 +1,132 @@
+"""The epilogue of the row-wise kernels: signs, a Hadamard transform, and rounding into a matmul's operand."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ringlet.backends.common.context import Context
+from ringlet.backends.common.device import Device
+from ringlet.backends.triton.core import operands
+from ringlet.backends.triton.core.inverse import log2
+from ringlet.backends.triton.core.operands import Operand
+from ringlet.graph.ops.epilogue import Epilogue
+
+SWIZZLED_ROWS = tl.constexpr(operands.SWIZZLED_ROWS)
+
+
+class EpilogueArgs(NamedTuple):
+    """An epilogue as a kernel's argument. With `scales` it writes a matmul operand, in the type of `data`."""
+
+    data: Any
+    stride: Any  # elements from one row to the next
+    scales: Any
+    signs: Any
+    BLOCK: tl.constexpr  # the Hadamard transform's block size
+    INVERSE: tl.constexpr
+    SWIZZLED: tl.constexpr
+
+    @classmethod
+    def plain(cls, out: Tensor) -> Self:
+        return cls(out, out.stride(0), None, None, *map(tl.constexpr, (1, False, False)))
+
+
+@triton.jit
+def swizzled(row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Index `[slices, 8 per unit, rows, 4 units, 8]`, so that `thin_gemm`'s loads touch few cache lines."""
+    return (
+        ((column // 256 * 8 + column // 8 % 8) * SWIZZLED_ROWS + row) * 32 + column // 64 % 4 * 8 + column % 8
+    )
+
+
+def bind_epilogue(context: Context, epilogue: Epilogue, out: Tensor | Operand) -> EpilogueArgs:
+    data, scales, (_, width), is_swizzled = out if isinstance(out, Operand) else Operand(out, None, out.shape)
+    facts = map(tl.constexpr, (epilogue.block, epilogue.inverse, is_swizzled))
+    return EpilogueArgs(data, tl.constexpr(width), scales, context.store.signs(epilogue.rotation), *facts)
+
+
+class RowTiling(NamedTuple):
+    columns: int
+    programs: int  # programs that share a row
+    warps: int
+
+
+def tile_rows(rows: int, width: int, blocks: Iterable[int], device: Device) -> RowTiling:
+    """Tile the rows without cutting a block. Few rows are latency-bound, so each gets many programs."""
+    columns = max(min(triton.next_power_of_2(width), 1024), 128, *blocks)
+    tiles = triton.cdiv(width, columns)
+    programs = tiles if rows <= 16 else min(tiles, 4) if rows <= device.processors else 1
+    return RowTiling(columns, programs, min(columns // 128, 8 if programs > 1 or columns > 1024 else 4))
+
+
+@triton.jit
+def hadamard(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Apply an unnormalized FWHT. Each stage combines neighbours, then moves that index bit to the top."""
+    SIZE: tl.constexpr = x.shape[0]
+    for _ in tl.static_range(log2(BLOCK)):
+        a, b = tl.split(tl.reshape(x, [SIZE // BLOCK, BLOCK // 2, 2]))
+        x = tl.reshape(tl.permute(tl.join(a + b, a - b), [0, 2, 1]), [SIZE])
+    return x
+
+
+@triton.jit
+def rotate(
+    x: tl.tensor, Signs: tl.tensor, columns: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIGNS_LAST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Apply the signs and an unnormalized Hadamard transform, which scales the norm by `sqrt(BLOCK)`."""
+    if SIGNS_LAST:
+        x = hadamard(x, BLOCK)
+    if Signs is not None:
+        x *= tl.load(Signs + columns, columns < WIDTH, 1.0).to(tl.float32)
+    if not SIGNS_LAST:
+        x = hadamard(x, BLOCK)
+    return x
+
+
+@triton.jit
+def half_scale(epilogue: EpilogueArgs, peak: tl.tensor) -> tl.tensor:
+    """Return a row's fp16 scale from its largest magnitude before rotation. It is 1 wherever that is safe."""
+    bound = peak * epilogue.BLOCK**0.5
+    safe = (bound < 60000.0) & ((peak > 1e-3) | (peak < 1e-30))
+    return tl.where(safe, 1.0, bound / 32768.0)
+
+
+@triton.jit
+def _store_int8(
+    epilogue: EpilogueArgs, x: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    UNITS: tl.constexpr = (WIDTH + 63) // 64
+    GROUPS: tl.constexpr = x.shape[0] // 32
+    x = tl.reshape(x, [GROUPS, 32])
+    scale = tl.max(tl.abs(x), 1, keep_dims=True) / 127.0
+    codes = tl.floor(x / tl.maximum(scale, 1e-30) + 0.5).to(tl.int8)
+    group, i = start // 32 + tl.arange(0, GROUPS)[:, None], tl.arange(0, 32)[None, :]
+    unit, run, pair, lane, element = group // 2, group % 2 * 2 + i // 16, i // 8 % 2, i // 2 % 4, i % 2
+    at = ((row * 4 + run) * UNITS + unit) * 16 + lane * 4 + pair * 2 + element
+    tl.store(epilogue.data + at, codes, unit < UNITS)
+    tl.store(epilogue.scales + row * 2 * UNITS + group, scale, unit < UNITS)
+
+
+@triton.jit
+def apply_epilogue(
+    epilogue: EpilogueArgs,
+    x: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    scale: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Rotate, round and store columns from `start` on. `x` is zero past the row's end; `scale` is fp16's."""
+    columns = start + tl.arange(0, x.shape[0])
+    x = rotate(x, epilogue.signs, columns, WIDTH, epilogue.BLOCK, epilogue.INVERSE) * epilogue.BLOCK**-0.5
+    if epilogue.data.dtype.element_ty == tl.int8:
+        _store_int8(epilogue, x, row, start, WIDTH)
+    else:
+        if epilogue.scales is not None:
+            x *= 1.0 / scale
+            tl.store(epilogue.scales + row, scale, start == 0)
+        at = swizzled(row, columns) if epilogue.SWIZZLED else row * epilogue.stride + columns
+        tl.store(epilogue.data + at, x, columns < WIDTH)

@@ -1,0 +1,185 @@
+"""Inline PTX, each piece beside the portable fallback that serves the interpreter and AMD."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+from ringlet.backends.common.targets import imitated_target
+
+# A global constexpr is part of a kernel's cache key, so imitated and native builds never share code.
+_imitated = imitated_target()
+NEWEST_PTX = tl.constexpr(_imitated.capability // 10 if _imitated else 99)
+
+
+@triton.constexpr_function
+def _compiles_for(major: int) -> bool:
+    return not triton.knobs.runtime.interpret and cuda_capability_geq(major)
+
+
+@triton.constexpr_function
+def has_ptx(major: int = 7) -> bool:
+    return bool(major <= NEWEST_PTX.value and _compiles_for(major))
+
+
+@triton.jit
+def pdl_launch_dependents() -> None:
+    """Let the next launch start (PDL), once every program of this launch has reached this call."""
+    if has_ptx(9):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_wait() -> None:
+    """Wait for the earlier kernels of the step (PDL). Before this call, a kernel must not store, return, or
+    read anything that they write."""
+    if has_ptx(9):
+        gdc_wait()
+
+
+@triton.jit
+def wait_for_dot(product: tl.tensor) -> tl.tensor:
+    """Make a loop wait here for a `tl.dot` whose left operand is in registers.
+
+    Triton 3.6 otherwise leaves `wgmma` reading those registers while the next iteration overwrites them.
+    """
+    if _compiles_for(9):
+        product = tl.inline_asm_elementwise("", "=f,0", [product], tl.float32, True, 1)
+    return product
+
+
+@triton.jit
+def laid_out_like(words: tl.tensor, loaded: tl.tensor) -> tl.tensor:
+    """Give `words` the layout of `loaded`, at no cost. A layout of their own would need barriers."""
+    if has_ptx():
+        words = tl.inline_asm_elementwise("", "=r,0,r", [words, loaded], tl.int32, True, 1)
+    return words
+
+
+@triton.jit
+def dp4a(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Add the dot product of four unsigned bytes and four signed bytes to `total`."""
+    if has_ptx():
+        total = tl.inline_asm_elementwise(
+            "dp4a.u32.s32 $0, $1, $2, $3;", "=r,r,r,r", [unsigned, signed, total], tl.int32, True, 1
+        )
+    else:
+        for byte in tl.static_range(4):
+            total += ((unsigned >> 8 * byte) & 0xFF) * ((signed << 24 - 8 * byte) >> 24)
+    return total
+
+
+@triton.jit
+def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+    """Permute bytes as `prmt` does: nibble `i` of `selector` picks byte `i` from the two words' eight."""
+    if has_ptx():
+        picked = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
+        )
+    else:
+        picked = 0
+        for byte in tl.static_range(4):
+            index = selector >> 4 * byte
+            picked |= (tl.where(index & 4 == 0, low, high) >> (index & 3) * 8 & 0xFF) << 8 * byte
+    return picked
+
+
+@triton.constexpr_function
+def _loading_ptx(bits: int) -> str:
+    return f"ld.global.nc.{'b' if bits == 32 else 'u'}{bits} $0, [$1];"
+
+
+# tl.load gives a scale a layout of its own, and converting it puts barriers in the inner loop. A load
+# in assembly takes the layout of its use.
+@triton.jit
+def load_weight(pointer: tl.tensor) -> tl.tensor:
+    """Load up to 32 bits as int32. The load may move above `pdl_wait`, so use it for weights only."""
+    if has_ptx():
+        bits: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
+        code: tl.constexpr = _loading_ptx(bits)
+        return tl.inline_asm_elementwise(code, "=r,l", [pointer], tl.int32, True, 1)
+    else:
+        return tl.load(pointer).to(tl.int32)
+
+
+@triton.constexpr_function
+def _reserving_ptx(words: int) -> str:
+    return f"{{.shared .align 16 .b32 table[{words}]; mov.u32 $0, table;}}"
+
+
+@triton.jit
+def reserve_shared(WORDS: tl.constexpr) -> tl.tensor:
+    """Return the address of new shared memory that Triton does not manage. It has no portable fallback."""
+    return tl.inline_asm_elementwise(_reserving_ptx(WORDS), "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def share_table(Table: tl.tensor, WORDS: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
+    """Copy a table into shared memory for `look_up`. Scattered reads are faster there than in L1."""
+    if has_ptx():
+        address = reserve_shared(WORDS)
+        for first in tl.static_range(0, WORDS, 4 * THREADS):
+            at = (first + 4 * tl.arange(0, THREADS)) % WORDS
+            tl.inline_asm_elementwise(
+                "{.reg .b32 a, b, c; ld.global.nc.v4.b32 {a, b, c, $0}, [$1]; "
+                "st.shared.v4.b32 [$2], {a, b, c, $0};}",
+                "=&r,l,r", [Table + at, address + 4 * at], tl.int32, False, 1,
+            )  # fmt: skip
+        # The address comes out of the barrier, so that no read can move above it.
+        return tl.inline_asm_elementwise("bar.sync 0;", "=r,0", [address], tl.int32, False, 1)
+    else:
+        return Table
+
+
+@triton.jit
+def look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Load a word from `table`, which is a pointer or the result of `share_table`."""
+    if table.dtype == tl.int32:
+        return tl.inline_asm_elementwise(
+            "ld.shared.b32 $0, [$1];", "=r,r", [table + 4 * index], tl.int32, True, 1
+        )
+    else:
+        return load_weight(table + index)
+
+
+@triton.jit
+def load_pair(pointer: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Load two adjacent fp32 values. The load keeps its place in program order."""
+    if has_ptx():
+        first, second = tl.inline_asm_elementwise(
+            "ld.global.v2.f32 {$0, $1}, [$2];", "=f,=f,l", [pointer], (tl.float32, tl.float32), False, 1
+        )
+    else:
+        first, second = tl.load(pointer), tl.load(pointer + 1)
+    return first, second
+
+
+@triton.constexpr_function
+def _widening_ptx(zero: int, has_min: bool) -> str:
+    """Build the PTX of `widen_bytes`. Under the high byte 0x64, a byte reads as the fp16 1024 + byte."""
+    apply = "fma.rn.f16x2 pair, pair, scale, bias;" if has_min else "mul.rn.f16x2 pair, pair, scale;"
+    pairs = [
+        f"prmt.b32 pair, $4, 0x64646464, {select}; sub.rn.f16x2 pair, pair, zero; "
+        f"{apply} mov.b32 {out}, pair;"
+        for select, out in ((0x4140, "{$0, $1}"), (0x4342, "{$2, $3}"))
+    ]
+    setup = f"mov.b32 zero, {(0x6400 + zero) * 0x10001}; mov.b32 scale, {{$5, $5}}; mov.b32 bias, {{$6, $6}};"
+    return "{.reg .b32 pair, zero, scale, bias; " + setup + " ".join(pairs) + "}"
+
+
+@triton.jit
+def widen_bytes(
+    word: tl.tensor, scale: tl.tensor, bias: tl.tensor, ZERO: tl.constexpr, HAS_BIAS: tl.constexpr
+) -> tl.tensor:
+    """Return fp16 `(byte - ZERO) * scale + bias` on two new axes, with byte `2 * i + j` at `[..., j, i]`."""
+    if has_ptx():
+        a, b, c, d = tl.inline_asm_elementwise(
+            _widening_ptx(ZERO, HAS_BIAS), "=h,=h,=h,=h,r,h,h", [word, scale, bias],
+            (tl.float16, tl.float16, tl.float16, tl.float16), True, 1,
+        )  # fmt: skip
+    else:
+        a = (((word & 0xFF) - ZERO) * scale.to(tl.float32) + bias).to(tl.float16)
+        b = (((word >> 8 & 0xFF) - ZERO) * scale.to(tl.float32) + bias).to(tl.float16)
+        c = (((word >> 16 & 0xFF) - ZERO) * scale.to(tl.float32) + bias).to(tl.float16)
+        d = (((word >> 24 & 0xFF) - ZERO) * scale.to(tl.float32) + bias).to(tl.float16)
+    return tl.join(tl.join(a, b), tl.join(c, d))

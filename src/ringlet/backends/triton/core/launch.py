@@ -1,0 +1,70 @@
+"""A Triton kernel, or a call of the BLAS library, bound to its arguments."""
+
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ringlet.backends.base import Launch
+from ringlet.backends.common.device import Device
+from ringlet.progress import QUIET_SECONDS, progress
+
+
+class KernelLaunch:
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], device: Device, *args: Any, **options: Any
+    ) -> None:
+        self.kernel, self.grid, self.args = kernel, grid, args
+        # Triton 3.9 warns unless told whether to fuse a multiply and an add, and later ones will not.
+        self.options = {"enable_fp_fusion": True, **options}
+        if device.overlaps_launches:
+            self.options["launch_pdl"] = True
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel.fn.__name__)
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.args, **self.options)
+
+    def compile(self) -> Any:
+        return self.kernel.run(*self.args, grid=self.grid, warmup=True, **self.options)
+
+
+class BlasLaunch:
+    """Computes `out = a @ b` for fp16 operands, accumulating in fp32. The rows of `out` may be strided."""
+
+    name = "blas"
+
+    def __init__(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        self.args = a, b, out
+
+    def __call__(self) -> None:
+        a, b, out = self.args
+        if out.is_cuda:
+            torch.mm(a, b, out_dtype=torch.float32, out=out)
+        else:  # The interpreter runs on a CPU, where PyTorch has no mixed-precision matmul.
+            torch.mm(a.float(), b.float(), out=out)
+
+
+def start_blas(launches: Iterable[Launch], place: torch.device) -> None:
+    """Create the BLAS handle and workspace for this thread and stream, which graph capture cannot do."""
+    if any(isinstance(launch, BlasLaunch) for launch in launches):
+        zeros = torch.zeros(64, 64, dtype=torch.float16, device=place)
+        BlasLaunch(zeros, zeros.T, zeros.float())()
+
+
+def compile_all(launches: Iterable[Launch]) -> None:
+    """Compile, on all cores, the kernels that Triton's cache lacks. Show progress if that takes a while."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool) as mode:
+        for launch in launches:
+            if isinstance(launch, KernelLaunch):
+                launch.compile()
+        if slow := wait(mode.raw_futures, timeout=QUIET_SECONDS).not_done:
+            with progress("Compiling kernels, once for this model and GPU", len(slow)) as advance:
+                for _ in as_completed(slow):
+                    advance(1)

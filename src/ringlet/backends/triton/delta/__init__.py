@@ -1,0 +1,1 @@
+"""The causal convolution and the gated delta rule."""

@@ -1,0 +1,106 @@
+"""Lowers the causal convolution and the gated delta rule."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+from triton.language import constexpr
+
+from ringlet.backends.base import Launch
+from ringlet.backends.common.context import Context
+from ringlet.backends.triton.core import lowers
+from ringlet.backends.triton.core.batch import MAX_PREFILLS, SHORT_PREFILL, load_span, locate_tile, max_tiles
+from ringlet.backends.triton.core.launch import KernelLaunch
+from ringlet.backends.triton.core.strided import Strided
+from ringlet.backends.triton.delta import chunked
+from ringlet.backends.triton.delta.chunked import CHUNK, Heads, Solved, Spans, States
+from ringlet.backends.triton.delta.inputs import Convolution, Gates, Shape, causal_conv1d, convolve_prefill
+from ringlet.backends.triton.delta.recurrent import delta_short, delta_step
+from ringlet.errors import DeviceError
+from ringlet.graph.ops.ssm import CausalConv1d, DeltaRule
+
+HEAD_SIZES = (16, 32, 64, 128)
+CONVOLVED_TOKENS = 16
+STEP_VALUES, STEP_WARPS = 8, 1
+SHORT_VALUES, SHORT_RUN = 4, 32
+
+
+def _bind_conv(context: Context, op: CausalConv1d, x: Tensor, rings: Tensor, eps: float = 0.0) -> Convolution:
+    facts = map(constexpr, (*op.taps.shape, op.silu))
+    return Convolution(Strided.of(x), context.store.constant(op.taps), rings, eps, *facts)
+
+
+@lowers(CausalConv1d)
+def lower_conv(
+    op: CausalConv1d, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> list[Launch]:
+    batch, channels = context.batch, op.taps.shape[1]
+    conv, columns = _bind_conv(context, op, inputs[0], context.caches[op.cache][0]), math.gcd(channels, 128)
+    prefill_tiles = max_tiles(batch.bucket.prefill, CONVOLVED_TOKENS)
+    kinds = (batch.bucket.decodes, batch.decodes, 1), (prefill_tiles, batch.prefills, CONVOLVED_TOKENS)
+    return [
+        KernelLaunch(
+            causal_conv1d,
+            (tiles, channels // columns),
+            context.device,
+            conv,
+            spans,
+            *outputs,
+            tokens,
+            columns,
+        )
+        for tiles, spans, tokens in kinds
+        if tiles
+    ]
+
+
+@lowers(DeltaRule)
+def lower(
+    op: DeltaRule, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> list[Launch]:
+    if op.dim not in HEAD_SIZES:
+        raise DeviceError(f"The GPU's delta rule has no kernel for heads of {op.dim}; use --device cpu.")
+    store, batch = context.store, context.batch
+    (alpha, beta), (out,), caches = map(Strided.of, inputs[1:]), outputs, context.caches[op.cache]
+    shape, states = Shape(*map(constexpr, (op.key_heads, op.value_heads, op.dim, op.channels))), caches[-1]
+    conv = _bind_conv(context, op.fused_conv, inputs[0], caches[0], op.eps)
+    gates = Gates(alpha, beta, store.constant(op.rate), store.constant(op.bias), shape.VALUE_HEADS)
+    launches = _bind_prefill(context, op, conv, gates, shape, out) if batch.bucket.prefill else []
+    if batch.bucket.decodes:
+        values = min(op.dim, STEP_VALUES)
+        grid = op.dim // values, op.value_heads, batch.bucket.decodes
+        arguments = conv, gates, shape, batch.decodes, states, out, values
+        launches.append(KernelLaunch(delta_step, grid, context.device, *arguments, num_warps=STEP_WARPS))
+    return launches
+
+
+def _bind_prefill(
+    context: Context, op: DeltaRule, conv: Convolution, gates: Gates, shape: Shape, out: Tensor
+) -> list[Launch]:
+    device, table, tokens = context.device, context.batch.prefills, context.batch.bucket.prefill
+    channels, keys, pool = op.channels, op.key_heads * op.dim, context.caches[op.cache][-1]
+    short = tokens <= SHORT_PREFILL
+    qkv, decay, beta, *solved = context.store.scratch(
+        ((len(out), channels), torch.float32 if short else torch.float16),
+        *[((len(out), op.value_heads), torch.float32)] * 2,
+        *chunked.solved_buffers(len(out), op.value_heads, op.dim, op.dim),
+    )
+    convolved = min(CONVOLVED_TOKENS, next_power_of_2(tokens))
+    convolution = KernelLaunch(
+        convolve_prefill, (max_tiles(tokens, convolved), channels // op.dim), device,
+        conv, gates, shape, table, qkv, decay, beta, convolved,
+    )  # fmt: skip
+    if short:
+        values, run = min(op.dim, SHORT_VALUES), min(op.dim, SHORT_RUN)
+        grid, arguments = (op.dim // values, op.value_heads), (shape, table, qkv, decay, beta, pool, out)
+        scan = KernelLaunch(delta_short, grid, device, *arguments, values, run, SHORT_PREFILL, num_warps=1)
+        return [convolution, scan]
+    q, k, v = map(Strided.of, qkv.tensor_split([keys, 2 * keys], 1))
+    heads = Heads(
+        q, k, v, decay, beta, shape.KEY_HEADS, shape.VALUE_HEADS, shape.DIM, shape.DIM, constexpr(False)
+    )
+    spans = Spans(table, load_span, locate_tile, MAX_PREFILLS, max_tiles(tokens, CHUNK.value))
+    states = States(pool, pool, constexpr(1), shape.DIM)
+    return [convolution, *chunked.bind(device, heads, spans, Solved(*solved), states, out, op.dim**-0.5)]

@@ -1,0 +1,107 @@
+"""The delta rule token by token. A program owns `VALUES` rows of a head's state, which no other writes."""
+
+import triton
+import triton.language as tl
+
+from ringlet.backends.triton.core.batch import count_tiles, load_span
+from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.delta.inputs import (
+    Convolution,
+    Gates,
+    Shape,
+    convolve,
+    load_conv_state,
+    load_gates,
+    store_conv_state,
+    unit_length,
+)
+
+
+@triton.jit
+def _along_keys(x: tl.tensor) -> tl.tensor:
+    for axis in tl.static_range(1, len(x.shape)):
+        x = tl.sum(x, axis, keep_dims=True)
+    return x
+
+
+@triton.jit
+def _advance(state: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, beta: tl.tensor) -> tl.tensor:
+    state *= tl.exp(decay)
+    return state + beta * (v - _along_keys(state * k)) * k
+
+
+@triton.jit
+def delta_step(
+    conv: Convolution, gates: Gates, shape: Shape, Decodes: tl.tensor, States: tl.tensor, Out: tl.tensor,
+    VALUES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Advance each decoding sequence by one token, with the convolution and the gates fused in."""
+    row, head = tl.program_id(2), tl.program_id(1)
+    pdl_launch_dependents()
+    span = load_span(Decodes, row)
+    keys = tl.arange(0, shape.DIM)[None, :]
+    values = head * shape.DIM + tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
+    SLOT: tl.constexpr = shape.VALUE_HEADS * shape.DIM * shape.DIM
+    state = tl.load(States + span.read_slot * SLOT + values * shape.DIM + keys, span.past > 0, 0.0)
+    pdl_wait()
+    if span.tokens > 0:
+        q_channels = head % shape.KEY_HEADS * shape.DIM + keys
+        k_channels = q_channels + shape.KEY_HEADS * shape.DIM
+        v_channels = values + 2 * shape.KEY_HEADS * shape.DIM
+        q = convolve(conv, span, 0, q_channels, load_conv_state(conv, span, 0, q_channels))
+        k = convolve(conv, span, 0, k_channels, load_conv_state(conv, span, 0, k_channels))
+        v = convolve(conv, span, 0, v_channels, load_conv_state(conv, span, 0, v_channels))
+        decay, beta = load_gates(gates, row, head, True)
+        q, k = unit_length(q, conv.eps) * shape.DIM**-0.5, unit_length(k, conv.eps)
+        state = _advance(state, k, v, decay, beta)
+        tl.store(Out + row * shape.VALUE_HEADS * shape.DIM + values, tl.sum(state * q, 1, keep_dims=True))
+        tl.store(States + span.write_slot * SLOT + values * shape.DIM + keys, state)
+        store_conv_state(conv, span, v_channels)
+        if head < shape.KEY_HEADS and tl.program_id(0) == 0:
+            store_conv_state(conv, span, q_channels)
+            store_conv_state(conv, span, k_channels)
+
+
+@triton.jit
+def _load_token(
+    shape: Shape, QKV: tl.tensor, Decay: tl.tensor, Beta: tl.tensor, row: tl.tensor, keys: tl.tensor,
+    values: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    head, KEYS = tl.program_id(1), shape.KEY_HEADS * shape.DIM
+    Q = QKV + row * shape.CHANNELS + head % shape.KEY_HEADS * shape.DIM + keys
+    v, gate = tl.load(QKV + row * shape.CHANNELS + 2 * KEYS + values), row * shape.VALUE_HEADS + head
+    return tl.load(Q), tl.load(Q + KEYS), v, tl.load(Decay + gate), tl.load(Beta + gate)
+
+
+@triton.jit
+def delta_short(
+    shape: Shape, Prefills: tl.tensor, QKV: tl.tensor, Decay: tl.tensor, Beta: tl.tensor, States: tl.tensor,
+    Out: tl.tensor, VALUES: tl.constexpr, RUN: tl.constexpr, LONGEST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Run short prefill chunks in turn, after `convolve_prefill`, loading each token one iteration ahead.
+
+    Keys are cut into runs, so that few threads share a row of the state, and its sums take few shuffles.
+    """
+    SLOT: tl.constexpr = shape.VALUE_HEADS * shape.DIM * shape.DIM
+    values = tl.program_id(1) * shape.DIM + tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None, None]
+    keys = tl.arange(0, shape.DIM // RUN)[None, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
+    keys, own = tl.broadcast(keys, values * shape.DIM + keys)
+    pdl_launch_dependents()
+    chunks, span = count_tiles(Prefills, LONGEST), load_span(Prefills, 0)
+    state = tl.load(States + span.read_slot * SLOT + own, span.past > 0, 0.0)
+    pdl_wait()
+    for index in range(chunks):
+        if index > 0:
+            span = load_span(Prefills, index)
+            state = tl.load(States + span.read_slot * SLOT + own, span.past > 0, 0.0)
+        coming, last = (
+            _load_token(shape, QKV, Decay, Beta, span.row, keys, values),
+            span.row + span.tokens - 1,
+        )
+        for row in range(span.row, last + 1):
+            q, k, v, decay, beta = coming
+            coming = _load_token(shape, QKV, Decay, Beta, tl.minimum(row + 1, last), keys, values)
+            state = _advance(state, k, v, decay, beta)
+            read = _along_keys(state * q) * shape.DIM**-0.5
+            tl.store(Out + row * shape.VALUE_HEADS * shape.DIM + values, read)
+        tl.store(States + span.write_slot * SLOT + own, state)

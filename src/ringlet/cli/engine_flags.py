@@ -1,0 +1,49 @@
+"""Gives a command the engine's flags, which derive from the fields of `EngineConfig`."""
+
+import inspect
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Annotated
+
+from typer import Option
+
+from ringlet.config import OPTIONS, EngineConfig
+
+Command = Callable[..., None]
+SPECULATIVE = ("spec_type", "spec_draft_n_max", "model_draft")
+BATCHING = ("max_num_seqs", "cache_ram")
+
+
+def engine_flags(
+    *, without: Collection[str] = (), only: Collection[str] = OPTIONS
+) -> Callable[[Command], Command]:
+    """Replace a command's `config` parameter with a flag for each option, and pass it the parsed result."""
+    names = [
+        name for name, option in OPTIONS.items() if option.flags and name in only and name not in without
+    ]
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_flags(**arguments: object) -> None:
+            given = {name: value for name in names if (value := arguments.pop(name)) is not None}
+            config = EngineConfig.parse(
+                **{n: OPTIONS[n].parse(OPTIONS[n].flags[-1], x) for n, x in given.items()}
+            )
+            command(config=config, **arguments)
+
+        own = inspect.signature(command).parameters
+        parameters = [*(own[name] for name in own if name != "config"), *map(_parameter, names)]
+        vars(with_flags)["__signature__"] = inspect.Signature(parameters)
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_flags
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    option = OPTIONS[name]
+    flag = Option(*option.flags, metavar=option.metavar, help=option.help)
+    default = None if option.has_variable else getattr(EngineConfig, name)  # None lets the variable speak.
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[str | None, flag]
+    )

@@ -1,0 +1,149 @@
+"""The kinds of request. Each names the rows of logits that it needs, and one scheduler serves all."""
+
+import random
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+import numpy as np
+
+from ringlet.backends.base import Buffer, BufferOps, SamplingMetadata, ScheduledSeq, pending_token
+from ringlet.engine.core.grammar import Grammar
+from ringlet.engine.core.logprobs import Logprob, queue_logprobs
+from ringlet.engine.core.params import LogitsParams, SamplingParams
+from ringlet.engine.kv_cache.sequence import SequenceState
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Request(SequenceState, ABC):
+    def __init__(self, prompt: Sequence[int], boundaries: Sequence[int] | None) -> None:
+        super().__init__(prompt, boundaries)
+        self.prompt_length = len(prompt)
+        self.finish_reason: FinishReason | None = None
+        self.num_cached_tokens: int | None = None  # tokens from the prefix cache; None until admitted
+
+    @property
+    @abstractmethod
+    def wants_more(self) -> bool:
+        """Whether the request needs steps beyond those already scheduled."""
+
+    @property
+    @abstractmethod
+    def wanted_positions(self) -> range:
+        """The prompt's positions whose logits are still wanted. After a preemption none comes twice."""
+
+    @abstractmethod
+    def read_logits(self, backend: BufferOps, logits: Buffer) -> None:
+        """Take the logits of the first `len(logits)` wanted positions."""
+
+    def schedule(self, count: int) -> ScheduledSeq:
+        """Take the next `count` tokens into a step."""
+        start = self.num_computed_tokens
+        self.num_computed_tokens += count
+        return ScheduledSeq(self._span(start, start + count), start, tuple(self.pages), self.slot, self.slot)
+
+    def _span(self, start: int, stop: int) -> list[int]:
+        return self.token_ids[start:stop] + [pending_token(self.slot)] * (stop > len(self.token_ids))
+
+
+class LogitsRequest(Request):
+    """A request for a prompt's logits. It bypasses the prefix cache, which keeps no logits."""
+
+    def __init__(self, prompt: Sequence[int], params: LogitsParams, vocabulary: int) -> None:
+        super().__init__(prompt, boundaries=None)
+        self.params, self._next = params, params.first
+        self.logits = np.empty((0 if params.consume else len(prompt) - params.first, vocabulary), np.float32)
+
+    @property
+    def wants_more(self) -> bool:
+        return self.num_computed_tokens < self.prompt_length
+
+    @property
+    def wanted_positions(self) -> range:
+        return range(self._next, self.prompt_length)
+
+    def read_logits(self, backend: BufferOps, logits: Buffer) -> None:
+        rows = backend.download(logits)()
+        if self.params.consume:
+            self.params.consume(rows)
+        else:
+            self.logits[self._next - self.params.first :][: len(rows)] = rows
+        self._next += len(logits)
+        if not self.wanted_positions:
+            self.finish_reason = "length"
+
+
+class SamplingRequest(Request):
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        max_tokens: int,
+        end_tokens: Collection[int],
+        boundaries: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(prompt, boundaries)
+        self.params, self.max_tokens, self.end_tokens = params, max_tokens, end_tokens
+        self.finish_reason = None if max_tokens else "length"
+        self.grammar: Grammar | None = None
+        self.tokens: list[int] = []  # the reply, without the end token
+        self.logprobs: list[Logprob] | None = None  # if wanted, for `tokens` and the end token
+        self.prompt_logprobs: list[Logprob] | None = None  # if wanted, for the prompt from its second token
+        self.drafted = self.accepted = 0  # draft tokens of speculative decoding
+        self.seed = secrets.randbits(64) if params.seed is None else params.seed
+
+    @property
+    def wants_more(self) -> bool:
+        return len(self.tokens) + self.num_pending_tokens < self.max_tokens
+
+    @property
+    def wanted_positions(self) -> range:
+        return (
+            range(0)
+            if self.prompt_logprobs is None
+            else range(len(self.prompt_logprobs), self.prompt_length - 1)
+        )
+
+    def read_logits(self, backend: BufferOps, logits: Buffer) -> None:
+        assert self.prompt_logprobs is not None
+        following = np.array(self.token_ids[len(self.prompt_logprobs) + 1 :][: len(logits)], np.int32)
+        self.prompt_logprobs += queue_logprobs(backend, logits, backend.constant(following))()
+
+    def schedule_drafts(self, drafts: Sequence[int]) -> ScheduledSeq:
+        """Take the last token and these drafts into a step. None of them counts as computed yet."""
+        self.drafted += len(drafts)
+        tokens = [self.token_ids[-1], *drafts]
+        return ScheduledSeq(tokens, self.num_computed_tokens, tuple(self.pages), self.slot, self.slot)
+
+    def schedule_sample(self) -> SamplingMetadata:
+        metadata = self.sampling_metadata((), self.slot)
+        self.num_pending_tokens += 1
+        return metadata
+
+    def sampling_metadata(self, drafts: Sequence[int], slot: int) -> SamplingMetadata:
+        """Describe the sample that follows `drafts`. Its random number depends only on seed and position."""
+        s, length = self.params, self.length + len(drafts)
+        first = 0 if s.repeat_last_n < 0 else max(length - s.repeat_last_n, 0)
+        history = [*self._span(first, self.length), *drafts][first - length :] if s.penalizes else []
+        uniform = random.Random(f"{self.seed} {length}").random()
+        return SamplingMetadata(
+            slot, history, uniform, s.temperature, max(s.top_k, 0), s.top_p, s.min_p,
+            s.repeat_penalty, s.presence_penalty, s.frequency_penalty,
+        )  # fmt: skip
+
+    def accept(self, token: int, logprob: Logprob | None = None) -> None:
+        """Append a pending token, now that the host has read it."""
+        self.num_pending_tokens -= 1
+        if logprob and self.logprobs is not None:
+            self.logprobs.append(logprob)
+        if token in self.end_tokens:
+            self.finish_reason, self.end_token = "stop", [token]
+            return
+        self.token_ids.append(token)
+        self.tokens.append(token)
+        if len(self.tokens) == self.max_tokens:
+            self.finish_reason = "length"
+        elif self.grammar:
+            self.grammar.accept(token)

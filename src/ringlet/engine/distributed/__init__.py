@@ -1,0 +1,1 @@
+"""Pipeline parallelism: stages of a model that run in other processes."""

@@ -1,1 +1,0 @@
-"""Guesses at a reply's next tokens, which one pass over the weights then checks together."""

@@ -1,0 +1,20 @@
+"""A sequence as the KV cache sees it."""
+
+from collections.abc import Sequence
+
+
+class SequenceState:
+    def __init__(self, prompt: Sequence[int], boundaries: Sequence[int] | None) -> None:
+        self.token_ids = list(prompt)  # the prompt, then the reply so far
+        self.boundaries = boundaries  # where the prompt's messages end; None bypasses the prefix cache
+        self.end_token: list[int] = []  # This is not in the reply, but a device that runs ahead reads it.
+        self.num_pending_tokens = 0  # sampled on the device, and not yet read by the host
+        self.num_computed_tokens = 0  # tokens already in the KV cache and the recurrent state
+        self.checkpoints: list[int] = []  # lengths at which the prefill saves a prefix, the last first
+        self.slot = -1
+        self.pages: list[int] = []
+        self.reserved_pages = 0  # further pages, which the sequence takes as its prefill reaches them
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + self.num_pending_tokens

@@ -1,0 +1,22 @@
+"""Rounds the shapes of steps up, so that few programs are ever compiled."""
+
+from ringlet.backends.base import Bucket
+
+MIN_PREFILL = 16  # the narrowest tile of a matrix core
+PREFILL_STEP = 256
+MIN_HEAD_ROWS = 32
+
+
+def round_up(count: int) -> int:
+    """Round up to a power of two. Zero stays zero."""
+    return count and 1 << (count - 1).bit_length()
+
+
+def bucket_for(decodes: int, prefill_tokens: int) -> Bucket:
+    """Round a step's shape up. Long prefills round more finely, because cuBLAS multiplies padding too."""
+    rounded = min(round_up(prefill_tokens), -(-prefill_tokens // PREFILL_STEP) * PREFILL_STEP)
+    return Bucket(round_up(decodes), prefill_tokens and max(rounded, MIN_PREFILL))
+
+
+def max_head_rows(slots: int) -> int:
+    return max(round_up(slots), MIN_HEAD_ROWS)

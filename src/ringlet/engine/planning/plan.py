@@ -1,0 +1,197 @@
+"""A model as optimized graphs, in a pipeline stage for each device. It loads no weights."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+
+from ringlet.backends.base import Backend
+from ringlet.config import EngineConfig
+from ringlet.engine.planning.buckets import bucket_for, max_head_rows, round_up
+from ringlet.engine.planning.spec_costs import MTP_SLOWNESS, can_pay, spec_method, verify_costs
+from ringlet.graph.ir import Graph
+from ringlet.graph.memory import plan_memory
+from ringlet.graph.offload import Offload, offload_experts
+from ringlet.graph.ops.attention import Attention
+from ringlet.graph.ops.base import Op, RowKind, Type
+from ringlet.graph.ops.moe import MoeDown
+from ringlet.graph.ops.ssm import Shift
+from ringlet.graph.trace import apply, trace
+from ringlet.models import Decoder, open_model
+from ringlet.quant import WeightType
+from ringlet.weights import WeightFile
+
+MTP_STATE = "mtp.hidden"  # each sequence's last hidden state, from which the MTP block drafts
+
+
+def weights_read(ops: Iterable[Op], tokens: int) -> float:
+    """Return the bytes of weights by which a step of `tokens` multiplies."""
+    return sum(op.weight_bytes(tokens) for op in ops)
+
+
+class Stage:
+    """A run of layers on one back end. The first stage also has the embedding, and the last the LM head.
+
+    `offloads` are the parts of a later stage that run here, and `mtp` is the multi-token prediction block.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        layers: range,
+        backbone: Graph,
+        *,
+        spare_slots: int,
+        head: Graph | None = None,
+        mtp: Graph | None = None,
+        offloads: Sequence[Graph] = (),
+    ) -> None:
+        self.backend, self.layers, self.backbone, self.head, self.mtp = backend, layers, backbone, head, mtp
+        self.name = backend.info.name
+        self.graphs, self.offloads = [backbone, head] if head else [backbone], offloads
+        graphs = [graph for graph in (*self.graphs, *offloads, mtp) if graph]
+        self.ops = [op for graph in graphs for op in graph.ops()]
+        self.matrices = list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices()))
+        self.states = {name: state for graph in graphs for name, state in graph.states().items()}
+        self.weight_bytes = sum(matrix.nbytes for matrix in self.matrices)
+        paged = [state for state in self.states.values() if state.paged]
+        self.page_bytes = sum(state.entry_bytes for state in paged if not state.window)
+        self.swa_page_bytes = sum(state.entry_bytes for state in paged if state.window)
+        self.window = max((state.window for state in paged), default=0)
+        self.slot_bytes = sum(state.entry_bytes for state in self.states.values() if not state.paged)
+        self.spare_slots = spare_slots  # for the recurrent states after unverified drafts
+        self._arena_sizes: dict[tuple[Graph, int], int] = {}
+
+    @cached_property
+    def free_bytes(self) -> int:
+        """The device's free memory, read once so that the placement, budget and report all agree."""
+        return self.backend.free_memory()
+
+    def host_bytes(self, *, paged: bool) -> int:
+        """Return the host memory for a copy of one page, or slot. Pinned pieces round up to powers of two."""
+        states = (state for state in self.states.values() if state.paged == paged)
+        pieces = (math.prod(shape) * state.dtype.itemsize for state in states for shape in state.shapes)
+        return sum(pieces if self.backend.info.shares_host_memory else map(round_up, pieces))
+
+    def arena_sizes(self, slots: int, prefill_tokens: int) -> dict[Graph, int]:
+        """Return each graph's arena size for its largest step, in fp32 elements. Offloads share one."""
+        steps = self._largest_steps(slots, prefill_tokens)
+        for step in steps - self._arena_sizes.keys():
+            self._arena_sizes[step] = plan_memory(*step, self.backend.needs).size
+        sizes = {graph: self._arena_sizes[graph, rows] for graph, rows in steps}
+        if self.offloads:
+            sizes[self.offloads[0]] = max(map(sizes.pop, self.offloads))
+        return sizes
+
+    def scratch_bytes(self, slots: int, prefill_tokens: int) -> int:
+        return max(
+            self.backend.needs(node, rows).scratch
+            for graph, rows in self._largest_steps(slots, prefill_tokens)
+            for node in graph.schedule()
+            if not node.is_view
+        )
+
+    def _largest_steps(self, slots: int, prefill_tokens: int) -> set[tuple[Graph, int]]:
+        rows = bucket_for(slots, prefill_tokens).rows, max_head_rows(slots)
+        return set(zip(self.graphs, rows, strict=False)) | {(graph, rows[0]) for graph in self.offloads}
+
+
+class Plan:
+    """The stages' backbones run in turn on all of a step's tokens, and the head on those that need logits.
+
+    Each back end `ahead` takes its count of layers, and the first also the experts of `config.n_cpu_moe`.
+    `backend` takes the other layers and the head.
+    """
+
+    def __init__(
+        self,
+        file: WeightFile,
+        backend: Backend,
+        config: EngineConfig | None = None,
+        *,
+        ahead: Sequence[tuple[Backend, int]] = (),
+    ) -> None:
+        self.file, self.backend, self.config, self._ahead = file, backend, config or EngineConfig(), ahead
+        model = open_model(file, self.config.context)
+        self.depth, self.vocabulary, self.trained_context = (
+            model.depth,
+            model.vocabulary,
+            model.trained_context,
+        )
+        self._rope_context = model.context if model.rope_follows_context else None
+
+        backends = [*(each for each, _ in ahead), backend]
+        runs = [range(*ends) for ends in pairwise([0, *accumulate(n for _, n in ahead), model.depth])]
+        self.head = backend.optimize(trace(model.head, Type(model.width, rows=RowKind.OUTPUTS)))
+        backbones = [
+            each.optimize(self._trace(model, runs[i], first=i == 0)) for i, each in enumerate(backends)
+        ]
+        offloads = [op.graph for graph in backbones[1:] for op in graph.ops() if isinstance(op, Offload)]
+        self._weigh([op for graph in (*backbones, self.head, *offloads) for op in graph.ops()])
+        if mtp := self._choose_spec_method(model):
+            backbones[-1] = self._with_mtp_cache(backbones[-1], model, mtp)
+        stage = partial(Stage, spare_slots=1 if self.spec_method else 0)
+        self.stages = [
+            *(
+                stage(backends[i], runs[i], backbones[i], offloads=() if i else offloads)
+                for i in range(len(ahead))
+            ),
+            stage(backend, runs[-1], backbones[-1], head=self.head, mtp=mtp),
+        ]
+        model.check_nothing_is_left()
+        self.ops = [op for stage in self.stages for op in stage.ops]
+        self.window = max(stage.window for stage in self.stages)
+        self.hardware = " + ".join(each.info.name for each in backends)
+        self.gpu_layers = sum(len(stage.layers) for stage in self.stages if stage.backend.info.is_accelerator)
+
+    def for_context(self, context: int) -> "Plan":
+        """Return the plan for the context that was found to fit, by which some models choose their RoPE."""
+        if self._rope_context in (None, context):
+            return self
+        plan = Plan(self.file, self.backend, replace(self.config, context=context), ahead=self._ahead)
+        plan.hardware = self.hardware
+        return plan
+
+    @cached_property
+    def verify_costs(self) -> list[float]:
+        return verify_costs(self.backend, self.main_type, has_experts=self.has_experts)
+
+    def _trace(self, model: Decoder, layers: range, *, first: bool) -> Graph:
+        if first:
+            return trace(lambda tokens: model.layers(model.embed(tokens), layers))
+        graph = trace(lambda x: model.layers(x, layers), model.width)
+        return offload_experts(
+            graph, max(self.config.n_cpu_moe - layers.start, 0), self._ahead[0][0].optimize
+        )
+
+    def _weigh(self, ops: Sequence[Op]) -> None:
+        self.has_experts = any(isinstance(op, MoeDown) for op in ops)
+        self.token_bytes, weights = weights_read(ops, 1), Counter[WeightType]()
+        for matrix in (matrix for op in ops for matrix in op.matrices()):
+            weights[matrix.type] += matrix.rows * matrix.width
+        ((self.main_type, _),) = weights.most_common(1)
+
+    def _choose_spec_method(self, model: Decoder) -> Graph | None:
+        """Return the MTP block's graph if it is to draft: when asked for, or else where it can pay."""
+        block = model.mtp_block()
+        self.spec_method, self.mtp_cost = spec_method(self.config, has_mtp=block is not None), 0.0
+        if not (block and self.spec_method == "mtp"):
+            return None
+        mtp = self.backend.optimize(trace(block, model.width))
+        self.mtp_cost = MTP_SLOWNESS * weights_read(mtp.ops(), 1) / self.token_bytes
+        if self.config.spec_type == "mtp" or can_pay(self.verify_costs, self.mtp_cost):
+            return mtp
+        self.spec_method = "lookup"
+        return None
+
+    def _with_mtp_cache(self, backbone: Graph, model: Decoder, mtp: Graph) -> Graph:
+        """Extend the backbone as far as the MTP block's attention, so that every step fills its KV cache."""
+        shift = trace(lambda x: apply(Shift(MTP_STATE, model.width), model.final_norm(x)), model.width)
+        (attention,) = (node for node in mtp.schedule() if isinstance(node.op, Attention))
+        return (
+            backbone.then(self.backend.optimize(shift))
+            .then(mtp.up_to(attention))
+            .with_outputs(backbone.outputs)
+        )

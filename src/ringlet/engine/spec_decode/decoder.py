@@ -1,0 +1,75 @@
+"""The steps of speculative decoding.
+
+Each token is sampled as if there were no drafts, by its own mask, penalties and random number. A draft that
+foresaw it only spares the forward pass for the next one, so the reply's distribution does not change.
+"""
+
+from itertools import takewhile
+
+from ringlet.engine.core.request import Request, SamplingRequest
+from ringlet.engine.core.scheduler import Scheduler
+from ringlet.engine.spec_decode.proposer import DraftPlanner
+from ringlet.engine.spec_decode.verifier import Verifier
+from ringlet.engine.worker.model_runner import ModelRunner
+from ringlet.engine.worker.output_processor import OutputProcessor, PendingTokens
+
+Drafts = dict[SamplingRequest, list[int]]
+
+
+class SpeculativeDecoder:
+    def __init__(
+        self, runner: ModelRunner, scheduler: Scheduler, outputs: OutputProcessor, planner: DraftPlanner
+    ) -> None:
+        self._runner, self._scheduler, self._outputs, self.planner = runner, scheduler, outputs, planner
+        self.verifier = Verifier(runner)
+
+    def warm_up(self) -> None:
+        self.verifier.warm_up()
+        self.planner.method.warm_up()
+
+    def step(self, advanced: list[Request]) -> bool:
+        """Draft and verify, unless a plain step promises more. Return whether a step was taken."""
+        if drafts := self._propose(advanced):
+            self._verify(drafts)
+            advanced += [request for request in drafts if request not in advanced]
+        return bool(drafts)
+
+    def _propose(self, advanced: list[Request]) -> Drafts:
+        """Return drafts if they seem to pay. They need the last tokens, so the host first catches up."""
+        lengths = self.planner.lengths(self._scheduler.only_decoding())
+        if lengths and self._outputs.pending:
+            self._outputs.catch_up(advanced)
+            lengths = self.planner.lengths(self._scheduler.only_decoding())
+        if not all(self._scheduler.cache.grow(r, r.length + count) for r, count in lengths.items()):
+            return {}
+        self._runner.copy(self._scheduler.cache.take_copies())
+        size, drafts = self._runner.plan.vocabulary, self.planner.propose(lengths)
+        return {request: list(takewhile(size.__gt__, tokens)) for request, tokens in drafts.items()}
+
+    def _verify(self, drafts: Drafts) -> None:
+        self.verifier.forward(self._scheduler.schedule_drafts(drafts))
+        going, kept = list(drafts), dict.fromkeys(drafts, 0)
+        while going:
+            for request, token, logprob in self._sample(drafts, going, kept).results():
+                if request in going:
+                    right = drafts[request][kept[request] :][:1] == [token]
+                    kept[request] += 1
+                    request.num_computed_tokens += 1
+                    request.num_pending_tokens += 1
+                    request.accepted += right
+                    self._outputs.deliver(request, token, logprob)
+                    if request.finish_reason or not right:
+                        going.remove(request)
+        self.verifier.commit(list(kept.values()))
+
+    def _sample(
+        self, drafts: Drafts, going: list[SamplingRequest], kept: dict[SamplingRequest, int]
+    ) -> PendingTokens:
+        """Sample after every row, as if all drafts were right. A request with a grammar gets one row."""
+        rows = [
+            (r, row) for r in going for row in range(kept[r], 1 + (kept[r] if r.grammar else len(drafts[r])))
+        ]
+        slots = self._runner.budget.draft_slots
+        samples = [r.sampling_metadata(drafts[r][kept[r] : row], slots[i]) for i, (r, row) in enumerate(rows)]
+        head = self.verifier.head_for([(list(drafts).index(r), row) for r, row in rows])
+        return self._outputs.sample(head, [r for r, _ in rows], samples)

@@ -1,0 +1,133 @@
+"""One stage's memory on its device: weights, the KV cache, recurrent states and arenas."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ringlet.backends.base import Batch, Bindings, Bucket, Buffer, Program, SamplingTable
+from ringlet.engine.kv_cache.prefix_cache import Copy, CopyKind
+from ringlet.engine.planning.budget import Budget
+from ringlet.engine.planning.host_cache import PAGES_AT_ONCE
+from ringlet.engine.planning.plan import Stage
+from ringlet.graph.ir import Graph, Value
+from ringlet.graph.memory import plan_memory
+from ringlet.graph.offload import Offload
+from ringlet.graph.ops.base import Op
+from ringlet.graph.ops.state import StateSpec, count_pages
+from ringlet.progress import progress
+from ringlet.quant import DType
+from ringlet.weights import WeightFile
+
+
+class Workspace:
+    def __init__(self, stage: Stage, budget: Budget, file: WeightFile, host: "Workspace | None") -> None:
+        """Load the stage's weights and allocate its caches. `host` runs its offloaded experts."""
+        self.stage, self.backend, self._host = stage, stage.backend, host
+        self._slots, self._pages, self._max_pages = budget.slots, budget.pages, count_pages(budget.context)
+        self._swa_pages = budget.swa_pages if stage.window else 0
+        self._host_pools: dict[tuple[CopyKind, int], list[Buffer]] = {}
+        backend = self.backend
+        with backend.in_use():
+            # The scratch starts at full size, because earlier launches would keep outgrown buffers alive.
+            self._store = backend.new_store(stage.scratch_bytes(budget.slots, budget.prefill_tokens))
+            self._load_weights(file)
+            # These are never cleared, so a CPU commits a page or a slot only when a sequence first writes it.
+            counts = {
+                "page": budget.pages,
+                "swa_page": budget.swa_pages,
+                "state": budget.slots + stage.spare_slots,
+            }
+            self.caches = {
+                name: [
+                    backend.alloc((counts[self._kind(state)], *shape), state.dtype) for shape in state.shapes
+                ]
+                for name, state in stage.states.items()
+            }
+            sizes = stage.arena_sizes(budget.slots, budget.prefill_tokens)
+            self._arenas = {graph: backend.alloc((size,), DType.F32) for graph, size in sizes.items()}
+            self.latest = backend.constant(np.zeros(budget.draft_slots.stop, np.int32))
+
+    def compile(
+        self,
+        graph: Graph,
+        bucket: Bucket,
+        *,
+        arena: Graph | None = None,
+        sampling: SamplingTable | None = None,
+    ) -> Program:
+        """Plan a graph's memory and compile it. One that is not the stage's own borrows another's `arena`."""
+        values = self._place(graph, bucket, arena or graph)
+        return self.compile_over(graph, bucket, values, sampling=sampling)
+
+    def compile_over(
+        self,
+        graph: Graph,
+        bucket: Bucket,
+        values: Mapping[Value, Buffer],
+        *,
+        sampling: SamplingTable | None = None,
+    ) -> Program:
+        """Compile a graph whose values already have buffers, such as a part of another program."""
+        batch = Batch(
+            bucket, self.backend, max_pages=self._max_pages, latest=self.latest, swa_pages=self._swa_pages
+        )
+        offloaded = [op for op in graph.ops() if isinstance(op, Offload)]
+        offloads = self._host.compile_offloads(offloaded, bucket) if self._host and offloaded else {}
+        return self.backend.compile(
+            graph, Bindings(self._store, batch, values, self.caches, sampling, offloads)
+        )
+
+    def compile_offloads(self, ops: Sequence[Offload], bucket: Bucket) -> dict[Op, Program]:
+        """Compile offloads on this host. They run one at a time, so they share one batch and one arena."""
+        batch = Batch(bucket, self.backend, max_pages=0, latest=self.latest)
+        places = {op: self._place(op.graph, bucket, self.stage.offloads[0]) for op in ops}
+        return {op: self.backend.compile(op.graph, Bindings(self._store, batch, places[op])) for op in ops}
+
+    def copy(self, copy: Copy) -> None:
+        sources, targets = (self._entry(copy.kind, index) for index in (copy.source, copy.target))
+        for source, target in zip(sources, targets, strict=True):
+            self.backend.copy(source, target)
+
+    def pin_host_states(self, count: int) -> None:
+        """Allocate the host's states now, because pinning one takes longer than a short prompt does."""
+        for index in range(0 if self.backend.info.shares_host_memory else count):
+            self._entry("state", self._slots + index)
+
+    def _load_weights(self, file: WeightFile) -> None:
+        with progress("Loading", self.stage.weight_bytes) as advance:
+
+            def loaded(nbytes: int) -> None:
+                if self.backend.info.shares_host_memory:
+                    file.release()  # Otherwise the process would hold its weights twice.
+                advance(nbytes)
+
+            for matrix in self.stage.matrices:
+                self.backend.load_matrix(self._store, matrix, loaded)
+        self.backend.release_memory()
+
+    def _place(self, graph: Graph, bucket: Bucket, owner: Graph) -> dict[Value, Buffer]:
+        """Give each value of `graph` its buffer in the arena of `owner`."""
+        memory = plan_memory(graph, bucket.rows, self.backend.needs)
+        if memory.size > len(self._arenas[owner]):  # A small bucket may reuse less memory than a large one.
+            self._arenas[owner] = self.backend.alloc((memory.size,), DType.F32)
+        return {
+            value: self.backend.view(self._arenas[owner], place) for value, place in memory.places.items()
+        }
+
+    def _kind(self, state: StateSpec) -> CopyKind:
+        return "swa_page" if state.window and self._swa_pages else "page" if state.paged else "state"
+
+    def _entry(self, kind: CopyKind, index: int) -> list[Buffer]:
+        """Return one page or slot of every layer. Those past the device's are host memory, made lazily."""
+        states = [state for state in self.stage.states.values() if self._kind(state) == kind]
+        on_device, at_once = (self._slots, 1) if kind == "state" else (self._pages, PAGES_AT_ONCE)
+        if index < on_device:
+            return [pool[index] for state in states for pool in self.caches[state.name]]
+        number, row = divmod(index - on_device, at_once)
+        if (kind, number) not in self._host_pools:
+            self._host_pools[kind, number] = [
+                self.backend.alloc((at_once, *shape), state.dtype, host=True)
+                for state in states
+                for shape in state.shapes
+            ]
+        return [pool[row] for pool in self._host_pools[kind, number]]

@@ -1,0 +1,74 @@
+"""Rotary position embedding (RoPE), and causal attention over the paged KV cache."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ringlet.graph.ops.base import BatchShape, Op, Type, Work
+from ringlet.graph.ops.norm import RMSNormWeight
+from ringlet.graph.ops.state import PAGE, StateSpec
+from ringlet.quant import DType
+from ringlet.quant.cache_types import CACHE_TYPES, CacheType
+
+
+@dataclass(frozen=True, eq=False)
+class Rope(Op):
+    """Rotates `len(frequencies)` pairs in each head of `dim` columns by the token's position."""
+
+    dim: int
+    frequencies: np.ndarray
+    adjacent: bool  # Pair i is columns (2i, 2i + 1), or else (i, i + pairs) as in GPT-NeoX.
+    magnitude: float = 1.0  # This factor multiplies the cosines and sines.
+
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        self.expect(inputs, Type(-(-inputs[0].width // self.dim) * self.dim))
+        return inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    """Appends k and v to the KV cache, then attends. Head `h` reads KV head `h // (heads / kv_heads)`.
+
+    Graph passes, not models, set the fields from `key_type` on. The last three are a fused prologue, which
+    applies the biases, then the norms, then RoPE.
+    """
+
+    cache: str
+    heads: int
+    kv_heads: int
+    dim: int
+    scale: float | None = None  # the factor on the scores; None stands for `dim ** -0.5`
+    window: int | None = None  # A query sees this many keys, its own included.
+    sinks: np.ndarray | None = None  # [heads]: attention sinks, each a score that has no value
+    key_type: str | None = None
+    value_type: str | None = None
+    biases: tuple[np.ndarray | None, ...] = (None, None, None)  # for q, k and v
+    norms: tuple[RMSNormWeight | None, ...] = (None, None)  # for q and k
+    rope: Rope | None = None
+
+    @property
+    def cache_types(self) -> tuple[CacheType, CacheType]:
+        return CACHE_TYPES[self.key_type or "f16"], CACHE_TYPES[self.value_type or "f16"]
+
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        self.expect(inputs, *(Type(heads * self.dim) for heads in (self.heads, self.kv_heads, self.kv_heads)))
+        return inputs[:1]
+
+    @cached_property
+    def fused_rope(self) -> Rope:
+        """The prologue's RoPE. If none is fused it is the identity: one pair with a frequency of zero."""
+        return self.rope or Rope(self.dim, np.zeros(1, np.float32), adjacent=True)
+
+    def state(self) -> StateSpec:
+        """Describe the KV cache: the planes of the keys, then of the values, with widths in fp16 elements."""
+        planes = [plane for kind in self.cache_types for plane in kind.planes(self.dim)]
+        shapes = tuple((self.kv_heads, PAGE, width * dtype.itemsize // 2) for width, dtype in planes)
+        return StateSpec(self.cache, shapes, DType.F16, paged=True, window=self.window or 0)
+
+    def work(self, batch: BatchShape) -> Work:
+        window, lengths = self.window or math.inf, list(zip(*batch, strict=True))
+        cached = sum(min(computed, window - 1) + new for computed, new in lengths)
+        pairs = sum(min(computed + 1 + row, window) for computed, new in lengths for row in range(new))
+        return Work(cached * self.state().entry_bytes / PAGE, 4 * pairs * self.heads * self.dim)

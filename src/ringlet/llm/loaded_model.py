@@ -1,0 +1,81 @@
+"""A model that is ready to answer: its file, tokenizer, chat template and engine."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ringlet.backends.registry import open_backend
+from ringlet.config import EngineConfig
+from ringlet.engine import Engine
+from ringlet.engine.planning.spec_costs import spec_method
+from ringlet.errors import DeviceError, InputError
+from ringlet.hub import locate_model
+from ringlet.llm.driver import Driver
+from ringlet.llm.options import GenerationParams, Options, recommended_options, resolve_options
+from ringlet.progress import note
+from ringlet.text import ChatFormat, PromptBuilder, Tokenizer
+from ringlet.weights import AdapterScales, WeightFile, open_adapters
+
+if TYPE_CHECKING:
+    from ringlet.llm.split.leader import Leader
+
+
+class LoadedModel:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        config: EngineConfig,
+        *,
+        lora: AdapterScales | None = None,
+        template: str | None = None,
+        ranks: "Leader | None" = None,
+    ) -> None:
+        # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
+        backend, config = (
+            ranks.open(os.fspath(model), lora, config) if ranks else (open_backend(config), config)
+        )
+        self.config, self._adapters = config, open_adapters(lora)
+        file = WeightFile(locate_model(model), self._adapters)
+        self.path = file.path
+        self.tokenizer = Tokenizer(file.metadata)
+        self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
+        self.prompter = PromptBuilder(self.chat_format, self.tokenizer)
+        self._recommended = recommended_options(file.metadata)
+        vocabulary = self.tokenizer.vocabulary
+        self._make_engine = partial(
+            Engine,
+            backend=backend,
+            allowed_token_mask=vocabulary.allowed_token_mask(),
+            draft_file=self._open_draft_model(),
+            pipeline=ranks,
+        )
+        engine = self._make_engine(file, config=config)
+        self.context, self.hardware = engine.context, engine.hardware
+        self._slots, self._gpu_layers = engine.occupancy().slots, engine.gpu_layers
+        self.driver = Driver(engine, vocabulary)
+
+    def reload(self) -> None:
+        """Load the weights again after the driver was closed. The context stays, since clients know it."""
+        file, config = WeightFile(self.path, self._adapters), replace(self.config, context=self.context)
+        with suppress(DeviceError):  # Left to choose, a full context would get an eighth of the slots.
+            as_before = replace(config, max_num_seqs=self._slots, gpu_layers=self._gpu_layers)
+            return self.driver.reopen(self._make_engine(file, config=as_before))
+        self.driver.reopen(self._make_engine(file, config=config))
+
+    def generation_params(self, *layers: Options) -> GenerationParams:
+        """Resolve options over those that the file recommends. Later layers override earlier ones."""
+        return resolve_options(self._recommended, *layers)
+
+    def _open_draft_model(self) -> WeightFile | None:
+        if self.config.spec_type == "unsupported":
+            note("Ringlet has no drafts from an EAGLE model, so --spec-type and -md have no effect.")
+        if spec_method(self.config, has_mtp=False) != "model":
+            return None
+        if not self.config.model_draft:
+            raise InputError("Drafts from a model need one. Name it with -md, or model_draft.")
+        file = WeightFile(locate_model(self.config.model_draft))
+        if not Tokenizer(file.metadata).vocabulary.matches(self.tokenizer.vocabulary):
+            raise InputError(f"{file.path} has another vocabulary. Draft with a model of the same family.")
+        return file

@@ -1,0 +1,175 @@
+"""What decoder-only models share: the embedding, a stack of layers, and the head."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ringlet.errors import ModelError
+from ringlet.graph.ops.attention import Attention, Rope
+from ringlet.graph.trace import Rows, Tracer, apply, norm, swiglu
+from ringlet.models.layers import ollama
+from ringlet.models.layers.linear import Projection, look_up, project
+from ringlet.models.layers.rope import inverse_frequencies, yarn_magnitude, yarn_scaling
+from ringlet.models.layers.tensors import Tensors
+from ringlet.weights import WeightFile
+
+MAX_HEAD_DIM = 1 << 16  # RoPE's table is made before any tensor's shape can expose a damaged size.
+MAX_WINDOW = 1 << 30  # Positions are int32.
+CALIBRATIONS = (".input_scale", ".k_scale", ".v_scale")  # unused scales for fp4 or fp8 activations and caches
+
+
+class Decoder(ABC):
+    qk_norm = False  # whether each head of q and k is normalized before RoPE
+
+    def __init__(self, file: WeightFile, context: int | None = None) -> None:
+        """Read the metadata. `context` is the requested length, by which some models choose their RoPE."""
+        self.file, self.keys = file, ollama.usual_keys(file)
+        self.tensors = Tensors(file, self.keys.number("attention.layer_norm_rms_epsilon"))
+        self.blocks = self.size("block_count")
+        self.depth = self.blocks - self.keys.integer("nextn_predict_layers", 0)
+        self.trained_context = self.size("context_length")
+        self.context = context or self.trained_context
+        self.width = self.size("embedding_length")
+        self.heads = self.size("attention.head_count")
+        self.kv_heads = self.size("attention.head_count_kv", self.heads)
+        self.head_dim = self.size("attention.key_length", self.width // self.heads)
+        self.require(self.tensors.eps >= 0, "a negative attention.layer_norm_rms_epsilon")
+        self.require(0 < self.depth <= self.blocks, "a nextn_predict_layers that its blocks do not allow")
+        self.require(self.head_dim <= MAX_HEAD_DIM, f"heads of {self.head_dim} dimensions")
+        self.require(self.heads % self.kv_heads == 0, "heads that its KV heads do not divide")
+        self.vocabulary = file.packed("token_embd.weight").rows
+        self.table = self.tensors.table("token_embd", self.vocabulary, self.width)
+
+    @property
+    def rope_follows_context(self) -> bool:
+        return "rope_factors_long" in self.tensors
+
+    @property
+    def ffn_width(self) -> int:
+        """The feed-forward width. It is read lazily, because a file with only MoE layers may lack it."""
+        return self.size("feed_forward_length")
+
+    @abstractmethod
+    def layer(self, index: int, w: Tensors, x: Rows) -> Rows: ...
+
+    def embed(self, tokens: Tracer) -> Rows:
+        return look_up(tokens, self.table)
+
+    def layers(self, x: Rows, indices: range) -> Rows:
+        for index in indices:
+            x = self.layer(index, self.tensors.of_layer(index), x)
+        return x
+
+    def head(self, x: Rows) -> Rows:
+        return project(self.final_norm(x), self.output)
+
+    def final_norm(self, x: Rows) -> Rows:
+        return norm(x, self.tensors.gain("output_norm", self.width))
+
+    @cached_property
+    def output(self) -> Projection:
+        w = self.tensors
+        if "output" in w:
+            return w.projection("output", self.vocabulary, self.width)
+        bias = w.floats("output.bias", self.vocabulary) if w.has("output.bias") else None
+        return replace(self.table, loras=(), bias=bias)  # An adapter changes only the lookup.
+
+    def mtp_block(self) -> Callable[[Rows], tuple[Rows, Rows]] | None:
+        """Return the file's multi-token prediction block, if any: hidden state -> (next state, logits)."""
+        return None
+
+    def self_attention(self, w: Tensors, x: Rows, rope: Rope, **options: Any) -> Rows:
+        wide, narrow = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        qkv = w.projections("attn_qkv", {"attn_q": wide, "attn_k": narrow, "attn_v": narrow}, self.width)
+        q, k, v = (project(x, each) for each in qkv)
+        return project(
+            self.attend(w, q, k, v, rope, **options), w.projection("attn_output", self.width, wide)
+        )
+
+    def attend(self, w: Tensors, q: Rows, k: Rows, v: Rows, rope: Rope, **options: Any) -> Rows:
+        """Apply the QK norm, if the architecture has one, then RoPE, then `Attention` with these options."""
+        if self.qk_norm:
+            q, k = (
+                norm(q, w.gain("attn_q_norm", self.head_dim)),
+                norm(k, w.gain("attn_k_norm", self.head_dim)),
+            )
+        attention = Attention(f"{w.prefix}kv", self.heads, self.kv_heads, self.head_dim, **options)
+        return apply(attention, apply(rope, q), apply(rope, k), v)
+
+    def feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows] = swiglu) -> Rows:
+        self.require(not self.keys.integer("expert_count", 0), "experts")
+        gate, up = (project(x, each) for each in self.gate_and_up(w))
+        return project(gating(gate, up), w.projection("ffn_down", self.width, self.ffn_width))
+
+    def gate_and_up(self, w: Tensors) -> list[Projection]:
+        return [w.projection(name, self.ffn_width, self.width) for name in ("ffn_gate", "ffn_up")]
+
+    def read_rope(self, *, adjacent: bool, whole_pairs: bool = True) -> Rope:
+        keys, w = self.keys, self.tensors
+        base, dims = self.rope_base("rope.freq_base"), self.rope_dims()
+        scaling = keys.text("rope.scaling.type", "linear")
+        self.require(
+            scaling in ("none", "linear", "yarn", "longrope"), f"RoPE scaling of the type {scaling!r}"
+        )
+        factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0.0)) or 1.0
+        original = self.size("rope.scaling.original_context_length", self.trained_context)
+        self.require(factor > 0, f"{factor} for rope.scaling.factor")
+
+        frequencies, magnitude = inverse_frequencies(base, dims), keys.number("rope.scaling.attn_factor", 1.0)
+        if scaling == "yarn":
+            frequencies *= yarn_scaling(base, dims, factor, original, whole_pairs)
+            magnitude *= yarn_magnitude(factor)
+        elif scaling != "none":
+            frequencies /= factor
+        if "rope_freqs" in w:  # Llama 3
+            frequencies /= w.floats("rope_freqs.weight", dims // 2)
+        if self.rope_follows_context:  # All positions share one choice, or cached keys would go stale.
+            long, short = (w.floats(f"rope_factors_{kind}.weight", dims // 2) for kind in ("long", "short"))
+            frequencies /= long if self.context > original else short
+        return Rope(self.head_dim, frequencies, adjacent, magnitude)
+
+    def rope_base(self, key: str) -> float:
+        base = self.keys.number(key, 10000.0)
+        self.require(base > 1, f"{base} for {key}")
+        return base
+
+    def rope_dims(self) -> int:
+        dims = self.size("rope.dimension_count", self.head_dim)
+        self.require(
+            dims % 2 == 0 and dims <= self.head_dim, f"RoPE over {dims} dimensions of {self.head_dim}"
+        )
+        return dims
+
+    def read_window(self) -> int | None:
+        window = self.keys.integer("attention.sliding_window", 0)
+        self.require(0 <= window <= MAX_WINDOW, f"{window} for attention.sliding_window")
+        return window or None
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.keys.integer(key) if default is None else self.keys.integer(key, default)
+        self.require(value > 0, f"{value} for {key}")
+        return value
+
+    def require(self, condition: bool, otherwise: str) -> None:
+        if not condition:
+            raise ModelError(
+                f"{self.file.path} has {otherwise}, which Ringlet cannot run; choose another file."
+            )
+
+    def check_nothing_is_left(self) -> None:
+        """Refuse tensors that tracing left unused. Ignoring one, such as a bias, would be silently wrong."""
+        for name in self.file.shapes:
+            needless = (
+                self._is_mtp(name) or name.startswith(ollama.OTHER_PARTS) or name.endswith(CALIBRATIONS)
+            )
+            self.require(name in self.tensors.used or needless, f"the tensor {name!r}")
+        for adapter in self.file.adapters:
+            if unused := [name for name in adapter.targets - self.tensors.adapted if not self._is_mtp(name)]:
+                raise adapter.refusal(f"changes {min(unused)!r}, which is no dense matrix of the model")
+
+    def _is_mtp(self, tensor: str) -> bool:
+        kind, _, rest = tensor.partition(".")
+        index = rest.partition(".")[0]
+        return kind == "blk" and index.isdecimal() and self.depth <= int(index) < self.blocks

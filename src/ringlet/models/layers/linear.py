@@ -1,0 +1,60 @@
+"""A linear layer: a matrix with all that a file may add to it, namely a scale, LoRA adapters and a bias."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ringlet.graph.trace import Rows, Tracer, add_bias, embed, linear, scale
+from ringlet.weights import Matrix
+
+
+class LoraWeights(NamedTuple):
+    """One LoRA adapter's two factors. Neither is rotated, even if the matrix is."""
+
+    a: Matrix  # [rank, width]; for a table, [tokens, rank]
+    b: Matrix  # [rows, rank]; for a table, [width, rank]
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    matrix: Matrix
+    scale: float = 1.0  # This multiplies the matrix's product, but not the adapters' or the bias.
+    loras: tuple[LoraWeights, ...] = ()
+    bias: np.ndarray | None = None
+
+    def take(self, runs: Sequence[range]) -> Self:
+        """Return the projection onto these runs of outputs, laid end to end."""
+
+        def taken(matrix: Matrix) -> Matrix:
+            return Matrix.stack(*(matrix.cut(run.start, run.stop) for run in runs))
+
+        bias = (
+            None if self.bias is None else np.concatenate([self.bias[run.start : run.stop] for run in runs])
+        )
+        loras = tuple(LoraWeights(a, taken(b)) for a, b in self.loras)
+        return replace(self, matrix=taken(self.matrix), loras=loras, bias=bias)
+
+
+def project_pair(left: Rows, right: Rows, w: Projection) -> Rows:
+    """Project the concatenation of `left` and `right`, without forming it."""
+    first, second = (
+        Projection(half, w.scale, tuple(LoraWeights(a.halves()[i], b) for a, b in w.loras))
+        for i, half in enumerate(w.matrix.halves())
+    )
+    return add_bias(project(left, first) + project(right, second), w.bias)
+
+
+def project(x: Rows, w: Projection) -> Rows:
+    y = scale(linear(x, w.matrix), w.scale)
+    for a, b in w.loras:
+        y += linear(linear(x, a), b)
+    return add_bias(y, w.bias)
+
+
+def look_up(tokens: Tracer, table: Projection) -> Rows:
+    x = scale(embed(tokens, table.matrix), table.scale)
+    for a, b in table.loras:
+        x += linear(embed(tokens, a), b)
+    return x

@@ -1,0 +1,34 @@
+"""RoPE's frequencies, and the ways in which a model stretches them over a longer context."""
+
+import math
+
+import numpy as np
+
+
+def inverse_frequencies(base: float, dims: int) -> np.ndarray:
+    """Return RoPE's frequencies, rounding each step to fp32 as `transformers` does, on any machine."""
+    exponents = np.arange(0, dims, 2, dtype=np.float32) / dims
+    return np.reciprocal(np.power(np.float32(base), exponents, dtype=np.float64).astype(np.float32))
+
+
+def yarn_scaling(
+    base: float, dims: int, factor: float, original_context: int, whole_pairs: bool
+) -> np.ndarray:
+    """Return YaRN's factor on each pair's frequency, which ramps from 1 down to `1 / factor`.
+
+    The ramp runs from 32 rotations in the original context to one. `whole_pairs` rounds its ends outwards.
+    """
+
+    def pair_that_turns(times: int) -> float:
+        return dims * math.log(original_context / (math.tau * times)) / (2 * math.log(base))
+
+    low, high = max(pair_that_turns(32), 0), min(pair_that_turns(1), dims - 1)
+    if whole_pairs:
+        low, high = math.floor(low), math.ceil(high)
+    pairs = np.arange(dims // 2, dtype=np.float32)
+    slowed = ((pairs - low) / max(high - low, 1e-3)).clip(0, 1)
+    return np.asarray(1 - slowed + slowed / factor)
+
+
+def yarn_magnitude(factor: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1))

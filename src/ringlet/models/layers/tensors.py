@@ -1,0 +1,93 @@
+"""A file's tensors by name, each checked against the shape that the model expects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ringlet.errors import ModelError
+from ringlet.graph.ops.norm import RMSNormWeight
+from ringlet.models.layers.linear import LoraWeights, Projection
+from ringlet.quant import Packed
+from ringlet.weights import ExpertWeights, Matrix, WeightFile
+
+
+@dataclass(frozen=True)
+class Tensors:
+    file: WeightFile
+    eps: float
+    prefix: str = ""
+    used: set[str] = field(default_factory=set)
+    adapted: set[str] = field(default_factory=set)  # the names for which the adapters were asked
+
+    def of_layer(self, index: int) -> "Tensors":
+        return replace(self, prefix=f"blk.{index}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.has(f"{name}.weight")
+
+    def has(self, full_name: str) -> bool:
+        return self.prefix + full_name in self.file.shapes
+
+    def projection(self, name: str, rows: int, width: int) -> Projection:
+        return self._with_additions(name, self._scaled(name, rows, width))
+
+    def projections(self, fused_name: str, rows: Mapping[str, int], width: int) -> list[Projection]:
+        """Read projections that a file holds apart or fused. Biases and adapters may use either name."""
+        if fused_name not in self:
+            return [self.projection(name, count, width) for name, count in rows.items()]
+        fused = self.projection(fused_name, sum(rows.values()), width)
+        parts = (fused.take([range(*ends)]) for ends in pairwise(accumulate(rows.values(), initial=0)))
+        return list(map(self._with_additions, rows, parts))
+
+    def table(self, name: str, rows: int, width: int) -> Projection:
+        return replace(self._scaled(name, rows, width), loras=self._loras(name, rows, width))
+
+    def row(self, name: str, width: int) -> Projection:
+        """Read a projection with one output, which files store as a vector or as a matrix."""
+        if len(self.file.shapes.get(f"{self.prefix}{name}.weight", ())) > 1:
+            return self.projection(name, 1, width)
+        return self._with_additions(name, Projection(Matrix((self._take(f"{name}.weight", (width,)),))))
+
+    def experts(self, name: str, experts: int, rows: int, width: int, parts: int = 1) -> ExpertWeights:
+        """Read the stacked experts of a projection. Each has `parts` matrices of `[rows, width]`."""
+        shape, full_name = (experts, parts * rows), f"{self.prefix}{name}.weight"
+        packed = self._take(f"{name}.weight", (*shape, width))
+        self.used.add(f"{self.prefix}{name}.scale")
+        scales = self.file.scales(full_name, experts).repeat(parts)
+        bias = self.floats(f"{name}.bias", *shape).flatten() if self.has(f"{name}.bias") else None
+        return ExpertWeights(
+            Matrix((packed,), self.file.rotation(full_name)), scales, bias, parts, alternating=True
+        )
+
+    def floats(self, full_name: str, *shape: int) -> np.ndarray:
+        return np.array(self._take(full_name, shape).dequantize()).reshape(shape)
+
+    def gain(self, name: str, width: int) -> RMSNormWeight:
+        return RMSNormWeight(self.floats(f"{name}.weight", width), self.eps)
+
+    def _scaled(self, name: str, rows: int, width: int) -> Projection:
+        packed, full_name = self._take(f"{name}.weight", (rows, width)), f"{self.prefix}{name}.weight"
+        self.used.add(f"{self.prefix}{name}.scale")
+        return Projection(Matrix((packed,), self.file.rotation(full_name)), self.file.scale(full_name))
+
+    def _with_additions(self, name: str, w: Projection) -> Projection:
+        if w.bias is None and self.has(f"{name}.bias"):
+            w = replace(w, bias=self.floats(f"{name}.bias", w.matrix.rows))
+        return replace(w, loras=w.loras + self._loras(name, w.matrix.rows, w.matrix.width))
+
+    def _loras(self, name: str, rows: int, width: int) -> tuple[LoraWeights, ...]:
+        self.adapted.add(target := f"{self.prefix}{name}.weight")
+        factors = (lora.factors(target, rows, width) for lora in self.file.adapters if target in lora.targets)
+        return tuple(LoraWeights(Matrix((a,)), Matrix((b,))) for a, b in factors)
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Packed:
+        packed = self.file.packed(name := self.prefix + name)
+        if self.file.shapes[name] != shape:
+            raise ModelError(
+                f"{self.file.path} has {name} in the shape {self.file.shapes[name]} where its metadata "
+                f"calls for {shape}; download or convert the model again."
+            )
+        self.used.add(name)
+        return packed

@@ -1,3 +1,0 @@
-"""Lower-triangular systems, small enough for one program each."""
-
-LARGEST = 64

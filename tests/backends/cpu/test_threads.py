@@ -1,0 +1,136 @@
+"""The CPU's kernels beside other users of the cores, and their cache on disk."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import ringlet
+from ringlet import host, ops
+from ringlet.backends.cpu.core import threads
+from ringlet.backends.registry import standing_in
+from ringlet.check.cases import CASES
+from ringlet.check.harness.inputs import normal
+from ringlet.weights import hadamard
+from tests.support.engines import backend_for
+
+TRANSFORM = """
+import numba, torch, ringlet
+from ringlet.backends.cpu.core.kernel import entry_point
+from ringlet.backends.cpu.core.launch import CpuLaunch
+
+def report(launch, run=CpuLaunch.__call__):
+    run(launch)
+    print(entry_point(*launch.variant).cache_hits)
+
+CpuLaunch.__call__ = report
+torch.set_num_threads(2)
+assert ringlet.ops.fwht(torch.ones(64, 64))[:, 0].eq(8).all()
+assert torch.get_num_threads() == 2
+"""
+BESIDE_NUMBAS_POOL = """
+assert numba.njit(parallel=True)(lambda x: x.sum())(torch.ones(9).numpy()) == 9
+assert numba.threading_layer() == "workqueue"
+assert ringlet.ops.fwht(torch.ones(64, 64))[:, 0].eq(8).all()
+"""
+
+
+@pytest.mark.parametrize("name", ["gemm, ragged tiles", "attention, llama", "delta"])
+def test_the_number_of_threads_changes_no_bit(name, cpu_backend):
+    alone, *others = (CASES[name].run(cpu_backend.with_device(processors=count)) for count in (1, 2, 7))
+    assert all(torch.equal(alone, other) for other in others)
+
+
+def test_a_run_needs_no_helper_to_arrive(cpu_backend, monkeypatch):
+    late = []
+    monkeypatch.setattr(threads._helpers, "start", late.extend)
+    x = normal(100, 64)
+    with standing_in(cpu_backend):
+        ops.fwht(x, out=x)
+    assert len(late) == 2
+    for job in late:  # and when they do, they find nothing to do
+        job()
+    assert torch.allclose(x, hadamard(normal(100, 64), 64), atol=1e-5)
+
+
+def test_two_python_threads_share_the_helpers(cpu_backend):
+    def transform_often(seed):
+        x = normal(200, 256, seed=seed)
+        return all(torch.allclose(ops.fwht(x), hadamard(x, 256), atol=1e-5) for _ in range(30))
+
+    before = torch.get_num_threads()
+    with standing_in(cpu_backend), ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(transform_often, range(2)))
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader")
+def test_a_forked_worker_starts_helpers_of_its_own(cpu_backend):
+    def collate(items):
+        return ops.fwht(items[0]), sum(thread.name == "ringlet" for thread in threading.enumerate())
+
+    items = [normal(100, 64, seed=seed) for seed in range(4)]
+    with standing_in(cpu_backend):
+        ops.fwht(items[0])
+        loader = DataLoader(
+            items, num_workers=2, collate_fn=collate, multiprocessing_context="fork", timeout=120
+        )
+        for x, (y, helpers) in zip(items, loader, strict=True):
+            assert helpers == 2 and torch.allclose(y, hadamard(x, 64), atol=1e-5)
+
+
+@pytest.mark.targets
+def test_a_package_that_cannot_be_written_caches_elsewhere_and_suits_the_workqueue(tmp_path):
+    """A file stands where each `__pycache__` would, since root may write to any folder."""
+    package = tmp_path / "ringlet"
+    shutil.copytree(Path(ringlet.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    for folder in [path.parent for path in package.rglob("__init__.py")]:
+        (folder / "__pycache__").touch()
+    variables = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    variables |= {
+        "PYTHONPATH": str(tmp_path),
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+        "HOME": str(tmp_path),
+    }
+    variables |= {"NUMBA_THREADING_LAYER": "workqueue"}
+
+    def cache_hits(script):
+        done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.split()
+
+    assert cache_hits(TRANSFORM) == ["0"]
+    assert cache_hits(TRANSFORM + BESIDE_NUMBAS_POOL) == ["1", "1"]
+
+
+@pytest.mark.parametrize(
+    ("files", "affinity", "cores"),
+    [
+        ({}, 16, 8),
+        ({}, 3, 3),
+        ({"cpu.max": "max 100000"}, 16, 8),
+        ({"cpu.max": "250000 100000"}, 16, 2),
+        ({"cpu.max": "50000 100000"}, 16, 1),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 16, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16, 8),
+    ],
+)
+@pytest.mark.skipif(sys.platform == "darwin", reason="has no affinity")
+def test_threads_are_physical_cores_within_the_quota(files, affinity, cores, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(host, "CGROUP", tmp_path)
+    monkeypatch.setattr("ringlet.backends.cpu.backend.count_cores", host.count_cores.__wrapped__)
+    monkeypatch.setattr(host.psutil, "cpu_count", lambda logical=True: 16 if logical else 8)
+    monkeypatch.setattr(host.psutil.Process, "cpu_affinity", lambda self: list(range(affinity)))
+    assert backend_for("cpu").device.processors == cores
+    assert backend_for("cpu", threads=5).device.processors == 5

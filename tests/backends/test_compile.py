@@ -1,0 +1,82 @@
+"""The Triton kernels compile without a GPU, and their code has none of the known faults."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from ringlet.backends.common.targets import TARGETS
+from ringlet.check.cases import CASES
+from ringlet.check.compiling import compile_for, find_faults
+from ringlet.quant import TYPES
+from tests.support.kernels import KERNELS
+
+pytest.importorskip("triton")
+
+ON_MATRIX_CORES = {
+    "gemm",
+    "grouped_gemm",
+    "thin_gemm",
+    "attend_prefill",
+    "attend_decode",
+    "attend_short",
+    "solve_chunks",
+    "scan_chunks",
+}
+
+
+def test_the_matmuls_compile_for_sm_90():
+    """This is the sample that `make test` compiles."""
+    builds = compile_for([TARGETS["sm_90"]], ["gemv Q2_0", "gemm Q2_0"], quick=True)
+    assert [build for build in builds if build.faults] == []
+    on_matrix_cores = {build.kernel: build.on_matrix_cores for build in builds}
+    assert (on_matrix_cores["packed_gemv"], on_matrix_cores["gemm"]) == (False, True)
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("target", ["sm_75", "gfx942", "gfx1100"])
+def test_every_kernel_compiles_for_the_other_kinds_of_card(target):
+    """This is the sample of `ringlet check --targets --quick` that CI compiles."""
+    builds = compile_for([TARGETS[target]], list(CASES), quick=True)
+    assert len(builds) > 20 and [build for build in builds if build.faults] == []
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_every_kernel_compiles_for_sm_90(quick):
+    """No fault means, among other things, that gemm waits for every wgmma."""
+    names = [name for name, case in CASES.items() if not case.gpu_only and not name.endswith("bf16")]
+    names = [name for name in names if not CASES[name].repeats or name.startswith(("gemv", "gemm"))]
+    builds = compile_for([TARGETS["sm_90"]], names, quick=quick)
+    assert {build.kernel for build in builds} == KERNELS
+    assert [build for build in builds if build.faults] == []
+    assert {build.kernel for build in builds if build.on_matrix_cores} == ON_MATRIX_CORES
+    for build in (build for build in builds if build.kernel == "packed_gemv"):
+        shares_a_grid = any(kind.grid and build.case == f"gemv {name}" for name, kind in TYPES.items())
+        assert build.barriers == shares_a_grid, build.case
+
+
+@pytest.mark.targets
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_75", "gfx942", "gfx1100"])
+def test_each_coding_compiles_for_the_other_kinds_of_card(target):
+    types = "IQ4_XS", "IQ2_S", "PTQ1_0", "Q5_1", "MXFP4"
+    builds = compile_for([TARGETS[target]], [f"warm {t}, {n} tokens" for t in types for n in (1, 128)])
+    assert builds and [build for build in builds if build.faults] == []
+
+
+def faults(name="gemm", target="sm_90", ptx="wgmma.mma_async", shared=0, grid=(1,), **options):
+    launch = SimpleNamespace(name=name, grid=grid, options=options)
+    ttir = "%1 = tt.dot %a, %b, %c : tensor<64x64xf16> * tensor<64x16xf16> -> tensor<64x16xf32>"
+    kernel = SimpleNamespace(asm={"ptx": ptx, "ttir": ttir}, metadata=SimpleNamespace(shared=shared))
+    return " ".join(find_faults(launch, kernel, TARGETS[target]))
+
+
+def test_each_kind_of_fault_is_found():
+    assert faults(ptx="wgmma.mma_async wgmma.wait_group.sync.aligned 0;", grid=(1 << 20, 65535)) == ""
+    assert "wgmma reading" in faults(ptx="wgmma.mma_async wgmma.wait_group.sync.aligned 1;")
+    assert "shared memory" in faults(target="sm_86", ptx="mma.sync", shared=100 << 10)
+    assert "without mma" in faults(ptx="fma.rn.f32")
+    assert "bf16" in faults(target="sm_75", ptx="cvt.rn.bf16.f32")
+    assert "dp4a" in faults("dp4a_gemm", "sm_75", ".entry dp4a_gemm")
+    assert "grid" in faults(grid=(1, 65536))
+    assert "never awaits" in faults(launch_pdl=True)

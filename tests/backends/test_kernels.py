@@ -1,0 +1,87 @@
+"""The cases of `ringlet check`, on a GPU or in the interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ringlet.backends.common.targets import TARGETS
+from ringlet.check.cases import CASES
+from ringlet.check.trial import attempt, mutate, skip_reason
+from tests.support.engines import imitating
+from tests.support.kernels import KERNELS, each_case
+
+# These take a third of the interpreter's time, and quicker cases launch the same kernels.
+SLOW = {
+    "attention, llama",
+    "attention, q5_1 keys, q5_0 values",
+    "attention, q5_0 keys, q4_1 values",
+    "delta, heads of 128",
+    "dp4a Q4_K",
+    "dp4a, huge activations",
+    "dp4a, tiny activations",
+    "gemm IQ2_S",
+    "gemm IQ4_XS",
+    "ops.matmul, 4 tokens",
+}
+
+
+@each_case(on_gpu=torch.cuda.is_available(), slow=SLOW)
+def test_kernels_agree_with_float64(name, kernel_backend):
+    if reason := skip_reason(CASES[name], kernel_backend):
+        pytest.skip(reason)
+    outcome = attempt(CASES[name], kernel_backend)
+    assert outcome.passed, outcome
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        ("sm_75", "add + norm into matmuls, 18"),
+        ("sm_75", "attention, heads of 80"),
+        ("gfx942", "gemv, long rows"),
+        ("gfx942", "gemm, ragged tiles"),
+    ],
+)
+def test_the_choices_of_other_cards_agree_too(target, name, kernel_backend):
+    outcome = attempt(CASES[name], imitating(kernel_backend, TARGETS[target]))
+    assert outcome.passed, outcome
+
+
+@pytest.mark.parametrize("kernel", [*sorted(KERNELS), "blas"])
+def test_a_doubled_kernel_fails_the_smallest_case_that_it_serves(kernel, cases_by_size, kernel_backend):
+    launching = (case for case, kernels in cases_by_size if kernel in kernels)
+    outcomes = (attempt(case, kernel_backend, kernel.__eq__) for case in launching)
+    assert not next(outcome for outcome in outcomes if outcome.doubled).passed
+
+
+@pytest.fixture(scope="module")
+def cases_by_size(kernel_backend):
+    """Only the cases of `make test` are listed, so a kernel that none of them launches fails above."""
+
+    def programs(launches):
+        return sum(torch.Size(getattr(launch, "grid", ())).numel() for launch in launches)
+
+    bound = [
+        (case.launches(kernel_backend), case)
+        for name, case in CASES.items()
+        if not (case.gpu_only or case.repeats or name in SLOW)
+    ]
+    bound.sort(key=lambda pair: programs(pair[0]))
+    return [(case, {launch.name for launch in launches}) for launches, case in bound]
+
+
+def test_doubling_the_other_kernels_changes_nothing(kernel_backend):
+    """`rescale_tokens` is launched too, and has nothing to do."""
+    verdicts = {kernel: outcome.passed for kernel, outcome in mutate(CASES["blas Q4_0"], kernel_backend)}
+    assert verdicts == {None: True, "elementwise": False, "unpack_rows": False, "blas": False}
+
+
+@pytest.mark.parametrize("name", ["norm, 1", "ops.fwht, fp32"])
+def test_an_unwritten_output_fails(name, kernel_backend, monkeypatch):
+    from ringlet.backends.triton.core.launch import KernelLaunch
+
+    assert attempt(CASES[name], kernel_backend).passed  # and leaves its answer in freed memory
+    monkeypatch.setattr(KernelLaunch, "__call__", lambda launch: None)
+    assert not attempt(replace(CASES[name], tolerance=1e9), kernel_backend).passed
