@@ -8,6 +8,7 @@ from ringlet import config
 from ringlet.backends.common.targets import imitated_target
 from ringlet.cli.app import app
 from ringlet.config import FUSION_RULES, OPTIONS, EngineConfig
+from ringlet.llm.options import EngineOptions
 from tests.support.scripted import write_scripted
 
 INVALID = {
@@ -91,3 +92,7 @@ def test_the_manual_lists_every_option():
     pages = (Path(__file__).parents[1] / "docs" / page for page in ("python.md", "hardware.md"))
     manual = "".join(page.read_text(encoding="utf-8") for page in pages).lower()
     assert [name for name in OPTIONS if f"`{name}`" not in manual] == []
+
+
+def test_type_checkers_know_every_option_of_load():
+    assert {"device", "context", "gpu_layers", *EngineOptions.__annotations__} == set(OPTIONS)

@@ -38,6 +38,7 @@ SPEC_TYPES = {  # The other spellings are llama.cpp's.
 class Parser(NamedTuple):
     parse: Callable[[Any], Any]  # This takes text or a value, and raises KeyError, TypeError or ValueError.
     expected: str
+    bounds: tuple[int, int | None] | None = None  # Only whole numbers have bounds.
 
 
 class Option(NamedTuple):
@@ -69,13 +70,13 @@ def _one_of(choices: Iterable[object] | Mapping[str, object]) -> Parser:
     return Parser(lambda value: table[str(value).strip().lower()], f"{', '.join(others)} or {last}")
 
 
-def _integer(low: int, expected: str, high: float = math.inf) -> Parser:
+def _integer(low: int, expected: str, high: int | None = None) -> Parser:
     def parse(value: object) -> int:
-        if not low <= (number := int(str(value))) <= high:
+        if not low <= (number := int(str(value))) <= (high or math.inf):
             raise ValueError
         return number
 
-    return Parser(parse, expected)
+    return Parser(parse, expected, (low, high))
 
 
 def _rule_names(value: str | Iterable[str]) -> frozenset[str]:

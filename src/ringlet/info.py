@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ringlet.backends.base import Backend
+from ringlet.config import EngineConfig
 from ringlet.engine.planning.budget import MIN_STEP_TOKENS, Usage, has_room
 from ringlet.engine.planning.plan import Plan
 from ringlet.errors import ModelError
@@ -15,7 +16,7 @@ from ringlet.weights import WeightFile
 Fact = tuple[str, str]  # (label, value); the label is empty on a list's continuation lines
 
 
-def describe(file: WeightFile, backend: Backend, context: int | None) -> Iterator[Fact]:
+def describe(file: WeightFile, backend: Backend, config: EngineConfig, context: int | None) -> Iterator[Fact]:
     """Yield the rows of `ringlet info`. For a model that cannot run, the last row gives the reason."""
     size = _size(sum(part.size for part in file.parts))
     yield "file", f"{file.path.name}, {size}" + f" in {len(file.parts)} parts" * (len(file.parts) > 1)
@@ -26,7 +27,7 @@ def describe(file: WeightFile, backend: Backend, context: int | None) -> Iterato
     yield "rotation", _rotation(file)
     try:
         yield from _text(file.metadata)
-        plan = Plan(file, backend)
+        plan = Plan(file, backend, config)
     except ModelError as refusal:
         yield "cannot run", str(refusal)
         return

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from ringlet.config import SPEC_TYPES
 from ringlet.engine import Engine
 from ringlet.gguf import PendingTensor, write_gguf
 from tests.support.engines import set_free_memory
@@ -116,3 +117,13 @@ def test_the_budget_is_printed_and_so_is_an_idle_ngl(ringlet, scripted_file, com
     done = ringlet(command[0], scripted_file, *command[1:], "-n", 1, "--device", "cpu", "-ngl", 9)
     idle, budget, *_ = done.err.splitlines()
     assert idle.endswith("-ngl has no effect.") and re.fullmatch(r"Context \d+.* GB free\.", budget)
+
+
+@pytest.mark.parametrize("flags", ["-t 0", "-c x", "-ngl -1", "-b 0"])
+def test_a_number_out_of_range_is_wrong_usage(ringlet, scripted_file, flags):
+    assert ringlet("run", scripted_file, "a", *flags.split()).status == 2
+
+
+@pytest.mark.parametrize("kind", sorted(name for name, method in SPEC_TYPES.items() if method != "model"))
+def test_every_spelling_of_a_spec_type_runs(ringlet, scripted_file, kind):
+    assert ringlet("run", scripted_file, "a", "--raw", "-n", "1", "--spec-type", kind).status == 0

@@ -17,7 +17,7 @@ from ringlet.host import count_cores
 from ringlet.progress import note
 
 # These show llama.cpp at its best: its default micro-batch of 512 costs it prefill speed.
-_SETTINGS = ("--flash-attn", "on", "--batch-size", "2048", "--ubatch-size", "2048")
+BATCH_SIZE = 2048
 _CONTEXT_MULTIPLE = 256  # llama.cpp rounds each sequence's context to a multiple of this.
 
 
@@ -54,6 +54,7 @@ class Peer:
     def options(self, path: Path, gpu_layers: int | None = None) -> list[str]:
         """Return the options that all of llama.cpp's programs share."""
         backend, config = self._backend, self._config
+        batch_size = str(config.max_prefill_tokens or BATCH_SIZE)
         placement = ["--n-gpu-layers", "0", "--device", "none"]
         if backend.info.is_accelerator:
             layers = 999 if gpu_layers is None else gpu_layers and gpu_layers + 1  # llama.cpp counts the head
@@ -66,9 +67,11 @@ class Peer:
                 str(path),
                 "--threads",
                 str(config.threads or count_cores()),
-                *_SETTINGS,
+                "--flash-attn",
+                "on",
                 *placement,
             ),
+            *("--batch-size", batch_size, "--ubatch-size", batch_size),
             *("--cache-type-k", config.cache_type_k or "f16"),
             *("--cache-type-v", config.cache_type_v or "f16"),
         ]

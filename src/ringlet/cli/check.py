@@ -61,7 +61,8 @@ def check(
             passed = check_targets(cases, [target] if target else [*TARGETS.values()], quick=quick)
         else:
             found = open_backend(EngineConfig.parse(device="cpu" if device == "interpreter" else device))
-            interprets = not found.info.is_accelerator and device != "cpu" and find_spec("triton")
+            may_interpret = device in ("auto", "interpreter") and find_spec("triton")
+            interprets = may_interpret and not found.info.is_accelerator
             if imitate and not (found.info.is_accelerator or interprets):
                 raise InputError("The CPU runs no GPU kernels. Use a GPU, or --device interpreter.")
             with interpreting() if interprets else nullcontext(found) as chosen:

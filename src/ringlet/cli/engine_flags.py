@@ -25,11 +25,8 @@ def engine_flags(
     def decorate(command: Command) -> Command:
         @wraps(command)
         def with_flags(**arguments: object) -> None:
-            given = {name: value for name in names if (value := arguments.pop(name)) is not None}
-            config = EngineConfig.parse(
-                **{n: OPTIONS[n].parse(OPTIONS[n].flags[-1], x) for n, x in given.items()}
-            )
-            command(config=config, **arguments)
+            given = {name: arguments.pop(name) for name in names}
+            command(config=EngineConfig.parse(**given), **arguments)
 
         own = inspect.signature(command).parameters
         parameters = [*(own[name] for name in own if name != "config"), *map(_parameter, names)]
@@ -42,8 +39,11 @@ def engine_flags(
 
 def _parameter(name: str) -> inspect.Parameter:
     option = OPTIONS[name]
-    flag = Option(*option.flags, metavar=option.metavar, help=option.help)
+    low, high = option.parser.bounds or (None, None)
+    low = None if name == "context" else low  # The release reports `-c 0` as bad input, not as wrong usage.
+    flag = Option(*option.flags, metavar=option.metavar, help=option.help, min=low, max=high)
+    kind = int if option.parser.bounds else str
     default = None if option.has_variable else getattr(EngineConfig, name)  # None lets the variable speak.
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[str | None, flag]
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, flag]
     )

@@ -33,6 +33,6 @@ def info(
 
     with clean_exit_on_signals():
         backend = open_backend(config)
-        facts = list(describe(WeightFile(locate_model(model)), backend, context))
+        facts = list(describe(WeightFile(locate_model(model)), backend, config, context))
     for label, value in facts:
         print(label.ljust(16), _CONTROLS.sub(" ", value), flush=True)

@@ -71,6 +71,8 @@ class LoadedModel:
     def _open_draft_model(self) -> WeightFile | None:
         if self.config.spec_type == "unsupported":
             note("Ringlet has no drafts from an EAGLE model, so --spec-type and -md have no effect.")
+        elif self.config.model_draft and self.config.spec_type not in ("auto", "model"):
+            note(f"With --spec-type {self.config.spec_type}, -md has no effect.")
         if spec_method(self.config, has_mtp=False) != "model":
             return None
         if not self.config.model_draft:

@@ -12,7 +12,7 @@ from ringlet.config import EngineConfig
 from ringlet.errors import InputError
 from ringlet.llm.generation import Reply
 from ringlet.llm.loaded_model import LoadedModel
-from ringlet.llm.options import ChatCallOptions, Options, split_options
+from ringlet.llm.options import ChatCallOptions, EngineOptions, Options, split_options
 from ringlet.text import Message, TokenLimit, resolve_chat_params
 from ringlet.text import Prompt as Encoded
 from ringlet.weights import AdapterScales
@@ -27,7 +27,7 @@ def load(
     context: int | None = None,
     gpu_layers: int | None = None,
     lora: AdapterScales | None = None,
-    **options: object,
+    **options: Unpack[EngineOptions],
 ) -> "Model":
     """Load a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
 

@@ -1,6 +1,7 @@
 """Generation options. Sampling values come from the call, else the GGUF file, else llama.cpp's defaults."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
@@ -8,6 +9,28 @@ from ringlet.engine import SamplingParams
 from ringlet.errors import InputError
 from ringlet.gguf import Metadata
 from ringlet.text import ChatOptions
+
+
+class EngineOptions(TypedDict, total=False):
+    """The further arguments of `load`, for type checkers. A test holds its keys to `EngineConfig`'s."""
+
+    threads: int | None
+    cache_type_k: str | None
+    cache_type_v: str | None
+    matmul: str | None
+    blas_min_batch: int | None
+    blas_scratch_mib: int | None
+    max_tile: int | None
+    trace: bool | None
+    no_fuse: str | Iterable[str] | None
+    n_cpu_moe: int | None
+    spec_type: str | None
+    spec_draft_n_max: int | None
+    model_draft: str | os.PathLike[str] | None
+    max_num_seqs: int | None
+    max_prefill_tokens: int | None
+    cache_ram: int | None
+    kv_offload: bool | None
 
 
 class Options(TypedDict, total=False):

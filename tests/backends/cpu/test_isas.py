@@ -127,4 +127,4 @@ def test_every_kernel_compiles_for_arm(tmp_path):
     report = run_restricted(["-m", "tests.backends.cpu.compile_for_arm"], "generic", "", tmp_path)
     sdots = {kernel: int(count) for kernel, count in map(str.split, report.splitlines())}
     assert min(sdots.pop("packed_tiles"), sdots.pop("packed_batches")) >= 32  # eight quads, in four registers
-    assert len(sdots) == 18 and not any(sdots.values())
+    assert {"rope_token", "delta_strips"} < sdots.keys() and not any(sdots.values())

@@ -1,1 +1,1 @@
-"""The bookkeeping of the paged KV cache and of recurrent states. It only lists copies, and makes none."""
+"""The KV cache for paged attention: a pool of pages (vLLM's blocks), the prefix cache and sliding windows."""

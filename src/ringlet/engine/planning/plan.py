@@ -109,11 +109,11 @@ class Plan:
         self,
         file: WeightFile,
         backend: Backend,
-        config: EngineConfig | None = None,
+        config: EngineConfig,
         *,
         ahead: Sequence[tuple[Backend, int]] = (),
     ) -> None:
-        self.file, self.backend, self.config, self._ahead = file, backend, config or EngineConfig(), ahead
+        self.file, self.backend, self.config, self._ahead = file, backend, config, ahead
         model = open_model(file, self.config.context)
         self.depth, self.vocabulary, self.trained_context = (
             model.depth,
