@@ -69,6 +69,7 @@ def _misses(graph: Graph) -> Iterator[tuple[str, str]]:
 
 def _memory(stage: Stage, budget: Budget) -> Iterator[tuple[str, str, str]]:
     usage = Usage.of(stage, budget.pages, budget.slots, budget.prefill_tokens)
+    free = f"of {stage.free_bytes / 1e6:,.0f} MB free, with a context of {budget.context}"
     for size, name, remark in [
         (usage.weights, "weights", "at most, once repacked"),
         (usage.kv_cache, "KV cache", f"{budget.pages * PAGE} tokens"),
@@ -76,11 +77,7 @@ def _memory(stage: Stage, budget: Budget) -> Iterator[tuple[str, str, str]]:
         (usage.activations, "activations", f"{budget.prefill_tokens} prompt tokens in a step"),
         (usage.scratch, "scratch", "weights unpacked for BLAS, or experts' products"),
         (usage.reserve, "reserve", "other scratch, kernels and CUDA graphs"),
-        (
-            sum(usage),
-            "total",
-            f"of {stage.free_bytes / 1e6:,.0f} MB free, with a context of {budget.context}",
-        ),
+        (sum(usage), "total", free),
     ]:
         if size:
             yield f"{size / 1e6:,.1f} MB", name, remark

@@ -119,9 +119,8 @@ def _from_entries(entries: Mapping[str, Tensor], old: PackedTensor, assigns: boo
         rotation = Rotation(block, raw, (heads[0], heads[1]) if heads else None)
     if assigns:
         return PackedTensor.from_blocks(kind, blocks.contiguous(), rotation, blocks.device)
-    return PackedTensor.from_blocks(
-        kind, blocks.clone(memory_format=torch.contiguous_format), rotation, old.device
-    )
+    copied = blocks.clone(memory_format=torch.contiguous_format)
+    return PackedTensor.from_blocks(kind, copied, rotation, old.device)
 
 
 def load_linears(path: str | os.PathLike[str]) -> dict[str, QuantLinear]:
@@ -131,9 +130,8 @@ def load_linears(path: str | os.PathLike[str]) -> dict[str, QuantLinear]:
         if len(shape) != 2 or name.endswith((".scale", ".bias")):
             continue
         packed, bias_name = file.packed(name), name.removesuffix(".weight") + ".bias"
-        blocks = torch.from_numpy(
-            packed.blocks.copy()
-        )  # The file's map is read-only, and `state_dict` hands these blocks out.
+        # The file's map is read-only, and `state_dict` hands these blocks out.
+        blocks = torch.from_numpy(packed.blocks.copy())
         weight = PackedTensor.from_blocks(packed.type, blocks, file.rotation(name), blocks.device)
         has_bias = file.shapes.get(bias_name) == shape[:1]
         bias = torch.from_numpy(file.packed(bias_name).dequantize()[0].copy()) if has_bias else None

@@ -47,9 +47,8 @@ def open_backend_for_rank(config: EngineConfig, rank: int, ranks: int) -> TorchB
 def imitating(backend: TorchBackend, target: Target) -> TorchBackend:
     """Return a back end that lowers as the GPU `target` would, in the memory of `backend`. It cannot run."""
     name = f"{backend.info.name} as {target.name}"
-    return TritonBackend.absent(target).with_device(
-        place=backend.device.place, name=name, config=backend.config
-    )
+    absent = TritonBackend.absent(target)
+    return absent.with_device(place=backend.device.place, name=name, config=backend.config)
 
 
 _stand_ins: list[TorchBackend] = []

@@ -61,20 +61,10 @@ class Peer:
             placement = ["--n-gpu-layers", str(layers), "--split-mode", "none"]
             placement += ["--main-gpu", str(backend.device.place.index)]
             placement += ["--n-cpu-moe", str(config.n_cpu_moe)] if config.n_cpu_moe else []
-        return [
-            *(
-                "--model",
-                str(path),
-                "--threads",
-                str(config.threads or count_cores()),
-                "--flash-attn",
-                "on",
-                *placement,
-            ),
-            *("--batch-size", batch_size, "--ubatch-size", batch_size),
-            *("--cache-type-k", config.cache_type_k or "f16"),
-            *("--cache-type-v", config.cache_type_v or "f16"),
-        ]
+        model = ["--model", str(path), "--threads", str(config.threads or count_cores())]
+        batches = ["--batch-size", batch_size, "--ubatch-size", batch_size]
+        k, v = config.cache_type_k or "f16", config.cache_type_v or "f16"
+        return [*model, "--flash-attn", "on", *placement, *batches, "--cache-type-k", k, "--cache-type-v", v]
 
     def program(self, name: str) -> str:
         if not (program := shutil.which(self._folder.absolute() / name)):

@@ -54,14 +54,11 @@ def profile(bench: Bench, case: Case, steps: int) -> list[Profile]:
     runner, s = bench.runner, SamplingParams()
     bench.fill(case)
     count = min(case.prompt, runner.budget.prefill_tokens) or 1
-    seqs = [
-        case.seq(slot, bench.random_tokens(count), case.depth)
-        for slot in range(1 if case.prompt else case.batch)  # Prompts are prefilled one after another.
-    ]
+    slots = range(1 if case.prompt else case.batch)  # Prompts are prefilled one after another.
+    seqs = [case.seq(slot, bench.random_tokens(count), case.depth) for slot in slots]
     decodes, prefills = ([], seqs) if case.prompt else (seqs, [])
-    samples = [
-        SamplingMetadata(seq.write_slot, (), 0.5, s.temperature, s.top_k, s.top_p, s.min_p) for seq in seqs
-    ]
+    settings = s.temperature, s.top_k, s.top_p, s.min_p
+    samples = [SamplingMetadata(seq.write_slot, (), 0.5, *settings) for seq in seqs]
 
     def run(times: int) -> None:
         for _ in range(times):
@@ -98,18 +95,15 @@ def tally(calls: Sequence[Call], charges: timeline.Charges, bandwidth: float, ra
         slowest, *others = sorted(kernels, key=lambda kernel: -sum(kernels[kernel]))
         nbytes, operations = map(sum, zip(*works[op], strict=True))
         floor = sum(max(work.nbytes / bandwidth, work.operations / rate) for work in works[op])
-        lines.append(
-            Line(op, slowest, len(kernels[slowest]), sum(kernels[slowest]), nbytes, operations, floor)
-        )
+        durations = kernels[slowest]
+        lines.append(Line(op, slowest, len(durations), sum(durations), nbytes, operations, floor))
         lines += [Line(op, kernel, len(kernels[kernel]), sum(kernels[kernel])) for kernel in others]
     return sorted(lines, key=lambda line: line.floor_seconds - line.seconds)
 
 
 def _calls(program: Program, seqs: Sequence[ScheduledSeq]) -> Iterator[Call]:
-    shape, before = (
-        BatchShape([seq.num_computed_tokens for seq in seqs], [len(seq.tokens) for seq in seqs]),
-        None,
-    )
+    shape = BatchShape([seq.num_computed_tokens for seq in seqs], [len(seq.tokens) for seq in seqs])
+    before = None
     for node, launch in program.launches:
         yield Call(launch, str(node), Work() if node is before else node.work(shape))
         before = node
@@ -121,9 +115,8 @@ def _time_singly(
     """Time a CPU's launches one at a time and in order, so each finds the caches as a step leaves them."""
     backend, passes = stage.backend, []
     runs = [backend.link([call.launch], backbone.bindings.store) for call in calls]
-    hidden = np.random.default_rng(0).standard_normal(
-        (len(head.hidden), head.program.graph.inputs[0].width), np.float32
-    )
+    size = len(head.hidden), head.program.graph.inputs[0].width
+    hidden = np.random.default_rng(0).standard_normal(size, np.float32)
     for _ in range(steps):
         if stage.head:  # The head may have written over the rows that were gathered for it.
             backend.upload(hidden, head.hidden)

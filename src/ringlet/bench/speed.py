@@ -58,12 +58,7 @@ class Result:
         return cls(case, statistics.fmean(rates), deviation, bandwidth_share)
 
 
-def place(
-    path: Path,
-    cases: Sequence[Case],
-    backend: Backend,
-    config: EngineConfig,
-) -> Placement:
+def place(path: Path, cases: Sequence[Case], backend: Backend, config: EngineConfig) -> Placement:
     """Place a model with the context and the sequences that the largest cases need."""
     context, sequences = max(case.context for case in cases), max(case.batch for case in cases)
     return Placement(WeightFile(path), backend, replace(config, context=context, max_num_seqs=sequences))
@@ -96,9 +91,8 @@ class Bench:
         rates = [tokens / seconds(self.runner.backend, work) for _ in range(repetitions)]
         if case.prompt:
             return Result.of(case, rates)
-        floor = sum(
-            step_bytes(stage, case) / stage.backend.copy_bandwidth() for stage in self.runner.plan.stages
-        )
+        stages = self.runner.plan.stages
+        floor = sum(step_bytes(stage, case) / stage.backend.copy_bandwidth() for stage in stages)
         return Result.of(case, rates, floor * statistics.fmean(rates) / case.batch)
 
     def fill(self, case: Case) -> None:
@@ -121,9 +115,8 @@ class Bench:
         step, tokens = self.runner.budget.prefill_tokens, self.random_tokens(count)
         for slot in range(case.batch):
             for first in range(0, count, step):
-                backbone = self.runner.forward(
-                    [], [case.seq(slot, tokens[first : first + step], past + first)]
-                )
+                prefill = case.seq(slot, tokens[first : first + step], past + first)
+                backbone = self.runner.forward([], [prefill])
             self.sample(backbone, [SamplingMetadata(slot)])
 
     def _decode(self, case: Case, steps: int) -> None:
@@ -131,8 +124,7 @@ class Bench:
         slots = range(case.batch)
         reading: Callable[[], list[int]] = list
         for past in range(case.depth, case.depth + steps):
-            backbone = self.runner.forward(
-                [case.seq(slot, [pending_token(slot)], past) for slot in slots], []
-            )
+            decodes = [case.seq(slot, [pending_token(slot)], past) for slot in slots]
+            backbone = self.runner.forward(decodes, [])
             earlier, reading = reading, self.sample(backbone, [SamplingMetadata(slot) for slot in slots])
             earlier()

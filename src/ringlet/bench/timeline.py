@@ -67,7 +67,6 @@ def charge(events: Sequence[Event], names: Sequence[str], steps: int) -> Charges
         else:
             others += busy / steps
     if pending:
-        raise RingletError(
-            f"The profiler missed {names[pending[-1]]}. Check that no other profiler is running."
-        )
+        missed = names[pending[-1]]
+        raise RingletError(f"The profiler missed {missed}. Check that no other profiler is running.")
     return Charges(launches, others, idle)

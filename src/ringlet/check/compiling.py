@@ -64,9 +64,8 @@ class Job(NamedTuple):
 
 
 def pretend(target: Target) -> tuple[OfflineDriver, TorchBackend]:
-    driver = OfflineDriver(
-        "cuda" if target.capability else "hip", target.capability or target.name, target.lanes
-    )
+    platform = "cuda" if target.capability else "hip"
+    driver = OfflineDriver(platform, target.capability or target.name, target.lanes)
     return driver, TritonBackend.absent(target)
 
 
@@ -84,10 +83,8 @@ def compile_ahead(backend: TorchBackend, cases: Sequence[str]) -> None:
     import triton
 
     real = triton.runtime.driver.active.get_current_target()
-    driver, stand_in = (
-        OfflineDriver(real.backend, real.arch, real.warp_size),
-        backend.with_device(place=HOST.place),
-    )
+    driver = OfflineDriver(real.backend, real.arch, real.warp_size)
+    stand_in = backend.with_device(place=HOST.place)
     _work([Job(driver, stand_in, [name], inspects=False) for name in cases if not CASES[name].memory])
 
 
@@ -137,15 +134,8 @@ def _compile(launch: Any, job: Job, case: str) -> Compiled:
     code, instruction = kernel.asm.get("ptx") or kernel.asm["amdgcn"], target.matrix_instruction
     faults = list(find_faults(launch, kernel, target))
     on_matrix_cores = bool(instruction and instruction in code)
-    return Compiled(
-        target.name,
-        launch.name,
-        case,
-        faults,
-        kernel.metadata.shared,
-        code.rpartition("dp4a.u32")[0].count("bar.sync"),
-        on_matrix_cores,
-    )
+    barriers = code.rpartition("dp4a.u32")[0].count("bar.sync")
+    return Compiled(target.name, launch.name, case, faults, kernel.metadata.shared, barriers, on_matrix_cores)
 
 
 def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:

@@ -55,9 +55,8 @@ def check_targets(cases: Mapping[str, Case], targets: Sequence[Target], *, quick
         for kernel in sorted(kernel for name, kernel in groups if name == target.name):
             builds = groups[target.name, kernel]
             faults = {fault: build.case for build in builds for fault in build.faults}
-            shared = (
-                f"{max(build.shared_memory for build in builds) / 1024:5.1f} of {target.shared_memory >> 10}"
-            )
+            most = max(build.shared_memory for build in builds)
+            shared = f"{most / 1024:5.1f} of {target.shared_memory >> 10}"
             cores = f"  {target.matrix_instruction}" if any(build.on_matrix_cores for build in builds) else ""
             print(f"{'FAIL' if faults else 'ok':<5}{target.name:<9}{kernel:<24}{shared} KiB{cores}")
             for fault, case in faults.items():

@@ -44,9 +44,8 @@ def attempt(case: Case, backend: TorchBackend, doubles: Callable[[str], bool] | 
     with watching(serve), poisoning():
         actual = case.run(backend, eagerly=doubles is not None or not backend.is_cuda)
     tolerance = max(case.tolerance, case.int8_tolerance) if IN_INT8 & {*served} else case.tolerance
-    return Outcome(
-        relative_error(actual, case.expected), tolerance, list(dict.fromkeys(served)), any(doubled)
-    )
+    difference = relative_error(actual, case.expected)
+    return Outcome(difference, tolerance, list(dict.fromkeys(served)), any(doubled))
 
 
 def mutate(case: Case, backend: TorchBackend) -> Iterator[tuple[str | None, Outcome]]:

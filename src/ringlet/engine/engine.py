@@ -61,12 +61,8 @@ class Engine:
     ) -> None:
         self._draft, self._pipeline = None, pipeline
         if draft_file:  # The draft model loads first, so that the budget below counts its memory.
-            small = EngineConfig(
-                context=min(config.context or DRAFT_CONTEXT, DRAFT_CONTEXT),
-                spec_type="none",
-                max_num_seqs=3,
-                cache_ram=0,
-            )
+            context = min(config.context or DRAFT_CONTEXT, DRAFT_CONTEXT)
+            small = EngineConfig(context=context, spec_type="none", max_num_seqs=3, cache_ram=0)
             self._draft = Engine(draft_file, backend, small, allowed_token_mask=allowed_token_mask)
         if pipeline:
             plan, budget = pipeline.place(file, backend, config)
@@ -76,9 +72,8 @@ class Engine:
             plan = placement.plan
         plan, budget = plan.for_context(budget.context), budget.capped(config.max_prefill_tokens)
         with plan.backend.in_use():
-            self.runner = ModelRunner(
-                plan, budget, allowed_token_mask, stages=plan.stages[-1:] if pipeline else ()
-            )
+            stages = plan.stages[-1:] if pipeline else ()
+            self.runner = ModelRunner(plan, budget, allowed_token_mask, stages=stages)
         if pipeline:
             pipeline.wait()
         self.context, self.vocabulary, self._backend = budget.context, plan.vocabulary, plan.backend
@@ -128,9 +123,8 @@ class Engine:
             if self._speculation:
                 self._speculation.warm_up()
         # Some code is loaded or compiled only when it first runs.
-        self.run_until_done(
-            self.submit([0, 0][: self.context - 1], SamplingParams(), max_tokens=2, logprobs=True)
-        )
+        prompt = [0, 0][: self.context - 1]
+        self.run_until_done(self.submit(prompt, SamplingParams(), max_tokens=2, logprobs=True))
 
     def submit(
         self,

@@ -28,11 +28,8 @@ def merge_projections(graph: Graph, node: Node) -> Rewrite:
     """Matmuls of one weight type over one input become one matmul."""
     if not isinstance(node.op, Matmul):
         return None
-    siblings = {
-        other: other.op.matrix
-        for other in graph.readers[node.inputs[0]]
-        if isinstance(other.op, Matmul) and other.op.matrix.type == node.op.matrix.type
-    }
+    readers, kind = graph.readers[node.inputs[0]], node.op.matrix.type
+    siblings = {n: n.op.matrix for n in readers if isinstance(n.op, Matmul) and n.op.matrix.type == kind}
     if len(siblings) < 2:
         shares = any(isinstance(other.op, Matmul) for other in graph.readers[node.inputs[0]] if other != node)
         return "the other matrices on its input have other types" if shares else None
@@ -65,9 +62,8 @@ def head_norm_into_attention(graph: Graph, node: Node) -> Rewrite:
         source = graph.producer.get(value)
         gain = _plain_norm(source) if source and not op.norms[i] and op.biases[i] is None else None
         if source and gain and gain.width == op.dim:
-            return _absorb(
-                graph, node, replace(op, norms=(*op.norms[:i], gain, *op.norms[i + 1 :])), {i: source}
-            )
+            norms = *op.norms[:i], gain, *op.norms[i + 1 :]
+            return _absorb(graph, node, replace(op, norms=norms), {i: source})
     return None
 
 

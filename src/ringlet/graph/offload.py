@@ -34,9 +34,8 @@ def offload_experts(graph: Graph, count: int, optimize: Callable[[Graph], Graph]
         nodes = list(dict.fromkeys(epilogues + moved))
         made = {value for node in nodes for value in node.outputs}
         inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value not in made))
-        graph.replace(
-            moved, [Node(Offload(optimize(Graph(inputs, nodes, down.outputs))), inputs, down.outputs)]
-        )
+        offload = Offload(optimize(Graph(inputs, nodes, down.outputs)))
+        graph.replace(moved, [Node(offload, inputs, down.outputs)])
         for node in epilogues:
             if node in graph and not graph.readers[node.outputs[0]]:
                 graph.replace([node], [])

@@ -24,9 +24,8 @@ class Qwen3Moe(MoeDecoder, Qwen3):
 class Qwen35Moe(MoeDecoder, Qwen35):
     def shared_expert(self, w: Tensors, x: Rows) -> Sequence[Rows]:
         inner = self.size("expert_shared_feed_forward_length")
-        gate, up = (
-            project(x, w.projection(f"ffn_{name}_shexp", inner, self.width)) for name in ("gate", "up")
-        )
+        gate = project(x, w.projection("ffn_gate_shexp", inner, self.width))
+        up = project(x, w.projection("ffn_up_shexp", inner, self.width))
         output = project(swiglu(gate, up), w.projection("ffn_down_shexp", self.width, inner))
         return project(x, w.row("ffn_gate_inp_shexp", self.width)), output
 

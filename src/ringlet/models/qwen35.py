@@ -40,40 +40,29 @@ class Qwen35(Decoder):
         table = w.table("nextn.embed_tokens", words, width) if "nextn.embed_tokens" in w else self.table
         token = norm(look_up(state.tracer, table), w.gain("nextn.enorm", width))
         state = norm(state, w.gain("nextn.hnorm", width))
-        x = self.block(
-            self.attention, w, project_pair(token, state, w.projection("nextn.eh_proj", width, 2 * width))
-        )
-        x = (
-            norm(x, w.gain("nextn.shared_head_norm", width))
-            if "nextn.shared_head_norm" in w
-            else self.final_norm(x)
-        )
-        own_head = "nextn.shared_head_head" in w
-        return x, project(
-            x, w.projection("nextn.shared_head_head", words, width) if own_head else self.output
-        )
+        x = project_pair(token, state, w.projection("nextn.eh_proj", width, 2 * width))
+        x = self.block(self.attention, w, x)
+        own_norm, own_head = "nextn.shared_head_norm", "nextn.shared_head_head"
+        x = norm(x, w.gain(own_norm, width)) if own_norm in w else self.final_norm(x)
+        return x, project(x, w.projection(own_head, words, width) if own_head in w else self.output)
 
     def attention(self, w: Tensors, x: Rows) -> Rows:
         d = self.head_dim
         wide, narrow = self.heads * d, self.kv_heads * d
-        both, *others = w.projections(
-            "attn_qkv", {"attn_q": 2 * wide, "attn_k": narrow, "attn_v": narrow}, self.width
-        )
+        heights = {"attn_q": 2 * wide, "attn_k": narrow, "attn_v": narrow}
+        both, *others = w.projections("attn_qkv", heights, self.width)
         heads = [range(row, row + d) for row in range(0, 2 * wide, d)]  # Queries and gates alternate.
-        q, gate, k, v = (
-            project(x, each) for each in (both.take(heads[::2]), both.take(heads[1::2]), *others)
-        )
+        projections = both.take(heads[::2]), both.take(heads[1::2]), *others
+        q, gate, k, v = (project(x, each) for each in projections)
         gated = sigmoid_gate(gate, self.attend(w, q, k, v, self.rope))
         return project(gated, w.projection("attn_output", self.width, wide))
 
     def delta_net(self, w: Tensors, x: Rows) -> Rows:
         heads, d = self.value_heads, self.delta_dim
         channels = (2 * self.key_heads + heads) * d
-        projections = (
-            *w.projections("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": heads * d}, self.width),
-            *w.projections("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, self.width),
-        )
-        mixed, z, beta, alpha = (project(x, each) for each in projections)
+        wide = w.projections("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": heads * d}, self.width)
+        gates = w.projections("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, self.width)
+        mixed, z, beta, alpha = (project(x, each) for each in (*wide, *gates))
         conv = CausalConv1d(f"{w.prefix}conv", w.floats("ssm_conv1d.weight", channels, self.taps).T.copy())
         bias = w.floats("ssm_dt" if w.has("ssm_dt") else "ssm_dt.bias", heads)  # Ollama drops the suffix.
         rule = DeltaRule(f"{w.prefix}delta", self.key_heads, heads, d, w.floats("ssm_a", heads), bias, w.eps)

@@ -55,9 +55,8 @@ class Backend(BufferOps):
     def optimize(self, graph: Graph) -> Graph:
         """Run this back end's passes over a traced graph, in place: fusion, then the KV cache's types."""
         fuse(graph, [name for name in self.fusions if name not in self.config.no_fuse])
-        types = (
-            name or self.default_cache_type for name in (self.config.cache_type_k, self.config.cache_type_v)
-        )
+        asked = self.config.cache_type_k, self.config.cache_type_v
+        types = (name or self.default_cache_type for name in asked)
         return set_cache_types(graph, *types)
 
     @abstractmethod
@@ -100,9 +99,8 @@ class Backend(BufferOps):
 
     def compile(self, graph: Graph, bindings: Bindings) -> Program:
         launches = self.lower(graph, bindings)
-        return Program(
-            self.link([launch for _, launch in launches], bindings.store), graph, bindings, launches
-        )
+        linked = self.link([launch for _, launch in launches], bindings.store)
+        return Program(linked, graph, bindings, launches)
 
     @abstractmethod
     def dry_run(self, graph: Graph, bucket: Bucket) -> list[tuple[Node, Launch]]:

@@ -67,15 +67,10 @@ class Batch:
         empty[0] = bucket.rows
         table: Any = backend.constant(empty)
         views: list[Any] = [table[start:stop] for start, stop in pairwise([0, *self._bounds, len(empty)])]
-        (
-            self.live,  # Rows from `live[0]` on are padding.
-            self.tokens,
-            self.positions,  # for RoPE
-            self.slot_mapping,  # page * PAGE + offset of each row in the KV cache; -1 for padding
-            self.decodes,
-            self.prefills,
-            self.page_table,
-        ) = views
+        self.live = views[0]  # Rows from `live[0]` on are padding.
+        # A row's slot is page * PAGE + its offset in the KV cache, or -1 for padding.
+        self.tokens, self.positions, self.slot_mapping = views[1:4]
+        self.decodes, self.prefills, self.page_table = views[4:]
         self.spans = table[self._bounds[3] : self._bounds[5]]  # the decodes, then the prefills
         self._table = table
 
@@ -85,9 +80,8 @@ class Batch:
         """Upload a step. `starts` gives each sequence's first row, if they are not to lie end to end."""
         listed = list(chain.from_iterable(seq.pages for seq in chain(decodes, prefills)))
         table = np.zeros(self._bounds[-1] + len(listed), np.int32)
-        live, tokens, positions, slot_mapping, decode_spans, prefill_spans, pages = np.split(
-            table, self._bounds
-        )
+        parts = np.split(table, self._bounds)
+        live, tokens, positions, slot_mapping, decode_spans, prefill_spans, pages = parts
         pages[:], slot_mapping[:] = listed, -1
         self.seqs, first_page = [], 0
         for seqs, spans, row in (decodes, decode_spans, 0), (prefills, prefill_spans, self.bucket.decodes):

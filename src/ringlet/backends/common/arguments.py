@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ringlet.backends.base import Batch, Bucket
-from ringlet.backends.common.context import Context, Store
+from ringlet.backends.common.context import Context, Store, TensorList
 from ringlet.backends.common.device import Device
+from ringlet.graph.ops.elementwise import BinaryOp
 from ringlet.quant import Packed, WeightType
 from ringlet.weights import Matrix, Rotation
 
@@ -63,6 +64,21 @@ class DenseBatch(Batch):
         self.tokens = self.latest = tokens
 
 
+class FwhtProblem(NamedTuple):
+    """The Hadamard transform of `fn(*inputs)` in blocks, with signs before or after it."""
+
+    inputs: TensorList
+    signs: Tensor | None
+    block: int
+    scale: float | None = None
+    signs_last: bool = False
+    fn: BinaryOp = BinaryOp.COPY
+
+    @property
+    def factor(self) -> float:
+        return self.block**-0.5 if self.scale is None else float(self.scale)
+
+
 class DeltaProblem(NamedTuple):
     """The arguments of `ringlet.ops.gated_delta_rule`."""
 
@@ -96,9 +112,8 @@ class DeltaProblem(NamedTuple):
         """Pad the heads with zeros, which change nothing, to the powers of two that the kernels take."""
         state = self.initial_state
         state = None if state is None else _pad_head(_pad_head(state.float()).mT).mT
-        return self._replace(
-            q=_pad_head(self.q), k=_pad_head(self.k), v=_pad_head(self.v), initial_state=state
-        )
+        q, k, v = map(_pad_head, (self.q, self.k, self.v))
+        return self._replace(q=q, k=k, v=v, initial_state=state)
 
     def unpadded(self, out: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """Cut the results of the padded problem down to this one's."""

@@ -109,9 +109,8 @@ class TorchBackend(TorchBuffers, Backend):
         store = meta.new_store()
         for matrix in (matrix for op in graph.ops() for matrix in op.matrices()):
             if self.repacker:
-                store.keep(
-                    matrix, partial(_meta_weights, self.repacker, matrix.type, matrix.rows, matrix.width)
-                )
+                make = partial(_meta_weights, self.repacker, matrix.type, matrix.rows, matrix.width)
+                store.keep(matrix, make)
         values = {v: meta.alloc((bucket.rows, v.width), DType.F32) for v in (*graph.inputs, *graph.producer)}
         caches = {
             name: [meta.alloc((1, *shape), state.dtype) for shape in state.shapes]
@@ -157,6 +156,5 @@ def link_around_host_calls(launches: Sequence[Launch], link: Callable[[list[Laun
 
 @cache
 def _meta_weights(repacker: Repacker, kind: WeightType, rows: int, width: int) -> Sequence[Any]:
-    return repacker.repack(
-        Packed(kind, torch.empty(rows, kind.nbytes(width), dtype=torch.uint8, device=META))
-    )
+    blocks = torch.empty(rows, kind.nbytes(width), dtype=torch.uint8, device=META)
+    return repacker.repack(Packed(kind, blocks))

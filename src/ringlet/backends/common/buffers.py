@@ -29,9 +29,8 @@ class TorchBuffers(BufferOps):
 
     def alloc(self, shape: Sequence[int], dtype: DType, *, host: bool = False) -> Tensor:
         place = HOST.place if host else self.device.place
-        return torch.empty(
-            tuple(shape), dtype=torch_dtype(dtype), device=place, pin_memory=host and self.is_cuda
-        )
+        pinned = host and self.is_cuda
+        return torch.empty(tuple(shape), dtype=torch_dtype(dtype), device=place, pin_memory=pinned)
 
     def upload(self, source: np.ndarray, target: Any) -> None:
         queue_copy(torch.from_numpy(source), target)

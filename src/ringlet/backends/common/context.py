@@ -18,6 +18,7 @@ from ringlet.quant import DType, Packed
 from ringlet.quant.arrays import Array
 from ringlet.weights import Rotation
 
+TensorList = Sequence[Tensor]
 T = TypeVar("T")
 
 
@@ -67,10 +68,8 @@ class Store:
         if sum(padded) > len(self._scratch):
             self._scratch = self._scratch.new_empty(sum(padded))
         places = self._scratch[: sum(padded)].split(padded)
-        return [
-            place[:size].view(dtype).view(shape)
-            for place, size, (shape, dtype) in zip(places, sizes, buffers, strict=True)
-        ]
+        parts = (place[:size] for place, size in zip(places, sizes, strict=True))
+        return [part.view(dtype).view(shape) for part, (shape, dtype) in zip(parts, buffers, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Context:
     def constant(self, array: np.ndarray | None) -> Tensor | None:
         return None if array is None else self.store.constant(array)
 
-    def with_fixed_row(self, op: Elementwise, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def with_fixed_row(self, op: Elementwise, inputs: TensorList) -> TensorList:
         """Put the op's fixed row, if it has one, before its inputs."""
         return (self.store.constant(op.fixed.values).expand(inputs[0].shape), *inputs) if op.fixed else inputs
 

@@ -20,13 +20,9 @@ class Device:
 
     def imitating(self, target: Target) -> "Device":
         """Return this device, held to another card's choices and limits."""
-        return replace(
-            self,
-            name=f"{self.name} as {target.name}",
-            shared_memory=min(self.shared_memory, target.shared_memory),
-            overlaps_launches=self.overlaps_launches and target.capability >= 90,
-            target=target,
-        )
+        name, shared = f"{self.name} as {target.name}", min(self.shared_memory, target.shared_memory)
+        overlaps = self.overlaps_launches and target.capability >= 90
+        return replace(self, name=name, shared_memory=shared, overlaps_launches=overlaps, target=target)
 
 
 HOST = Device(torch.device("cpu"), "CPU")

@@ -1,14 +1,11 @@
 """The launch of an `Offload`: a round trip to the CPU in the middle of a step."""
 
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
-
 from ringlet.backends.base import Launch, Program
 from ringlet.backends.common.buffers import queue_copy
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.graph.offload import Offload
 
 
@@ -17,9 +14,7 @@ class HostCall:
 
     name = "CPU"
 
-    def __init__(
-        self, op: Offload, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> None:
+    def __init__(self, op: Offload, context: Context, inputs: TensorList, outputs: TensorList) -> None:
         self._op, self._context, self._inputs, self._outputs = op, context, inputs, outputs
 
     @cached_property
@@ -38,7 +33,5 @@ class HostCall:
             queue_copy(result[:rows], target[:rows])
 
 
-def lower_offload(
-    op: Offload, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower_offload(op: Offload, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     return [HostCall(op, context, inputs, outputs)]

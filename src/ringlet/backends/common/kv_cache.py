@@ -4,13 +4,12 @@ A 4- or 5-bit block is four words. Word `w` holds element `8w + 4j + b` in nibbl
 bit is bit `8b + 2w + j` of the block's word in a plane of its own. So a shift and a mask give four codes.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringlet.backends.common.context import Context, torch_dtype
+from ringlet.backends.common.context import Context, TensorList, torch_dtype
 from ringlet.graph.ops.attention import Attention
 from ringlet.quant.cache_types import BLOCK, CacheType
 
@@ -21,7 +20,7 @@ class KVPool(NamedTuple):
     """One layer's keys, or its values."""
 
     kind: CacheType
-    planes: Sequence[Tensor]  # [pages, heads, PAGE, width]
+    planes: TensorList  # [pages, heads, PAGE, width]
     block: int = 1  # the block size of the Hadamard transform that spreads outliers before rounding
 
 
@@ -53,7 +52,7 @@ def encode(kind: CacheType, x: Tensor) -> list[Tensor]:
     return pack_codes(kind, codes.flatten(-2), sides.flatten(-2).half())
 
 
-def decode(kind: CacheType, planes: Sequence[Tensor]) -> Tensor:
+def decode(kind: CacheType, planes: TensorList) -> Tensor:
     if kind.dtype is not None:
         return planes[0]
     codes = torch.unflatten(unpack_codes(kind, planes), -1, (-1, BLOCK)).float()
@@ -73,7 +72,7 @@ def pack_codes(kind: CacheType, codes: Tensor, scales: Tensor) -> list[Tensor]:
     return planes
 
 
-def unpack_codes(kind: CacheType, planes: Sequence[Tensor]) -> Tensor:
+def unpack_codes(kind: CacheType, planes: TensorList) -> Tensor:
     if kind.bits == 8:
         return planes[0].view(torch.uint8)
     words = planes[0][..., None, None].view(torch.uint8)

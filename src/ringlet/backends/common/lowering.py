@@ -15,9 +15,7 @@ from ringlet.graph.memory import Needs
 from ringlet.graph.offload import Offload
 from ringlet.graph.ops.base import Op
 
-Lowering = Callable[
-    [Any, Context, Sequence[Any], Sequence[Any]], list[Launch]
-]  # op, context, inputs, outputs
+Lowering = Callable[[Any, Context, Sequence[Any], Sequence[Any]], list[Launch]]  # op, context, in, out
 NeedsOf = Callable[[Any, int, Device], Needs]  # op, rows, device
 F = TypeVar("F", bound=Lowering)
 
@@ -53,7 +51,6 @@ class Lowerings:
 
     def of(self, op: Op, device: Device) -> Entry:
         if type(op) not in self.entries:
-            raise DeviceError(
-                f"The {device.name} has no kernel for {type(op).__name__}; try another --device."
-            )
+            name = type(op).__name__
+            raise DeviceError(f"The {device.name} has no kernel for {name}; try another --device.")
         return self.entries[type(op)]

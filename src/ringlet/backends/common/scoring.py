@@ -41,8 +41,7 @@ class Scoring(NamedTuple):
         if self.window is not None:
             scores = scores.where(distance.abs() < self.window, -torch.inf)
         if self.sinks is not None:
-            scores = torch.cat(
-                [scores, self.sinks[:, None, None].expand(*scores.shape[:-1], 1).to(scores)], -1
-            )
+            sinks = self.sinks[:, None, None].expand(*scores.shape[:-1], 1)
+            scores = torch.cat([scores, sinks.to(scores)], -1)
         sees_nothing = scores.isneginf().all(-1, keepdim=True)
         return scores.softmax(-1)[..., :keys].masked_fill(sees_nothing, 0)

@@ -22,21 +22,19 @@ class Target(NamedTuple):
         return int(self.name[3:]) if self.name.startswith("sm_") else 0
 
 
-TARGETS = {
-    target.name: target
-    for target in (
-        Target("sm_75", 40, 64 << 10, None, blas_min_batch=64),
-        Target("sm_80", 108, 163 << 10, "mma.sync"),
-        Target("sm_86", 82, 99 << 10, "mma.sync"),
-        Target("sm_89", 128, 99 << 10, "mma.sync"),
-        Target("sm_90", 132, 227 << 10, "mma", blas_min_batch=512, dp4a_max_batch=4, thin_gemm=True),
-        Target("sm_120", 170, 99 << 10, "mma.sync"),
-        Target("gfx90a", 104, 64 << 10, "v_mfma", lanes=64),
-        Target("gfx942", 304, 64 << 10, "v_mfma", lanes=64),
-        Target("gfx1100", 48, 64 << 10, "v_wmma"),
-        Target("gfx1201", 32, 64 << 10, "v_wmma"),
-    )
-}
+_KNOWN = (
+    Target("sm_75", 40, 64 << 10, None, blas_min_batch=64),
+    Target("sm_80", 108, 163 << 10, "mma.sync"),
+    Target("sm_86", 82, 99 << 10, "mma.sync"),
+    Target("sm_89", 128, 99 << 10, "mma.sync"),
+    Target("sm_90", 132, 227 << 10, "mma", blas_min_batch=512, dp4a_max_batch=4, thin_gemm=True),
+    Target("sm_120", 170, 99 << 10, "mma.sync"),
+    Target("gfx90a", 104, 64 << 10, "v_mfma", lanes=64),
+    Target("gfx942", 304, 64 << 10, "v_mfma", lanes=64),
+    Target("gfx1100", 48, 64 << 10, "v_wmma"),
+    Target("gfx1201", 32, 64 << 10, "v_wmma"),
+)
+TARGETS = {target.name: target for target in _KNOWN}
 
 
 def nearest_target(architecture: str) -> Target:

@@ -1,7 +1,6 @@
 """The causal convolution, and the delta rule token by token on strips of the state that stay in L1."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.base.batch import SPAN_FIELDS
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, sigmoid, sum_of_squares
@@ -34,10 +33,8 @@ def convolve_heads(
     channels = out.stride
     sequence, head = divmod(task, channels // dim)
     span, first = read_span(spans, sequence), head * dim
-    before, after = (
-        rings + span.read_slot * count * channels + first,
-        rings + span.write_slot * count * channels + first,
-    )
+    before = rings + span.read_slot * count * channels + first
+    after = rings + span.write_slot * count * channels + first
     for token in range(span.tokens):
         y = out.start + (span.row + token) * out.stride + first
         for i in range(0, dim, LANES):
@@ -55,11 +52,8 @@ def convolve_heads(
                 store(y + i, load(y + i) * shrink)
     for token in range(span.tokens - count, span.tokens if span.tokens and count > 1 else -count):
         place = (span.past + token) % count * channels
-        copy(
-            mixed.start + (span.row + token) * mixed.stride + first if token >= 0 else before + place,
-            after + place,
-            dim,
-        )
+        fresh = mixed.start + (span.row + token) * mixed.stride + first
+        copy(fresh if token >= 0 else before + place, after + place, dim)
 
 
 @jit
@@ -119,14 +113,13 @@ def delta_strips(
                 store(strip + i * LANES, updated)
                 read += updated * spread(query + i, 1, KEYS)
             store(out.start + row * out.stride + column, add_rows(read) * scale)
+        written = state + span.write_slot * heads.values * size
         for i in range(dim):
-            store(
-                state + span.write_slot * heads.values * size + i * states.key_stride, load(strip + i * LANES)
-            )
+            store(written + i * states.key_stride, load(strip + i * LANES))
 
 
 def _scan(
-    device: Device, tensors: Sequence[Tensor], states: States, spans: Tensor, heads: Heads, scale: float
+    device: Device, tensors: TensorList, states: States, spans: Tensor, heads: Heads, scale: float
 ) -> Launch:
     tasks, arguments = len(spans) // SPAN_FIELDS * heads.values, (*map(Rows.of, tensors), states, spans)
     return CpuLaunch(delta_strips, tasks, device, *arguments, heads, scale, scratch=heads.key_dim * LANES)
@@ -139,34 +132,19 @@ def _bind_conv(
     if dim % LANES:
         raise DeviceError(f"The CPU has no recurrent kernel for heads of {dim}; choose another model.")
     spans, taps = context.batch.spans, context.constant(op.taps)
-    arguments = (
-        Rows.of(x),
-        Rows.of(out),
-        taps,
-        len(op.taps),
-        rings,
-        spans,
-        dim,
-        op.silu,
-        unit_heads,
-        float(eps),
-    )
     tasks = len(spans) // SPAN_FIELDS * (op.taps.shape[1] // dim)
-    return CpuLaunch(convolve_heads, tasks, context.device, *arguments)
+    convolution = Rows.of(x), Rows.of(out), taps, len(op.taps), rings, spans, dim, op.silu
+    return CpuLaunch(convolve_heads, tasks, context.device, *convolution, unit_heads, float(eps))
 
 
 @lowers(CausalConv1d)
-def lower_conv(
-    op: CausalConv1d, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower_conv(op: CausalConv1d, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     rings, dim = context.caches[op.cache][0], math.gcd(op.taps.shape[1], 128)
     return [_bind_conv(context, op, inputs[0], outputs[0], rings, dim)]
 
 
 @lowers(DeltaRule)
-def lower(
-    op: DeltaRule, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     (mixed, alpha, beta), (out,), caches, device = inputs, outputs, context.caches[op.cache], context.device
     spans, keys, states = context.batch.spans, op.key_heads * op.dim, caches[-1]
     x, g, b = context.store.scratch(*((like.shape, torch.float32) for like in inputs))
@@ -190,8 +168,5 @@ def bind_sequences(
     spans[:, 0], spans[:, 1], spans[:, 2] = bounds[:-1], bounds.diff(), 1  # With past=1, states are read.
     spans[:, 4] = spans[:, 5] = torch.arange(len(states), device=spans.device)
     heads = Heads(q.shape[1], v.shape[1], v.shape[1] // q.shape[1], q.shape[2], v.shape[2])
-    return [
-        _scan(
-            device, (q, k, v, g, beta, out), States(states, LANES, v.shape[2]), spans.flatten(), heads, scale
-        )
-    ]
+    tensors = q, k, v, g, beta, out
+    return [_scan(device, tensors, States(states, LANES, v.shape[2]), spans.flatten(), heads, scale)]

@@ -1,13 +1,13 @@
 """The elementwise ops: a head norm and a binary op on a row in scratch, then the epilogue."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.arguments import FwhtProblem
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, normalize, padded, sigmoid
@@ -68,41 +68,29 @@ def elementwise_rows(
 
 
 def _launch(
-    device: Device, fn: BinaryOp, inputs: Sequence[Tensor], heads: Heads, epilogue: EpilogueArgs, live: Tensor
+    device: Device, fn: BinaryOp, inputs: TensorList, heads: Heads, epilogue: EpilogueArgs, live: Tensor
 ) -> list[Launch]:
     rows, width = inputs[0].shape
-    arguments = (
-        list(BinaryOp).index(fn),
-        Rows.of(inputs[0]),
-        Rows.of(inputs[-1]),
-        heads,
-        epilogue,
-        width,
-        live,
-    )
+    a, b = Rows.of(inputs[0]), Rows.of(inputs[-1])
+    arguments = list(BinaryOp).index(fn), a, b, heads, epilogue, width, live
     return [CpuLaunch(elementwise_rows, -(-rows // TASK_ROWS), device, *arguments, scratch=padded(width))]
 
 
 @lowers(Elementwise)
-def lower(
-    op: Elementwise, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower(op: Elementwise, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     inputs, (out,) = context.with_fixed_row(op, inputs), outputs
     groups, count = op.epilogue.regroup or (1, 1)
     heads = Heads(count, groups)
     if gain := op.head_norm:
-        heads = Heads(
-            out.shape[1] // gain.width, groups, True, context.constant(gain.weight), float(gain.eps)
-        )
+        weight = context.constant(gain.weight)
+        heads = Heads(out.shape[1] // gain.width, groups, True, weight, float(gain.eps))
     epilogue = bind_epilogue(context, op.epilogue, out)
     return _launch(context.device, op.fn, inputs, heads, epilogue, context.batch.live)
 
 
-def bind_blocks(
-    device: Device, fn: BinaryOp, inputs: Sequence[Tensor], out: Tensor, signs: Tensor | None, block: int,
-    scale: float, signs_last: bool,
-) -> list[Launch]:  # fmt: skip
-    epilogue = EpilogueArgs(Rows.of(out), 0, block, scale)
-    if signs is not None:
-        epilogue = epilogue._replace(signs=signs.float(), signs_first=not signs_last, signs_last=signs_last)
-    return _launch(device, fn, inputs, Heads(), epilogue, out.new_tensor([len(out)], dtype=torch.int32))
+def bind_blocks(device: Device, p: FwhtProblem, out: Tensor) -> list[Launch]:
+    epilogue = EpilogueArgs(Rows.of(out), 0, p.block, p.factor)
+    if (signs := p.signs) is not None:
+        last = p.signs_last
+        epilogue = epilogue._replace(signs=signs.float(), signs_first=not last, signs_last=last)
+    return _launch(device, p.fn, p.inputs, Heads(), epilogue, out.new_tensor([len(out)], dtype=torch.int32))

@@ -1,11 +1,7 @@
 """The embedding lookup. A row is one lane of a tile in the matmul's layout, so a tied table is held once."""
 
-from collections.abc import Sequence
-
-from torch import Tensor
-
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.epilogue import GROUP
 from ringlet.backends.cpu.core.isa import LANES
@@ -55,7 +51,7 @@ def look_up_floats(
 
 
 @lowers(Embed)
-def lower(op: Embed, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+def lower(op: Embed, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     table, (out,) = op.table, outputs
     batch, kernel = context.batch, look_up if table.type.dtype is None else look_up_floats
     arguments = bind_weights(context, table), batch.tokens, batch.latest, out, batch.live

@@ -1,12 +1,12 @@
 """The residual add and RMSNorm of a row in scratch, then each of its epilogues."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, normalize, padded, whole_vectors
@@ -40,7 +40,7 @@ def add_norm_rows(
 
 
 def _launch(
-    device: Device, inputs: Sequence[Tensor], summed: Tensor, weight: Tensor, eps: float,
+    device: Device, inputs: TensorList, summed: Tensor, weight: Tensor, eps: float,
     epilogues: tuple[EpilogueArgs, ...], live: Tensor,
 ) -> list[Launch]:  # fmt: skip
     rows, width = summed.shape
@@ -55,16 +55,14 @@ def _needs(op: RMSNorm, rows: int, device: Device) -> Needs:
 
 
 @lowers(RMSNorm, needs=_needs)
-def lower(op: RMSNorm, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+def lower(op: RMSNorm, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     weight = context.store.constant(op.gain.weight)
-    epilogues = tuple(
-        bind_epilogue(context, epilogue, out) for epilogue, out in zip(op.epilogues, outputs, strict=False)
-    )
+    epilogues = tuple(map(partial(bind_epilogue, context), op.epilogues, outputs))
     return _launch(context.device, inputs, outputs[-1], weight, op.gain.eps, epilogues, context.batch.live)
 
 
 def bind_tensors(
-    device: Device, inputs: Sequence[Tensor], weight: Tensor, eps: float, normed: Tensor, summed: Tensor
+    device: Device, inputs: TensorList, weight: Tensor, eps: float, normed: Tensor, summed: Tensor
 ) -> list[Launch]:
     live = normed.new_tensor([len(normed)], dtype=torch.int32)
     return _launch(device, inputs, summed, weight.float(), eps, (EpilogueArgs(Rows.of(normed)),), live)

@@ -1,15 +1,13 @@
 """Sampling without a sort. Each cut is a threshold, found by bisection, and survivors move to the front."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.base.sampling import SAMPLING_FIELDS
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import exp, fill, maximum, padded, whole_vectors
 from ringlet.backends.cpu.core.isa import LANES
@@ -19,9 +17,8 @@ from ringlet.backends.cpu.core.values import Pointer
 from ringlet.backends.cpu.core.vector import largest, load, load_some, store, total, view, where, zeros
 from ringlet.graph.ops.sample import Sample
 
-SLOT, HISTORY, HISTORY_LENGTH, TOP_K, UNIFORM, TEMPERATURE, TOP_P, MIN_P, REPEAT, PRESENCE, FREQUENCY = range(
-    11
-)
+SLOT, HISTORY, HISTORY_LENGTH, TOP_K = range(4)
+UNIFORM, TEMPERATURE, TOP_P, MIN_P, REPEAT, PRESENCE, FREQUENCY = range(4, 11)
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -99,9 +96,8 @@ def sample_token(
     params, given = view(entry, "float32"), all_logits + row * size
     logits, weights, ids = scratch, scratch + room, view(scratch + 2 * room, "int32")
     for i in range(0, size, LANES):
-        store(
-            logits + i, where(load_some(allowed + i, size - i) > 0, load_some(given + i, size - i), -np.inf)
-        )
+        is_allowed = load_some(allowed + i, size - i) > 0
+        store(logits + i, where(is_allowed, load_some(given + i, size - i), -np.inf))
     _penalize(logits, ids, table + entry[HISTORY], latest, params)
     best = zeros(1) + LOWEST
     for i in range(0, size, LANES):
@@ -128,7 +124,7 @@ def sample_token(
 
 
 @lowers(Sample)
-def lower(op: Sample, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+def lower(op: Sample, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     assert context.sampling
     (logits,), allowed, table = inputs, context.sampling.allowed, context.sampling.table
     rows, size = logits.shape

@@ -1,12 +1,8 @@
 """Gives each token the row of the token before it."""
 
-from collections.abc import Sequence
-
-from torch import Tensor
-
 from ringlet.backends.base import Launch
 from ringlet.backends.base.batch import SPAN_FIELDS
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy
 from ringlet.backends.cpu.core.batch import read_span
@@ -28,8 +24,7 @@ def shift(sequence: int, scratch: Pointer, x: Rows, spans: Pointer, last: Pointe
 
 
 @lowers(Shift)
-def lower(op: Shift, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+def lower(op: Shift, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     (x,), (last,), (out,), spans = inputs, context.caches[op.cache], outputs, context.batch.spans
-    return [
-        CpuLaunch(shift, len(spans) // SPAN_FIELDS, context.device, Rows.of(x), spans, last, Rows.of(out))
-    ]
+    tasks = len(spans) // SPAN_FIELDS
+    return [CpuLaunch(shift, tasks, context.device, Rows.of(x), spans, last, Rows.of(out))]

@@ -37,15 +37,12 @@ def _(op: Attention, context: Context, *inputs: Tensor) -> list[Tensor]:
     q, k, v = (x if bias is None else x + as_tensor(bias) for x, bias in zip(inputs, op.biases, strict=True))
     out = q.new_zeros(len(q), op.heads, op.dim)
     for rows, seq in batch.seqs:
-        queries, new_keys = (
-            apply_rope(op.fused_rope, apply_norm(gain, x[rows]), batch.positions[rows])
-            for x, gain in zip((q, k), op.norms, strict=True)
-        )
+        queries = apply_rope(op.fused_rope, apply_norm(op.norms[0], q[rows]), batch.positions[rows])
+        new_keys = apply_rope(op.fused_rope, apply_norm(op.norms[1], k[rows]), batch.positions[rows])
         all_keys = _append(keys, seq, new_keys)
         all_values = _append(values, seq, v[rows].reshape(-1, op.kv_heads, op.dim))
-        oldest = (
-            max(seq.num_computed_tokens + 1 - op.window, 0) if op.window else 0
-        )  # Earlier pages may be gone.
+        # The pages before the window may be gone.
+        oldest = max(seq.num_computed_tokens + 1 - op.window, 0) if op.window else 0
         seen = hadamard(queries, keys.block), all_keys[oldest:], all_values[oldest:]
         attended = attend(*(x.transpose(0, 1)[None] for x in seen), scoring=Scoring.of(op, context))
         out[rows] = attended[0].transpose(0, 1)

@@ -54,9 +54,8 @@ def _(op: DeltaRule, context: Context, qkv: Tensor, alpha: Tensor, beta: Tensor)
         q, k, v = qkv[rows].unflatten(1, (-1, op.dim)).tensor_split([op.key_heads, 2 * op.key_heads], 1)
         q, k = (unit_length(y, op.eps).repeat(1, op.value_heads // op.key_heads, 1) for y in (q, k))
         state = states[seq.read_slot] if seq.num_computed_tokens else torch.zeros_like(states[0])
-        read, states[seq.write_slot] = delta_rule(
-            q * op.dim**-0.5, k, v, decay[rows], beta[rows].sigmoid(), state
-        )
+        scaled = q * op.dim**-0.5
+        read, states[seq.write_slot] = delta_rule(scaled, k, v, decay[rows], beta[rows].sigmoid(), state)
         out[rows] = read.flatten(1)
     return [out]
 

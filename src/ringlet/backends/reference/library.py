@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.arguments import DeltaProblem, DenseBatch, PackedWeight
+from ringlet.backends.common.arguments import DeltaProblem, DenseBatch, FwhtProblem, PackedWeight
 from ringlet.backends.common.backend import TorchBackend, run_each
 from ringlet.backends.common.context import Context, as_tensor
 from ringlet.backends.common.kv_cache import KVPool, decode
@@ -20,7 +20,7 @@ from ringlet.backends.reference.delta import delta_rule, unit_length
 from ringlet.backends.reference.elementwise import BINARY_OPS
 from ringlet.backends.reference.norm import rms_norm
 from ringlet.graph.ops.base import Layout, Op
-from ringlet.graph.ops.elementwise import BinaryOp, Elementwise
+from ringlet.graph.ops.elementwise import Elementwise
 from ringlet.graph.ops.epilogue import Epilogue
 from ringlet.graph.ops.matmul import Matmul
 from ringlet.weights import Rotation, hadamard
@@ -35,14 +35,11 @@ class Library:
     def __init__(self, backend: TorchBackend) -> None:
         self.backend, self.device = backend, backend.device
 
-    def fwht(
-        self, fn: BinaryOp, inputs: Sequence[Tensor], out: Tensor, signs: Tensor | None, block: int,
-        scale: float, signs_last: bool,
-    ) -> None:  # fmt: skip
-        """Write the Hadamard transform of `fn(*inputs)` to `out`."""
-        x, factors = BINARY_OPS[fn](*(x.float() for x in inputs)), 1 if signs is None else signs
-        x = hadamard(x, block) * factors if signs_last else hadamard(x * factors, block)
-        out.copy_(x * (scale * math.sqrt(block)))
+    def fwht(self, p: FwhtProblem, out: Tensor) -> None:
+        """Write the transform to `out`."""
+        x, factors = BINARY_OPS[p.fn](*(x.float() for x in p.inputs)), 1 if p.signs is None else p.signs
+        x = hadamard(x, p.block) * factors if p.signs_last else hadamard(x * factors, p.block)
+        out.copy_(x * (p.factor * math.sqrt(p.block)))
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, sum_out: Tensor
@@ -52,9 +49,8 @@ class Library:
         sum_out.copy_(summed)
 
     def solve_tri(self, a: Tensor, b: Tensor, out: Tensor, unit_diagonal: bool) -> None:
-        out.copy_(
-            torch.linalg.solve_triangular(a.float(), b.float(), upper=False, unitriangular=unit_diagonal)
-        )
+        x = torch.linalg.solve_triangular(a.float(), b.float(), upper=False, unitriangular=unit_diagonal)
+        out.copy_(x)
 
     def attention(self, q: Tensor, keys: KVPool, values: KVPool, scoring: Scoring) -> Tensor:
         k, v = (decode(pool.kind, pool.planes).float() for pool in (keys, values))
@@ -78,7 +74,7 @@ class Library:
         out, x = x.new_empty(len(x), weight.rows), x.float()
         if weight.is_rotated:
             regrouped, x = Rotation(1, regroup=weight.regroup).forward(x), x.new_empty(x.shape)
-            self.fwht(BinaryOp.COPY, [regrouped], x, weight.signs, weight.block, weight.block**-0.5, False)
+            self.fwht(FwhtProblem([regrouped], weight.signs, weight.block), x)
         for rows, values in self.weight_slices(weight, torch.float32):
             with torch.autocast(x.device.type, enabled=False):
                 out[:, rows] = x @ values.T
@@ -92,12 +88,10 @@ class Library:
             yield rows, self.dequantize(weight, rows, dtype)
 
     def dequantize(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
-        repacker = self.backend.repacker
-        packed = (
-            repacker.restore_rows(weight.planes, weight.type, weight.width, rows)
-            if repacker
-            else weight.matrix.pieces[0][rows]
-        )
+        if repacker := self.backend.repacker:
+            packed = repacker.restore_rows(weight.planes, weight.type, weight.width, rows)
+        else:
+            packed = weight.matrix.pieces[0][rows]
         return as_tensor(packed.dequantize()).to(dtype)
 
 
@@ -113,17 +107,10 @@ class KernelLibrary(Library):
         with torch.cuda.device(self.device.place if self.backend.is_cuda else -1):
             run_each(launches)
 
-    def fwht(
-        self, fn: BinaryOp, inputs: Sequence[Tensor], out: Tensor, signs: Tensor | None, block: int,
-        scale: float, signs_last: bool,
-    ) -> None:  # fmt: skip
-        signs = signs if signs is None else signs.contiguous()
+    def fwht(self, p: FwhtProblem, out: Tensor) -> None:
+        inputs, signs = [*map(as_rows, p.inputs)], None if p.signs is None else p.signs.contiguous()
         with writing_rows(out) as rows:
-            self.run(
-                self.bind_fwht(
-                    self.device, fn, [*map(as_rows, inputs)], rows, signs, block, scale, signs_last
-                )
-            )
+            self.run(self.bind_fwht(self.device, p._replace(inputs=inputs, signs=signs), rows))
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, sum_out: Tensor

@@ -18,18 +18,16 @@ def _(op: Sample, context: Context, all_logits: Tensor) -> list[Tensor]:
     latest, banned = context.batch.latest, context.sampling.allowed == 0
     for logits, params in zip(all_logits, context.sampling.loaded, strict=False):
         history = resolve_tokens(latest.new_tensor(params.history), latest)
-        latest[params.slot] = choose(
-            penalize(logits, history, params).masked_fill(banned, -torch.inf), params
-        )
+        penalized = penalize(logits, history, params)
+        latest[params.slot] = choose(penalized.masked_fill(banned, -torch.inf), params)
     return []
 
 
 def penalize(logits: Tensor, history: Tensor, params: SamplingMetadata) -> Tensor:
     counts = history.bincount(minlength=len(logits))
     lowered = torch.where(logits > 0, logits / params.repeat_penalty, logits * params.repeat_penalty)
-    return torch.where(
-        counts > 0, lowered - counts * params.frequency_penalty - params.presence_penalty, logits
-    )
+    lowered = lowered - counts * params.frequency_penalty - params.presence_penalty
+    return torch.where(counts > 0, lowered, logits)
 
 
 def choose(logits: Tensor, params: SamplingMetadata) -> int:

@@ -1,6 +1,7 @@
 """A head norm, a binary op and the epilogue in one launch, so the op's result never reaches memory."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.epilogue import (
     EpilogueArgs,
@@ -150,7 +151,7 @@ def elementwise(
 
 @lowers(Elementwise)
 def lower(
-    op: Elementwise, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor | Operand]
+    op: Elementwise, context: Context, inputs: TensorList, outputs: Sequence[Tensor | Operand]
 ) -> list[Launch]:
     inputs, (out,), norm = context.with_fixed_row(op, inputs), outputs, op.head_norm
     rows, width = out.shape
@@ -166,9 +167,8 @@ def lower(
     if tile.programs > 1:  # Unlike a norm's programs, these read only their own tiles, so each takes one.
         tile = tile._replace(programs=triton.cdiv(width, tile.columns))
         if epilogue.data.dtype == torch.float16:
-            tallies = context.store.keep(
-                ("tallies", rows), lambda: inputs[0].new_zeros(2 * rows, dtype=torch.int32)
-            )
+            make = partial(inputs[0].new_zeros, 2 * rows, dtype=torch.int32)
+            tallies = context.store.keep(("tallies", rows), make)
     launch = KernelLaunch(
         elementwise, (rows, tile.programs), context.device, source, BINARY_OPS[op.fn],
         epilogue, context.batch.live, tallies, tile.columns, tile.programs, num_warps=tile.warps,

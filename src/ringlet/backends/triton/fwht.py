@@ -4,21 +4,20 @@ No operand is rounded here, so a program need not keep to one row, and its tile 
 the rows are.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ringlet.backends.base import Launch
+from ringlet.backends.common.arguments import FwhtProblem
 from ringlet.backends.common.device import Device
 from ringlet.backends.triton.core.epilogue import rotate
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.strided import Strided, load_row, store_row
 from ringlet.backends.triton.elementwise import BINARY_OPS
-from ringlet.graph.ops.elementwise import BinaryOp
+
+WARP_ELEMENTS = 1024
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -41,27 +40,14 @@ def transform_blocks(
     store_row(out, rows, columns, rotate(x, Signs, columns, WIDTH, BLOCK, SIGNS_LAST) * scale, inside)
 
 
-class Tile(NamedTuple):
-    elements: int
-    warps: int
-
-
-def pick_tile(block: int, itemsize: int) -> Tile:
-    elements = max(block, 1024)
-    return Tile(elements, elements // 1024)
-
-
-def bind(
-    device: Device, fn: BinaryOp, inputs: Sequence[Tensor], out: Tensor,
-    signs: Tensor | None, block: int, scale: float, signs_last: bool,
-) -> list[Launch]:  # fmt: skip
-    (count, width), tile = out.shape, pick_tile(block, out.itemsize)
-    columns = min(max(width & -width, 64), tile.elements)  # the widest that leaves no ragged tile
-    rows = tile.elements // columns
+def bind(device: Device, p: FwhtProblem, out: Tensor) -> list[Launch]:
+    (count, width), elements = out.shape, max(p.block, WARP_ELEMENTS)
+    columns = min(max(width & -width, 64), elements)  # the widest that leaves no ragged tile
+    rows = elements // columns
     launch = KernelLaunch(
         transform_blocks, (triton.cdiv(count, rows) * triton.cdiv(width, columns),), device,
-        Strided.of_any(inputs[0]) if len(inputs) == 2 else None, Strided.of_any(inputs[-1]),
-        BINARY_OPS[fn], signs, Strided.of_any(out), count, scale,
-        width, block, signs_last, rows, columns, num_warps=tile.warps,
+        Strided.of_any(p.inputs[0]) if len(p.inputs) == 2 else None, Strided.of_any(p.inputs[-1]),
+        BINARY_OPS[p.fn], p.signs, Strided.of_any(out), count, p.factor,
+        width, p.block, p.signs_last, rows, columns, num_warps=elements // WARP_ELEMENTS,
     )  # fmt: skip
     return [launch]

@@ -1,12 +1,11 @@
 """The functions of `ringlet.ops` on a GPU. Past a kernel's limit they run plain PyTorch, and say so once."""
 
-from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from ringlet.backends.common.arguments import DeltaProblem, DenseBatch, PackedWeight
+from ringlet.backends.common.arguments import DeltaProblem, DenseBatch, FwhtProblem, PackedWeight
 from ringlet.backends.common.backend import TorchBackend
 from ringlet.backends.common.kv_cache import KVPool
 from ringlet.backends.common.rows import as_rows, by_vectors
@@ -16,7 +15,6 @@ from ringlet.backends.triton import fwht, norm, solve
 from ringlet.backends.triton.attention.lower import bind_dense
 from ringlet.backends.triton.core import MAX_SYSTEM
 from ringlet.backends.triton.delta import sequences
-from ringlet.graph.ops.elementwise import BinaryOp
 from ringlet.graph.ops.matmul import Embed
 from ringlet.progress import note
 
@@ -46,20 +44,16 @@ class TritonLibrary(KernelLibrary):
             _note_fallback(limit)
         return KernelLibrary if within_limit else Library
 
-    def fwht(
-        self, fn: BinaryOp, inputs: Sequence[Tensor], out: Tensor, signs: Tensor | None, block: int,
-        scale: float, signs_last: bool,
-    ) -> None:  # fmt: skip
-        chosen = self._within(block <= MAX_BLOCK, f"fwht's kernel takes blocks of up to {MAX_BLOCK}")
-        chosen.fwht(self, fn, inputs, out, signs, block, scale, signs_last)
+    def fwht(self, p: FwhtProblem, out: Tensor) -> None:
+        limit = f"fwht's kernel takes blocks of up to {MAX_BLOCK}"
+        self._within(p.block <= MAX_BLOCK, limit).fwht(self, p, out)
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, out: Tensor, sum_out: Tensor
     ) -> None:
         limit = f"add_rms_norm's kernel takes rows up to {MAX_NORM_WIDTH}"
-        self._within(len(weight) <= MAX_NORM_WIDTH, limit).add_rms_norm(
-            self, x, residual, weight, eps, out, sum_out
-        )
+        chosen = self._within(len(weight) <= MAX_NORM_WIDTH, limit)
+        chosen.add_rms_norm(self, x, residual, weight, eps, out, sum_out)
 
     def solve_tri(self, a: Tensor, b: Tensor, out: Tensor, unit_diagonal: bool) -> None:
         chosen = self._within(a.shape[-1] <= MAX_SYSTEM, f"solve_tri's kernel takes n up to {MAX_SYSTEM}")

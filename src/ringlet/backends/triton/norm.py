@@ -1,6 +1,7 @@
 """The residual add, RMSNorm and each epilogue, in one launch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import triton
@@ -8,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.epilogue import (
@@ -81,12 +82,10 @@ def _needs(op: RMSNorm, rows: int, device: Device) -> Needs:
 
 
 @lowers(RMSNorm, needs=_needs)
-def lower(op: RMSNorm, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> list[Launch]:
+def lower(op: RMSNorm, context: Context, inputs: TensorList, outputs: Sequence[Any]) -> list[Launch]:
     rows, width = inputs[0].shape
     tile = tiling(op, rows, context.device)
-    epilogues = tuple(
-        bind_epilogue(context, epilogue, out) for epilogue, out in zip(op.epilogues, outputs, strict=False)
-    )
+    epilogues = tuple(map(partial(bind_epilogue, context), op.epilogues, outputs))
     launch = KernelLaunch(
         add_rms_norm, (rows, tile.programs), context.device,
         tuple(map(Strided.of, inputs)), context.store.constant(op.gain.weight), epilogues,
@@ -96,21 +95,16 @@ def lower(op: RMSNorm, context: Context, inputs: Sequence[Tensor], outputs: Sequ
     return [launch]
 
 
-def tile_whole_rows(width: int, itemsize: int) -> RowTiling:
-    """Give each row one program, which holds it in registers if it fits. Many rows are memory-bound."""
-    columns = triton.next_power_of_2(width) if width <= 16384 else 8192
-    return RowTiling(columns, 1, min(max(columns // 512, 1), 16))
-
-
 def bind_tensors(
-    device: Device, inputs: Sequence[Tensor], weight: Tensor, eps: float, normed: Tensor, summed: Tensor
+    device: Device, inputs: TensorList, weight: Tensor, eps: float, normed: Tensor, summed: Tensor
 ) -> list[Launch]:
     """Bind `add_rms_norm` over a caller's tensors. Either output may be an input."""
     rows, width = normed.shape
-    tile = tile_whole_rows(width, normed.itemsize)
+    # Each row has one program, which holds it in registers if it fits. Many rows are memory-bound.
+    columns = triton.next_power_of_2(width) if width <= 16384 else 8192
     launch = KernelLaunch(
         add_rms_norm, (rows, 1), device,
         tuple(map(Strided.of_any, inputs)), weight, (EpilogueArgs.plain(normed),), Strided.of_any(summed),
-        None, eps, 1, width, tile.columns, 1, num_warps=tile.warps,
+        None, eps, 1, width, columns, 1, num_warps=min(max(columns // 512, 1), 16),
     )  # fmt: skip
     return [launch]

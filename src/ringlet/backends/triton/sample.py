@@ -4,16 +4,14 @@ The first kernel notes the peak of every 64 logits. The k largest logits lie in 
 peaks, so the second kernel shortlists those and searches nothing else.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ringlet.backends.base import Launch, sampling
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.batch import resolve_tokens
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
@@ -53,11 +51,8 @@ def penalize(
         counts += ids == resolve_tokens(tl.load(Table + tl.load(entry + 1) + i), Latest)
     at = Logits + row.to(tl.int64) * vocabulary + ids
     logits, repeat = tl.load(at, ids < vocabulary), _setting(entry, 8)
-    lowered = (
-        tl.where(logits > 0, logits / repeat, logits * repeat)
-        - counts * _setting(entry, 10)
-        - _setting(entry, 9)
-    )
+    scaled = tl.where(logits > 0, logits / repeat, logits * repeat)
+    lowered = scaled - counts * _setting(entry, 10) - _setting(entry, 9)
     logits = tl.where(counts > 0, lowered, logits)
     logits = tl.where(tl.load(Allowed + ids, ids < vocabulary, 0) != 0, logits, -float("inf"))
     tl.store(at, logits, ids < vocabulary)
@@ -100,9 +95,8 @@ def _shortlist(
 def _sweep(source: Shortlist, first: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     places = first + tl.arange(0, SWEEP)[:, None]
     ids = tl.load(source.tiles + places, places < source.length, 0) * TILE + tl.arange(0, TILE)[None, :]
-    return ids, tl.load(
-        source.logits + ids, (places < source.length) & (ids < source.vocabulary), -float("inf")
-    )
+    inside = (places < source.length) & (ids < source.vocabulary)
+    return ids, tl.load(source.logits + ids, inside, -float("inf"))
 
 
 @triton.jit
@@ -158,12 +152,8 @@ def choose(
     Tiles += row * count
     pdl_launch_dependents()
     slot, top_k = tl.load(entry), tl.load(entry + 3)
-    uniform, temperature, top_p, min_p = (
-        _setting(entry, 4),
-        _setting(entry, 5),
-        _setting(entry, 6),
-        _setting(entry, 7),
-    )
+    uniform, temperature = _setting(entry, 4), _setting(entry, 5)
+    top_p, min_p = _setting(entry, 6), _setting(entry, 7)
     pdl_wait()
     peaks = tl.load(Peaks + row * count + tiles, tiles < count, -float("inf"))
     top = tl.max(peaks, 0)
@@ -189,19 +179,16 @@ def choose(
 
 
 @lowers(Sample)
-def lower(op: Sample, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+def lower(op: Sample, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     assert context.sampling
     (logits,), allowed, table = inputs, context.sampling.allowed, context.sampling.table
     (rows, vocabulary), device, latest = logits.shape, context.device, context.batch.latest
     count = triton.cdiv(vocabulary, TILE.value)
     peaks, tiles = context.store.scratch(((rows, count), torch.float32), ((rows, count), torch.int32))
+    grid = triton.cdiv(count, PENALIZED_TILES), rows
+    penalizing = logits, allowed, table, latest, peaks, vocabulary, PENALIZED_TILES
+    choosing = logits, table, peaks, tiles, latest, vocabulary, triton.next_power_of_2(count)
     return [
-        KernelLaunch(
-            penalize, (triton.cdiv(count, PENALIZED_TILES), rows), device,
-            logits, allowed, table, latest, peaks, vocabulary, PENALIZED_TILES,
-        ),
-        KernelLaunch(
-            choose, (rows,), device, logits, table, peaks, tiles, latest,
-            vocabulary, triton.next_power_of_2(count), num_warps=8,
-        ),
-    ]  # fmt: skip
+        KernelLaunch(penalize, grid, device, *penalizing),
+        KernelLaunch(choose, (rows,), device, *choosing, num_warps=8),
+    ]

@@ -1,13 +1,10 @@
 """Gives each token the row of the token before it."""
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.batch import load_span, locate_tile
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
@@ -43,14 +40,12 @@ def shift(
 
 
 @lowers(Shift)
-def lower(op: Shift, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+def lower(op: Shift, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     (x,), (last,), (out,), batch, width = inputs, context.caches[op.cache], outputs, context.batch, op.width
     kinds = (batch.bucket.decodes, batch.decodes, True), (batch.bucket.prefill, batch.prefills, False)
+    tiles, source = triton.cdiv(width, COLUMNS), Strided.of(x)
     return [
-        KernelLaunch(
-            shift, (rows, triton.cdiv(width, COLUMNS)), context.device,
-            Strided.of(x), spans, last, out, width, COLUMNS, decodes,
-        )
+        KernelLaunch(shift, (rows, tiles), context.device, source, spans, last, out, width, COLUMNS, decodes)
         for rows, spans, decodes in kinds
         if rows
-    ]  # fmt: skip
+    ]

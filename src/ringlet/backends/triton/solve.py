@@ -89,22 +89,12 @@ def solve_bands(
         tl.store(_at(x, system, rows, columns), solved[i], (rows < n) & (columns < k))
 
 
-class Tile(NamedTuple):
-    columns: int
-    warps: int
-
-
-def pick_tile(k: int, device: Device) -> Tile:
-    """Choose a wide tile, to share the inverses. At 16 results a thread, shared memory is no bottleneck."""
-    columns = min(max(triton.next_power_of_2(k), 16), 128)
-    return Tile(columns, max(columns // 32, 2))
-
-
 def bind(device: Device, a: Tensor, b: Tensor, x: Tensor, unit_diagonal: bool) -> list[Launch]:
     systems, n, k = x.shape
-    tile = pick_tile(k, device)
+    # A wide tile shares the inverses. At 16 results a thread, shared memory is no bottleneck.
+    columns = min(max(triton.next_power_of_2(k), 16), 128)
     launch = KernelLaunch(
-        solve_bands, (systems * triton.cdiv(k, tile.columns),), device, *map(Matrices.of, (a, b, x)), n, k,
-        unit_diagonal, triton.cdiv(n, BAND.value), tile.columns, num_warps=tile.warps,
+        solve_bands, (systems * triton.cdiv(k, columns),), device, *map(Matrices.of, (a, b, x)), n, k,
+        unit_diagonal, triton.cdiv(n, BAND.value), columns, num_warps=max(columns // 32, 2),
     )  # fmt: skip
     return [launch]

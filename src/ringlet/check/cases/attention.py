@@ -82,10 +82,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "rope, adjacent pairs", StepCase(partial(apply, Rope(80, frequencies(20), True)), [160], SHORT)
     # The reference rounds its cache in the same way. Each type is tested once as keys and once as values.
     for types in pairwise([*CACHE_TYPE_NAMES, CACHE_TYPE_NAMES[0]]):
-        yield (
-            "attention, {} keys, {} values".format(*types),
-            attention(2, 1, 128, 16, SHORT, llama=True, types=types),
-        )
+        name = "attention, {} keys, {} values".format(*types)
+        yield name, attention(2, 1, 128, 16, SHORT, llama=True, types=types)
     for types in ("q8_0", "q8_0"), ("q5_1", "q4_0"):
         large = attention(6, 1, 256, 32, DRAFTED, llama=False, types=types, gpu_only=True)
         yield "attention, heads of 256, {} keys, {} values".format(*types), large

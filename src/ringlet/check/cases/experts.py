@@ -29,9 +29,8 @@ def random_experts(
 
 
 def random_router(experts: int, top_k: int) -> Router:
-    return Router(
-        parameter(experts, seed=40), top_k
-    )  # The random bias makes some experts crowded, and leaves some idle.
+    """Make a router whose random bias crowds some experts, and leaves some idle."""
+    return Router(parameter(experts, seed=40), top_k)
 
 
 def gate_up(type_name: str, width: int, steps: Sequence[Step], **options: Any) -> StepCase:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ringlet.backends.base import Bucket, pending_token
 from ringlet.check.harness.case import FP16, FP32, INT8, Case
-from ringlet.check.harness.inputs import chunk, random_gain, random_matrix, random_rotation, rows
+from ringlet.check.harness.inputs import Step, chunk, random_gain, random_matrix, random_rotation, rows
 from ringlet.check.harness.step_case import StepCase
 from ringlet.graph.trace import Rows, embed, linear, norm
 from ringlet.quant import TYPES
@@ -52,11 +52,8 @@ def product(type_name: str, height: int, width: int, tokens: int, **options: Any
 
 def lookup(type_name: str, width: int, rotation: Rotation | None = None) -> StepCase:
     unread = chunk(0)._replace(tokens=[pending_token(9)])
-    return StepCase(
-        lambda tokens: embed(tokens, random_matrix(type_name, 11, width, rotation)),
-        [],
-        [([unread, chunk(1)], [])],
-    )
+    steps: list[Step] = [([unread, chunk(1)], [])]
+    return StepCase(lambda tokens: embed(tokens, random_matrix(type_name, 11, width, rotation)), [], steps)
 
 
 def wide_logits(**options: Any) -> StepCase:
@@ -97,10 +94,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "gemm, split", product("Q2_0", 20, 64 * 50, 20, **PACKED)
     yield "gemm, tiles capped at 96", product("Q4_0", 20, 128, 70, settings={"max_tile": 96})
     for name in "Q2_0", "PQ2_0", "TQ2_0":  # At these widths, some warps have no work in the last step.
-        yield (
-            f"thin {name}",
-            product(name, 21, 1280 if name == "Q2_0" else 6400, 5, bucket=THIN, repeats=name != "Q2_0"),
-        )
+        depth, repeats = (1280, False) if name == "Q2_0" else (6400, True)
+        yield f"thin {name}", product(name, 21, depth, 5, bucket=THIN, repeats=repeats)
     yield "dp4a, ragged tiles", product("Q4_K", 3, 2304, 11, **exact, **DP4A)
     yield "blas, in slices", product("F16", 150, 2112, 65, **SLICED)
     yield "blas, unpacked in slices", product("F32", 130, 4096, 2, **SLICED)

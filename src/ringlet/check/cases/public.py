@@ -1,6 +1,6 @@
 """Cases for the functions of `ringlet.ops`, on strided tensors of each type."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.nn.functional import normalize, rms_norm, silu
 
 from ringlet import ops
 from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.common.context import TensorList
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.reference.attention import attend
 from ringlet.backends.reference.delta import delta_rule
@@ -31,12 +32,7 @@ Function = Callable[..., Tensor]
 
 
 def call(
-    ours: Function,
-    exact: Function,
-    inputs: Sequence[Tensor],
-    precision: str,
-    least: float = 0,
-    **options: Any,
+    ours: Function, exact: Function, inputs: TensorList, precision: str, least: float = 0, **options: Any
 ) -> CallCase:
     """Compare `ours` with `exact` on inputs rounded to `precision`, with a tolerance of at least `least`."""
     dtype, tolerance = DTYPES[precision]
@@ -132,14 +128,11 @@ def attention(queries: int, dim: int, precision: str, *, packed: bool = False, *
         k, v = (quantize(x, "q8_0") if packed else x for x in kv)
         return ops.attention(q, k, v, causal=True)
 
-    return call(
-        ours,
-        lambda q, k, v: attend(q, k, v, scoring=Scoring(dim**-0.5)),
-        [normal(1, 2, queries, dim), normal(1, 1, 70, dim, seed=1), normal(1, 1, 70, dim, seed=2)],
-        precision,
-        INT8 if packed else FP16,
-        **options,
-    )
+    def exact(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, k, v, scoring=Scoring(dim**-0.5))
+
+    qkv = normal(1, 2, queries, dim), normal(1, 1, 70, dim, seed=1), normal(1, 1, 70, dim, seed=2)
+    return call(ours, exact, qkv, precision, INT8 if packed else FP16, **options)
 
 
 def attention_with_options(queries: int) -> CallCase:

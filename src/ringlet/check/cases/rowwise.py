@@ -6,20 +6,10 @@ from dataclasses import replace
 from ringlet.check.harness.case import FP16, INT8, Case
 from ringlet.check.harness.inputs import parameter, random_gain, random_matrix, random_rotation, rows
 from ringlet.check.harness.step_case import StepCase
+from ringlet.graph import trace
 from ringlet.graph.ops.elementwise import Elementwise
 from ringlet.graph.ops.epilogue import Epilogue
-from ringlet.graph.trace import (
-    Rows,
-    add_bias,
-    apply,
-    geglu,
-    linear,
-    norm,
-    scale,
-    sigmoid_gate,
-    soft_cap,
-    swiglu,
-)
+from ringlet.graph.trace import Rows, add_bias, apply, linear, norm, scale, soft_cap, swiglu
 from ringlet.models.layers.linear import LoraWeights, Projection, project
 from ringlet.weights import Rotation
 
@@ -51,12 +41,8 @@ def gated_heads(count: int) -> StepCase:
 
 
 def swiglu_hadamard(width: int, rotation: Rotation) -> StepCase:
-    return StepCase(
-        lambda gate, up: rotated(swiglu(gate, up), rotation),
-        [width] * 2,
-        rows(1),
-        demanding=rotation.block > 1024,
-    )
+    large = rotation.block > 1024
+    return StepCase(lambda a, b: rotated(swiglu(a, b), rotation), [width] * 2, rows(1), demanding=large)
 
 
 def adapted(tokens: int) -> StepCase:
@@ -75,10 +61,10 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "add + norm into matmuls, unfused", replace(add_norm_into_matmuls(1, 1088), fused=False)
     yield "head norm + swiglu + regroup, unfused", replace(gated_heads(1), fused=False)
     yield "norm past fp16", add_norm_into_matmuls(5, 128, gain_scale=1e5)
-    yield "sigmoid gate", StepCase(sigmoid_gate, [77, 77], rows(2))
+    yield "sigmoid gate", StepCase(trace.sigmoid_gate, [77, 77], rows(2))
     yield "scale + adapter + bias, 1", adapted(1)
     yield "scale + adapter + bias, 18", adapted(18)
-    yield "geglu", StepCase(geglu, [77, 77], rows(2), make_input=lambda index, x: 4 * x)
+    yield "geglu", StepCase(trace.geglu, [77, 77], rows(2), make_input=lambda index, x: 4 * x)
     yield "scale + bias", StepCase(lambda x: add_bias(scale(x, 0.3), parameter(77)), [77], rows(2))
     yield "soft cap", StepCase(lambda x: soft_cap(x, 30), [77], rows(2), make_input=lambda index, x: 40 * x)
     yield "swiglu + hadamard 64", swiglu_hadamard(576, Rotation(64))

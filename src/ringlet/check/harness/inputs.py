@@ -41,18 +41,16 @@ def random_packed(type_name: str, rows: int, width: int, seed: int = 0) -> Packe
     """Make random weights in which every code and integer scale occurs, and rows have about unit length."""
     kind, generator = TYPES[type_name], torch.Generator().manual_seed(seed)
     if kind.dtype is not None:
-        return Packed(
-            kind, (normal(rows, width, seed=seed) * width**-0.5).to(torch_dtype(kind.dtype)).view(torch.uint8)
-        )
+        floats = (normal(rows, width, seed=seed) * width**-0.5).to(torch_dtype(kind.dtype))
+        return Packed(kind, floats.view(torch.uint8))
     size = rows, kind.nbytes(width)
     planes = kind.split(torch.randint(256, size, dtype=torch.uint8, generator=generator))
 
     def with_scales(size: float) -> Planes:
         scales, mins = size * (0.75 + torch.rand(2, *planes.scales.shape, generator=generator) / 2)
         mins *= 2 ** (kind.bits - 1)  # This centres the weights on zero.
-        return planes._replace(
-            scales=_nearest(scales, kind.scale_format), mins=mins.half() if kind.has_min else None
-        )
+        scales = _nearest(scales, kind.scale_format)
+        return planes._replace(scales=scales, mins=mins.half() if kind.has_min else None)
 
     length = float(Packed(kind, kind.join(with_scales(1.0)))[:8].dequantize().norm(dim=-1).mean())
     return Packed(kind, kind.join(with_scales(1 / length)))

@@ -74,13 +74,10 @@ class StepCase(Case):
         outputs = []
         for step, (graph, bindings) in enumerate(self.bind(backend, dtype)):
             live = [row for rows, _ in bindings.batch.seqs for row in range(rows.start, rows.stop)]
-            *places, out = (
-                cast(Tensor, bindings.values[value]) for value in (*graph.inputs, graph.outputs[0])
-            )
-            inputs = [
-                self.make_input(i, normal(len(live), x.shape[1], seed=10 * step + i + 1)).to(x)
-                for i, x in enumerate(places)
-            ]
+            ends = *graph.inputs, graph.outputs[0]
+            *places, out = (cast(Tensor, bindings.values[value]) for value in ends)
+            drawn = [normal(len(live), x.shape[1], seed=10 * step + i + 1) for i, x in enumerate(places)]
+            inputs = [self.make_input(i, drawn[i]).to(x) for i, x in enumerate(places)]
             launches = [launch for _, launch in backend.lower(graph, bindings)]
             run = partial(run_each, launches) if eagerly else backend.link(launches, bindings.store)
             results = []

@@ -44,9 +44,8 @@ class SamplingParams:
                 raise InputError(f"{name} cannot be {value!r}; give {noun} from {low:,} to {high:,.0f}.")
         if not isinstance(self.seed, Integral | None):
             raise InputError(f"seed cannot be {self.seed!r}; give a whole number.")
-        if not isinstance(self.logit_bias, Mapping) or not all(
-            isinstance(bias, Real) and abs(bias) <= MAX_BIAS for bias in self.logit_bias.values()
-        ):
+        biases = self.logit_bias.values() if isinstance(self.logit_bias, Mapping) else None
+        if biases is None or not all(isinstance(bias, Real) and abs(bias) <= MAX_BIAS for bias in biases):
             raise InputError(f"logit_bias must map token ids to numbers within ±{MAX_BIAS:,.0f}.")
 
     @property

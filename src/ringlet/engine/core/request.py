@@ -100,11 +100,9 @@ class SamplingRequest(Request):
 
     @property
     def wanted_positions(self) -> range:
-        return (
-            range(0)
-            if self.prompt_logprobs is None
-            else range(len(self.prompt_logprobs), self.prompt_length - 1)
-        )
+        if self.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs), self.prompt_length - 1)
 
     def read_logits(self, backend: BufferOps, logits: Buffer) -> None:
         assert self.prompt_logprobs is not None

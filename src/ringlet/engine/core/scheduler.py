@@ -65,11 +65,9 @@ class Scheduler:
     def schedule(self, idle_stages: int = 1) -> SchedulerOutput | None:
         step, room = SchedulerOutput(), self._prefill_tokens
         for request in [r for r in self.running if r.length > (len(r.pages) + r.reserved_pages) * PAGE]:
-            while (
-                request in self.running
-                and request.wants_more
-                and not self.cache.grow(request, request.length)
-            ):
+            while request in self.running and request.wants_more:
+                if self.cache.grow(request, request.length):
+                    break
                 self._preempt_youngest()
         self._hold_windows()
         while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0]):
@@ -94,9 +92,8 @@ class Scheduler:
 
     def only_decoding(self) -> list[SamplingRequest]:
         """Return the running requests, or none if any request has more than its last token to read."""
-        decoding = [
-            r for r in self.running if isinstance(r, SamplingRequest) and _decodes(r) and r.wants_more
-        ]
+        sampling = (r for r in self.running if isinstance(r, SamplingRequest))
+        decoding = [r for r in sampling if _decodes(r) and r.wants_more]
         return decoding if not self.waiting and len(decoding) == len(self.running) else []
 
     def schedule_drafts(self, drafts: Mapping[SamplingRequest, list[int]]) -> list[ScheduledSeq]:

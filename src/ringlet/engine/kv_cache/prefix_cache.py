@@ -120,9 +120,8 @@ class PrefixCache:
         """Return a prefix, the tokens that it serves, and the most that any prefix shares with the prompt."""
         if seq.boundaries is None:
             return None, 0, 0
-        common = self._common_lengths(
-            np.array(seq.token_ids[:-1], np.int32)
-        )  # The last token is computed for its logits.
+        reusable = np.array(seq.token_ids[:-1], np.int32)  # The last token is computed for its logits.
+        common = self._common_lengths(reusable)
         served = {prefix: self._resumable(prefix, length) for prefix, length in common.items()}
         usable = {p: n for p, n in served.items() if n == len(p.tokens) or (n and not self._recurrent)}
         best = max(usable, key=usable.__getitem__, default=None)

@@ -83,9 +83,8 @@ def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequen
     # Where there is room, each further sequence gets a part-filled page.
     pages = min(count_pages(context) + slots - 1, pages)
     swa_pages = count_swa_pages(plan.window, slots, prefill_tokens)
-    return Budget(
-        context, pages, slots, prefill_tokens, swa_pages if plan.window and swa_pages < pages else 0
-    )
+    has_swa_pool = plan.window and swa_pages < pages
+    return Budget(context, pages, slots, prefill_tokens, swa_pages if has_swa_pool else 0)
 
 
 def has_room(stage: Stage, context: int, sequences: int | None) -> bool:
@@ -117,9 +116,8 @@ def _count_spare_pages(stage: Stage, slots: int, prefill_tokens: int) -> int:
     """Count the pages that fit. The first ones each bring an SWA page with them."""
     spare = stage.free_bytes - sum(Usage.of(stage, 0, slots, prefill_tokens))
     beyond_swa = spare - count_swa_pages(stage.window, slots, prefill_tokens) * stage.swa_page_bytes
-    return max(
-        spare // max(stage.page_bytes + stage.swa_page_bytes, 1), beyond_swa // max(stage.page_bytes, 1)
-    )
+    with_swa = spare // max(stage.page_bytes + stage.swa_page_bytes, 1)
+    return max(with_swa, beyond_swa // max(stage.page_bytes, 1))
 
 
 def _largest_context(plan: Plan, limit: int, sequences: int | None) -> int:

@@ -86,12 +86,9 @@ class Stage:
         return sizes
 
     def scratch_bytes(self, slots: int, prefill_tokens: int) -> int:
-        return max(
-            self.backend.needs(node, rows).scratch
-            for graph, rows in self._largest_steps(slots, prefill_tokens)
-            for node in graph.schedule()
-            if not node.is_view
-        )
+        steps = self._largest_steps(slots, prefill_tokens)
+        nodes = ((node, rows) for graph, rows in steps for node in graph.schedule())
+        return max(self.backend.needs(node, rows).scratch for node, rows in nodes if not node.is_view)
 
     def _largest_steps(self, slots: int, prefill_tokens: int) -> set[tuple[Graph, int]]:
         rows = bucket_for(slots, prefill_tokens).rows, max_head_rows(slots)
@@ -115,31 +112,25 @@ class Plan:
     ) -> None:
         self.file, self.backend, self.config, self._ahead = file, backend, config, ahead
         model = open_model(file, self.config.context)
-        self.depth, self.vocabulary, self.trained_context = (
-            model.depth,
-            model.vocabulary,
-            model.trained_context,
-        )
+        self.depth, self.vocabulary = model.depth, model.vocabulary
+        self.trained_context = model.trained_context
         self._rope_context = model.context if model.rope_follows_context else None
 
         backends = [*(each for each, _ in ahead), backend]
         runs = [range(*ends) for ends in pairwise([0, *accumulate(n for _, n in ahead), model.depth])]
         self.head = backend.optimize(trace(model.head, Type(model.width, rows=RowKind.OUTPUTS)))
-        backbones = [
-            each.optimize(self._trace(model, runs[i], first=i == 0)) for i, each in enumerate(backends)
-        ]
+        traced = (self._trace(model, layers, first=i == 0) for i, layers in enumerate(runs))
+        backbones = [each.optimize(graph) for each, graph in zip(backends, traced, strict=True)]
         offloads = [op.graph for graph in backbones[1:] for op in graph.ops() if isinstance(op, Offload)]
         self._weigh([op for graph in (*backbones, self.head, *offloads) for op in graph.ops()])
         if mtp := self._choose_spec_method(model):
             backbones[-1] = self._with_mtp_cache(backbones[-1], model, mtp)
         stage = partial(Stage, spare_slots=1 if self.spec_method else 0)
         self.stages = [
-            *(
-                stage(backends[i], runs[i], backbones[i], offloads=() if i else offloads)
-                for i in range(len(ahead))
-            ),
-            stage(backend, runs[-1], backbones[-1], head=self.head, mtp=mtp),
+            stage(backends[i], runs[i], backbones[i], offloads=() if i else offloads)
+            for i in range(len(ahead))
         ]
+        self.stages.append(stage(backend, runs[-1], backbones[-1], head=self.head, mtp=mtp))
         model.check_nothing_is_left()
         self.ops = [op for stage in self.stages for op in stage.ops]
         self.window = max(stage.window for stage in self.stages)
@@ -162,9 +153,8 @@ class Plan:
         if first:
             return trace(lambda tokens: model.layers(model.embed(tokens), layers))
         graph = trace(lambda x: model.layers(x, layers), model.width)
-        return offload_experts(
-            graph, max(self.config.n_cpu_moe - layers.start, 0), self._ahead[0][0].optimize
-        )
+        offloaded_layers = max(self.config.n_cpu_moe - layers.start, 0)
+        return offload_experts(graph, offloaded_layers, self._ahead[0][0].optimize)
 
     def _weigh(self, ops: Sequence[Op]) -> None:
         self.has_experts = any(isinstance(op, MoeDown) for op in ops)
@@ -190,8 +180,5 @@ class Plan:
         """Extend the backbone as far as the MTP block's attention, so that every step fills its KV cache."""
         shift = trace(lambda x: apply(Shift(MTP_STATE, model.width), model.final_norm(x)), model.width)
         (attention,) = (node for node in mtp.schedule() if isinstance(node.op, Attention))
-        return (
-            backbone.then(self.backend.optimize(shift))
-            .then(mtp.up_to(attention))
-            .with_outputs(backbone.outputs)
-        )
+        extended = backbone.then(self.backend.optimize(shift)).then(mtp.up_to(attention))
+        return extended.with_outputs(backbone.outputs)

@@ -66,9 +66,8 @@ class SpeculativeDecoder:
         self, drafts: Drafts, going: list[SamplingRequest], kept: dict[SamplingRequest, int]
     ) -> PendingTokens:
         """Sample after every row, as if all drafts were right. A request with a grammar gets one row."""
-        rows = [
-            (r, row) for r in going for row in range(kept[r], 1 + (kept[r] if r.grammar else len(drafts[r])))
-        ]
+        lasts = {r: kept[r] if r.grammar else len(drafts[r]) for r in going}
+        rows = [(r, row) for r in going for row in range(kept[r], lasts[r] + 1)]
         slots = self._runner.budget.draft_slots
         samples = [r.sampling_metadata(drafts[r][kept[r] : row], slots[i]) for i, (r, row) in enumerate(rows)]
         head = self.verifier.head_for([(list(drafts).index(r), row) for r, row in rows])

@@ -41,9 +41,8 @@ class DraftModelProposer:
 
     def acceptance_rates(self, token_ids: Sequence[int], count: int) -> list[float]:
         fresh, self._read = token_ids[self._read :], len(token_ids)
-        self._fits &= (
-            max(fresh, default=0) < self._engine.vocabulary
-        )  # The two heads may be padded differently.
+        # The two heads may be padded differently.
+        self._fits &= max(fresh, default=0) < self._engine.vocabulary
         return [self._rate.update(token_ids)] * count * self._fits
 
     def propose(self, token_ids: Sequence[int], count: int) -> list[int]:

@@ -60,6 +60,4 @@ class DraftPlanner:
         return best
 
     def propose(self, lengths: dict[SamplingRequest, int]) -> dict[SamplingRequest, list[int]]:
-        return {
-            r: self._proposers[r].propose(r.token_ids, count) if count else [] for r, count in lengths.items()
-        }
+        return {r: self._proposers[r].propose(r.token_ids, n) if n else [] for r, n in lengths.items()}

@@ -56,9 +56,7 @@ class Verifier:
 
     def commit(self, counts: Sequence[int]) -> None:
         """Advance each sequence's recurrent state by its `counts[i]` accepted tokens."""
-        kept = [
-            seq._replace(tokens=seq.tokens[:count]) for seq, count in zip(self._seqs, counts, strict=True)
-        ]
+        kept = [seq._replace(tokens=seq.tokens[:n]) for seq, n in zip(self._seqs, counts, strict=True)]
         for backend, program in self._last.commits:
             with backend.in_use():
                 program.batch.load([], kept, starts=self._starts)
@@ -71,9 +69,8 @@ class Verifier:
         made = [value for node in recurrent for value in node.outputs]
         read = [value for node in recurrent for value in node.inputs if value not in made]
         with self._runner.compiling(workspace.backend):
-            program = workspace.compile(
-                whole.with_outputs([*whole.outputs, *read, *made]), bucket, arena=backbone
-            )
+            exposed = whole.with_outputs([*whole.outputs, *read, *made])
+            program = workspace.compile(exposed, bucket, arena=backbone)
             programs.backbones.append(program)
             if recurrent:
                 commit = workspace.compile_over(Graph(read, recurrent, made), bucket, program.bindings.values)

@@ -8,15 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ringlet.backends.base import (
-    Backend,
-    Bucket,
-    Buffer,
-    Program,
-    SamplingMetadata,
-    SamplingTable,
-    ScheduledSeq,
-)
+from ringlet.backends.base import Backend, Bucket, Buffer, Program, ScheduledSeq
+from ringlet.backends.base.sampling import SamplingMetadata, SamplingTable
 from ringlet.engine.core.scheduler import SchedulerOutput
 from ringlet.engine.kv_cache.prefix_cache import Copy
 from ringlet.engine.planning.buckets import MIN_HEAD_ROWS, bucket_for, max_head_rows, round_up
@@ -84,9 +77,8 @@ class ModelRunner:
     ) -> Program:
         first = self.workspaces[0]
         if len(backbones) > 1 and any(seq.tokens[-1] < 0 for seq in (*decodes, *prefills)):
-            first.backend.upload(
-                self.backend.download(self.latest)(), first.latest
-            )  # The pending token was sampled on the last stage.
+            # The pending token was sampled on the last stage.
+            first.backend.upload(self.backend.download(self.latest)(), first.latest)
         for i, program in enumerate(backbones):
             program.batch.load(decodes, prefills)
             if i:

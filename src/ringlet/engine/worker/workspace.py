@@ -32,17 +32,12 @@ class Workspace:
             self._store = backend.new_store(stage.scratch_bytes(budget.slots, budget.prefill_tokens))
             self._load_weights(file)
             # These are never cleared, so a CPU commits a page or a slot only when a sequence first writes it.
-            counts = {
-                "page": budget.pages,
-                "swa_page": budget.swa_pages,
-                "state": budget.slots + stage.spare_slots,
-            }
-            self.caches = {
-                name: [
-                    backend.alloc((counts[self._kind(state)], *shape), state.dtype) for shape in state.shapes
-                ]
-                for name, state in stage.states.items()
-            }
+            slots = budget.slots + stage.spare_slots
+            counts = {"page": budget.pages, "swa_page": budget.swa_pages, "state": slots}
+            self.caches: dict[str, list[Buffer]] = {}
+            for name, state in stage.states.items():
+                count = counts[self._kind(state)]
+                self.caches[name] = [backend.alloc((count, *shape), state.dtype) for shape in state.shapes]
             sizes = stage.arena_sizes(budget.slots, budget.prefill_tokens)
             self._arenas = {graph: backend.alloc((size,), DType.F32) for graph, size in sizes.items()}
             self.latest = backend.constant(np.zeros(budget.draft_slots.stop, np.int32))
@@ -73,9 +68,8 @@ class Workspace:
         )
         offloaded = [op for op in graph.ops() if isinstance(op, Offload)]
         offloads = self._host.compile_offloads(offloaded, bucket) if self._host and offloaded else {}
-        return self.backend.compile(
-            graph, Bindings(self._store, batch, values, self.caches, sampling, offloads)
-        )
+        bindings = Bindings(self._store, batch, values, self.caches, sampling, offloads)
+        return self.backend.compile(graph, bindings)
 
     def compile_offloads(self, ops: Sequence[Offload], bucket: Bucket) -> dict[Op, Program]:
         """Compile offloads on this host. They run one at a time, so they share one batch and one arena."""
@@ -110,9 +104,8 @@ class Workspace:
         memory = plan_memory(graph, bucket.rows, self.backend.needs)
         if memory.size > len(self._arenas[owner]):  # A small bucket may reuse less memory than a large one.
             self._arenas[owner] = self.backend.alloc((memory.size,), DType.F32)
-        return {
-            value: self.backend.view(self._arenas[owner], place) for value, place in memory.places.items()
-        }
+        arena = self._arenas[owner]
+        return {value: self.backend.view(arena, place) for value, place in memory.places.items()}
 
     def _kind(self, state: StateSpec) -> CopyKind:
         return "swa_page" if state.window and self._swa_pages else "page" if state.paged else "state"
@@ -125,9 +118,6 @@ class Workspace:
             return [pool[index] for state in states for pool in self.caches[state.name]]
         number, row = divmod(index - on_device, at_once)
         if (kind, number) not in self._host_pools:
-            self._host_pools[kind, number] = [
-                self.backend.alloc((at_once, *shape), state.dtype, host=True)
-                for state in states
-                for shape in state.shapes
-            ]
+            planes = [((at_once, *shape), state.dtype) for state in states for shape in state.shapes]
+            self._host_pools[kind, number] = [self.backend.alloc(*plane, host=True) for plane in planes]
         return [pool[row] for pool in self._host_pools[kind, number]]

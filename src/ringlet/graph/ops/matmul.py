@@ -13,9 +13,8 @@ class Matmul(Op):
     matrix: Matrix
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
-        self.expect(
-            inputs, inputs[0].dense(self.matrix.width)._replace(layout=Layout.for_matrix(self.matrix))
-        )
+        layout = Layout.for_matrix(self.matrix)
+        self.expect(inputs, inputs[0].dense(self.matrix.width)._replace(layout=layout))
         return (inputs[0].dense(self.matrix.rows),)
 
     def matrices(self) -> tuple[Matrix, ...]:

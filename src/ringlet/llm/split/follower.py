@@ -51,9 +51,8 @@ class Follower:
         if body["nccl"]:
             self._ring.link_gpus(self._backend.device.place)
         budget = Budget(**body["budget"])
-        plan = plan_of(
-            self._file, self._backend, replace(self._config, context=budget.context), body["layers"]
-        )
+        config = replace(self._config, context=budget.context)
+        plan = plan_of(self._file, self._backend, config, body["layers"])
         with self._backend.in_use():
             self._runner = ModelRunner(plan, budget, stages=[plan.stages[self._ring.rank - 1]])
 
@@ -62,9 +61,8 @@ class Follower:
         self._runner.warm_up(lambda share: None, body["host_states"])
 
     def on_step(self, body: Body, hidden: Tensor | None) -> None:
-        decodes, prefills = (
-            [ScheduledSeq(*chunk) for chunk in body[name]] for name in ("decodes", "prefills")
-        )
+        decodes = [ScheduledSeq(*chunk) for chunk in body["decodes"]]
+        prefills = [ScheduledSeq(*chunk) for chunk in body["prefills"]]
         before, after = ([Copy(*copy) for copy in body[name]] for name in ("copies_before", "copies_after"))
         with self._backend.in_use():
             step = SchedulerOutput(decodes, prefills, copies_before=before, copies_after=after)

@@ -85,9 +85,8 @@ class Leader:
         self, schedule: Callable[[int], SchedulerOutput | None]
     ) -> tuple[SchedulerOutput | None, Tensor | None]:
         while len(self._flight) < self.size and (step := schedule(self.size - len(self._flight))):
-            work = {
-                name: getattr(step, name) for name in ("decodes", "prefills", "copies_before", "copies_after")
-            }
+            fields = "decodes", "prefills", "copies_before", "copies_after"
+            work = {name: getattr(step, name) for name in fields}
             self._flight.append((self._send("step", **work), step))
         if not self._flight:
             return None, None

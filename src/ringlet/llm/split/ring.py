@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,9 +39,8 @@ class Ring:
         self._links: dict[int, dist.ProcessGroup] = {}  # NCCL groups, by the rank that sends
         self._place, self._closing = torch.device("cpu"), False
         self._sender = threading.Thread(target=self._send_all, name="ring out", daemon=True)
-        self._receiver = threading.Thread(
-            target=self._receive_all, args=[rendezvous], name="ring in", daemon=True
-        )
+        receive = partial(self._receive_all, rendezvous)
+        self._receiver = threading.Thread(target=receive, name="ring in", daemon=True)
         self._receiver.start()
 
     def send(self, body: dict[str, Any], hidden: Tensor | None = None) -> None:

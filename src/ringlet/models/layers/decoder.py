@@ -84,17 +84,14 @@ class Decoder(ABC):
         wide, narrow = self.heads * self.head_dim, self.kv_heads * self.head_dim
         qkv = w.projections("attn_qkv", {"attn_q": wide, "attn_k": narrow, "attn_v": narrow}, self.width)
         q, k, v = (project(x, each) for each in qkv)
-        return project(
-            self.attend(w, q, k, v, rope, **options), w.projection("attn_output", self.width, wide)
-        )
+        attended = self.attend(w, q, k, v, rope, **options)
+        return project(attended, w.projection("attn_output", self.width, wide))
 
     def attend(self, w: Tensors, q: Rows, k: Rows, v: Rows, rope: Rope, **options: Any) -> Rows:
         """Apply the QK norm, if the architecture has one, then RoPE, then `Attention` with these options."""
         if self.qk_norm:
-            q, k = (
-                norm(q, w.gain("attn_q_norm", self.head_dim)),
-                norm(k, w.gain("attn_k_norm", self.head_dim)),
-            )
+            q = norm(q, w.gain("attn_q_norm", self.head_dim))
+            k = norm(k, w.gain("attn_k_norm", self.head_dim))
         attention = Attention(f"{w.prefix}kv", self.heads, self.kv_heads, self.head_dim, **options)
         return apply(attention, apply(rope, q), apply(rope, k), v)
 
@@ -110,9 +107,8 @@ class Decoder(ABC):
         keys, w = self.keys, self.tensors
         base, dims = self.rope_base("rope.freq_base"), self.rope_dims()
         scaling = keys.text("rope.scaling.type", "linear")
-        self.require(
-            scaling in ("none", "linear", "yarn", "longrope"), f"RoPE scaling of the type {scaling!r}"
-        )
+        known = scaling in ("none", "linear", "yarn", "longrope")
+        self.require(known, f"RoPE scaling of the type {scaling!r}")
         factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0.0)) or 1.0
         original = self.size("rope.scaling.original_context_length", self.trained_context)
         self.require(factor > 0, f"{factor} for rope.scaling.factor")
@@ -137,9 +133,8 @@ class Decoder(ABC):
 
     def rope_dims(self) -> int:
         dims = self.size("rope.dimension_count", self.head_dim)
-        self.require(
-            dims % 2 == 0 and dims <= self.head_dim, f"RoPE over {dims} dimensions of {self.head_dim}"
-        )
+        fits = dims % 2 == 0 and dims <= self.head_dim
+        self.require(fits, f"RoPE over {dims} dimensions of {self.head_dim}")
         return dims
 
     def read_window(self) -> int | None:
@@ -161,9 +156,8 @@ class Decoder(ABC):
     def check_nothing_is_left(self) -> None:
         """Refuse tensors that tracing left unused. Ignoring one, such as a bias, would be silently wrong."""
         for name in self.file.shapes:
-            needless = (
-                self._is_mtp(name) or name.startswith(ollama.OTHER_PARTS) or name.endswith(CALIBRATIONS)
-            )
+            other_part = self._is_mtp(name) or name.startswith(ollama.OTHER_PARTS)
+            needless = other_part or name.endswith(CALIBRATIONS)
             self.require(name in self.tensors.used or needless, f"the tensor {name!r}")
         for adapter in self.file.adapters:
             if unused := [name for name in adapter.targets - self.tensors.adapted if not self._is_mtp(name)]:

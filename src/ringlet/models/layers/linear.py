@@ -30,19 +30,15 @@ class Projection:
         def taken(matrix: Matrix) -> Matrix:
             return Matrix.stack(*(matrix.cut(run.start, run.stop) for run in runs))
 
-        bias = (
-            None if self.bias is None else np.concatenate([self.bias[run.start : run.stop] for run in runs])
-        )
+        bias = None if self.bias is None else np.concatenate([self.bias[r.start : r.stop] for r in runs])
         loras = tuple(LoraWeights(a, taken(b)) for a, b in self.loras)
         return replace(self, matrix=taken(self.matrix), loras=loras, bias=bias)
 
 
 def project_pair(left: Rows, right: Rows, w: Projection) -> Rows:
     """Project the concatenation of `left` and `right`, without forming it."""
-    first, second = (
-        Projection(half, w.scale, tuple(LoraWeights(a.halves()[i], b) for a, b in w.loras))
-        for i, half in enumerate(w.matrix.halves())
-    )
+    loras = [tuple(LoraWeights(a.halves()[i], b) for a, b in w.loras) for i in (0, 1)]
+    first, second = (Projection(half, w.scale, loras[i]) for i, half in enumerate(w.matrix.halves()))
     return add_bias(project(left, first) + project(right, second), w.bias)
 
 

@@ -49,10 +49,9 @@ class MoeDecoder(Decoder):
         own_key = "expert_feed_forward_length"
         self.expert_width = self.size(own_key) if own_key in self.keys else self.ffn_width
         self.require(self.top_k <= self.experts, f"{self.top_k} experts in use, of {self.experts}")
-        self.require(
-            self.width % SIDE_MULTIPLE == self.expert_width % SIDE_MULTIPLE == 0,
-            f"experts of {self.expert_width} by {self.width}, not multiples of {SIDE_MULTIPLE}",
-        )
+        aligned = self.width % SIDE_MULTIPLE == self.expert_width % SIDE_MULTIPLE == 0
+        shape = f"{self.expert_width} by {self.width}"
+        self.require(aligned, f"experts of {shape}, not multiples of {SIDE_MULTIPLE}")
 
     def feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows] = swiglu) -> Rows:
         routing = self.route(w, x)

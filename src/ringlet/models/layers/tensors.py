@@ -57,9 +57,8 @@ class Tensors:
         self.used.add(f"{self.prefix}{name}.scale")
         scales = self.file.scales(full_name, experts).repeat(parts)
         bias = self.floats(f"{name}.bias", *shape).flatten() if self.has(f"{name}.bias") else None
-        return ExpertWeights(
-            Matrix((packed,), self.file.rotation(full_name)), scales, bias, parts, alternating=True
-        )
+        matrix = Matrix((packed,), self.file.rotation(full_name))
+        return ExpertWeights(matrix, scales, bias, parts, alternating=True)
 
     def floats(self, full_name: str, *shape: int) -> np.ndarray:
         return np.array(self._take(full_name, shape).dequantize()).reshape(shape)

@@ -55,9 +55,8 @@ def attention(
         raise InputError(f"`softcap` must be a positive number, not {softcap}.")
     if window is not None and (isinstance(window, float) or window < 1):
         raise InputError(f"`window` must be a positive whole number of keys, not {window}.")
-    return _attention(
-        q, *k_planes, k_type, *v_planes, v_type, scale, causal, mask, alibi_slopes, softcap, window, sinks
-    )
+    scoring = scale, causal, mask, alibi_slopes, softcap, window, sinks
+    return _attention(q, *k_planes, k_type, *v_planes, v_type, *scoring)
 
 
 def _planes_of(name: str, x: Tensor | PackedTensor, q: Tensor, shape: Any) -> tuple[str, Any, Any]:

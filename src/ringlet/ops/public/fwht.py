@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringlet.backends.common.arguments import FwhtProblem
 from ringlet.backends.registry import library_of
 from ringlet.errors import InputError
-from ringlet.graph.ops.elementwise import BinaryOp
 from ringlet.ops.public.checks import FLOATS, check_block, check_tensor
 from ringlet.ops.public.outputs import check_output
 
@@ -33,7 +33,7 @@ def fwht(
     check_output("out", out, {"x": x}, {"signs": signs})
     if torch.compiler.is_compiling() or x.is_meta:
         return out.copy_(transform(x, signs, block, scale, False))
-    return transform_into(out, BinaryOp.COPY, [x], signs, block, scale)
+    return transform_into(out, FwhtProblem([x], signs, block, scale))
 
 
 def checked_block(x: Tensor, block: int | None, signs: Tensor | None) -> int:
@@ -48,25 +48,15 @@ def checked_block(x: Tensor, block: int | None, signs: Tensor | None) -> int:
     return block
 
 
-def transform_into(
-    out: Tensor,
-    fn: BinaryOp,
-    inputs: Sequence[Tensor],
-    signs: Tensor | None,
-    block: int,
-    scale: float | None = None,
-    signs_last: bool = False,
-) -> Tensor:
-    """Write the transform of `fn(*inputs)` to `out`."""
+def transform_into(out: Tensor, problem: FwhtProblem) -> Tensor:
     if out.numel():
-        scale = block**-0.5 if scale is None else float(scale)
-        library_of(out).fwht(fn, inputs, out, signs, block, scale, signs_last)
+        library_of(out).fwht(problem, out)
     return out
 
 
 @torch.library.custom_op("ringlet::fwht", mutates_args=())
 def transform(x: Tensor, signs: Tensor | None, block: int, scale: float | None, signs_last: bool) -> Tensor:
-    return transform_into(x.new_empty(x.shape), BinaryOp.COPY, [x], signs, block, scale, signs_last)
+    return transform_into(x.new_empty(x.shape), FwhtProblem([x], signs, block, scale, signs_last))
 
 
 @transform.register_fake

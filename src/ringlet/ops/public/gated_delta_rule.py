@@ -54,9 +54,8 @@ def gated_delta_rule(
             raise InputError("`cu_seqlens` needs a batch of 1, and one more entry than there are sequences.")
     if initial_state is not None:
         check_tensor("initial_state", initial_state, shape=_state_shape(q, v, cu_seqlens), device=q.device)
-    out, state = _gated_delta_rule(
-        q, k, v, g, beta, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, output_final_state
-    )
+    tensors = q, k, v, g, beta, initial_state, cu_seqlens
+    out, state = _gated_delta_rule(*tensors, scale, use_qk_l2norm_in_kernel, output_final_state)
     return out, state if output_final_state else None
 
 

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringlet.backends.common.arguments import PackedWeight
+from ringlet.backends.common.arguments import FwhtProblem, PackedWeight
 from ringlet.backends.common.rows import as_rows
 from ringlet.backends.registry import library_of
-from ringlet.graph.ops.elementwise import BinaryOp
 from ringlet.ops.public.checks import check_device, check_shape, check_tensor
 from ringlet.ops.public.fwht import transform_into
 from ringlet.ops.public.packed_tensor import PackedTensor, ungroup
@@ -19,9 +18,8 @@ from ringlet.quant import TYPES
 def matmul(x: Tensor, weight: PackedTensor) -> Tensor:
     """Return `x @ weight.dequantize().T` in the type of `x`, while the weight stays packed."""
     if not isinstance(weight, PackedTensor):
-        raise TypeError(
-            f"`weight` must come from ringlet.quantize or a file, not be a {type(weight).__name__}."
-        )
+        given = type(weight).__name__
+        raise TypeError(f"`weight` must come from ringlet.quantize or a file, not be a {given}.")
     check_shape("weight", weight.shape, ["rows", "width"])
     rows, width = weight.shape
     check_tensor("x", x, shape=["...", width])
@@ -57,7 +55,7 @@ def _times_weight(grad: Tensor, weight: PackedWeight) -> Tensor:
     for some, values in library_of(grad).weight_slices(weight, rows.dtype):
         total += rows[:, some] @ values
     if weight.is_rotated:
-        transform_into(total, BinaryOp.COPY, [total], weight.signs, weight.block, signs_last=True)
+        transform_into(total, FwhtProblem([total], weight.signs, weight.block, signs_last=True))
     return ungroup(total, weight.regroup).to(grad.dtype).contiguous()
 
 

@@ -23,10 +23,8 @@ def check_output(
         raise InputError(f"`{name}` overlaps itself; pass a tensor whose elements are all distinct.")
     for other, x in others.items():
         if _may_overlap(out, x) and not (other in inputs and _same_elements(out, x)):
-            remedy = (
-                "pass that very tensor, or separate memory" if other in inputs else "pass separate memory"
-            )
-            raise InputError(f"`{name}` overlaps `{other}`; {remedy}.")
+            remedy = "that very tensor, or separate memory" if other in inputs else "separate memory"
+            raise InputError(f"`{name}` overlaps `{other}`; pass {remedy}.")
 
 
 def _axes(x: Tensor) -> list[tuple[int, int]]:

@@ -50,9 +50,8 @@ class PackedTensor:
         if blocks.ndim == 4 and blocks.numel() and kind.name in ATTENDED_TYPES:
             split = kind.split(blocks.to(place).flatten(0, 2))
             codes, scales = (plane.view(*shape[:3], -1) for plane in (split.codes, split.scales))
-            return cls(
-                kind, shape, rotation, signs, tuple(pack_codes(ATTENDED_TYPES[kind.name], codes, scales))
-            )
+            packed_codes = pack_codes(ATTENDED_TYPES[kind.name], codes, scales)
+            return cls(kind, shape, rotation, signs, tuple(packed_codes))
         return cls(kind, shape, rotation, signs, (blocks.to(place),))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,9 +80,8 @@ class PackedTensor:
             return self.planes[0]
         if len(self.shape) == 4:
             planes = [plane.flatten(0, 2) for plane in self.planes if plane is not None]
-            blocks: Tensor = self.type.join(
-                Planes(unpack_codes(ATTENDED_TYPES[self.type.name], planes), planes[1])
-            )
+            codes = unpack_codes(ATTENDED_TYPES[self.type.name], planes)
+            blocks: Tensor = self.type.join(Planes(codes, planes[1]))
             return blocks.view(*self.shape[:3], -1)
         (rows, width), layout = self.shape, backend_of(self.device).repacker
         assert layout

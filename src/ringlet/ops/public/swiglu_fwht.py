@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ringlet.backends.common.arguments import FwhtProblem
 from ringlet.graph.ops.elementwise import BinaryOp
 from ringlet.ops.public.checks import check_like, check_tensor
 from ringlet.ops.public.fwht import checked_block, transform, transform_into
@@ -20,7 +21,8 @@ def swiglu_fwht(gate: Tensor, up: Tensor, *, block: int | None = None, signs: Te
 
 @torch.library.custom_op("ringlet::swiglu_fwht", mutates_args=())
 def _swiglu_fwht(gate: Tensor, up: Tensor, signs: Tensor | None, block: int) -> Tensor:
-    return transform_into(gate.new_empty(gate.shape), BinaryOp.SWIGLU, [gate, up], signs, block)
+    problem = FwhtProblem([gate, up], signs, block, fn=BinaryOp.SWIGLU)
+    return transform_into(gate.new_empty(gate.shape), problem)
 
 
 @_swiglu_fwht.register_fake

@@ -8,24 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringlet.backends.cpu.attention.vectors import Vectors, decode, index_of, rotate
+from ringlet.backends.cpu.core import vector
 from ringlet.backends.cpu.core.arithmetic import copy, exp, fill, maximum, whole_vectors
 from ringlet.backends.cpu.core.batch import Span, read_span
 from ringlet.backends.cpu.core.isa import ISA, LANES
 from ringlet.backends.cpu.core.kernel import expand, inline, jit
 from ringlet.backends.cpu.core.values import Pointer, Tile
-from ringlet.backends.cpu.core.vector import (
-    add_rows,
-    lanes,
-    largest,
-    load,
-    load_rows,
-    spread,
-    store,
-    total,
-    totals,
-    where,
-    zeros,
-)
+from ringlet.backends.cpu.core.vector import lanes, load, load_rows, spread, store, where, zeros
 from ringlet.graph.ops.state import PAGE
 
 DEPTH = ISA.depth
@@ -103,19 +92,19 @@ def attend_one_query(task: int, scratch: Pointer, p: Problem, rules: ScoringArgs
             products = zeros(LANES)
             for i in range(0, width, LANES):
                 products += load_rows(keys + i, width, LANES) * load(query + i)
-            scores = where(lanes() < count, totals(products) * p.scale, -np.inf)
+            scores = where(lanes() < count, vector.totals(products) * p.scale, -np.inf)
             scores = where(lanes() < oldest - first, -np.inf, scores)
-            new_top = max(largest(scores), top[0])
+            new_top = max(vector.largest(scores), top[0])
             fade, top[0] = exp(zeros(1) + (top[0] - new_top)), new_top
             store(weights, exp(scores - new_top))
             store(sums, load(sums) * fade + load(weights))
             for i in range(0, width, LANES):
-                added = add_rows(load_rows(values + i, width, LANES) * spread(weights, 1, LANES))
+                added = vector.add_rows(load_rows(values + i, width, LANES) * spread(weights, 1, LANES))
                 store(out + i, load(out + i) * fade + added)
     for head in range(heads):
         out = own + head * size + width
         for i in range(0, width, LANES):
-            store(out + i, load(out + i) / total(load(out + width)))
+            store(out + i, load(out + i) / vector.total(load(out + width)))
         rotate(out, p.values)
         copy(out, p.out + at + head * dim, dim)
 
@@ -145,11 +134,8 @@ def _attend_lanes(
     dim, width, group = p.keys.dim, whole_vectors(p.keys.dim), p.heads // p.kv_heads
     queries, out, widened = scratch, scratch + LANES * width, scratch + 2 * LANES * width
     scores = widened + LANES * width
-    positions, slopes, sinks = (
-        scores + LANES * LANES,
-        scores + LANES * (LANES + 1),
-        scores + LANES * (LANES + 2),
-    )
+    positions = scores + LANES * LANES
+    slopes, sinks = positions + LANES, positions + 2 * LANES
     live = min(span.tokens * group - first_query, LANES)
     for lane in range(LANES):
         token, member = divmod(first_query + min(lane, live - 1), group)

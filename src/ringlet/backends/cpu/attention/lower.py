@@ -1,13 +1,11 @@
 """Binds attention on a CPU: over the engine's paged KV cache, or over a caller's dense tensors."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.base.batch import SPAN_FIELDS
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.common.kv_cache import KVPool, kv_pools
 from ringlet.backends.common.scoring import Scoring
@@ -38,10 +36,8 @@ def _one_query(device: Device, p: Problem, scoring: Scoring) -> Launch:
 
 def _many_queries(device: Device, p: Problem, scoring: Scoring) -> Launch:
     parts = -(-4 * device.processors // p.kv_heads)
-    tasks, scratch = (
-        len(p.spans) // SPAN_FIELDS * p.kv_heads * parts,
-        flash.many_queries_scratch(padded(p.keys.dim)),
-    )
+    tasks = len(p.spans) // SPAN_FIELDS * p.kv_heads * parts
+    scratch = flash.many_queries_scratch(padded(p.keys.dim))
     return CpuLaunch(flash.attend_many_queries, tasks, device, p, _rules(scoring), parts, scratch=scratch)
 
 
@@ -49,9 +45,8 @@ def _rules(s: Scoring) -> ScoringArgs:
     slopes, sinks = (ABSENT if x is None else x for x in (s.alibi_slopes, s.sinks))
     mask = ABSENT if s.mask is None else _additive(s.mask)
     biases = slopes, slopes is not ABSENT, sinks, sinks is not ABSENT
-    return ScoringArgs(
-        s.causal, s.window or 0, float(s.softcap or 0), *biases, mask, mask.stride(), mask is not ABSENT
-    )
+    masking = mask, mask.stride(), mask is not ABSENT
+    return ScoringArgs(s.causal, s.window or 0, float(s.softcap or 0), *biases, *masking)
 
 
 def _additive(mask: Tensor) -> Tensor:
@@ -61,26 +56,14 @@ def _additive(mask: Tensor) -> Tensor:
 
 
 @lowers(Rope)
-def lower_rope(
-    op: Rope, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
-    (x,), (out,), batch = inputs, outputs, context.batch
-    arguments = (
-        Rows.of(x),
-        Rows.of(out),
-        op.dim,
-        HeadNorm(),
-        RopeArgs.of(context, op),
-        batch.positions,
-        batch.live,
-    )
+def lower_rope(op: Rope, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+    (x,), (out,), batch, rope = inputs, outputs, context.batch, RopeArgs.of(context, op)
+    arguments = Rows.of(x), Rows.of(out), op.dim, HeadNorm(), rope, batch.positions, batch.live
     return [CpuLaunch(rope_token, len(x), context.device, *arguments, scratch=padded(op.dim))]
 
 
 @lowers(Attention)
-def lower(
-    op: Attention, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     device, batch, (out,) = context.device, context.for_window(op.window).batch, outputs
     keys, values = (Vectors.of(pool, op.dim) for pool in kv_pools(op, context))
     (queries,), scoring = context.store.scratch((out.shape, torch.float32)), Scoring.of(op, context)
@@ -88,12 +71,10 @@ def lower(
     appending = *sources, Rows.of(queries), keys, values, op.kv_heads
     prologue = *(HeadNorm.of(context, gain) for gain in op.norms), RopeArgs.of(context, op.fused_rope)
     arguments = *appending, *prologue, batch.positions, batch.slot_mapping
-    launches: list[Launch] = [
-        CpuLaunch(append_token, len(out), device, *arguments, scratch=2 * padded(op.dim))
-    ]
-    p = Problem(
-        queries, out, keys, values, op.heads, op.kv_heads, scoring.scale, None, batch.page_table, True
-    )
+    append = CpuLaunch(append_token, len(out), device, *arguments, scratch=2 * padded(op.dim))
+    launches: list[Launch] = [append]
+    tensors = queries, out, keys, values
+    p = Problem(*tensors, op.heads, op.kv_heads, scoring.scale, None, batch.page_table, True)
     if batch.bucket.decodes:
         launches.append(_one_query(device, p._replace(spans=batch.decodes), scoring))
     if batch.bucket.prefill:

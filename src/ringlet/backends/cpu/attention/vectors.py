@@ -35,20 +35,10 @@ class Vectors(NamedTuple):
     @classmethod
     def of(cls, pool: KVPool, dim: int) -> Self:
         kind, first = pool.kind, pool.planes[0]
-        planes = [plane.view(torch.uint8) for plane in (*pool.planes, first, first)[:3]]
+        codes, sides, fifths = (plane.view(torch.uint8) for plane in (*pool.planes, first, first)[:3])
         outer, head, key = (stride // first.shape[3] for stride in first.stride()[:3])
         bits = FLOAT_BITS[kind.dtype] if kind.dtype else kind.bits
-        return cls(
-            planes[0],
-            planes[1],
-            planes[2],
-            (outer, head, key),
-            dim,
-            bits,
-            kind.has_min,
-            kind.zero,
-            pool.block,
-        )
+        return cls(codes, sides, fifths, (outer, head, key), dim, bits, kind.has_min, kind.zero, pool.block)
 
 
 @inline
@@ -108,11 +98,9 @@ def _encode_block(x: Pointer, cache: Vectors, block: int) -> None:
         scale, least = np.float32((most if most > -least else least) / -cache.zero), np.float32(0)
     sides[0], fifths = scale, 0
     for i in range(BLOCK):
-        code = (
-            int(min(max((x[i] - least) / scale + np.float32(cache.zero + 0.5), 0), top))
-            if scale
-            else cache.zero
-        )
+        code = cache.zero
+        if scale:
+            code = int(min(max((x[i] - least) / scale + np.float32(cache.zero + 0.5), 0), top))
         if cache.bits == 8:
             cache.codes[block * BLOCK + i] = code
         else:

@@ -54,9 +54,8 @@ def exp(x: Tile) -> Tile:
     n = rounded - ROUNDER
     r = y - n * 0.693359375 + n * 2.12194440e-4
     series = (((r * 1.38146130e-3 + 8.36870982e-3) * r + 4.16683874e-2) * r + 0.166665207) * r + 0.499999935
-    return where(
-        x < -87.0, 0.0, ((series * r + 1.0) * r + 1.0) * reinterpret(reinterpret(rounded) + 127 << 23)
-    )
+    power_of_two = reinterpret(reinterpret(rounded) + 127 << 23)
+    return where(x < -87.0, 0.0, ((series * r + 1.0) * r + 1.0) * power_of_two)
 
 
 @inline

@@ -89,9 +89,8 @@ class Isa(NamedTuple):
 
     def _by_registers(self, b: Any, emit: Callable[[Callable[[Any], Any]], Any]) -> Any:
         """Call `emit(cut)` for each register and join the results. `cut` takes that register of a vector."""
-        registers = [
-            emit(partial(_cut, b, range(first, first + self.lanes))) for first in range(0, LANES, self.lanes)
-        ]
+        firsts = range(0, LANES, self.lanes)
+        registers = [emit(partial(_cut, b, range(first, first + self.lanes))) for first in firsts]
         while len(registers) > 1:
             halves = zip(registers[::2], registers[1::2], strict=True)
             registers = [shuffle(b, x, y, range(2 * x.type.count)) for x, y in halves]
@@ -157,17 +156,15 @@ def drop_bits(b: Any, words: Any, count: int) -> Any:
     return b.lshr(b.add(b.add(words, odd), words.type(2 ** (count - 1) - 1)), words.type(count))
 
 
-ISAS = {
-    isa.name: isa
-    for isa in (
-        Isa("AVX-512 VNNI", frozenset({"avx512vnni", "avx512bw"}), 16, 8, _vnni, 8, PSHUFB[16]),
-        Isa("AVX-VNNI", frozenset({"avxvnni", "f16c"}), 8, 4, _vnni, 8, PSHUFB[8]),
-        Isa("AVX-512", frozenset({"avx512bw"}), 16, 8, _pmadd, 7, PSHUFB[16]),
-        Isa("AVX2", frozenset({"avx2", "f16c"}), 8, 4, _pmadd, 7, PSHUFB[8]),
-        Isa("Arm dot product", frozenset({"dotprod"}), 4, 4, _arm, 7, TBL),
-        Isa("portable", frozenset(), 4, 4, _portable, 7, None, has_halves=False),
-    )
-}
+_KNOWN = (
+    Isa("AVX-512 VNNI", frozenset({"avx512vnni", "avx512bw"}), 16, 8, _vnni, 8, PSHUFB[16]),
+    Isa("AVX-VNNI", frozenset({"avxvnni", "f16c"}), 8, 4, _vnni, 8, PSHUFB[8]),
+    Isa("AVX-512", frozenset({"avx512bw"}), 16, 8, _pmadd, 7, PSHUFB[16]),
+    Isa("AVX2", frozenset({"avx2", "f16c"}), 8, 4, _pmadd, 7, PSHUFB[8]),
+    Isa("Arm dot product", frozenset({"dotprod"}), 4, 4, _arm, 7, TBL),
+    Isa("portable", frozenset(), 4, 4, _portable, 7, None, has_halves=False),
+)
+ISAS = {isa.name: isa for isa in _KNOWN}
 
 
 def _target_features() -> set[str]:

@@ -126,9 +126,8 @@ class LaunchTable:
         self._stride = FIRST_STRIDE
         self._threads = max(min(launch.threads, launch.tasks) for launch in launches) or 1
         shape = self._threads, max(launch.scratch for launch in launches)
-        self._scratch = (
-            store.keep(("thread scratch", shape), lambda: _aligned(*shape)) if store else _aligned(*shape)
-        )
+        make = partial(_aligned, *shape)
+        self._scratch = store.keep(("thread scratch", shape), make) if store else make()
         self._work = _compiled_work()
 
     def run(self) -> None:

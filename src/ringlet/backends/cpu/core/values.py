@@ -72,9 +72,8 @@ class Pointer(types.Type):
                 return ISA.narrow_halves(b, x)
             case "bfloat16":
                 rounded = drop_bits(b, b.bitcast(x, vector(I32)), 16)
-                return b.trunc(
-                    b.select(b.fcmp_ordered("ord", x, x), rounded, vector(I32)(0x7FC0)), vector(I16)
-                )
+                is_number = b.fcmp_ordered("ord", x, x)
+                return b.trunc(b.select(is_number, rounded, vector(I32)(0x7FC0)), vector(I16))
             case "int8" | "uint8":
                 return b.trunc(x, vector(I8))
         return x

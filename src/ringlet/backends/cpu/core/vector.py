@@ -122,9 +122,8 @@ def store_some(_: Any, p: Pointer, x: Tile, count: Any) -> Any:
             with whole:
                 b.store(stored, _row(b, at), align=1)
             with part:
-                call(
-                    b, _masked("store", p), ir.VoidType(), stored, _row(b, at), I32(1), _first_lanes(b, count)
-                )
+                mask = _first_lanes(b, count)
+                call(b, _masked("store", p), ir.VoidType(), stored, _row(b, at), I32(1), mask)
 
     return emits(types.none, (p, x, types.int64), emit)
 
@@ -207,10 +206,8 @@ def totals(_: Any, x: Tile) -> Any:
 
     def emit(b: Any, rows: Any) -> Any:
         while len(rows) > 1:
-            rows = [
-                b.fadd(*(shuffle(b, *pair, range(odd, 2 * LANES, 2)) for odd in (0, 1)))
-                for pair in zip(rows[::2], rows[1::2], strict=True)
-            ]
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [b.fadd(*(shuffle(b, *pair, range(i, 2 * LANES, 2)) for i in (0, 1))) for pair in pairs]
         return rows
 
     return emits(FLOATS, (x,), emit)

@@ -1,14 +1,13 @@
 """The experts' matmuls. A task's share of one expert's rows stays in L2 while all of its pairs pass.
 The pairs' operands are gathered into scratch a tile at a time, where they look like a dense matmul's."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.routes import Routes, needs_of_products
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, sigmoid
@@ -136,14 +135,13 @@ def mix_rows(
             store(y + token * width + i, total)
 
 
-def _bind_products(op: MoeMatmul, context: Context, inputs: Sequence[Tensor], y: Tensor) -> Launch:
+def _bind_products(op: MoeMatmul, context: Context, inputs: TensorList, y: Tensor) -> Launch:
     router, stack = op.router, op.weights
     x, routes, matrix = inputs[0], Routes.of(router, inputs[1]), stack.matrix
     shares = count_tasks(matrix.cut(0, stack.parts * stack.height), context.device)
     bias = (NO_BIAS, False) if stack.bias is None else (context.constant(stack.bias), True)
-    slabs = Slabs(
-        context.constant(stack.scales), *bias, stack.height // LANES, stack.parts, *stack.steps, shares
-    )
+    scales = context.constant(stack.scales)
+    slabs = Slabs(scales, *bias, stack.height // LANES, stack.parts, *stack.steps, shares)
     strides = x.stride(0), matrix.width if x.shape[1] > matrix.width else 0
     pairs = Pairs(routes.order, routes.batches, router.top_k, x, *strides, token_tile(len(x)), matrix.width)
     tokens = token_tile(-(-len(x) * router.top_k // router.experts))  # sized for an average expert
@@ -154,21 +152,15 @@ def _bind_products(op: MoeMatmul, context: Context, inputs: Sequence[Tensor], y:
 
 
 @lowers(MoeGateUp)
-def lower_gate_up(
-    op: MoeGateUp, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower_gate_up(op: MoeGateUp, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     return [_bind_products(op, context, inputs, outputs[0])]
 
 
 @lowers(MoeDown, needs=needs_of_products)
-def lower_down(
-    op: MoeDown, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower_down(op: MoeDown, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     router, stack, (y,) = op.router, op.weights, outputs
     (products,) = context.store.scratch(((len(y), router.top_k, stack.height), torch.float32))
     shared = len(inputs) > 2, *map(Rows.of, inputs[2:] or (y, y))
     mixing = products, Routes.of(router, inputs[1]).weights, router.top_k, *shared, y, stack.height
-    return [
-        _bind_products(op, context, inputs, products),
-        CpuLaunch(mix_rows, -(-len(y) // TASK_ROWS), context.device, *mixing, context.batch.live),
-    ]
+    mix = CpuLaunch(mix_rows, -(-len(y) // TASK_ROWS), context.device, *mixing, context.batch.live)
+    return [_bind_products(op, context, inputs, products), mix]

@@ -1,12 +1,9 @@
 """Chooses each token's top-k experts, and sorts the token-expert pairs into one batch per chosen expert."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.routes import Routes
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows
@@ -69,15 +66,12 @@ def count_batches(router: Router, tokens: int) -> int:
 
 
 @lowers(TopKRoute)
-def lower(
-    op: TopKRoute, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower(op: TopKRoute, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     router, (logits,), (out,) = op.router, inputs, outputs
     device, routes = context.device, Routes.of(router, out)
     sizes = router.experts, router.top_k, context.batch.live
     ranking = Rows.of(logits), context.constant(router.bias), routes.chosen, routes.weights, *sizes
     batching = routes.chosen, routes.order, routes.batches, count_batches(router, len(out)), *sizes
-    return [
-        CpuLaunch(rank_experts, -(-len(out) // TASK_ROWS), device, *ranking, scratch=2 * (router.top_k + 1)),
-        CpuLaunch(batch_pairs, 1, device, *batching, scratch=router.experts),
-    ]
+    tasks = -(-len(out) // TASK_ROWS)
+    rank = CpuLaunch(rank_experts, tasks, device, *ranking, scratch=2 * (router.top_k + 1))
+    return [rank, CpuLaunch(batch_pairs, 1, device, *batching, scratch=router.experts)]

@@ -45,9 +45,8 @@ class Group:
         return self.b.mul(self.index, I64(factor))
 
     def levels_of(self, codes: Words) -> Words:
-        return Words(
-            self.b, ISA.look_up(self.b, [x + self.kind.offset for x in self.kind.levels], codes.value)
-        )
+        table = [x + self.kind.offset for x in self.kind.levels]
+        return Words(self.b, ISA.look_up(self.b, table, codes.value))
 
 
 def _linear_quad(group: Group, quad: int) -> Words:
@@ -142,9 +141,8 @@ def _block_scale(b: Any, kind: WeightType, blocks: Any, line: Any) -> Any:
     if kind.scale_format == ScaleFormat.E8M0:
         return b.fmul(b.bitcast((byte << 23).value, floats), floats(0.5))
     size = ISA.widen_halves(b, b.trunc(((byte & 0x7F) << 7).value, vector(I16)))
-    return b.select(
-        b.icmp_signed("==", byte.value, vector(I32)(0x7F)), floats(0.0), b.fmul(size, floats(128.0))
-    )
+    is_nan = b.icmp_signed("==", byte.value, vector(I32)(0x7F))
+    return b.select(is_nan, floats(0.0), b.fmul(size, floats(128.0)))
 
 
 def _group_scale(b: Any, kind: WeightType, groups: Any, index: Any) -> Any:

@@ -36,9 +36,8 @@ def _to_tiles(plane: Tensor) -> Tensor:
 
 def repack(packed: Packed) -> Tiled:
     kind, blocks = packed.type, pad(packed.blocks, (0, 0, 0, -packed.rows % TILE))
-    scales, groups = (
-        blocks.new_empty((len(blocks), 0), dtype=dtype) for dtype in (torch.float16, torch.uint8)
-    )
+    scales = blocks.new_empty((len(blocks), 0), dtype=torch.float16)
+    groups = blocks.new_empty((len(blocks), 0), dtype=torch.uint8)
     if kind.dtype is not None:
         return Tiled(*map(_to_tiles, (blocks.view(torch_dtype(kind.dtype)), scales, groups)))
     planes = kind.split(blocks)
@@ -59,9 +58,8 @@ def restore_rows(planes: Sequence[Any], kind: WeightType, width: int, rows: slic
         return dict(zip(names, torch.unflatten(plane, 1, (-1, 1 + kind.has_min)).unbind(-1), strict=False))
 
     order = ORDERS[kind.coding]
-    split = order.unpack(codes.unflatten(1, (-1, order.period(kind)[1])), kind) | apart(
-        blocks, "scales", "mins"
-    )
+    by_period = codes.unflatten(1, (-1, order.period(kind)[1]))
+    split = order.unpack(by_period, kind) | apart(blocks, "scales", "mins")
     if kind.group_bits:
         split |= apart(unpack(groups, kind.group_bits), "group_scales", "group_mins")
     return Packed(kind, kind.join(Planes(**split)))
@@ -82,9 +80,8 @@ def make_resident(
         tiles, step = -(-matrix.rows // TILE), max(SLICE_WEIGHTS // matrix.width // TILE, 1)
         for first in range(0, tiles, step):
             some = matrix.cut(first * TILE, (first + step) * TILE)
-            ordered = repack(
-                Packed(matrix.type, torch.cat([as_tensor(piece.blocks) for piece in some.pieces]))
-            )
+            joined = torch.cat([as_tensor(piece.blocks) for piece in some.pieces])
+            ordered = repack(Packed(matrix.type, joined))
             planes = planes or [_allocate(tiles, plane) for plane in ordered]
             for out, plane in zip(planes, ordered, strict=True):
                 out[first : first + step] = plane

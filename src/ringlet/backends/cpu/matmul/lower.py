@@ -1,14 +1,12 @@
 """The matmul by weights in the layout of `layout.py`. The sums of 16 rows by a tile of tokens stay in
 registers. With one token that is memory-bound, and with eight it is bound by the int8 dot product."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.common.grid_words import grid_table
 from ringlet.backends.cpu.core import lowers
@@ -139,17 +137,10 @@ def count_tasks(matrix: Matrix, device: Device) -> int:
 
 
 @lowers(Matmul)
-def lower(op: Matmul, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Launch]:
+def lower(op: Matmul, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     matrix, (operand,), (y,) = op.matrix, inputs, outputs
     kernel, tokens, tasks = packed_tiles, token_tile(len(y)), count_tasks(matrix, context.device)
     if matrix.type.dtype is not None:
         kernel, tokens = float_tiles, min(tokens, 1 << len(y).bit_length() - 1)
-    arguments = (
-        bind_weights(context, matrix),
-        Rows.of(operand),
-        y,
-        context.batch.live,
-        tasks,
-        Constant(tokens),
-    )
-    return [CpuLaunch(kernel, tasks, context.device, *arguments, scratch=tokens * LANES)]
+    arguments = bind_weights(context, matrix), Rows.of(operand), y, context.batch.live, tasks
+    return [CpuLaunch(kernel, tasks, context.device, *arguments, Constant(tokens), scratch=tokens * LANES)]

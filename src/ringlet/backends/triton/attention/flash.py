@@ -6,13 +6,7 @@ Sequences come from a step's table of spans, with paged keys. With no table they
 import triton
 import triton.language as tl
 
-from ringlet.backends.triton.attention.softmax import (
-    Queries,
-    ScoringArgs,
-    attend_keys,
-    result_of,
-    start_softmax,
-)
+from ringlet.backends.triton.attention.softmax import Queries, ScoringArgs, attend_keys, finish, start_softmax
 from ringlet.backends.triton.attention.vectors import Vectors, index_of, load_vectors, store_floats
 from ringlet.backends.triton.core.batch import Span, locate_tile
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
@@ -59,4 +53,4 @@ def attend_prefill(
         state = start_softmax(queries, rule, True)
         state = attend_keys(state, queries, k, v, Pages, rule, span, start, edge, KEYS, False)
         state = attend_keys(state, queries, k, v, Pages, rule, span, edge, stop, KEYS, True)
-        store_floats(out, index_of(out, span.row, head, ours), result_of(state), inside)
+        store_floats(out, index_of(out, span.row, head, ours), finish(state), inside)

@@ -1,6 +1,5 @@
 """Binds attention's launches: over the paged KV cache for the engine, or a dense batch for `ringlet.ops`."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, torch_dtype
+from ringlet.backends.common.context import Context, TensorList, torch_dtype
 from ringlet.backends.common.device import Device
 from ringlet.backends.common.kv_cache import KVPool, kv_pools
 from ringlet.backends.common.scoring import Scoring
@@ -52,17 +51,12 @@ def _bind_heads(
 
 
 def _bind_rope(context: Context, op: Rope) -> tuple[Tensor, float | None, Tensor]:
-    return (
-        context.store.constant(op.frequencies),
-        None if op.magnitude == 1 else op.magnitude,
-        context.batch.positions,
-    )
+    magnitude = None if op.magnitude == 1 else op.magnitude
+    return context.store.constant(op.frequencies), magnitude, context.batch.positions
 
 
 @lowers(Rope)
-def lower_rope(
-    op: Rope, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower_rope(op: Rope, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     (x,), (out,) = inputs, outputs
     launch = KernelLaunch(
         rope, (len(x), x.shape[1] // op.dim), context.device, _bind_heads(context, op.dim, x),
@@ -73,9 +67,7 @@ def lower_rope(
 
 
 @lowers(Attention)
-def lower(
-    op: Attention, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     context, (out,), fused_rope = context.for_window(op.window), outputs, op.fused_rope
     device, batch, store = context.device, context.batch, context.store
     (decodes, prefill), group = batch.bucket, op.heads // op.kv_heads
@@ -94,18 +86,16 @@ def lower(
 
     k, v = (bind_vectors(pool.planes, pool.kind) for pool in (keys, values))
     rule = bind_rule(Scoring.of(op, context), op.heads, op.kv_heads)
-    p = Problem(
-        device, of_rows(queries), k, v, of_rows(rotated if values.block > 1 else out), rule, batch.page_table
-    )
+    result = rotated if values.block > 1 else out
+    p = Problem(device, of_rows(queries), k, v, of_rows(result), rule, batch.page_table)
     blocks = keys.block, keys.block, values.block
     heads = map(partial(_bind_heads, context, op.dim), inputs, op.biases, (*op.norms, None), blocks)
-    launches: list[Launch] = [
-        KernelLaunch(
-            rope_and_append, (len(out), op.kv_heads), device,
-            *heads, *_bind_rope(context, fused_rope), batch.slot_mapping, p.q, k, v,
-            len(fused_rope.frequencies), fused_rope.adjacent, group, next_power_of_2(group), num_warps=1,
-        )
-    ]  # fmt: skip
+    append = KernelLaunch(
+        rope_and_append, (len(out), op.kv_heads), device,
+        *heads, *_bind_rope(context, fused_rope), batch.slot_mapping, p.q, k, v,
+        len(fused_rope.frequencies), fused_rope.adjacent, group, next_power_of_2(group), num_warps=1,
+    )  # fmt: skip
+    launches: list[Launch] = [append]
     if decodes:
         launches += _bind_slices(p, batch.decodes, buffers[0], buffers[1])
     if short:
@@ -125,12 +115,8 @@ def bind_dense(
 ) -> list[Launch]:
     """Bind attention over `[batch, heads, tokens, dim]` tensors, whose strides are whole vectors."""
     (batch, heads, tokens, dim), (_, kv_heads, keys, _) = q.shape, k.planes[0].shape
-    operands = (
-        bind_vectors([q]),
-        bind_vectors(k.planes, k.kind),
-        bind_vectors(v.planes, v.kind),
-        bind_vectors([out]),
-    )
+    caches = bind_vectors(k.planes, k.kind), bind_vectors(v.planes, v.kind)
+    operands = bind_vectors([q]), *caches, bind_vectors([out])
     p = Problem(device, *operands, bind_rule(scoring, heads, kv_heads), None, tokens, keys)
     if tokens == 1:
         buffers = _slice_buffers(device, batch, batch, heads, kv_heads, dim)

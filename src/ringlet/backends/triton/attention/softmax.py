@@ -38,9 +38,8 @@ def bind_rule(s: Scoring, heads: int, kv_heads: int) -> ScoringArgs:
     adds = s.alibi_slopes is not None or (s.mask is not None and s.mask.dtype != torch.bool)
     constants = s.causal, s.scale > 0 and s.softcap is None and not adds, heads, heads // kv_heads
     mask = [None] * 5 if s.mask is None else [s.mask, *s.mask.stride()]
-    return ScoringArgs._make(
-        [s.scale, *mask, s.alibi_slopes, s.softcap, s.window, s.sinks, *map(tl.constexpr, constants)]
-    )
+    values = s.scale, *mask, s.alibi_slopes, s.softcap, s.window, s.sinks
+    return ScoringArgs._make([*values, *map(tl.constexpr, constants)])
 
 
 class Queries(NamedTuple):
@@ -68,7 +67,7 @@ def start_softmax(queries: Queries, rule: ScoringArgs, with_sinks: tl.tensor) ->
 
 
 @triton.jit
-def result_of(state: Softmax) -> tl.tensor:
+def finish(state: Softmax) -> tl.tensor:
     """Return the normalized result, with zeros for a query that saw no key."""
     return state.weighted * tl.where(state.total == 0, 0.0, 1 / state.total)[:, None]
 
@@ -103,10 +102,8 @@ def _score(
     if rule.slopes is not None:
         scores -= tl.load(rule.slopes + span.first_page * rule.HEADS + queries.heads) * tl.abs(distance)
     if rule.mask is not None:
-        at = (
-            span.first_page.to(tl.int64) * rule.mask_batch_stride
-            + queries.heads.to(tl.int64) * rule.mask_head_stride
-        )
+        at = span.first_page.to(tl.int64) * rule.mask_batch_stride
+        at = at + queries.heads.to(tl.int64) * rule.mask_head_stride
         at += queries.tokens.to(tl.int64) * rule.mask_query_stride
         mask = tl.load(rule.mask + at + keys.to(tl.int64) * rule.mask_key_stride, keys < stop, 0)
         if mask.dtype.is_floating():
@@ -153,9 +150,8 @@ def attend_keys(
         token = first if Pages is None else first - first // PAGE * PAGE
         wanted = keys[:, None] < stop if EDGE else tl.full([KEYS, 1], True, tl.int1)  # Others may hold NaN.
         tile = _load_tile(k, page, queries.kv_head, token, wanted)
-        scores = _score(
-            tl.dot(queries.q.to(tile.dtype), tl.trans(tile)), queries, rule, span, keys[None, :], stop, EDGE
-        )
+        products = tl.dot(queries.q.to(tile.dtype), tl.trans(tile))
+        scores = _score(products, queries, rule, span, keys[None, :], stop, EDGE)
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)
         weights, shrink = tl.exp2(scores * factor - shift[:, None]), tl.exp2(top - shift)

@@ -10,13 +10,7 @@ import triton
 import triton.language as tl
 
 from ringlet.backends.triton.attention.flash import dense_span, first_seen
-from ringlet.backends.triton.attention.softmax import (
-    Queries,
-    ScoringArgs,
-    attend_keys,
-    result_of,
-    start_softmax,
-)
+from ringlet.backends.triton.attention.softmax import Queries, ScoringArgs, attend_keys, finish, start_softmax
 from ringlet.backends.triton.attention.vectors import Vectors, index_of, load_vectors
 from ringlet.backends.triton.core.batch import Span, count_tiles, load_span, locate_tile
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
@@ -70,7 +64,7 @@ def _attend_slice(
         state, stop = start_softmax(queries, rule, split == 0), tl.minimum(start + step, stop)
         state = attend_keys(state, queries, k, v, Pages, rule, span, start, stop, slices.KEYS, True)
         at = ((row + later).to(tl.int64) * rule.HEADS + heads) * slices.COUNT + split
-        tl.store(slices.results + at * q.DIM + dims, result_of(state), inside & (dims < q.DIM))
+        tl.store(slices.results + at * q.DIM + dims, finish(state), inside & (dims < q.DIM))
         tl.store(slices.weights + at, (state.top + tl.log2(state.total))[:, None], inside)
 
 

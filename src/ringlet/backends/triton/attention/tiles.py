@@ -21,13 +21,8 @@ class Tile(NamedTuple):
 def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
     if not device.target.matrix_instruction:  # Each product is an FMA, with its operands in registers.
         return Tile(32, 16, 8, 1)
-    tiles = [
-        Tile(128, 64, 8, 3),
-        Tile(128, 64, 8, 2),
-        Tile(64, 32, 4, 2),
-        Tile(32, 32, 4, 1),
-        Tile(16, 16, 4, 1),
-    ]
+    tiles = [Tile(128, 64, 8, 3), Tile(128, 64, 8, 2)]
+    tiles += [Tile(64, 32, 4, 2), Tile(32, 32, 4, 1), Tile(16, 16, 4, 1)]
     return _first_that_fits(tiles, q, k, v, device)
 
 

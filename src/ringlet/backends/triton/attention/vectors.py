@@ -1,13 +1,12 @@
 """Loads and stores head vectors, as floats or in the quantized planes of `common/kv_cache.py`."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ringlet.backends.common.context import TensorList
 from ringlet.backends.triton.core.intrinsics import widen_bytes
 from ringlet.quant.cache_types import BLOCK, CacheType
 
@@ -28,7 +27,7 @@ class Vectors(NamedTuple):
     PADDED_DIM: tl.constexpr
 
 
-def bind_vectors(planes: Sequence[Tensor], kind: CacheType | None = None) -> Vectors:
+def bind_vectors(planes: TensorList, kind: CacheType | None = None) -> Vectors:
     data, scales, fifths = (*planes, None, None)[:3]
     assert data is not None
     strides = (stride // data.shape[3] for stride in data.stride()[:3])
@@ -42,11 +41,8 @@ def bind_vectors(planes: Sequence[Tensor], kind: CacheType | None = None) -> Vec
 
 @triton.jit
 def index_of(x: Vectors, page: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
-    return (
-        page.to(tl.int64) * x.page_stride
-        + head.to(tl.int64) * x.head_stride
-        + tl.cast(token, tl.int64) * x.token_stride
-    )
+    start = page.to(tl.int64) * x.page_stride + head.to(tl.int64) * x.head_stride
+    return start + tl.cast(token, tl.int64) * x.token_stride
 
 
 @triton.jit
@@ -56,9 +52,8 @@ def _as_half(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _repeat(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    return tl.reshape(
-        tl.broadcast_to(x[:, :, None], [x.shape[0], x.shape[1], TIMES]), [x.shape[0], x.shape[1] * TIMES]
-    )
+    copies = tl.broadcast_to(x[:, :, None], [x.shape[0], x.shape[1], TIMES])
+    return tl.reshape(copies, [x.shape[0], x.shape[1] * TIMES])
 
 
 @triton.jit
@@ -76,10 +71,8 @@ def load_vectors(x: Vectors, first: tl.tensor, offsets: tl.tensor, wanted: tl.te
     else:
         BLOCKS: tl.constexpr = x.DIM // 32
         WORDS: tl.constexpr = x.BITS // 2 * 2
-        blocks, word = (
-            tl.arange(0, x.PADDED_DIM // 32)[None, :],
-            tl.arange(0, x.PADDED_DIM // 32 * WORDS)[None, :],
-        )
+        blocks = tl.arange(0, x.PADDED_DIM // 32)[None, :]
+        word = tl.arange(0, x.PADDED_DIM // 32 * WORDS)[None, :]
         at, inside = first * BLOCKS + (offsets * BLOCKS + blocks), wanted & (blocks < BLOCKS)
         sides = _repeat(tl.load(x.scales + at, inside, 0), WORDS)
         words = x.data + first * BLOCKS * WORDS + (offsets * BLOCKS * WORDS + word)

@@ -51,9 +51,8 @@ def load_half(Halves: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Load the bits of one fp16 number, in program order. Where `wanted` is false they are zero."""
     if has_ptx(8):
         code: tl.constexpr = _if_wanted(2, "ld.global.u16 $0, [$1]")
-        return tl.inline_asm_elementwise(
-            code, "=r,l,r,0", [Halves, wanted.to(tl.int32), 0], tl.int32, False, 1
-        )
+        operands = [Halves, wanted.to(tl.int32), 0]
+        return tl.inline_asm_elementwise(code, "=r,l,r,0", operands, tl.int32, False, 1)
     else:
         return tl.load(Halves, wanted, 0).to(tl.int32) & 0xFFFF
 
@@ -92,9 +91,8 @@ def sum_of_warps(terms: tl.tuple, WARPS: tl.constexpr) -> tl.tensor:
             )
     else:
         for i in tl.static_range(4):
-            summed = tl.broadcast_to(
-                tl.sum(tl.reshape(terms[i], [WARPS, 32]), 0, keep_dims=True), [WARPS, 32]
-            )
+            by_lane = tl.sum(tl.reshape(terms[i], [WARPS, 32]), 0, keep_dims=True)
+            summed = tl.broadcast_to(by_lane, [WARPS, 32])
             total = tl.where(thread // 32 % 4 == i, tl.reshape(summed, thread.shape), total)
     return total
 

@@ -149,9 +149,8 @@ def scan_chunks(
         ours = head * AREA + values * states.VALUE_STEP + keys * states.KEY_STEP
         state = tl.zeros(ours.shape, tl.float32)
         if states.before is not None:
-            state = tl.load(
-                states.before + span.read_slot * heads.VALUE_HEADS * AREA + ours, span.past > 0, 0.0
-            )
+            Before = states.before + span.read_slot * heads.VALUE_HEADS * AREA
+            state = tl.load(Before + ours, span.past > 0, 0.0)
         if Units is not None:
             unit = tl.maximum(_largest_unit(Units, span, head, heads.VALUE_HEADS), _unit_of(state))
             state, scale = state / unit, scale * unit
@@ -193,9 +192,8 @@ def scan_tile(key_dim: int, value_dim: int, device: Device) -> ScanTile:
 
 def solved_buffers(rows: int, heads: int, key_dim: int, value_dim: int) -> list[Buffer]:
     """Return the shape and type of each field of `Solved`."""
-    halves: list[Buffer] = [
-        ((rows, heads, width), torch.float16) for width in (value_dim, key_dim, CHUNK.value)
-    ]
+    widths = value_dim, key_dim, CHUNK.value
+    halves: list[Buffer] = [((rows, heads, width), torch.float16) for width in widths]
     return [*halves, ((rows, heads), torch.float32)]
 
 

@@ -1,7 +1,6 @@
 """Lowers the causal convolution and the gated delta rule."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from triton import next_power_of_2
 from triton.language import constexpr
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.batch import MAX_PREFILLS, SHORT_PREFILL, load_span, locate_tile, max_tiles
 from ringlet.backends.triton.core.launch import KernelLaunch
@@ -33,33 +32,20 @@ def _bind_conv(context: Context, op: CausalConv1d, x: Tensor, rings: Tensor, eps
 
 
 @lowers(CausalConv1d)
-def lower_conv(
-    op: CausalConv1d, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
-    batch, channels = context.batch, op.taps.shape[1]
+def lower_conv(op: CausalConv1d, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+    batch, device, channels = context.batch, context.device, op.taps.shape[1]
     conv, columns = _bind_conv(context, op, inputs[0], context.caches[op.cache][0]), math.gcd(channels, 128)
-    prefill_tiles = max_tiles(batch.bucket.prefill, CONVOLVED_TOKENS)
+    prefill_tiles, (out,) = max_tiles(batch.bucket.prefill, CONVOLVED_TOKENS), outputs
     kinds = (batch.bucket.decodes, batch.decodes, 1), (prefill_tiles, batch.prefills, CONVOLVED_TOKENS)
     return [
-        KernelLaunch(
-            causal_conv1d,
-            (tiles, channels // columns),
-            context.device,
-            conv,
-            spans,
-            *outputs,
-            tokens,
-            columns,
-        )
+        KernelLaunch(causal_conv1d, (tiles, channels // columns), device, conv, spans, out, tokens, columns)
         for tiles, spans, tokens in kinds
         if tiles
     ]
 
 
 @lowers(DeltaRule)
-def lower(
-    op: DeltaRule, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     if op.dim not in HEAD_SIZES:
         raise DeviceError(f"The GPU's delta rule has no kernel for heads of {op.dim}; use --device cpu.")
     store, batch = context.store, context.batch
@@ -98,9 +84,8 @@ def _bind_prefill(
         scan = KernelLaunch(delta_short, grid, device, *arguments, values, run, SHORT_PREFILL, num_warps=1)
         return [convolution, scan]
     q, k, v = map(Strided.of, qkv.tensor_split([keys, 2 * keys], 1))
-    heads = Heads(
-        q, k, v, decay, beta, shape.KEY_HEADS, shape.VALUE_HEADS, shape.DIM, shape.DIM, constexpr(False)
-    )
+    sizes = shape.KEY_HEADS, shape.VALUE_HEADS, shape.DIM, shape.DIM
+    heads = Heads(q, k, v, decay, beta, *sizes, constexpr(False))
     spans = Spans(table, load_span, locate_tile, MAX_PREFILLS, max_tiles(tokens, CHUNK.value))
     states = States(pool, pool, constexpr(1), shape.DIM)
     return [convolution, *chunked.bind(device, heads, spans, Solved(*solved), states, out, op.dim**-0.5)]

@@ -5,16 +5,8 @@ import triton.language as tl
 
 from ringlet.backends.triton.core.batch import count_tiles, load_span
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
-from ringlet.backends.triton.delta.inputs import (
-    Convolution,
-    Gates,
-    Shape,
-    convolve,
-    load_conv_state,
-    load_gates,
-    store_conv_state,
-    unit_length,
-)
+from ringlet.backends.triton.delta import inputs
+from ringlet.backends.triton.delta.inputs import Convolution, Gates, Shape
 
 
 @triton.jit
@@ -48,18 +40,18 @@ def delta_step(
         q_channels = head % shape.KEY_HEADS * shape.DIM + keys
         k_channels = q_channels + shape.KEY_HEADS * shape.DIM
         v_channels = values + 2 * shape.KEY_HEADS * shape.DIM
-        q = convolve(conv, span, 0, q_channels, load_conv_state(conv, span, 0, q_channels))
-        k = convolve(conv, span, 0, k_channels, load_conv_state(conv, span, 0, k_channels))
-        v = convolve(conv, span, 0, v_channels, load_conv_state(conv, span, 0, v_channels))
-        decay, beta = load_gates(gates, row, head, True)
-        q, k = unit_length(q, conv.eps) * shape.DIM**-0.5, unit_length(k, conv.eps)
+        q = inputs.convolve(conv, span, 0, q_channels, inputs.load_conv_state(conv, span, 0, q_channels))
+        k = inputs.convolve(conv, span, 0, k_channels, inputs.load_conv_state(conv, span, 0, k_channels))
+        v = inputs.convolve(conv, span, 0, v_channels, inputs.load_conv_state(conv, span, 0, v_channels))
+        decay, beta = inputs.load_gates(gates, row, head, True)
+        q, k = inputs.unit_length(q, conv.eps) * shape.DIM**-0.5, inputs.unit_length(k, conv.eps)
         state = _advance(state, k, v, decay, beta)
         tl.store(Out + row * shape.VALUE_HEADS * shape.DIM + values, tl.sum(state * q, 1, keep_dims=True))
         tl.store(States + span.write_slot * SLOT + values * shape.DIM + keys, state)
-        store_conv_state(conv, span, v_channels)
+        inputs.store_conv_state(conv, span, v_channels)
         if head < shape.KEY_HEADS and tl.program_id(0) == 0:
-            store_conv_state(conv, span, q_channels)
-            store_conv_state(conv, span, k_channels)
+            inputs.store_conv_state(conv, span, q_channels)
+            inputs.store_conv_state(conv, span, k_channels)
 
 
 @triton.jit
@@ -94,10 +86,8 @@ def delta_short(
         if index > 0:
             span = load_span(Prefills, index)
             state = tl.load(States + span.read_slot * SLOT + own, span.past > 0, 0.0)
-        coming, last = (
-            _load_token(shape, QKV, Decay, Beta, span.row, keys, values),
-            span.row + span.tokens - 1,
-        )
+        coming = _load_token(shape, QKV, Decay, Beta, span.row, keys, values)
+        last = span.row + span.tokens - 1
         for row in range(span.row, last + 1):
             q, k, v, decay, beta = coming
             coming = _load_token(shape, QKV, Decay, Beta, tl.minimum(row + 1, last), keys, values)

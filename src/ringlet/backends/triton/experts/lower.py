@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.routes import Routes, needs_of_products
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.strided import Strided
@@ -20,7 +19,7 @@ from ringlet.graph.ops.moe import MoeDown, MoeGateUp
 
 @lowers(MoeGateUp)
 def lower_gate_up(
-    op: MoeGateUp, context: Context, inputs: Sequence[Any], outputs: Sequence[Tensor]
+    op: MoeGateUp, context: Context, inputs: Sequence[Any], outputs: TensorList
 ) -> list[Launch]:
     w, slabs = bind_weights(context, op.weights.matrix), bind_slabs(context, op.router, op.weights)
     x, routes, (y,) = inputs[0], Routes.of(op.router, inputs[1]), outputs
@@ -30,16 +29,13 @@ def lower_gate_up(
 
 
 @lowers(MoeDown, needs=needs_of_products)
-def lower_down(
-    op: MoeDown, context: Context, inputs: Sequence[Any], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower_down(op: MoeDown, context: Context, inputs: Sequence[Any], outputs: TensorList) -> list[Launch]:
     w, slabs = bind_weights(context, op.weights.matrix), bind_slabs(context, op.router, op.weights)
     x, routes, (y,) = inputs[0], Routes.of(op.router, inputs[1]), outputs
     gate, shared = map(Strided.of, inputs[2:]) if inputs[2:] else (None, None)
     if uses_gemv(context.device, len(y)):
         return gemv.bind_down(context, w, slabs, x.words, x.scales, routes, gate, shared, y)
     (products,) = context.store.scratch(((len(y), op.router.top_k, op.weights.height), torch.float32))
-    return [
-        gemm.bind_products(context, op.router, w, slabs, x.words, x.scales, routes, products, x_by_pair=True),
-        gemm.bind_mix(context, products, routes, gate, shared, y),
-    ]
+    operands = w, slabs, x.words, x.scales
+    down = gemm.bind_products(context, op.router, *operands, routes, products, x_by_pair=True)
+    return [down, gemm.bind_mix(context, products, routes, gate, shared, y)]

@@ -1,13 +1,10 @@
 """Chooses each token's top-k experts and, for the grouped GEMM, sorts the token-expert pairs by expert."""
 
-from collections.abc import Sequence
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
+from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.common.routes import Routes
 from ringlet.backends.triton.core import lowers
@@ -98,9 +95,7 @@ def size_batches(router: Router, tokens: int, device: Device) -> tuple[int, int]
 
 
 @lowers(TopKRoute)
-def lower(
-    op: TopKRoute, context: Context, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Launch]:
+def lower(op: TopKRoute, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     router, (logits,), (out,) = op.router, inputs, outputs
     device, live, tokens, routes = context.device, context.batch.live, len(out), Routes.of(router, out)
     choosing = KernelLaunch(
