@@ -1,4 +1,4 @@
-"""Many clients at once against a running server, some of which leave or send nonsense.
+"""Many clients at once against a running server, some of which leave, send nonsense or are hostile.
 
     ringlet serve MODEL -c 512 --cache-ram 256 &   # too few pages for all at once, and a cache that fills
     python -m benchmarks.soak --url http://127.0.0.1:8080
@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
+
+from benchmarks.hostile import KINDS
 
 PATHS = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 MALFORMED = "{", "[]", "{}", '{"messages": 3, "prompt": {}, "input": 3}'
@@ -41,7 +43,9 @@ def text_of(event: dict[str, Any]) -> str:
     return ""
 
 
-def one_request(client: httpx.Client, number: int) -> str:
+def one_request(client: httpx.Client, number: int, hostile_every: int) -> str:
+    if hostile_every and number % hostile_every == 0:
+        return KINDS[number // hostile_every % len(KINDS)](client, number)
     chance = random.Random(number)
     path, luck, word = chance.choice(PATHS), chance.random(), f"w{number}x" * chance.randint(1, 3)
     if luck < 0.1:
@@ -67,7 +71,7 @@ def one_request(client: httpx.Client, number: int) -> str:
     return "answered" if text == word else "FAULT: wrong text"
 
 
-def soak(url: str, requests: int, clients: int) -> tuple[Counter[str], float]:
+def soak(url: str, requests: int, clients: int, hostile_every: int = 0) -> tuple[Counter[str], float]:
     """The outcomes, and the bytes by which the server grew in the second half. A hang raises."""
     outcomes, sizes = Counter[str](), []
     with (
@@ -75,7 +79,7 @@ def soak(url: str, requests: int, clients: int) -> tuple[Counter[str], float]:
         ThreadPoolExecutor(clients) as pool,
     ):
         for half in range(requests // 2), range(requests // 2, requests):
-            outcomes.update(pool.map(lambda number: one_request(client, number), half))
+            outcomes.update(pool.map(lambda number: one_request(client, number, hostile_every), half))
             sizes.append(read_metrics(client).get("process_resident_memory_bytes", 0))
         limit = time.monotonic() + 60
         while any(map(read_metrics(client).get, ["pages_in_use", "requests_running", "requests_waiting"])):
@@ -91,8 +95,11 @@ def main() -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8080")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument(
+        "--hostile-every", type=int, default=20, metavar="N", help="0 sends no hostile request"
+    )
     args = parser.parse_args()
-    outcomes, growth = soak(args.url, args.requests, args.clients)
+    outcomes, growth = soak(args.url, args.requests, args.clients, args.hostile_every)
     print(f"{dict(outcomes)}; the server grew by {growth / 2**20:.1f} MiB in the second half")
     raise SystemExit(growth > MAX_GROWTH or any(outcome.startswith("FAULT") for outcome in outcomes))
 

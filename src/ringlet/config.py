@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -49,6 +50,7 @@ class Option(NamedTuple):
     flags: tuple[str, ...]
     metavar: str
     has_variable: bool
+    repeats: bool  # The values of a repeated flag are joined by commas.
 
     def parse(self, name: str, value: object) -> Any:
         """Parse a value that the user gave under `name`, or raise `InputError`."""
@@ -58,10 +60,14 @@ class Option(NamedTuple):
             raise InputError(f"{name} cannot be {value!r}; give {self.parser.expected}.") from None
 
 
-def _option(default: Any, parser: Parser, help: str, flags: str = "", *, variable: bool = True) -> Any:
+def _option(
+    default: Any, parser: Parser, help: str, flags: str = "", *, variable: bool = True, repeats: bool = False
+) -> Any:
     """Declare a field. `flags` is as in a usage line: `-t --threads N`."""
     *names, metavar = flags.split() or [""]
-    return field(default=default, metadata={"option": Option(parser, help, tuple(names), metavar, variable)})
+    return field(
+        default=default, metadata={"option": Option(parser, help, tuple(names), metavar, variable, repeats)}
+    )
 
 
 def _one_of(choices: Iterable[object] | Mapping[str, object]) -> Parser:
@@ -84,6 +90,35 @@ def _rule_names(value: str | Iterable[str]) -> frozenset[str]:
     if not names <= {"all", *FUSION_RULES}:
         raise ValueError
     return frozenset(FUSION_RULES) if "all" in names else names
+
+
+def _above(low: float) -> Parser:
+    def parse(value: object) -> float:
+        if not low < (number := float(str(value))) < math.inf:
+            raise ValueError
+        return number
+
+    return Parser(parse, f"a number above {low}")
+
+
+def _overrides(value: str | Mapping[str, object]) -> dict[str, object]:
+    """Parse llama.cpp's `KEY=TYPE:VALUE,...`. A comma that no such entry follows is part of a value."""
+    if not isinstance(value, str):
+        if not all(isinstance(each, int | float | str) for each in dict(value).values()):
+            raise ValueError
+        return dict(value)
+    kinds: dict[str, Callable[[str], object]] = {
+        "int": int,
+        "float": float,
+        "bool": _BOOLEAN.parse,
+        "str": str,
+    }
+    overrides = {}
+    for entry in re.split(r",\s*(?=[^\s,=]+=\w+:)", value):
+        key, typed = entry.split("=", 1)
+        kind, text = typed.split(":", 1)
+        overrides[key.strip()] = kinds[kind](text)
+    return overrides
 
 
 _BOOLEAN = _one_of({"0": False, "1": True, "false": False, "true": True})
@@ -136,7 +171,7 @@ class EngineConfig(KernelConfig):
 
     device: str = _option(
         "auto",
-        Parser(str, ""),
+        Parser(lambda value: str(value).replace("cpu:0", "cpu"), ""),  # This also takes a torch.device.
         "Device to run on: auto, cpu, cuda or cuda:N.",
         "--device DEVICE",
         variable=False,
@@ -199,6 +234,38 @@ class EngineConfig(KernelConfig):
     )
     kv_offload: bool = _option(
         False, _BOOLEAN, "Keep evicted pages of the KV cache in host memory.", variable=False
+    )
+    rope_scaling: str | None = _option(
+        None,
+        _one_of(["none", "linear", "yarn"]),
+        "Method of RoPE scaling: none, linear or yarn.  [default: the file's]",
+        "--rope-scaling METHOD",
+        variable=False,
+    )
+    rope_scale: float | None = _option(
+        None,
+        _above(0),
+        "Factor by which RoPE scaling stretches the context.  [default: the file's]",
+        "--rope-scale X",
+        variable=False,
+    )
+    rope_freq_base: float | None = _option(
+        None, _above(1), "RoPE's base frequency.  [default: the file's]", "--rope-freq-base X", variable=False
+    )
+    yarn_orig_ctx: int | None = _option(
+        None,
+        _TOKENS,
+        "The context that YaRN stretches.  [default: the file's]",
+        "--yarn-orig-ctx N",
+        variable=False,
+    )
+    override_kv: Mapping[str, object] | None = _option(
+        None,
+        Parser(_overrides, "KEY=TYPE:VALUE, where TYPE is int, float, bool or str"),
+        "Replace keys of the file's metadata. TYPE is int, float, bool or str. Repeats.",
+        "--override-kv KEY=TYPE:VALUE",
+        variable=False,
+        repeats=True,
     )
     # Another machine parses these again, so that its own variables fill in what the user left out.
     arguments: Mapping[str, object] = field(default_factory=dict, compare=False, repr=False)

@@ -12,8 +12,9 @@ T = TypeVar("T")
 QUIET_SECONDS = 0.5
 
 
-def note(text: str) -> None:
-    Console(stderr=True).print(text, style="dim", markup=False, highlight=False, emoji=False, soft_wrap=True)
+def note(text: str, *, loud: bool = False) -> None:
+    style = "bold red" if loud else "dim"
+    Console(stderr=True).print(text, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 @contextmanager

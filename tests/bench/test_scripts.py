@@ -1,8 +1,10 @@
 """Dry runs, so that a benchmark does not first fail on a rented GPU."""
 
+import json
 from dataclasses import replace
 
-from benchmarks import draft_steps, products, synth_gguf
+from benchmarks import draft_steps, products, scripted_agent, synth_gguf
+from tests.support.serving import HELLO, serving
 
 
 def test_products_cycle_through_separate_copies(cpu_backend, monkeypatch):
@@ -24,3 +26,28 @@ def test_draft_steps_take_as_many_drafts_as_they_say(tmp_path, capsys):
             " 2 ",
             " 9 ",
         ]
+
+
+def test_the_scripted_agent_makes_its_call_and_confirms_only_the_right_result(tmp_path):
+    scripted_agent.write(path := tmp_path / "agent.gguf", "read", {"path": "/a b.txt"}, "word7")
+    parameters = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": parameters}}
+        for name in ("read", "write")
+    ]
+    with serving(path, context=1024) as served:
+
+        def answer(*messages):
+            reply = served.post(
+                "/v1/chat/completions", messages=[*HELLO, *messages], tools=tools, max_tokens=40
+            )
+            return reply.json()["choices"][0]["message"]
+
+        (call,) = (asking := answer())["tool_calls"]
+        assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == (
+            "read",
+            {"path": "/a b.txt"},
+        )
+        for result, confirms in ("1: word7", True), ("No such file.", False):
+            said = answer(asking, {"role": "tool", "tool_call_id": call["id"], "content": result})["content"]
+            assert (said == scripted_agent.CONFIRMATION) == confirms

@@ -2,14 +2,16 @@
 
 import http.client
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringlet.server import guards, service
+from ringlet.server import service, uploads
+from ringlet.server.access import AccessPolicy
+from ringlet.server.body import MAX_CONTAINERS, MAX_VALUES
 from ringlet.server.dialects import DIALECTS
-from ringlet.server.guards import AccessPolicy
 from ringlet.server.queries import GETS, POSTS
 from tests.support.scripted import SENTENCE
 from tests.support.serving import HELLO, serving
@@ -46,12 +48,84 @@ def test_other_sites_are_refused_unless_named(served, scripted_file):
         assert call(open_to_one, origin="http://other.test").status_code == 403
 
 
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [
+        *((host, 403) for host in ["other.example", "localhost.other.example:80", "127.0.0.1.example", "["]),
+        *((host, 200) for host in ["localhost:1", "LOCALHOST", "[::1]:80", "host.docker.internal:8080"]),
+    ],
+)
+def test_a_name_that_a_site_could_rebind_is_refused_without_an_origin(served, host, status):
+    assert served.http.get("/props", headers={"host": host}).status_code == status
+
+
+@pytest.mark.parametrize("access", [AccessPolicy(["k"]), AccessPolicy(origins=["https://other.example"])])
+def test_a_key_or_a_named_origin_admits_a_proxys_name(scripted_file, access):
+    with serving(scripted_file, access=access) as served:
+        assert (
+            served.http.get("/props", headers={"host": "other.example", "x-api-key": "k"}).status_code == 200
+        )
+
+
+def test_a_prefix_moves_every_route_and_cors_can_be_narrowed(scripted_file):
+    access = AccessPolicy(["k"], ["localhost"], cors_methods=["GET"])
+    with serving(scripted_file, access=access, routes={"prefix": "/llm", "page": False}) as served:
+        assert [served.http.get(path).status_code for path in ("/llm/health", "/llm/props")] == [200, 401]
+        served.http.headers["x-api-key"] = "k"
+        assert [served.http.get(path).status_code for path in ("/llm/props", "/props", "/llm/")] == [
+            200,
+            404,
+            404,
+        ]
+        assert served.post("/llm/v1/messages").json()["type"] == "error"
+        asking = {"origin": "http://localhost:3000", "access-control-request-method": "GET"}
+        assert served.http.options("/llm/props", headers=asking).status_code == 200
+        for change in {"access-control-request-method": "POST"}, {"origin": "http://localhost.site.test"}:
+            assert served.http.options("/llm/props", headers=asking | change).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", '{"messages": LIST}'),
+        ("/v1/chat/completions", '{"messages": [], "tools": LIST}'),
+        ("/v1/messages", '{"messages": [{"role": "user", "content": LIST}]}'),
+        ("/v1/responses", '{"input": LIST}'),
+        ("/v1/completions", '{"prompt": "a", "stop": LIST}'),
+        ("/v1/completions", '{"prompt": "a", "logit_bias": LIST}'),
+    ],
+)
+def test_a_long_list_of_wrong_items_is_refused_at_the_first(served, path, body):
+    body = body.replace("LIST", str([1] * 200_000)).encode()
+    tracemalloc.start()
+    try:
+        status, peak = served.http.post(path, content=body).status_code, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert status == 400 and peak < 12 * len(body)
+
+
+def test_values_are_counted_before_parsing_but_not_those_in_strings(served):
+    def answer(value):
+        return served.http.post("/tokenize", content=f'{{"content": "", "x": {value}}}')
+
+    assert "objects and lists" in answer("[" + "[]," * MAX_CONTAINERS + "0]").text
+    assert "objects and lists" in answer("[" + "0," * MAX_VALUES + "0]").text
+    assert answer('"\\"' + "[" * 2 * MAX_CONTAINERS + '"').status_code == 200
+
+
+def test_biases_are_counted_over_all_replies(served, monkeypatch):
+    monkeypatch.setattr(service, "MAX_BIASES", 3)
+    body = {"prompt": "\n", "logit_bias": {"1": 1, "2": 1}}
+    assert [served.post("/v1/completions", **body, n=n).status_code for n in (1, 2)] == [200, 400]
+
+
 def test_a_large_body_is_refused_before_it_is_read(served, monkeypatch):
     connection = http.client.HTTPConnection(served.url.removeprefix("http://"))
-    connection.request("POST", "/v1/completions", headers={"content-length": guards.MAX_BODY_BYTES + 1})
+    connection.request("POST", "/v1/completions", headers={"content-length": uploads.MAX_BODY_BYTES + 1})
     assert connection.getresponse().status == 413
     connection.close()
-    monkeypatch.setattr(guards, "MAX_BODY_BYTES", 100)
+    monkeypatch.setattr(uploads, "MAX_BODY_BYTES", 100)
     assert served.http.post("/v1/completions", content=iter([b" " * 60] * 2)).status_code == 413
 
 
@@ -98,7 +172,7 @@ FIELDS = sorted(
 )
 WORDS = st.sampled_from(["type", "role", "content", "text", "name", "function", "user", "schema", "messages"])
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.sampled_from([-2, 0, 3, 0.5]) | WORDS,
+    st.none() | st.booleans() | st.sampled_from([-2, 0, 3, 0.5, 3.0]) | WORDS,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
     max_leaves=5,
 )

@@ -8,14 +8,15 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import httpx
 import pytest
 import torch
 
 from ringlet.engine.worker.model_runner import ModelRunner
-from tests.support.scripted import SENTENCE
-from tests.support.serving import events, serving, wait_until
+from tests.support.scripted import SENTENCE, write_scripted
+from tests.support.serving import HELLO, events, serving, wait_until
 
 
 @pytest.fixture
@@ -71,6 +72,24 @@ def test_a_silent_stream_gets_comments(served, steps):
     response = begin(served, prompt="\n", stream=True).getresponse()
     assert [response.readline() for _ in range(3)] == [b": ping\n", b"\n", b": ping\n"]
     response.close()
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"), [("/v1/responses", "response.in_progress"), ("/v1/messages", "ping")]
+)
+def test_a_silent_stream_gets_events_where_its_api_has_them(served, steps, path, kind):
+    with served.http.stream("POST", path, json={"input": "Hi", "messages": HELLO, "stream": True}) as reply:
+        lines = list(islice(filter(None, reply.iter_lines()), 10))
+    assert [event["type"] for event in events("\n".join(lines))][2:] == [kind] * 3
+
+
+def test_a_file_that_was_replaced_during_sleep_is_not_mixed_with_the_old_one(tmp_path):
+    with serving(write_scripted(tmp_path / "a.gguf"), idle_seconds=0.02) as served:
+        wait_until(lambda: served.http.get("/props").json()["is_sleeping"])
+        write_scripted(tmp_path / "b.gguf", {"tokenizer.ggml.eos_token_id": 46}).replace(tmp_path / "a.gguf")
+        for _ in range(2):
+            reply = served.post("/v1/completions", prompt="\n")
+            assert reply.status_code == 503 and "a.gguf has changed" in reply.text
 
 
 def test_running_out_of_memory_fails_one_request_and_not_the_server(served, steps, monkeypatch):

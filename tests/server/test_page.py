@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from ringlet.engine.worker.model_runner import ModelRunner
-from ringlet.server.guards import AccessPolicy
+from ringlet.server.access import AccessPolicy
 from ringlet.server.static import FILES
 from tests.support.puppet import make_it_say
 from tests.support.scripted import write_scripted

@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 from ringlet.errors import DeviceError
+from ringlet.server.access import AccessPolicy
 from ringlet.server.dialects.completions import Completions
-from ringlet.server.guards import MAX_BODY_BYTES, AccessPolicy
+from ringlet.server.uploads import MAX_BODY_BYTES
 from tests.support.replicas import KEY, Stream, eventually, is_running, replicating, serve_command, started
 from tests.support.scripted import SENTENCE, write_scripted
 from tests.support.serving import HELLO, events, serving

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 import ringlet
+from ringlet.server.dialects.responses import Responses
 from ringlet.text.grammar_matcher import GrammarMatcher
 from tests.support.puppet import make_it_say
 from tests.support.scripted import write_scripted
-from tests.support.serving import HELLO, serving
+from tests.support.serving import HELLO, events, serving
 from tests.support.templates import QWEN_XML, WEATHER
 
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\n{}\n</parameter>\n</function>\n</tool_call>"
@@ -164,3 +165,34 @@ def test_a_grammar_that_gives_out_fails_its_own_request(served, monkeypatch):
     assert served.post("/v1/completions", **body).status_code == 400
     assert "The grammar failed" in served.post("/v1/completions", **body, stream=True).text
     assert served.post("/v1/completions", prompt="\n").status_code == 200
+
+
+def test_a_custom_tool_is_offered_and_its_call_comes_back_as_text(served, say):
+    patch = '*** Begin Patch\n+print("é")\n*** End Patch'
+    say("</think>\n\n" + CALL.replace("weather", "apply_patch").replace("city", "input").format(patch))
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: begin_patch"}
+    tools = [{"type": "custom", "name": "apply_patch", "description": "Edit files.", "format": grammar}]
+    streamed = events(served.post("/v1/responses", input="Hi", tools=tools, stream=True).text)
+    (call,) = served.post("/v1/responses", input="Hi", tools=tools).json()["output"]
+    for item in call, streamed[-2]["item"]:
+        assert (item["type"], item["name"], item["input"]) == ("custom_tool_call", "apply_patch", patch)
+    assert [(each["type"], each["delta"]) for each in streamed if "delta" in each] == [
+        ("response.custom_tool_call_input.delta", patch)
+    ]
+    result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "Done."}
+    request = Responses({"input": [*HELLO, call, result], "tools": tools}, "test").to_request()
+    prompt = served.service.model.tokenizer.decode(served.service.tasks(request)[0].prompt.ids)
+    assert all(text in prompt for text in ("start: begin_patch", f"<parameter=input>\n{patch}", "Done."))
+
+
+def test_a_request_may_choose_its_reasoning_format(served, say):
+    say("Hm.\n</think>\n\nHi")
+    reply = served.post("/v1/chat/completions", messages=HELLO, reasoning_format="none").json()
+    assert reply["choices"][0]["message"]["content"] == "<think>\nHm.\n</think>\n\nHi"
+
+
+def test_parsing_can_be_skipped(served, say, monkeypatch):
+    say(REPLY)
+    monkeypatch.setattr(served.service, "config", replace(served.service.config, parse_replies=False))
+    reply = served.post("/v1/chat/completions", messages=HELLO, tools=[WEATHER]).json()
+    assert reply["choices"][0]["message"]["content"] == REPLY

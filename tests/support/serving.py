@@ -10,8 +10,8 @@ import httpx
 
 from ringlet.config import EngineConfig
 from ringlet.llm.loaded_model import LoadedModel
+from ringlet.server.access import AccessPolicy
 from ringlet.server.engine_client import InprocClient
-from ringlet.server.guards import AccessPolicy
 from ringlet.server.launcher import bind_socket, make_server, url_of
 from ringlet.server.service import ModelService, ServerConfig
 
@@ -61,18 +61,19 @@ class Served(ExitStack):
 
 
 @contextmanager
-def serving(path, *, access=None, context=None, sequences=4, template=None, **config):
+def serving(path, *, access=None, context=None, sequences=4, template=None, routes=None, **config):
     model = LoadedModel(
         path, EngineConfig(device="cpu", context=context, max_num_seqs=sequences), template=template
     )
     service = ModelService(model, ServerConfig(**{"alias": "test", "warm_up": False} | config))
     with closing(service.worker), closing(bind_socket("127.0.0.1", 0)) as socket:
         socket.listen()
-        server = make_server(InprocClient(service), access or AccessPolicy())
+        server = make_server(InprocClient(service), access or AccessPolicy(), **routes or {})
         thread = threading.Thread(target=server.run, args=([socket],))
         thread.start()
         try:
             with Served(service, url_of(socket)) as served:
+                served.server = server
                 yield served
         finally:
             server.should_exit = True

@@ -61,7 +61,9 @@ class Result:
 def place(path: Path, cases: Sequence[Case], backend: Backend, config: EngineConfig) -> Placement:
     """Place a model with the context and the sequences that the largest cases need."""
     context, sequences = max(case.context for case in cases), max(case.batch for case in cases)
-    return Placement(WeightFile(path), backend, replace(config, context=context, max_num_seqs=sequences))
+    return Placement(
+        WeightFile(path, config=config), backend, replace(config, context=context, max_num_seqs=sequences)
+    )
 
 
 def step_bytes(stage: Stage, case: Case) -> float:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 from functools import wraps
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -26,6 +26,7 @@ def engine_flags(
         @wraps(command)
         def with_flags(**arguments: object) -> None:
             given = {name: arguments.pop(name) for name in names}
+            given |= {name: ",".join(each) for name, each in given.items() if isinstance(each, list) and each}
             command(config=EngineConfig.parse(**given), **arguments)
 
         own = inspect.signature(command).parameters
@@ -42,7 +43,7 @@ def _parameter(name: str) -> inspect.Parameter:
     low, high = option.parser.bounds or (None, None)
     low = None if name == "context" else low  # The release reports `-c 0` as bad input, not as wrong usage.
     flag = Option(*option.flags, metavar=option.metavar, help=option.help, min=low, max=high)
-    kind = int if option.parser.bounds else str
+    kind: Any = list[str] if option.repeats else int if option.parser.bounds else str
     default = None if option.has_variable else getattr(EngineConfig, name)  # None lets the variable speak.
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, flag]

@@ -35,5 +35,5 @@ def explain(
     with clean_exit_on_signals():
         backend = open_backend(config)
         backend = imitating(backend, target) if target else backend
-        file = WeightFile(locate_model(model))
+        file = WeightFile(locate_model(model), config=config)
         print(*explain_step(file, backend, config, tokens=tokens), sep="\n")

@@ -51,7 +51,7 @@ def perplexity(
     with clean_exit_on_signals():
         backend = open_backend(config := config.updated(context=context))
         adapters = open_adapters(adapter_scales(lora))
-        file = WeightFile(locate_model(model), adapters)
+        file = WeightFile(locate_model(model), adapters, config)
         other = None if against is None else WeightFile(locate_model(against))
         scores = score(file, content, backend, config, max_chunks=chunks, against=other)
 

@@ -1,73 +1,93 @@
 """`ringlet serve`."""
 
-import json
+import math
 import os
 import signal
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
-from typer.core import TyperCommand
+from typer import Option
+from typer.core import TyperCommand, TyperOption
 
-from ringlet.cli.adapters import Adapters, adapter_scales
 from ringlet.cli.engine_flags import engine_flags
-from ringlet.cli.llama_flags import resolve
+from ringlet.cli.flag_groups import flag_groups, option
+from ringlet.cli.llama_variables import translate
+from ringlet.cli.serve_defaults import constraint_flags, reasoning_flags, sampling_flags
+from ringlet.cli.serve_http import HttpSettings, http_flags
+from ringlet.cli.serve_model import ModelSource, model_flags
 from ringlet.cli.signals import clean_exit_on_signals, handling
 from ringlet.cli.split import Split, run_if_follower, start_ranks
-from ringlet.cli.text_input import read_text
 from ringlet.config import EngineConfig
 from ringlet.errors import InputError
 from ringlet.progress import note
 
+if TYPE_CHECKING:
+    from ringlet.llm.options import Options
+    from ringlet.server.access import AccessPolicy
+    from ringlet.text import ChatOptions
+
 
 class ServeCommand(TyperCommand):
+    @property
+    def own_flags(self) -> dict[str, int]:
+        """The number of values that each of Typer's flags takes."""
+        options = [each for each in self.params if isinstance(each, TyperOption)]
+        return {name: int(not each.is_flag) for each in options for name in each.opts + each.secondary_opts}
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ours, ignored = resolve(args)
-        if ignored:
-            note(f"These flags of llama-server have no effect here: {' '.join(ignored)}")
-        return super().parse_args(ctx, ours)
-
-
-def _option(*names: str, metavar: str, help: str, **more: Any) -> Any:
-    return Option(*names, metavar=metavar, help=help, show_default=False, **more)
+        line, variables = translate(args, os.environ, self.own_flags)
+        if variables:
+            note(f"Settings from the environment: {' '.join(variables)}")
+        if line.ignored:
+            note(f"These flags of llama-server have no effect here: {' '.join(line.ignored)}")
+        for explanation, names in line.explanations.items():
+            note(f"{' '.join(names)}: {explanation}")
+        rest = super().parse_args(ctx, line.arguments)  # This comes first, so that --help always works.
+        if line.refusals:
+            raise InputError(line.refusals[0])
+        return rest
 
 
 @engine_flags()
+@flag_groups(
+    source=model_flags,
+    http=http_flags,
+    options=sampling_flags,
+    chat=reasoning_flags,
+    constraint=constraint_flags,
+)
 def serve(
-    model: Annotated[
-        str | None, Argument(metavar="MODEL", help="A GGUF file, hub name or checkpoint.", show_default=False)
+    *,
+    source: ModelSource,
+    http: HttpSettings,
+    alias: Annotated[str | None, option(metavar="NAME", help="The model's name in API responses.")] = None,
+    sse_ping_interval: Annotated[
+        float, Option(min=-1, metavar="S", help="Seconds between a silent stream's keep-alives; -1 is never.")
+    ] = 15,
+    sleep_idle_seconds: Annotated[
+        float | None, option(min=0, max=1e6, metavar="S", help="Unload the model after S idle seconds.")
     ] = None,
-    path: Annotated[str | None, _option("-m", "--model", metavar="MODEL", help="The model to serve.")] = None,
-    repo: Annotated[
-        str | None, _option("-hf", "--hf-repo", metavar="REPO", help="Serve owner/repo[:QUANT] from the hub.")
+    warmup: Annotated[bool, Option(help="Compile all kernels before opening the port.")] = True,
+    replicas: Annotated[
+        int | None,
+        option(min=1, metavar="N", help="Run N copies of the model on Ray Serve. Needs the ray extra."),
     ] = None,
-    hf_file: Annotated[
-        str | None, _option(metavar="FILE", help="The GGUF file to use from --hf-repo.")
+    ray_address: Annotated[
+        str | None, option(metavar="ADDRESS", help="Ray cluster for --replicas.  [default: a private one]")
     ] = None,
-    host: Annotated[str, Option(metavar="ADDRESS", help="Address to listen on.")] = "127.0.0.1",
-    port: Annotated[
-        int, Option(min=0, max=65535, metavar="N", help="Port to listen on; 0 takes a free one.")
-    ] = 8080,
-    alias: Annotated[str | None, _option(metavar="NAME", help="The model's name in API responses.")] = None,
-    api_key: Annotated[
-        list[str] | None,
-        _option(
-            metavar="KEYS",
-            help="API keys, comma-separated or repeated.  [default: RINGLET_API_KEY, LLAMA_API_KEY]",
-        ),
-    ] = None,
-    api_key_file: Annotated[
-        list[Path] | None,
-        _option(metavar="FILE", help="A file of API keys, one per line; # starts a comment."),
-    ] = None,
-    cors_origins: Annotated[
-        str, _option(metavar="SITES", help="Origins that CORS allows: comma-separated, or *.")
-    ] = "",
+    options: "Options",
+    constraint: "ChatOptions",
+    chat: "ChatOptions",
+    reasoning_format: Annotated[
+        Literal["auto", "deepseek", "deepseek-legacy", "none"],
+        Option(help="Put reasoning in reasoning_content (auto, deepseek), content (none) or both (legacy)."),
+    ] = "auto",
+    prefill_assistant: Annotated[bool, Option(help="Continue a final assistant message.")] = True,
+    skip_chat_parsing: Annotated[bool, Option(help="Leave reasoning and tool calls in the content.")] = False,
     ubatch_size: Annotated[
         int | None,
-        _option(
+        option(
             "-ub",
             "--ubatch-size",
             min=1,
@@ -75,116 +95,55 @@ def serve(
             help="Maximum prompt tokens per step. If -b is also given, the smaller applies.",
         ),
     ] = None,
-    cache_prompt: Annotated[bool, Option(help="Use the prefix cache, for requests that do not say.")] = True,
-    sleep_idle_seconds: Annotated[
-        float | None, _option(min=0, max=1e6, metavar="S", help="Unload the model after S idle seconds.")
-    ] = None,
-    warmup: Annotated[bool, Option(help="Compile all kernels before opening the port.")] = True,
-    replicas: Annotated[
-        int | None,
-        _option(min=1, metavar="N", help="Run N copies of the model on Ray Serve. Needs the ray extra."),
-    ] = None,
-    ray_address: Annotated[
-        str | None, _option(metavar="ADDRESS", help="Ray cluster for --replicas.  [default: a private one]")
-    ] = None,
-    chat_template_file: Annotated[Path | None, _option(metavar="FILE", help="Jinja chat template.")] = None,
-    chat_template_kwargs: Annotated[str, _option(metavar="JSON", help="Chat template variables.")] = "{}",
-    reasoning: Annotated[
-        Literal["on", "off", "auto"], Option(help="Whether the model reasons, for requests that do not say.")
-    ] = "auto",
-    reasoning_effort: Annotated[
-        str | None, _option(metavar="LEVEL", help="Default reasoning effort, from none and low to max.")
-    ] = None,
-    reasoning_budget: Annotated[int | None, _option(metavar="N", help="Maximum reasoning tokens.")] = None,
-    reasoning_format: Annotated[
-        Literal["auto", "deepseek", "deepseek-legacy", "none"],
-        Option(help="Put reasoning in reasoning_content (auto, deepseek), content (none) or both (legacy)."),
-    ] = "auto",
-    prefill_assistant: Annotated[bool, Option(help="Continue a final assistant message.")] = True,
-    reasoning_preserve: Annotated[
-        bool | None, Option(help="Keep earlier turns' reasoning, if the template can.", show_default=False)
-    ] = None,
-    max_tokens: Annotated[
-        int | None, _option("-n", "--max-tokens", min=1, metavar="N", help="Default maximum reply tokens.")
-    ] = None,
-    temp: Annotated[float | None, _option(metavar="T", help="Default sampling temperature.")] = None,
-    top_k: Annotated[int | None, _option(metavar="K", help="Default top-k cutoff; 0 is off.")] = None,
-    top_p: Annotated[float | None, _option(metavar="P", help="Default top-p mass; 1 is off.")] = None,
-    min_p: Annotated[float | None, _option(metavar="P", help="Default min-p cutoff; 0 is off.")] = None,
-    repeat_penalty: Annotated[float | None, _option(metavar="X", help="Default repetition penalty.")] = None,
-    presence_penalty: Annotated[float | None, _option(metavar="X", help="Default presence penalty.")] = None,
-    frequency_penalty: Annotated[
-        float | None, _option(metavar="X", help="Default frequency penalty.")
-    ] = None,
-    repeat_last_n: Annotated[int | None, _option(metavar="N", help="Penalize the last N tokens.")] = None,
-    seed: Annotated[int | None, _option(metavar="N", help="Default random seed.")] = None,
-    lora: Adapters = None,
+    main_gpu: Annotated[int | None, option(metavar="N", help="The GPU that --device auto takes.")] = None,
     split: Split = 1,
-    *,
     config: EngineConfig,
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs, with a chat page.
 
-    llama-server's flags are accepted; a note lists those that have no effect. A request's own sampling and
-    reasoning fields override the defaults given here.
+    llama-server's flags and LLAMA_ARG_* variables are accepted; a note lists those that have no effect. A
+    request's own sampling and reasoning fields override the defaults given here.
     """
     run_if_follower(split)
-    if repo and hf_file:
-        repo = f"{repo.partition(':')[0]}/{hf_file}"
-    names = [name for name in (model, path, repo) if name]
-    if len(names) != 1:
-        raise InputError("Name one model: as MODEL, or with -m or -hf.")
     if ray_address is not None and not replicas:
         raise InputError("--ray-address works only with --replicas. Add --replicas N.")
-    keys = _keys(api_key or [], api_key_file or [])
-    variables = _json_object(chat_template_kwargs)
-    template = read_text(chat_template_file) if chat_template_file else None
 
     from ringlet.llm.loaded_model import LoadedModel
-    from ringlet.llm.options import Options, resolve_options
     from ringlet.server.engine_client import in_process
-    from ringlet.server.guards import AccessPolicy, is_loopback
     from ringlet.server.launcher import bind_socket, make_server, url_of
     from ringlet.server.replicas import replicated
     from ringlet.server.service import ServerConfig
-    from ringlet.text import ChatOptions, resolve_chat_params
 
-    options = Options(
-        max_tokens=max_tokens, temperature=temp, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed,
-        repeat_penalty=repeat_penalty, presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
-        repeat_last_n=repeat_last_n, cache_prompt=cache_prompt,
-    )  # fmt: skip
-    chat = ChatOptions(
-        thinking={"on": True, "off": False}.get(reasoning),
-        reasoning_effort=reasoning_effort,
-        reasoning_budget=reasoning_budget,
-        chat_template_kwargs=({} if reasoning_preserve is None else {"preserve_thinking": reasoning_preserve})
-        | variables,
-    )
-    resolve_chat_params(chat)
-    resolve_options(options)  # refuses a bad option before any download
-    if not (keys or is_loopback(host)):
-        note(f"Warning: anyone who can reach {host} may use this server. Set --api-key.")
+    _warn_if_exposed(http.access)
     step_tokens = min(filter(None, [config.max_prefill_tokens, ubatch_size]), default=None)
     config = config.updated(max_prefill_tokens=step_tokens, kv_offload=True)
-    load = partial(LoadedModel, model=names[0], config=config, lora=adapter_scales(lora), template=template)
+    if main_gpu is not None:
+        config = _on_gpu(config, main_gpu, is_alone=split == 1 and not replicas)
+    load = partial(LoadedModel, config=config, **source._asdict())
     serving = ServerConfig(
         alias,
         options,
         chat,
         sleep_idle_seconds or None,
         warmup,
+        ping_seconds=sse_ping_interval if sse_ping_interval > 0 else math.inf,
         reasoning_format=reasoning_format,
         prefill_assistant=prefill_assistant,
+        constraint=constraint,
+        parse_replies=not skip_chat_parsing,
     )
-    with clean_exit_on_signals(), closing(bind_socket(host, port)) as socket, ExitStack() as stack:
+    with (
+        clean_exit_on_signals(),
+        closing(bind_socket(http.access.host, http.port)) as socket,
+        ExitStack() as stack,
+    ):
         ranks = stack.enter_context(start_ranks(split, config, replicas=replicas))
         client = stack.enter_context(
             replicated(load, serving, replicas, ray_address)
             if replicas
             else in_process(partial(load, ranks=ranks), serving)
         )
-        server = make_server(client, AccessPolicy(keys, _listed(cors_origins), host))
+        server = make_server(client, http.access, prefix=http.prefix, page=http.page)
 
         def stop(*_: object) -> None:
             server.should_exit = True
@@ -194,28 +153,25 @@ def serve(
         # uvicorn raises a signal again once it has shut down, and that is no failure.
         with handling(signal.SIGTERM, stop), handling(signal.SIGINT, stop):
             socket.listen()
-            note(f"Serving {client.name} at {url_of(socket)}")
+            note(f"Serving {client.name} at {url_of(socket)}{http.prefix}")
             server.run([socket])
 
 
-def _listed(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
+def _warn_if_exposed(access: "AccessPolicy") -> None:
+    from ringlet.server.access import is_loopback
+
+    if is_loopback(access.host):
+        return
+    if os.environ.get("LLAMA_ARG_HOST", "").strip() == access.host != "":
+        note(f"Warning: LLAMA_ARG_HOST opens this server to other machines, at {access.host}.", loud=True)
+    if not access.keys:
+        note(f"Warning: anyone who can reach {access.host} may use this server. Set --api-key.", loud=True)
 
 
-def _keys(given: list[str], files: list[Path]) -> list[str]:
-    """Collect the API keys. The variables are read here, since Typer would split them at spaces."""
-    given = given or [*filter(None, map(os.environ.get, ("RINGLET_API_KEY", "LLAMA_API_KEY")))][:1]
-    lines = [line.strip() for file in files for line in read_text(file).split("\n")]
-    keys = _listed(",".join(given)) + [line for line in lines if line and not line.startswith("#")]
-    if not keys and (given or files):
-        raise InputError("The API key is empty. Give one, or leave out the flag to serve without.")
-    return keys
+def _on_gpu(config: EngineConfig, gpu: int, *, is_alone: bool) -> EngineConfig:
+    import torch
 
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(value := json.loads(text), dict):
-            return value
-    except ValueError:
-        pass
-    raise InputError('--chat-template-kwargs takes a JSON object, such as {"enable_thinking": false}.')
+    if is_alone and config.device in ("auto", "cuda") and 0 <= gpu < torch.cuda.device_count():
+        return config.updated(device=f"cuda:{gpu}")
+    note(f"--main-gpu {gpu} has no effect: there is no such GPU, or another flag chooses the devices.")
+    return config

@@ -3,19 +3,21 @@
 The engine has no thread of its own. A caller that needs more text runs a step, which advances every reply.
 """
 
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
 
 import numpy as np
 
 from ringlet.engine import Engine, LogitsParams
 from ringlet.errors import InputError
+from ringlet.llm.exclusive import Exclusive
 from ringlet.llm.generation import Generation, GenerationTask
 from ringlet.llm.options import GenerationParams
 from ringlet.text import Prompt, Vocabulary
 
+T = TypeVar("T")
 _CLOSED = "The model is closed. Load it again."
 
 
@@ -24,17 +26,14 @@ class Driver:
         self._engine: Engine | None = engine
         self._vocabulary = vocabulary
         self._running: list[Generation] = []
-        self._lock = threading.Lock()
-        self._turnstile = threading.Lock()
+        self._exclusive = Exclusive()
 
     @contextmanager
     def generating(self, prompts: Sequence[Prompt], params: GenerationParams) -> Iterator[list[Generation]]:
         """Submit a batch. On exit, unfinished generations are aborted before the next step."""
         batch: list[Generation] = []
         try:
-            with self._locked():
-                for prompt in prompts:
-                    batch.append(self._submit(GenerationTask(prompt, params)))
+            self._locked(lambda: batch.extend(self._submit(GenerationTask(each, params)) for each in prompts))
             yield batch
         finally:
             # The garbage collector may run this in the middle of a step, so it must not take the lock.
@@ -43,15 +42,16 @@ class Driver:
 
     def submit(self, task: GenerationTask) -> Generation:
         """Submit one task. The caller runs steps with `advance`, and sets `aborted` to cancel."""
-        with self._locked():
-            return self._submit(task)
+        return self._locked(lambda: self._submit(task))
 
     def advance(self) -> None:
-        with self._locked():
-            if self._running:
-                self._step()
+        self._locked(lambda: self._step() if self._running else None)
 
     def pieces(self, generation: Generation) -> Iterator[str]:
+        def step_if_needed() -> None:
+            if not generation.finish_reason and sent == len(generation.pieces):
+                self._step()
+
         sent = 0
         while True:
             finished = generation.finish_reason is not None  # read first: another thread may be adding pieces
@@ -63,45 +63,44 @@ class Driver:
                     raise generation.error
                 return
             else:
-                with self._locked():
-                    if not generation.finish_reason and sent == len(generation.pieces):
-                        self._step()
+                self._locked(step_if_needed)
 
     def logits(self, ids: Sequence[int]) -> np.ndarray:
         """Return a prompt's logits. Its steps also advance the running replies."""
-        with self._locked():
-            engine = self.open_engine()
-            request = engine.submit_logits(ids, LogitsParams())
+        engine = self.open_engine()
+        request = self._locked(lambda: self.open_engine().submit_logits(ids, LogitsParams()))
         try:
             while not request.finish_reason:
-                with self._locked():
-                    self._step()
+                self._locked(self._step)
         finally:
-            with self._locked():
-                finished = request.finish_reason == "length"
-                engine.cancel(request)
-        if not finished:
+            self._locked(lambda: engine.cancel(request))
+        if request.finish_reason != "length":
             raise InputError(_CLOSED)
         return request.logits
 
     def close(self) -> None:
-        with self._locked():
-            engine, self._engine = self._engine, None  # cleared first: `open_engine` takes no lock
-            if engine is not None:
-                self._running.clear()
-                engine.close()
+        if not self._is_orphaned():
+            self._locked(self._close)
 
     def reopen(self, engine: Engine) -> None:
-        with self._locked():
-            self._engine = engine
+        self._engine = engine
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Take the lock fairly: the turnstile stops a looping thread from retaking it at once."""
-        with ExitStack() as held:
-            with self._turnstile:
-                held.enter_context(self._lock)
-            yield
+    def check_process(self) -> None:
+        if self._is_orphaned():
+            raise InputError("This process was forked while the model was in use. Load the model in it.")
+
+    def _is_orphaned(self) -> bool:
+        return self._exclusive.is_orphaned(lambda: any(not each.aborted for each in self._running))
+
+    def _locked(self, action: Callable[[], T]) -> T:
+        self.check_process()
+        return self._exclusive.run(action)
+
+    def _close(self) -> None:
+        engine, self._engine = self._engine, None  # cleared first: `open_engine` takes no lock
+        if engine is not None:
+            self._running.clear()
+            engine.close()
 
     def open_engine(self) -> Engine:
         if self._engine is None:
@@ -116,7 +115,7 @@ class Driver:
             params.sampling,
             # With max_tokens=0 the engine would skip the prefill that prompt logprobs need.
             max_tokens=1 if task.prompt_logprobs and params.max_tokens == 0 else params.max_tokens,
-            end_tokens=ends,
+            end_tokens=ends | params.stop_token_ids,
             boundaries=[at + 1 for at, token in enumerate(prompt) if token in ends]
             if params.cache_prompt
             else None,

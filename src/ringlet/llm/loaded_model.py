@@ -4,13 +4,14 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ringlet.backends.registry import open_backend
 from ringlet.config import EngineConfig
 from ringlet.engine import Engine
 from ringlet.engine.planning.spec_costs import spec_method
-from ringlet.errors import DeviceError, InputError
+from ringlet.errors import DeviceError, InputError, ModelError
 from ringlet.hub import locate_model
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import GenerationParams, Options, recommended_options, resolve_options
@@ -37,18 +38,20 @@ class LoadedModel:
             ranks.open(os.fspath(model), lora, config) if ranks else (open_backend(config), config)
         )
         self.config, self._adapters = config, open_adapters(lora)
-        file = WeightFile(locate_model(model), self._adapters)
+        file = WeightFile(locate_model(model), self._adapters, config)
         self.path = file.path
         self.tokenizer = Tokenizer(file.metadata)
         self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
         self.prompter = PromptBuilder(self.chat_format, self.tokenizer)
         self._recommended = recommended_options(file.metadata)
-        vocabulary = self.tokenizer.vocabulary
+        vocabulary, draft = self.tokenizer.vocabulary, self._open_draft_model()
+        sources = [*file.parts, *(draft.parts if draft else ()), *self._adapters]
+        self._stamps = {source.path: _stamp(source.path) for source in sources}
         self._make_engine = partial(
             Engine,
             backend=backend,
             allowed_token_mask=vocabulary.allowed_token_mask(),
-            draft_file=self._open_draft_model(),
+            draft_file=draft,
             pipeline=ranks,
         )
         engine = self._make_engine(file, config=config)
@@ -58,7 +61,11 @@ class LoadedModel:
 
     def reload(self) -> None:
         """Load the weights again after the driver was closed. The context stays, since clients know it."""
-        file, config = WeightFile(self.path, self._adapters), replace(self.config, context=self.context)
+        for path, stamp in self._stamps.items():
+            if _stamp(path) != stamp:  # Its weights may not suit the tokenizer and template that were kept.
+                raise ModelError(f"{path.name} has changed or gone since it was loaded. Restart the server.")
+        file = WeightFile(self.path, self._adapters, self.config)
+        config = replace(self.config, context=self.context)
         with suppress(DeviceError):  # Left to choose, a full context would get an eighth of the slots.
             as_before = replace(config, max_num_seqs=self._slots, gpu_layers=self._gpu_layers)
             return self.driver.reopen(self._make_engine(file, config=as_before))
@@ -66,7 +73,7 @@ class LoadedModel:
 
     def generation_params(self, *layers: Options) -> GenerationParams:
         """Resolve options over those that the file recommends. Later layers override earlier ones."""
-        return resolve_options(self._recommended, *layers)
+        return resolve_options(self._recommended, *layers, end_tokens=self.tokenizer.vocabulary.end_tokens)
 
     def _open_draft_model(self) -> WeightFile | None:
         if self.config.spec_type == "unsupported":
@@ -81,3 +88,10 @@ class LoadedModel:
         if not Tokenizer(file.metadata).vocabulary.matches(self.tokenizer.vocabulary):
             raise InputError(f"{file.path} has another vocabulary. Draft with a model of the same family.")
         return file
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None

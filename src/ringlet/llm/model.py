@@ -23,7 +23,7 @@ Prompt = str | Sequence[int]
 def load(
     model: str | os.PathLike[str],
     *,
-    device: str = "auto",
+    device: str | torch.device = "auto",
     context: int | None = None,
     gpu_layers: int | None = None,
     lora: AdapterScales | None = None,
@@ -45,9 +45,10 @@ class Model:
     """A loaded model, made by `load`. Threads may share it; calls that overlap run as one batch.
 
     `generate`, `chat` and `stream` take the options `max_tokens`, `stop`, `temperature`, `top_k`, `top_p`,
-    `min_p`, `repeat_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `seed`, `logit_bias`
-    and `cache_prompt`. A chat also takes `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
-    `grammar`, `thinking`, `reasoning_effort`, `reasoning_budget` and `chat_template_kwargs`.
+    `min_p`, `repeat_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `seed`, `logit_bias`,
+    `ignore_eos`, `stop_token_ids` and `cache_prompt`. A chat also takes `tools`, `tool_choice`,
+    `parallel_tool_calls`, `response_format`, `grammar`, `thinking`, `reasoning_effort`, `reasoning_budget`
+    and `chat_template_kwargs`.
     Sampling settings that a call leaves out come from the file, else from llama.cpp's defaults.
     """
 
@@ -115,6 +116,7 @@ class Model:
 
     def _chat_prompt(self, messages: Sequence[Message], options: ChatCallOptions) -> tuple[Encoded, Options]:
         """Build the prompt. A seed turns prefix caching off by default, since caching changes rounding."""
+        self._model.driver.check_process()
         sampling, chat = split_options(options)
         if sampling.get("cache_prompt") is None:
             sampling["cache_prompt"] = sampling.get("seed") is None

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict, cast
 
 from ringlet.engine import SamplingParams
+from ringlet.engine.core.params import MAX_BIAS
 from ringlet.errors import InputError
 from ringlet.gguf import Metadata
 from ringlet.text import ChatOptions
@@ -31,6 +32,11 @@ class EngineOptions(TypedDict, total=False):
     max_prefill_tokens: int | None
     cache_ram: int | None
     kv_offload: bool | None
+    rope_scaling: str | None
+    rope_scale: float | None
+    rope_freq_base: float | None
+    yarn_orig_ctx: int | None
+    override_kv: str | Mapping[str, object] | None
 
 
 class Options(TypedDict, total=False):
@@ -48,6 +54,8 @@ class Options(TypedDict, total=False):
     repeat_last_n: int | None
     seed: int | None
     logit_bias: Mapping[int, float] | None
+    ignore_eos: bool | None
+    stop_token_ids: Sequence[int] | None
     cache_prompt: bool | None
 
 
@@ -61,6 +69,7 @@ class GenerationParams:
     max_tokens: int | None
     stops: tuple[str, ...]
     cache_prompt: bool = False
+    stop_token_ids: frozenset[int] = frozenset()  # These end a reply, beside the model's own end tokens.
 
 
 def recommended_options(metadata: Metadata) -> Options:
@@ -78,8 +87,8 @@ def recommended_options(metadata: Metadata) -> Options:
     return cast(Options, options)
 
 
-def resolve_options(*layers: Options) -> GenerationParams:
-    """Merge and validate the options. Later layers override earlier ones."""
+def resolve_options(*layers: Options, end_tokens: Iterable[int] = ()) -> GenerationParams:
+    """Merge and validate the options. Later layers override earlier ones. `ignore_eos` bans `end_tokens`."""
     chosen: dict[str, Any] = {}
     for layer in layers:
         if unknown := layer.keys() - Options.__optional_keys__:
@@ -87,7 +96,15 @@ def resolve_options(*layers: Options) -> GenerationParams:
         chosen |= {name: value for name, value in layer.items() if value is not None}
     max_tokens, stops = chosen.pop("max_tokens", None), _stops(chosen.pop("stop", ()))
     cache_prompt = bool(chosen.pop("cache_prompt", False))
-    return GenerationParams(SamplingParams(**chosen), max_tokens, stops, cache_prompt)
+    ignore_eos, stop_ids = chosen.pop("ignore_eos", False), chosen.pop("stop_token_ids", ())
+    if not isinstance(stop_ids, Sequence) or not all(isinstance(token, int) for token in stop_ids):
+        raise InputError("stop_token_ids must be a list of token ids.")
+    sampling = SamplingParams(**chosen)
+    if ignore_eos:
+        sampling = replace(
+            sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(end_tokens, -MAX_BIAS)}
+        )
+    return GenerationParams(sampling, max_tokens, stops, cache_prompt, frozenset(stop_ids))
 
 
 def split_options(options: ChatCallOptions) -> tuple[Options, ChatOptions]:

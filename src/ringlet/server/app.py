@@ -1,6 +1,8 @@
 """Builds the FastAPI app: the routes, the access checks and CORS."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
 from functools import partial
 
 from fastapi import FastAPI, Request
@@ -9,60 +11,96 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
+from ringlet.server.access import AccessMiddleware, AccessPolicy
+from ringlet.server.body import parse_body
 from ringlet.server.dialects import DIALECTS, Dialect
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.engine_client import EngineClient
 from ringlet.server.errors import as_http_error, error_response
-from ringlet.server.guards import AccessMiddleware, AccessPolicy, parse_body, read_body
 from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
 from ringlet.server.static import FILES, page_file
+from ringlet.server.uploads import Uploads
 
-Endpoint = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[bytes], Awaitable[Response]]
 
 
-def make_app(client: EngineClient, access: AccessPolicy) -> FastAPI:
-    async def get(route: str, request: Request) -> Response:
-        return await client.query(route, b"")
+def make_app(client: EngineClient, access: AccessPolicy, *, prefix: str = "", page: bool = True) -> FastAPI:
+    """Serve every route under `prefix`, which is empty or like `/llm`."""
 
-    async def post(route: str, request: Request) -> Response:
-        return await client.query(route, await read_body(request))
+    async def generate(dialect: type[Dialect], body: bytes) -> Response:
+        return client.generate(lambda: dialect(parse_body(body), client.name), len(body))
 
-    async def generate(dialect: type[Dialect], request: Request) -> Response:
-        body = await read_body(request)
-        return client.generate(lambda: dialect(parse_body(body), client.name))
-
-    async def metrics(request: Request) -> Response:
+    async def metrics(body: bytes) -> Response:
         return Response(generate_latest(await client.metrics()), media_type=CONTENT_TYPE_LATEST)
 
-    async def page(path: str, request: Request) -> Response:
+    async def file(path: str, body: bytes) -> Response:
         return page_file(path)
 
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
-    routes: list[tuple[str, str, Endpoint]] = [
-        *(("GET", path, partial(get, path)) for path in GETS),
-        *(("POST", path, partial(post, path)) for path in POSTS),
+    files, uploads = [*FILES] if page else [], Uploads()
+    routes: list[tuple[str, str, Handler]] = [
+        *(("GET", path, partial(client.query, path)) for path in GETS),
+        *(("POST", path, partial(client.query, path)) for path in POSTS),
         *(("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),
-        *(("GET", path, partial(page, path)) for path in FILES),
+        *(("GET", path, partial(file, path)) for path in files),
         ("GET", "/metrics", metrics),
     ]
-    for method, path, endpoint in routes:
-        app.add_route(path, partial(_catch_errors, endpoint), [method], name=path)
-    app.add_middleware(AccessMiddleware, access, {*HEALTH_ROUTES, *FILES})
+    for method, path, handler in routes:
+        app.add_route(prefix + path, _Endpoint(handler, uploads), [method], name=path)  # type: ignore[arg-type]
+    app.add_middleware(AccessMiddleware, access, {prefix + path for path in (*HEALTH_ROUTES, *files)})
     if access.origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=list(access.origins), allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=list(access.origins),
+            allow_origin_regex=access.origin_pattern,
+            allow_methods=list(access.cors_methods),
+            allow_headers=list(access.cors_headers),
         )
     return app
 
 
-async def _catch_errors(endpoint: Endpoint, request: Request) -> Response:
+@dataclass(frozen=True)
+class _Endpoint:
+    """An ASGI app that holds a request's body until it is answered, and stops work when its client leaves."""
+
+    handler: Handler
+    uploads: Uploads
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = partial(self._answer, scope, receive, send)
+        if scope["method"] != "POST":  # Some routes need no key, so they must hold no body.
+            return await answer(b"")
+        try:
+            async with self.uploads.holding(Request(scope, receive)) as body:
+                await _until_disconnect(answer(body), receive)
+        except HttpError as error:
+            await error_response(error, scope["path"])(scope, receive, send)
+        except ClientDisconnect:
+            pass
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send, body: bytes) -> None:
+        try:
+            response = await self.handler(body)
+        except Exception as error:
+            response = error_response(as_http_error(error), scope["path"])
+        await response(scope, receive, send)
+
+
+async def _until_disconnect(work: Coroutine[None, None, None], receive: Receive) -> None:
+    async def client_leaves() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = asyncio.create_task(work), asyncio.create_task(client_leaves())
     try:
-        return await endpoint(request)
-    except ClientDisconnect:
-        return Response(status_code=400)
-    except Exception as error:
-        return error_response(as_http_error(error), request.scope["path"])
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:

@@ -1,6 +1,5 @@
 """`EngineClient`, through which the routes reach a model, and its in-process implementation."""
 
-import asyncio
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -11,12 +10,13 @@ from prometheus_client.registry import Collector
 from starlette.responses import JSONResponse, Response
 
 from ringlet.llm.loaded_model import LoadedModel
+from ringlet.server.body import parse_body
 from ringlet.server.dialects import Dialect
 from ringlet.server.errors import log
 from ringlet.server.generation_response import GenerationResponse
-from ringlet.server.guards import parse_body
 from ringlet.server.queries import GETS, POSTS
 from ringlet.server.service import ModelService, ServerConfig
+from ringlet.server.threads import run_parser, run_prompter
 
 
 class EngineClient(Protocol):
@@ -25,7 +25,7 @@ class EngineClient(Protocol):
     async def query(self, route: str, body: bytes) -> Response:
         """Answer a route that does not run the model. `route` is a key of `GETS` or `POSTS`."""
 
-    def generate(self, parse: Callable[[], Dialect]) -> Response: ...
+    def generate(self, parse: Callable[[], Dialect], body_size: int) -> Response: ...
 
     async def metrics(self) -> Collector: ...
 
@@ -37,10 +37,11 @@ class InprocClient:
     async def query(self, route: str, body: bytes) -> Response:
         if route in GETS:
             return JSONResponse(GETS[route](self.service))
-        return await asyncio.to_thread(lambda: JSONResponse(POSTS[route](self.service, parse_body(body))))
+        fields = await run_parser(lambda: parse_body(body), len(body))
+        return await run_prompter(lambda: JSONResponse(POSTS[route](self.service, fields)), len(body))
 
-    def generate(self, parse: Callable[[], Dialect]) -> Response:
-        return GenerationResponse(self.service, parse)
+    def generate(self, parse: Callable[[], Dialect], body_size: int) -> Response:
+        return GenerationResponse(self.service, parse, body_size)
 
     async def metrics(self) -> Collector:
         return self.service.metrics.registry

@@ -9,6 +9,7 @@ from ringlet.errors import ContextError, DeviceError, RingletError
 from ringlet.server.dialects.errors import HttpError, anthropic_error, openai_error
 
 log = logging.getLogger("ringlet.server")
+_HEADERS = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
 def as_http_error(error: Exception) -> HttpError:
@@ -28,5 +29,5 @@ def as_http_error(error: Exception) -> HttpError:
 
 
 def error_response(error: HttpError, path: str) -> JSONResponse:
-    body = anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
-    return JSONResponse(body, error.status, {"Retry-After": "1"} if error.status == 429 else {})
+    body = anthropic_error(error) if "/v1/messages" in path else openai_error(error)
+    return JSONResponse(body, error.status, _HEADERS.get(error.status))

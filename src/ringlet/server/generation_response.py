@@ -2,59 +2,44 @@
 
 import asyncio
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from ringlet.llm.generation import GenerationTask
 from ringlet.server.dialects.base import Dialect, Event
+from ringlet.server.dialects.request import GenerationRequest
 from ringlet.server.errors import as_http_error, error_response
 from ringlet.server.service import ModelService
+from ringlet.server.threads import run_parser, run_prompter
 from ringlet.server.worker import Job
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the stream back
-]
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx would hold the stream back
+}
 
 
-class CancellableResponse(Response, ABC):
-    """A response that does its work while being sent, and is cancelled when the client disconnects."""
+class GenerationResponse(Response):
+    """Generates a reply while it is being sent, so cancelling the call aborts the reply.
+
+    `parse` runs off the event loop, and only if the queue has capacity.
+    """
+
+    def __init__(self, service: ModelService, parse: Callable[[], Dialect], body_size: int) -> None:
+        super().__init__()
+        self._service, self._parse, self._body_size = service, parse, body_size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def client_leaves() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        tasks = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(client_leaves())
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    @abstractmethod
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None: ...
-
-
-class GenerationResponse(CancellableResponse):
-    """Generates a reply. `parse` runs off the event loop, and only if the queue has capacity."""
-
-    def __init__(self, service: ModelService, parse: Callable[[], Dialect]) -> None:
-        super().__init__()
-        self._service, self._parse = service, parse
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
+        service, dialect = self._service, None
+        response: Response
         try:
             service.check_capacity()
-            dialect, tasks = await asyncio.to_thread(self._read)
+            dialect, request = await run_parser(self._read, self._body_size)
+            tasks = await run_prompter(lambda: service.tasks(request), self._body_size)
             with service.running(tasks) as job:
                 await _next_change(job)  # before any headers, so that a rejected prompt gets its status
                 dialect.begin(job.generations, service.model.tokenizer, service.config.reasoning_format)
@@ -64,14 +49,19 @@ class GenerationResponse(CancellableResponse):
                 while not job.finished:
                     await _next_change(job)
                 _check(job)
-            response = await asyncio.to_thread(lambda: JSONResponse(dialect.full_response()))
+            whole = dialect.full_response
+            response = await asyncio.to_thread(lambda: JSONResponse(whole()))
         except Exception as error:
-            response = error_response(as_http_error(error), scope["path"])
+            refusal = as_http_error(error)
+            if dialect and dialect.streams and (events := format_sse(dialect.refusal_events(refusal))):
+                response = Response(events, headers=_STREAM_HEADERS)
+            else:
+                response = error_response(refusal, scope["path"])
         await response(scope, receive, send)
 
-    def _read(self) -> tuple[Dialect, list[GenerationTask]]:
+    def _read(self) -> tuple[Dialect, GenerationRequest]:
         dialect = self._parse()
-        return dialect, self._service.tasks(dialect.to_request())
+        return dialect, dialect.to_request()
 
     async def _stream(self, dialect: Dialect, job: Job, send: Send) -> None:
         clock, interval = job.loop.time, self._service.config.ping_seconds
@@ -83,11 +73,13 @@ class GenerationResponse(CancellableResponse):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
                 due = clock() + interval
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": Headers(_STREAM_HEADERS).raw})
         try:
             await write(format_sse(dialect.stream_start()))
             while not job.finished:
-                await write(format_sse(dialect.new_events()) or ": ping\n\n" * (clock() >= due))
+                await write(format_sse(dialect.new_events()))
+                if clock() >= due:
+                    await write(format_sse(dialect.keep_alive()) or ": ping\n\n")
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(due):
                         await _next_change(job)

@@ -6,9 +6,10 @@ import socket
 import uvicorn
 
 from ringlet.errors import InputError
+from ringlet.server.access import AccessPolicy
 from ringlet.server.app import make_app
+from ringlet.server.connection import IDLE_SECONDS, SHUTDOWN_SECONDS, BoundedConnection
 from ringlet.server.engine_client import EngineClient
-from ringlet.server.guards import AccessPolicy
 
 
 def bind_socket(host: str, port: int) -> socket.socket:
@@ -31,17 +32,18 @@ def url_of(bound: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def make_server(client: EngineClient, access: AccessPolicy) -> uvicorn.Server:
-    """Create the uvicorn server. On SIGTERM or Ctrl-C it stops listening and lets running replies finish."""
+def make_server(
+    client: EngineClient, access: AccessPolicy, *, prefix: str = "", page: bool = True
+) -> uvicorn.Server:
+    """Create the uvicorn server. On SIGTERM or Ctrl-C, running replies get `SHUTDOWN_SECONDS` to finish."""
     config = uvicorn.Config(
-        make_app(client, access),
+        make_app(client, access, prefix=prefix, page=page),
         log_level="warning",
         lifespan="off",
-        # Longer than clients' own idle limits, or a request could race with its connection's closing.
-        timeout_keep_alive=120,
-        # Pinned, since uvicorn would switch to uvloop and httptools once Ray has installed them.
-        loop="asyncio",
-        http="h11",
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS + 1,  # for work that outlives its connection
+        loop="asyncio",  # uvicorn would switch to uvloop once Ray has installed it.
+        http=BoundedConnection,
         ws="none",
     )
     return uvicorn.Server(config)

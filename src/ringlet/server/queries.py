@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import cache
 
 from ringlet.server.dialects import Chat, Dialect, Messages
-from ringlet.server.dialects.request import Json, StrictModel
+from ringlet.server.dialects.request import Integer, Items, Json, StrictModel
 from ringlet.server.service import ModelService
 from ringlet.text import TokenLimit
 
@@ -20,7 +20,7 @@ class TokenizeBody(StrictModel):
 
 
 class DetokenizeBody(StrictModel):
-    tokens: list[int]
+    tokens: Items[Integer]
 
 
 def tokenize(service: ModelService, body: Json) -> Json:
@@ -63,7 +63,8 @@ def health(service: ModelService) -> Json:
 def model(service: ModelService) -> Json:
     """Describe the model. The context length appears under each name that clients look for."""
     context = service.model.context
-    sizes = {"context_length": context, "max_model_len": context, "meta": {"n_ctx": context}}
+    meta = {"n_ctx": context, "n_vocab": len(service.model.tokenizer.vocabulary)}
+    sizes = {"context_length": context, "max_model_len": context, "meta": meta}
     return {"id": service.name, "object": "model", "created": service.started, "owned_by": "ringlet", **sizes}
 
 

@@ -19,6 +19,7 @@ from ringlet.text import ChatOptions, TokenLimit, resolve_chat_params
 MAX_REPLIES = 512  # running and waiting
 MAX_CHOICES = 128  # replies per request
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_BIASES = 1 << 20  # entries of logit_bias and stop_token_ids, summed over a request's replies
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,11 @@ class ServerConfig:
     chat: ChatOptions = field(default_factory=ChatOptions)
     idle_seconds: float | None = None
     warm_up: bool = True
-    ping_seconds: float = 15.0  # interval of SSE keep-alive comments
+    ping_seconds: float = 15.0  # interval of a silent stream's keep-alives
     reasoning_format: ReasoningFormat = "auto"
     prefill_assistant: bool = True  # whether a final assistant message may be continued
+    constraint: ChatOptions = field(default_factory=ChatOptions)  # for requests with no grammar or schema
+    parse_replies: bool = True  # whether reasoning and tool calls are taken out of a chat's text
 
 
 class ModelService:
@@ -38,6 +41,7 @@ class ModelService:
         self.model, self.config = model, config
         self.name, self.started = config.alias or model.path.stem, int(time.time())
         self._replies = 0
+        self._check_defaults()
         self._warm_up()
         self.slots = self.occupancy().slots
         self.metrics = Metrics(self.occupancy, self._compile_seconds)
@@ -46,18 +50,23 @@ class ModelService:
     def tasks(self, request: GenerationRequest, limit: TokenLimit | None = None) -> list[GenerationTask]:
         """Render and tokenize a request; call it off the event loop. `limit` defaults to the context."""
         model, config, prompter = self.model, self.config, self.model.prompter
-        if request.n * max(len(request.prompts), 1) > MAX_CHOICES:
+        if (replies := request.n * max(len(request.prompts), 1)) > MAX_CHOICES:
             raise InputError(f"A request may ask for {MAX_CHOICES} replies at most; split it.")
         base = model.generation_params(Options(cache_prompt=True), config.options, request.options)
         if len(base.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in base.stops):
             raise InputError(f"Give at most {MAX_STOPS} stop strings, of {MAX_STOP_LENGTH} characters each.")
+        if replies * (len(base.sampling.logit_bias) + len(base.stop_token_ids)) > MAX_BIASES:
+            raise InputError(f"A request's replies may bias {MAX_BIASES:,} tokens in all; split it.")
         limit = limit or TokenLimit.of_context(model.context)
+        constraint = ChatOptions() if request.is_constrained else config.constraint
         if request.messages is not None:
-            params = resolve_chat_params(config.chat, request.chat)
+            params = resolve_chat_params(config.chat, request.chat, constraint)
             prefill = request.continue_final_message and config.prefill_assistant
             prompts = [prompter.chat(request.messages, params, continue_final_message=prefill, limit=limit)]
+            if not config.parse_replies:
+                prompts = [prompt._replace(parser=None) for prompt in prompts]
         else:
-            params, encode = resolve_chat_params(request.chat), model.tokenizer.encode
+            params, encode = resolve_chat_params(request.chat, constraint), model.tokenizer.encode
             prompts = [
                 prompter.completion(encode(p, limit) if isinstance(p, str) else p, params)
                 for p in request.prompts
@@ -101,6 +110,11 @@ class ModelService:
         with suppress(InputError):
             return self.model.driver.open_engine().compile_seconds
         return 0.0
+
+    def _check_defaults(self) -> None:
+        """Refuse at the start a default that would fail every request."""
+        self.model.prompter.completion([], resolve_chat_params(self.config.constraint))
+        self.model.tokenizer.decode(list(self.config.options.get("logit_bias") or ()))
 
     def _wake(self) -> None:
         self.model.reload()

@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from ringlet.errors import RingletError
 from ringlet.llm.generation import Generation, GenerationTask
 from ringlet.llm.loaded_model import LoadedModel
+from ringlet.server.dialects.errors import HttpError
 from ringlet.server.errors import log
 
 
@@ -70,7 +72,7 @@ class EngineWorker:
     def _start(self, job: Job) -> None:
         try:
             if self.asleep:
-                self._wake()
+                self._wake_up()
                 self.asleep = False
             for task in job.tasks:
                 job.generations.append(self._driver.submit(task))
@@ -78,6 +80,14 @@ class EngineWorker:
             job.error = error
         self._jobs.append(job)
         _notify([job])
+
+    def _wake_up(self) -> None:
+        try:
+            self._wake()
+        except RingletError as error:  # The request is not at fault, so this is no 400.
+            self._driver.close()
+            log.error("The model cannot wake: %s", error)
+            raise HttpError(503, str(error)) from None
 
     def _step(self) -> None:
         self._drop_aborted()

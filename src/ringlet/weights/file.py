@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ringlet.config import EngineConfig
 from ringlet.errors import ModelError
 from ringlet.gguf import GGUFFile, TensorRecord, open_parts
 from ringlet.gguf.layout import padded
 from ringlet.quant import TYPES, TYPES_BY_ID, Packed, WeightType, type_name
+from ringlet.weights.overrides import overridden
 from ringlet.weights.rotation import Rotation, read_rotations
 
 if TYPE_CHECKING:
@@ -20,10 +22,15 @@ if TYPE_CHECKING:
 class WeightFile:
     """A model's weights. Opening checks the tensors' types, extents and rotations, but reads no data."""
 
-    def __init__(self, path: str | os.PathLike[str], adapters: Sequence["Adapter"] = ()) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        adapters: Sequence["Adapter"] = (),
+        config: EngineConfig | None = None,
+    ) -> None:
         self.parts = open_parts(path)
         self.path = self.parts[0].path
-        self.metadata = self.parts[0].metadata
+        self.metadata = overridden(self.parts[0].metadata, config) if config else self.parts[0].metadata
         self.architecture: str = self.metadata.text("general.architecture")
         self._part_with = {name: part for part in self.parts for name in part.tensors}
         self.shapes = {name: part.tensors[name].shape for name, part in self._part_with.items()}

@@ -43,7 +43,7 @@ class Follower:
     def on_open(self, body: Body, hidden: None) -> None:
         self._config = for_split(body["arguments"])
         self._backend = own_backend(self._config, self._ring.rank, self._ring.size)
-        self._file = WeightFile(locate_model(body["model"]), open_adapters(body["lora"]))
+        self._file = WeightFile(locate_model(body["model"]), open_adapters(body["lora"]), self._config)
         self._ring.send(body | {"members": [*body["members"], Member.of(self._backend, self._file)]})
 
     def on_load(self, body: Body, hidden: None) -> None:

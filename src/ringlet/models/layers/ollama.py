@@ -17,7 +17,7 @@ def usual_keys(file: WeightFile) -> Metadata:
     keys = file.metadata.under(prefix)
     if not keys.flag("ssm.v_head_reordered", True):
         raise _refusal(file, "false for ssm.v_head_reordered")
-    omits = file.architecture == "gemma3" and "rope.freq_base" not in keys
+    omits = file.architecture == "gemma3" and f"{prefix}rope.freq_base" not in file.parts[0].metadata
     values = {**(_gemma3_omissions(keys) if omits else {}), **keys, **_head_counts(file, keys)}
     return Metadata({prefix + key: value for key, value in values.items()}, prefix)
 

@@ -10,6 +10,7 @@ from typing import ClassVar
 from ringlet.llm.generation import Generation
 from ringlet.server.dialects.errors import HttpError, openai_error
 from ringlet.server.dialects.request import GenerationRequest, Json, ReasoningFormat, RequestBody
+from ringlet.server.dialects.unused_fields import check_unused
 from ringlet.text import Block, Tokenizer
 
 Event = Json | str
@@ -34,13 +35,14 @@ class Dialect(ABC):
 
     def __init__(self, body: Json, model: str) -> None:
         self.body, self.model = self.body_model.model_validate(body), model
+        check_unused(body, self.body_model.model_fields)
         self.numbered_events = 0  # events sent, in a dialect that numbers them
         self.streams, self.id, self.created = bool(self.body.stream), secrets.token_hex(12), int(time.time())
 
     def begin(
         self, generations: Sequence[Generation], tokenizer: Tokenizer, reasoning_format: ReasoningFormat
     ) -> None:
-        self.tokenizer, self.reasoning_format = tokenizer, reasoning_format
+        self.tokenizer, self.reasoning_format = tokenizer, self.body.reasoning_format or reasoning_format
         self.choices = [Choice(index, generation) for index, generation in enumerate(generations)]
         self.first = generations[0]
 
@@ -64,6 +66,14 @@ class Dialect(ABC):
 
     @abstractmethod
     def stream_end(self) -> Iterable[Event]: ...
+
+    def keep_alive(self) -> Iterable[Event]:
+        """Return the events for a stream that has been silent. With none, it gets an SSE comment."""
+        return ()
+
+    def refusal_events(self, error: HttpError) -> Iterable[Event]:
+        """Return the events that refuse a stream before its start. With none, the status does."""
+        return ()
 
     def error_event(self, error: HttpError) -> Event:
         return openai_error(error)

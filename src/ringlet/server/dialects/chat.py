@@ -11,11 +11,14 @@ from ringlet.server.dialects.choices import ChoicesBody, ChoicesDialect
 from ringlet.server.dialects.request import (
     Content,
     GenerationRequest,
+    Integer,
+    Items,
     Json,
     StrictModel,
     flattened,
     function_call,
 )
+from ringlet.server.dialects.unused_fields import log_left_out
 from ringlet.text import Block
 
 _THINK, _END_THINK = "<think>\n", "\n</think>\n\n"  # wrap reasoning inside `content`, for every model
@@ -37,7 +40,7 @@ class Message(StrictModel):
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
 
     def to_template(self) -> Json:
@@ -46,13 +49,15 @@ class Message(StrictModel):
 
 
 class ChatBody(ChoicesBody):
-    messages: list[Message]
-    max_completion_tokens: int | None = None
-    tools: list[Json] | None = None
+    messages: Items[Message]
+    max_completion_tokens: Integer | None = None
+    tools: Items[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
 
 class Chat(ChoicesDialect):
@@ -62,13 +67,22 @@ class Chat(ChoicesDialect):
 
     def to_request(self) -> GenerationRequest:
         body = self.body
+        kinds = (tool.get("type", "function") for tool in body.tools or [])
+        log_left_out("tool of type", [str(kind) for kind in kinds if kind != "function"])
+        variables = body.chat_template_kwargs or {}
+        if body.add_generation_prompt is False and not body.continue_final_message:
+            variables = variables | {"add_generation_prompt": False}
+        continues = body.continue_final_message
         return GenerationRequest(
             body.options(body.max_completion_tokens),
             [message.to_template() for message in body.messages],
             body.chat_options(
-                tools=body.tools, tool_choice=body.tool_choice, parallel_tool_calls=body.parallel_tool_calls
+                tools=body.tools,
+                tool_choice=body.tool_choice,
+                parallel_tool_calls=body.parallel_tool_calls,
+                chat_template_kwargs=variables,
             ),
-            continue_final_message=True,
+            continue_final_message=body.add_generation_prompt is None if continues is None else continues,
             n=body.n or 1,
             logprobs=bool(body.logprobs),
         )

@@ -4,12 +4,12 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from ringlet.engine import Logprob
 from ringlet.llm.generation import Generation
 from ringlet.server.dialects.base import Choice, Dialect, Event
-from ringlet.server.dialects.request import Json, RequestBody, StrictModel
+from ringlet.server.dialects.request import Integer, Json, RequestBody, StrictModel
 
 
 class StreamOptions(StrictModel):
@@ -17,7 +17,8 @@ class StreamOptions(StrictModel):
 
 
 class ChoicesBody(RequestBody):
-    n: int | None = Field(None, ge=1)
+    n: Integer | None = Field(None, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
+    n_cmpl: Integer | None = None  # llama-server's name for n
     stream_options: StreamOptions | None = None
     timings_per_token: bool | None = None
 

@@ -1,24 +1,43 @@
 """OpenAI's Completions API, which continues text or token ids with no chat template."""
 
+import codecs
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Any
 
 from pydantic import Field
 
 from ringlet.engine import MAX_LOGPROBS, Logprob
-from ringlet.errors import InputError
 from ringlet.server.dialects.base import Choice, Event
 from ringlet.server.dialects.choices import ChoicesBody, ChoicesDialect
-from ringlet.server.dialects.request import GenerationRequest, Json
+from ringlet.server.dialects.request import GenerationRequest, Integer, Items, Json
 from ringlet.text import Block
 
 
 class CompletionsBody(ChoicesBody):
-    prompt: str | list[int] | list[str | list[int]]
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    prompt: str | Items[Integer] | Items[str | Items[Integer]]
+    logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool | None = None
-    suffix: str | None = None
+
+
+class TextOffsets:
+    """Finds the character at which each token starts. The pieces of one character share its offset."""
+
+    def __init__(self) -> None:
+        self._utf8, self._length = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
+
+    def add(self, spelling: bytes) -> int:
+        if spelling and not 0x80 <= spelling[0] < 0xC0:  # An unfinished character ends here, as U+FFFD.
+            self._length += len(self._utf8.decode(b"", final=True))
+        start = self._length
+        self._length += len(self._utf8.decode(spelling))
+        return start
+
+    def add_prompt(self, spellings: list[bytes], length: int) -> list[int]:
+        """Add a prompt whose text has `length` characters. That text lacks a leading BOS and added space."""
+        starts = [*map(self.add, spellings)]
+        omitted = self._length + len(self._utf8.decode(b"", final=True)) - length
+        self._length = length
+        return [max(start - omitted, 0) for start in starts]
 
 
 class Completions(ChoicesDialect):
@@ -28,14 +47,10 @@ class Completions(ChoicesDialect):
 
     def to_request(self) -> GenerationRequest:
         body = self.body
-        if body.suffix:
-            raise InputError(
-                "suffix is not supported; put the model's fill-in-the-middle tokens in the prompt."
-            )
         prompt: Any = body.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         logprobs = body.logprobs is not None
-        self._offsets: dict[int, int] = {}  # each started choice's next `text_offset`
+        self._offsets: dict[int, TextOffsets] = {}  # for each choice that has started
         return GenerationRequest(
             body.options(),
             chat=body.chat_options(),
@@ -56,18 +71,22 @@ class Completions(ChoicesDialect):
 
     def _fields(self, choice: Choice, text: str) -> Json:
         request, scored = choice.generation.request, list[tuple[int, Logprob | None]]()
-        if self.body.echo and choice.index not in self._offsets:
+        echoes = self.body.echo and choice.index not in self._offsets
+        counter, offsets = self._offsets.setdefault(choice.index, TextOffsets()), list[int]()
+        if echoes:
             prompt = request.token_ids[: request.prompt_length]
-            text = self.tokenizer.decode(prompt) + text
-            scored += zip(prompt, [None, *(request.prompt_logprobs or [])], strict=False)
-        start = self._offsets.setdefault(choice.index, 0)
+            text = (echoed := self.tokenizer.decode(prompt)) + text
         if self.body.logprobs is None:
             return {"text": text, "logprobs": None}
-        scored += self.new_logprobs(choice)
-        words = [self._word(token) for token, _ in scored]
-        *offsets, self._offsets[choice.index] = accumulate(map(len, words), initial=start)
+        if echoes:
+            scored += zip(prompt, [None, *(request.prompt_logprobs or [])], strict=False)
+            offsets += counter.add_prompt([*map(self.bytes_of, prompt)], len(echoed))
+        for token, logprob in self.new_logprobs(choice):
+            scored.append((token, logprob))
+            is_shown = (spelling := self.bytes_of(token)) and not self.tokenizer.vocabulary.is_control(token)
+            offsets.append(counter.add(spelling if is_shown else b""))
         logprobs = {
-            "tokens": words,
+            "tokens": [self._word(token) for token, _ in scored],
             "text_offset": offsets,
             "token_logprobs": [score and score.logprob for _, score in scored],
             "top_logprobs": [score and self._alternatives(token, score) for token, score in scored],

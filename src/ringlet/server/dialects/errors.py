@@ -7,6 +7,7 @@ _TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
@@ -16,7 +17,7 @@ _TYPES = {
 
 class HttpError(Exception):
     def __init__(self, status: int, message: str, overflow: ContextError | None = None) -> None:
-        super().__init__(message)
+        super().__init__(message if len(message) <= 2000 else f"{message[:1000]} ... {message[-1000:]}")
         self.status, self.overflow = status, overflow
         self.type = _TYPES.get(status, "invalid_request_error")
 

@@ -12,6 +12,8 @@ from ringlet.server.dialects.request import (
     Content,
     ContentPart,
     GenerationRequest,
+    Integer,
+    Items,
     Json,
     RequestBody,
     StrictModel,
@@ -20,6 +22,7 @@ from ringlet.server.dialects.request import (
     function_tool,
     named_choice,
 )
+from ringlet.server.dialects.unused_fields import log_left_out
 from ringlet.text import Block
 
 # Claude Code opens its system prompt with a line that changes on every request, and would defeat the cache.
@@ -40,13 +43,12 @@ class Part(ContentPart):
     name: str | None = None
     input: Any = None
     tool_use_id: str | None = None
-    content: Content | Json = None
     is_error: bool | None = None
 
 
 class Message(StrictModel):
     role: str
-    content: str | list[Part]
+    content: str | Items[Part]
 
     def to_template(self) -> Iterator[Json]:
         """Yield OpenAI-style messages for the template, with a separate one for each tool result."""
@@ -79,7 +81,7 @@ class ToolChoice(StrictModel):
 
 class Thinking(StrictModel):
     type: str
-    budget_tokens: int | None = None
+    budget_tokens: Integer | None = None
 
 
 class OutputConfig(StrictModel):
@@ -88,13 +90,14 @@ class OutputConfig(StrictModel):
 
 
 class MessagesBody(RequestBody):
-    messages: list[Message]
+    messages: Items[Message]
     system: Content = None
-    stop_sequences: list[str] | None = None
-    tools: list[Tool] | None = None
+    stop_sequences: Items[str] | None = None
+    tools: Items[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
+    output_format: Json | None = None  # the older place of output_config.format
 
 
 class Messages(Dialect):
@@ -108,6 +111,7 @@ class Messages(Dialect):
         messages += [turn for message in body.messages for turn in message.to_template()]
         choice, output = body.tool_choice or ToolChoice(), body.output_config or OutputConfig()
         tools = [tool for tool in body.tools or [] if tool.input_schema is not None]
+        log_left_out("hosted tool", [tool.name for tool in body.tools or [] if tool.input_schema is None])
         chat = body.chat_options(
             tools=[function_tool(tool.name, tool.description, tool.input_schema) for tool in tools],
             tool_choice=_CHOICES.get(choice.type, named_choice(choice.name)),
@@ -115,7 +119,7 @@ class Messages(Dialect):
             thinking=body.thinking and body.thinking.type != "disabled",
             reasoning_budget=body.thinking and body.thinking.budget_tokens,
             reasoning_effort=output.effort,
-            response_format=output.format,
+            response_format=output.format or body.output_format,
         )
         options = body.options(stop=body.stop_sequences)
         return GenerationRequest(options, messages, chat, continue_final_message=True)
@@ -140,6 +144,9 @@ class Messages(Dialect):
     def stream_end(self) -> Iterator[Event]:
         yield {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
         yield {"type": "message_stop"}
+
+    def keep_alive(self) -> Iterator[Event]:
+        yield {"type": "ping"}
 
     def error_event(self, error: HttpError) -> Event:
         return anthropic_error(error)

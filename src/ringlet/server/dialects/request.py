@@ -2,16 +2,21 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ringlet.engine.core.params import MAX_BIAS
 from ringlet.errors import InputError
 from ringlet.llm.options import Options
+from ringlet.server.dialects.unused_fields import log_left_out
 from ringlet.text import ChatOptions
 
+T = TypeVar("T")
 Json = dict[str, Any]
+Items = Annotated[list[T], Field(fail_fast=True)]  # A plain list builds an error for each bad item.
+# JSON has one type of number, and some clients write 4 as 4.0.
+Integer = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
 ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
 
 
@@ -28,6 +33,14 @@ class GenerationRequest:
     logprobs: bool = False
     prompt_logprobs: bool = False
 
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the request brings a grammar or a schema for its answer."""
+        return bool(self.chat.get("grammar")) or self.chat.get("response_format") not in (
+            None,
+            {"type": "text"},
+        )
+
 
 class StrictModel(BaseModel):
     """A pydantic model that ignores unknown fields and does not coerce types."""
@@ -39,22 +52,27 @@ class RequestBody(StrictModel):
     """The llama-server fields that every generation route accepts."""
 
     stream: bool | None = None
-    max_tokens: int | None = None
-    n_predict: int | None = None
-    stop: str | list[str] | None = None
+    max_tokens: Integer | None = None
+    n_predict: Integer | None = None
+    stop: str | Items[str] | None = None
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Integer | None = None
     top_p: float | None = None
     min_p: float | None = None
     repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repeat_last_n: int | None = None
-    seed: int | None = None
-    logit_bias: dict[str, float | bool] | list[list[int | float | bool]] | None = None
+    repeat_last_n: Integer | None = None
+    seed: Integer | None = None
+    repetition_penalty: float | None = None  # vLLM's name
+    logit_bias: Json | list[Any] | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: Items[Integer] | None = None
     cache_prompt: bool | None = None
     chat_template_kwargs: Json | None = None
-    thinking_budget_tokens: int | None = None
+    thinking_budget_tokens: Integer | None = None
+    reasoning_budget_tokens: Integer | None = None
+    reasoning_format: ReasoningFormat | None = None
     reasoning_effort: str | None = None
     response_format: Json | None = None
     json_schema: Json | None = None
@@ -67,14 +85,18 @@ class RequestBody(StrictModel):
         stops = [self.stop] if isinstance(self.stop, str) else stop or self.stop or []
         options["max_tokens"] = None if limit == -1 else limit
         options["seed"] = None if self.seed == -1 else self.seed
-        options["stop"] = [each for each in stops if each]
+        options["stop"] = [each for each in stops if each] or None
+        if self.repeat_penalty is None:
+            options["repeat_penalty"] = self.repetition_penalty
         options["logit_bias"] = _biases(self.logit_bias) if self.logit_bias else None
         return cast(Options, options)
 
     def chat_options(self, **own: Any) -> ChatOptions:
         shared = {
             "chat_template_kwargs": self.chat_template_kwargs,
-            "reasoning_budget": self.thinking_budget_tokens,
+            "reasoning_budget": self.thinking_budget_tokens
+            if self.reasoning_budget_tokens is None
+            else self.reasoning_budget_tokens,
             "reasoning_effort": self.reasoning_effort,
             "response_format": self.response_format
             if self.json_schema is None
@@ -89,8 +111,14 @@ def _biases(given: Mapping[str, float] | Sequence[Sequence[float]]) -> dict[int,
     pairs: Iterable[Sequence[Any]] = given.items() if isinstance(given, Mapping) else given
     try:
         return {int(str(token)): -MAX_BIAS if bias is False else bias for token, bias in pairs}
-    except ValueError:
+    except (TypeError, ValueError):
         raise InputError("logit_bias takes token ids, each with a number or false. See /tokenize.") from None
+
+
+class Source(StrictModel):
+    type: str = ""
+    data: str | None = None
+    content: "Content" = None
 
 
 class ContentPart(StrictModel):
@@ -98,19 +126,39 @@ class ContentPart(StrictModel):
 
     type: str = "text"
     text: str | None = None
+    refusal: str | None = None
+    tool_name: str | None = None  # of a tool_reference
+    title: str | None = None  # of a document or a search_result, as are the next three
+    context: str | None = None
+    source: Source | str | None = None
+    content: "Content | Json" = None
+
+    def as_text(self) -> str:
+        """Return the part's text. One that has none becomes a placeholder, as an error would end a chat."""
+        match self.type, self.source:
+            case "document", Source(type="text" | "content") as source:
+                lines = [self.title, self.context, source.data or flattened(source.content, "\n")]
+            case "search_result", str(address) if not isinstance(self.content, dict):
+                lines = [self.title, address, flattened(self.content, "\n")]
+            case _:
+                text = next(
+                    (each for each in (self.text, self.refusal, self.tool_name) if each is not None), None
+                )
+                return _left_out(self.type) if text is None else text
+        return "\n".join(filter(None, lines))
 
 
-Content = str | list[ContentPart] | None
+Content = str | Items[ContentPart] | None
 
 
 def flattened(content: str | Sequence[ContentPart] | None, separator: str = "") -> str:
-    """Join content into text. Other parts become a placeholder, as an error would end an agent's chat."""
     if content is None or isinstance(content, str):
         return content or ""
-    return separator.join(_left_out(piece.type) if piece.text is None else piece.text for piece in content)
+    return separator.join(part.as_text() for part in content)
 
 
 def _left_out(kind: str) -> str:
+    log_left_out("content of type", [kind])
     return f"[{'An image' if 'image' in kind else 'An attachment'} was left out: this model reads only text.]"
 
 

@@ -16,10 +16,11 @@ from starlette.types import Message, Receive, Scope, Send
 from ringlet.server.dialects import Dialect
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.errors import as_http_error, error_response
-from ringlet.server.generation_response import CancellableResponse, format_sse
+from ringlet.server.generation_response import format_sse
 from ringlet.server.queries import GETS
 from ringlet.server.replicas.fingerprint import fingerprint
 from ringlet.server.replicas.replica import ParsedRequest
+from ringlet.server.threads import run_parser
 
 _TIMEOUT_SECONDS = 10  # for routes that a replica answers at once, such as /health
 
@@ -36,8 +37,8 @@ class Ingress:
                 response: Response = await self._replicas.query.remote(route=route, body=body)
         return response
 
-    def generate(self, parse: Callable[[], Dialect]) -> Response:
-        return RelayResponse(self._generate, parse)
+    def generate(self, parse: Callable[[], Dialect], body_size: int) -> Response:
+        return RelayResponse(self._generate, parse, body_size)
 
     async def metrics(self) -> Collector:
         with _as_http_errors():
@@ -46,15 +47,15 @@ class Ingress:
         return MergedMetrics(family for report in reports if isinstance(report, list) for family in report)
 
 
-class RelayResponse(CancellableResponse):
-    def __init__(self, generate: DeploymentHandle[Any], parse: Callable[[], Dialect]) -> None:
+class RelayResponse(Response):
+    def __init__(self, generate: DeploymentHandle[Any], parse: Callable[[], Dialect], body_size: int) -> None:
         super().__init__()
-        self._generate, self._parse = generate, parse
+        self._generate, self._parse, self._body_size = generate, parse, body_size
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
         try:
-            request = await asyncio.to_thread(self._read, scope["path"])
+            request = await run_parser(lambda: self._read(scope["path"]), self._body_size)
             async with self._calling(request) as answer:
                 async for messages in answer:
                     begun = True
@@ -91,7 +92,7 @@ class RelayResponse(CancellableResponse):
 
     def _read(self, path: str) -> ParsedRequest:
         dialect = self._parse()
-        return ParsedRequest(path, dialect, fingerprint(dialect.to_request()))
+        return ParsedRequest(path, dialect, self._body_size, fingerprint(dialect.to_request()))
 
 
 class MergedMetrics(Collector):

@@ -22,6 +22,7 @@ from ringlet.server.service import ServerConfig
 class ParsedRequest:
     path: str
     dialect: Dialect
+    body_size: int
     prompt: str  # the fingerprint, under the name that Ray's router looks for
 
 
@@ -44,7 +45,7 @@ class Replica:
     async def generate(self, request: ParsedRequest) -> AsyncIterator[list[Message]]:
         """Yield [] once the call has started and can be cancelled, then batches of ASGI messages."""
         outbox, silence = asyncio.Queue[Message | None](), asyncio.Queue[Message]()
-        response = self._client.generate(lambda: request.dialect)
+        response = self._client.generate(lambda: request.dialect, request.body_size)
         scope = {"type": "http", "path": request.path}
         answering = asyncio.create_task(response(scope, silence.get, outbox.put))
         answering.add_done_callback(lambda _: outbox.put_nowait(None))

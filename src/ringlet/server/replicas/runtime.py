@@ -14,7 +14,7 @@ from ray._private.node import Node
 from ray.exceptions import AuthenticationError
 
 from ringlet.errors import InputError
-from ringlet.server.guards import is_loopback
+from ringlet.server.access import is_loopback
 
 _STORE_BYTES = 512 << 20  # only large bodies pass through it; Ray would take 30% of the memory
 

@@ -1,0 +1,71 @@
+"""The flags of `ringlet serve` that name its model, adapters and template."""
+
+import os
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from typer import Argument, Option
+
+from ringlet.cli.adapters import Adapters, adapter_scales
+from ringlet.cli.chat_templates import NAMES, template_source
+from ringlet.cli.flag_groups import option
+from ringlet.cli.text_input import read_text
+from ringlet.errors import InputError
+
+
+class ModelSource(NamedTuple):
+    """These are arguments of `LoadedModel`."""
+
+    model: str
+    lora: dict[str, float]
+    template: str | None
+
+
+def model_flags(
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A GGUF file, hub name or checkpoint.", show_default=False)
+    ] = None,
+    path: Annotated[str | None, option("-m", "--model", metavar="MODEL", help="The model to serve.")] = None,
+    repo: Annotated[
+        str | None, option("-hf", "--hf-repo", metavar="REPO", help="Serve owner/repo[:QUANT] from the hub.")
+    ] = None,
+    hf_file: Annotated[
+        str | None, option(metavar="FILE", help="The GGUF file to use from --hf-repo.")
+    ] = None,
+    hf_token: Annotated[
+        str | None, option(metavar="TOKEN", help="Access token for the hub.  [default: HF_TOKEN]")
+    ] = None,
+    offline: Annotated[bool, Option(help="Use only what was downloaded before.")] = False,
+    lora: Adapters = None,
+    lora_init_without_apply: Annotated[
+        bool, Option("--lora-init-without-apply", help="Apply none of the adapters.")
+    ] = False,
+    chat_template: Annotated[
+        str | None, option(metavar="JINJA", help=f"Chat template: Jinja, or one of {NAMES}.")
+    ] = None,
+    chat_template_file: Annotated[Path | None, option(metavar="FILE", help="Jinja chat template.")] = None,
+) -> ModelSource:
+    if repo and hf_file:
+        repo = f"{repo.partition(':')[0]}/{hf_file}"
+    names = [name for name in (model, path, repo) if name]
+    if len(names) != 1:
+        raise InputError("Name one model: as MODEL, or with -m or -hf.")
+    _configure_hub(hf_token, offline)
+    if chat_template_file:
+        chat_template = read_text(chat_template_file)
+    elif chat_template:
+        chat_template = template_source(chat_template)
+    return ModelSource(
+        names[0], {} if lora_init_without_apply else adapter_scales(lora), chat_template or None
+    )
+
+
+def _configure_hub(token: str | None, offline: bool) -> None:
+    """Set the hub client's variables, which the processes of replicas and ranks inherit."""
+    if token:
+        os.environ["HF_TOKEN"] = token
+    if offline:
+        from huggingface_hub import constants
+
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        constants.HF_HUB_OFFLINE = True  # The client reads that variable only when it is imported.

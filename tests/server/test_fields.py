@@ -1,0 +1,158 @@
+"""Each field of a request works, is refused by name, or is logged."""
+
+import json
+
+import pytest
+
+from ringlet.server.dialects import DIALECTS, unused_fields
+from ringlet.server.dialects.completions import TextOffsets
+from tests.support.scripted import CONTEXT, SENTENCE
+from tests.support.serving import HELLO, events, serving
+from tests.support.vocabularies import END, START
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+def logged(caplog):
+    unused_fields._log_once.cache_clear()
+    return lambda: [record.args[1] for record in caplog.records if "left out" in record.msg]
+
+
+def text_of(reply):
+    (choice,) = reply.json()["choices"]
+    return choice["message"]["content"] if "message" in choice else choice["text"]
+
+
+def test_ignore_eos_beats_a_bias_towards_the_end(served):
+    body = {"messages": HELLO, "logit_bias": {str(END): 100}, "max_tokens": 6}
+    counts = [
+        served.post(CHAT, **body, ignore_eos=on).json()["usage"]["completion_tokens"] for on in (False, True)
+    ]
+    assert counts == [0, 6]
+
+
+def test_other_servers_names_work(served):
+    def completed(**fields):
+        return served.post("/v1/completions", prompt="?", max_tokens=4, temperature=0, **fields)
+
+    assert (text_of(completed()), text_of(completed(repetition_penalty=2))[:2]) == ("xxxx", "xy")
+    assert text_of(completed(stop_token_ids=[ord("x")])) == ""
+    assert len(completed(n_cmpl=2).json()["choices"]) == 2
+    assert served.prompt_for(HELLO, add_generation_prompt=False).endswith("Hello<|im_end|>\n")
+    begun = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    assert served.prompt_for(begun, continue_final_message=True).endswith("Hi")
+    assert served.prompt_for(begun, continue_final_message=False).endswith("assistant\n")
+
+
+def test_a_whole_number_may_have_a_point(served):
+    reply = served.post("/v1/completions", prompt=[97.0], max_tokens=4.0, top_k=1.0, seed=1.0, n=1.0)
+    assert text_of(reply) == "baba"
+    assert (
+        served.post("/v1/responses", input="Hi", max_output_tokens=2.0).json()["usage"]["output_tokens"] == 2
+    )
+    for wrong in 4.5, True, "4":
+        assert served.post("/v1/completions", prompt="a", max_tokens=wrong).status_code == 400
+
+
+@pytest.mark.parametrize("name", unused_fields.REFUSALS)
+def test_a_field_whose_loss_would_falsify_the_answer_is_refused_by_name(served, name):
+    assert f"{name} is not supported" in served.post(CHAT, messages=HELLO, **{name: {"a": 1}}).text
+    assert served.post(CHAT, messages=HELLO, max_tokens=0, **{name: None}).status_code == 200
+
+
+def test_other_unused_fields_and_hosted_tools_are_logged_once(served, logged):
+    harmless = {
+        "model": "m",
+        "user": "u",
+        "best_of": 1,
+        "modalities": ["text"],
+        "mirostat": 0,
+        "max_tokens": 0,
+    }
+    for _ in range(2):
+        assert served.post(CHAT, messages=HELLO, dry_multiplier=0.8, **harmless).status_code == 200
+    served.post(CHAT, messages=HELLO, max_tokens=0, tools=[{"type": "browser"}])
+    served.post("/v1/messages", messages=HELLO, max_tokens=0, tools=[{"type": "bash_1", "name": "bash"}])
+    served.post("/v1/responses", input=[*HELLO, {"type": "web_search_call"}], tools=[{"type": "web_search"}])
+    assert sorted(logged()) == ["bash", "browser", "dry_multiplier", "web_search", "web_search_call"]
+
+
+def test_no_field_that_a_dialect_reads_is_called_harmless():
+    assert not unused_fields.HARMLESS & {
+        name for each in DIALECTS.values() for name in each.body_model.model_fields
+    }
+
+
+@pytest.mark.parametrize("item", [{"type": "item_reference", "id": "msg_1"}, {"id": "msg_1"}])
+def test_a_reference_to_a_stored_item_is_refused(served, item):
+    reply = served.post("/v1/responses", input=[*HELLO, item])
+    assert reply.status_code == 400 and "item_reference" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("part", "text"),
+    [
+        ({"type": "document", "title": "T", "source": {"type": "text", "data": "Words"}}, "T\nWords"),
+        ({"type": "document", "source": {"type": "content", "content": [{"text": "Words"}]}}, "Words"),
+        (
+            {"type": "search_result", "source": "S", "title": "T", "content": [{"text": "Words"}]},
+            "T\nS\nWords",
+        ),
+        ({"type": "tool_reference", "tool_name": "weather"}, "weather"),
+    ],
+)
+@pytest.mark.parametrize("in_result", [False, True])
+def test_parts_that_hold_text_reach_the_model(served, part, text, in_result):
+    content = [{"type": "tool_result", "tool_use_id": "1", "content": [part]} if in_result else part]
+    dialect = DIALECTS["/v1/messages"]({"messages": [{"role": "user", "content": content}]}, "test")
+    assert [message["content"] for message in dialect.to_request().messages] == [text]
+
+
+def test_text_offsets_count_characters_of_the_text(served):
+    def offsets(**body):
+        reply = served.post("/v1/completions", logprobs=0, echo=True, **body).json()
+        return reply["choices"][0]["logprobs"]["text_offset"]
+
+    assert offsets(prompt="😎 a", max_tokens=0) == [0, 0, 0, 0, 1, 2]
+    fox = 2 + SENTENCE.index("🦊")
+    assert offsets(prompt="é\n")[-5:] == [fox] * 4 + [fox + 1]
+    assert offsets(prompt="a", max_tokens=2, logit_bias={str(START): 100}) == [0, 1, 1]
+    counter = TextOffsets()
+    assert counter.add_prompt([b"<s>", b" a", b" b"], len("a b")) == [0, 0, 1]
+    assert [*map(counter.add, [b"\xf0", b"\x9f", b"x", b"y"])] == [3, 3, 4, 5]
+
+
+def test_a_responses_stream_fails_with_the_code_that_codex_matches(served):
+    for text in "x" * CONTEXT, "x " * 40_000:  # The second is cut short by the tokenizer.
+        last = events(served.post("/v1/responses", input=text, stream=True).text)[-1]
+        assert (last["type"], last["response"]["error"]["code"]) == (
+            "response.failed",
+            "context_length_exceeded",
+        )
+        assert served.post("/v1/responses", input=text).status_code == 400
+
+
+def test_the_servers_defaults_apply_until_a_request_has_its_own(scripted_file):
+    options = {"logit_bias": {ord("x"): -100.0}, "stop": ["yyy"], "max_tokens": 4, "temperature": 0}
+    with serving(scripted_file, options=options, constraint={"grammar": 'root ::= "z" [xy?]+'}) as served:
+
+        def completed(**fields):
+            return text_of(served.post("/v1/completions", prompt="?", **fields))
+
+        assert (
+            text_of(served.post(CHAT, messages=HELLO, response_format={"type": "text"}))[0]
+            == completed()[0]
+            == "z"
+        )
+        assert json.loads(completed(json_schema={"const": 7})) == 7
+        assert completed(grammar="root ::= [xy]+") == ""
+        assert completed(grammar="root ::= [xy]+", stop=["q"]) == "yyyy"
+
+
+@pytest.mark.parametrize(
+    "default", [{"constraint": {"grammar": "root ::= ("}}, {"options": {"logit_bias": {9999: 1}}}]
+)
+def test_a_default_that_would_fail_every_request_stops_the_start(scripted_file, default):
+    with pytest.raises(ValueError), serving(scripted_file, **default):
+        pass
