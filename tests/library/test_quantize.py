@@ -13,7 +13,7 @@ from tests.support.library import error
 
 
 @pytest.mark.parametrize("shape", [(96,), (5, 96), (2, 3, 5, 96)], ids=str)
-@pytest.mark.parametrize("name", ["q8_0", "Q4_0", "f16"])
+@pytest.mark.parametrize("name", ["q8_0", "q5_1", "q5_0", "q4_1", "Q4_0", "f16"])
 def test_blocks_and_values_are_those_of_gguf(name, shape, place):
     x, kind = normal(*shape), gguf.GGMLQuantizationType[name.upper()]
     packed, blocks = ringlet.quantize(x.to(place), name), gguf.quantize(x.numpy(), kind)

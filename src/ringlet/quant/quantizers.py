@@ -1,4 +1,4 @@
-"""Quantizes PyTorch tensors to weight types, by rounding to the nearest code."""
+"""Quantizes PyTorch tensors to weight types, with no calibration data."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ringlet.errors import InputError
+from ringlet.quant.k_quants import quantize_k
 from ringlet.quant.packed import Packed
 from ringlet.quant.planes import Planes
 from ringlet.quant.table import TYPES
@@ -51,8 +52,8 @@ QUANTIZERS: dict[str, Callable[[Tensor, WeightType], Tensor]] = {
     "F32": _cast,
     "F16": _cast,
     "BF16": _cast,
-    "Q8_0": _with_gguf,
-    "Q4_0": _with_gguf,
+    **dict.fromkeys(("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0"), _with_gguf),
+    **dict.fromkeys(("Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"), quantize_k),
     "Q2_0": _ternary,
     "PQ2_0": _ternary,
 }
