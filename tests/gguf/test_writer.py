@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
@@ -66,3 +69,26 @@ def test_places_that_cannot_be_written(tmp_path):
         write_gguf(tmp_path, {}, [])
     with pytest.raises(InputError, match="Cannot write"):
         write_gguf(tmp_path / "absent" / "out.gguf", {}, [])
+
+
+STALLED_WRITER = """
+import sys, pathlib
+from ringlet.gguf.atomic import atomic_write
+with atomic_write(pathlib.Path(sys.argv[1])):
+    print(flush=True)
+    input()
+"""
+
+
+def test_a_partial_file_is_removed_only_once_its_writer_is_dead(tmp_path):
+    def names_after_writing():
+        write_gguf(tmp_path / "out.gguf", {}, [])
+        return {path.name for path in tmp_path.iterdir()}
+
+    (tmp_path / "film.mp4.0123abcd.partial").touch()
+    command = [sys.executable, "-c", STALLED_WRITER, tmp_path / "out.gguf"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        assert len(names_after_writing()) == 3
+        writer.kill()
+    assert names_after_writing() == {"out.gguf", "film.mp4.0123abcd.partial"}

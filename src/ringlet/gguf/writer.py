@@ -1,18 +1,16 @@
 """Writes a GGUF file atomically, streaming one chunk of a tensor at a time."""
 
 import os
-import secrets
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ringlet.errors import InputError
+from ringlet.gguf.atomic import atomic_write
 from ringlet.gguf.layout import ARRAY, DEFAULT_ALIGNMENT, MAGIC, SCALARS, STRING, padded
 
 VERSION = 3
@@ -36,7 +34,7 @@ def write_gguf(
 ) -> None:
     """Write a GGUF file. Metadata ints become u32, floats f32, lists string arrays; NumPy types are kept."""
     alignment = int(metadata.get("general.alignment", DEFAULT_ALIGNMENT))
-    with _replacing(Path(path)) as file:
+    with atomic_write(Path(path)) as file:
         file.write(MAGIC + struct.pack("<IQQ", VERSION, len(tensors), len(metadata)))
         for key, value in metadata.items():
             file.write(_string(key) + _typed_value(value))
@@ -51,23 +49,6 @@ def write_gguf(
             if written != tensor.nbytes:
                 raise ValueError(f"{tensor.name} declared {tensor.nbytes} bytes and gave {written}")
             file.write(bytes(-written % alignment))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """Open a temporary file that replaces `path` on success, and is removed on an error or interrupt."""
-    if path.is_dir():
-        raise InputError(f"{path} is a directory; name the file to write.")
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path} ({error.strerror}); choose another place for it.") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def _record(tensor: PendingTensor, offset: int) -> bytes:
