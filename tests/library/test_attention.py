@@ -3,6 +3,8 @@ import torch
 
 import ringlet
 from ringlet import InputError, ops
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.backends.registry import standing_in
 from ringlet.check.harness.inputs import normal
 from tests.support.library import error, exact, needs_gpu
 
@@ -148,3 +150,27 @@ def test_long_contexts_in_a_cuda_graph(queries, dim, packing):
     for _ in range(3):
         graph.replay()
     assert error(out, expected(q, k, v, causal=True)) < 3e-3
+
+
+def assert_hidden_rows_do_not_matter(place, queries, additive):
+    q, k, v = make(place, queries=queries)
+    mask = (torch.arange(70) % 3 > 0).repeat(2, queries, 1)
+    mask[1, 0, 3] = True
+    mask = (mask.float().log() if additive else mask).to(place)
+    clean = ops.attention(q, k, v, mask=mask)
+    k[:, :, 6::6], v[:, :, ::3, 5], v[:, :, 66] = torch.nan, torch.nan, torch.inf
+    out = ops.attention(q, k, v, mask=mask)
+    assert out[0, 1, 0, 5].isnan()  # This is the one query that sees such a row.
+    out[0, 1, 0] = clean[0, 1, 0]
+    assert torch.equal(out, clean)
+
+
+@pytest.mark.parametrize(("queries", "additive"), [(1, False), (20, False), (20, True)])
+def test_masked_rows_may_hold_nan(place, queries, additive):
+    assert_hidden_rows_do_not_matter(place, queries, additive)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_masked_rows_may_hold_nan_in_the_reference(additive):
+    with standing_in(REFERENCE):
+        assert_hidden_rows_do_not_matter("cpu", 5, additive)

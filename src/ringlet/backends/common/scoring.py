@@ -35,7 +35,8 @@ class Scoring(NamedTuple):
             scores = scores - self.alibi_slopes[..., None, None] * distance.abs()
         if self.mask is not None:
             mask = self.mask[:, :, queries]
-            scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+            scores = scores if mask.dtype == torch.bool else scores + mask
+            scores = scores.where(mask if mask.dtype == torch.bool else ~mask.isneginf(), -torch.inf)
         if self.causal:
             scores = scores.where(distance >= 0, -torch.inf)
         if self.window is not None:

@@ -62,9 +62,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, *, scoring: Scoring) -> Tensor:
     """Attend over `[batch, heads, tokens, dim]`, a slice of the queries at a time."""
     (batch, heads, queries, dim), (kv_heads, keys) = q.shape, k.shape[1:3]
     out, step = q.new_empty(q.shape), max(SLICE_SCORES // (batch * heads * keys), 1)
+    spoilt = None
+    if scoring.mask is not None:  # Zero times NaN is NaN, so such a row must reach only queries that see it.
+        spoilt = ~v.isfinite().all(-1, keepdim=True)
+        v, spoilt = v.masked_fill(spoilt, 0), spoilt.mT.repeat_interleave(heads // kv_heads, 1)
     for first in range(0, queries, step):
         some = slice(first, first + step)
         products = (q[:, :, some].reshape(batch, kv_heads, -1, dim) @ k.mT).view(batch, heads, -1, keys)
         weights = scoring.weigh(products, some, keys - queries)
+        if spoilt is not None:
+            weights = weights.masked_fill(spoilt & (weights > 0), torch.nan)
         out[:, :, some] = (weights.reshape(batch, kv_heads, -1, keys) @ v).view(batch, heads, -1, dim)
     return out

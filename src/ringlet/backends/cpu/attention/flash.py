@@ -122,6 +122,17 @@ def _score(product: Tile, distance: Tile, slopes: Tile, scale: float, rules: Sco
     return where(apart < rules.window, score, -np.inf) if rules.window else score
 
 
+@inline
+def _contain_nan(value: Pointer, width: int, weights: Pointer) -> None:
+    """Move what is not finite from a value into its nonzero weights, since zero times NaN is NaN."""
+    probe = zeros(1)
+    for i in range(0, width, LANES):
+        probe += load(value + i) * 0.0
+    if np.isnan(vector.total(probe)):
+        fill(value, width, 0.0)
+        store(weights, where(load(weights) > 0, np.nan, load(weights)))
+
+
 def many_queries_scratch(width: int) -> int:
     return LANES * (3 * width + LANES + 3)
 
@@ -170,7 +181,8 @@ def _attend_lanes(
                 token, member = divmod(first_query + lane, group)
                 by_batch, by_head, by_query, by_key = rules.mask_strides
                 at = span.first_page * by_batch + (kv_head * group + member) * by_head
-                row[lane] += rules.mask[at + token * by_query + (first + key) * by_key]
+                added = rules.mask[at + token * by_query + (first + key) * by_key]
+                row[lane] = added if added == -np.inf else row[lane] + added
             top = maximum(top, load(row))
         fade = exp(old_top - top)
         sums *= fade
@@ -179,6 +191,8 @@ def _attend_lanes(
             store(scores + key * LANES, weights)
             sums += weights
         _widen(p, p.values, span, kv_head, first, count, widened)
+        for key in range(count if rules.has_mask else 0):
+            _contain_nan(widened + key * width, width, scores + key * LANES)
         for i in range(0, dim, DEPTH):
             some = load_rows(out + i * LANES, LANES, DEPTH) * fade
             for key in range(count):

@@ -107,7 +107,8 @@ def _score(
         at += queries.tokens.to(tl.int64) * rule.mask_query_stride
         mask = tl.load(rule.mask + at + keys.to(tl.int64) * rule.mask_key_stride, keys < stop, 0)
         if mask.dtype.is_floating():
-            scores += mask.to(tl.float32)
+            added = mask.to(tl.float32)
+            scores = tl.where(added == -float("inf"), added, scores + added)
         else:
             scores = tl.where(mask, scores, -float("inf"))
     if rule.window is not None:
@@ -137,6 +138,15 @@ def _load_tile(
 
 
 @triton.jit
+def _contain_nan(values: tl.tensor, weights: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Move what is not finite from the values into the nonzero weights, since zero times NaN is NaN."""
+    finite = tl.abs(values.to(tl.float32)) < float("inf")
+    spoilt = tl.min(finite.to(tl.int32), 1) == 0
+    weights = tl.where(spoilt[None, :] & (weights > 0), float("nan"), weights)
+    return tl.where(finite, values, tl.zeros_like(values)), weights
+
+
+@triton.jit
 def attend_keys(
     state: Softmax, queries: Queries, k: Vectors, v: Vectors, Pages: tl.tensor, rule: ScoringArgs, span: Span,
     start: tl.tensor, stop: tl.tensor, KEYS: tl.constexpr, EDGE: tl.constexpr,
@@ -156,6 +166,8 @@ def attend_keys(
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)
         weights, shrink = tl.exp2(scores * factor - shift[:, None]), tl.exp2(top - shift)
         tile = _load_tile(v, page, queries.kv_head, token, wanted)
+        if rule.mask is not None:
+            tile, weights = _contain_nan(tile, weights)
         weighted = tl.dot(weights.to(tile.dtype), tile, weighted * shrink[:, None])
         top, total = new_top, total * shrink + tl.sum(weights, 1)
         page = _page_of(Pages, span, first + KEYS, stop)
