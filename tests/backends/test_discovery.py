@@ -19,11 +19,12 @@ def machine(monkeypatch, tmp_path):
     """An H100 that works, until a test takes something away."""
     (tmp_path / "Python.h").touch()
     card = SimpleNamespace(name="card", major=9, minor=0, multi_processor_count=132)
+    card.is_integrated, card.uuid = 0, "uuid"
     card.shared_memory_per_block, card.shared_memory_per_block_optin = 48 << 10, 227 << 10
     machine = SimpleNamespace(
         built=True, starts=True, triton=True, headers=tmp_path, card=card, imitated=None
     )
-    machine.programs = {"nvidia-smi", "gcc"}
+    machine.programs, machine.builds = {"nvidia-smi", "gcc"}, ["sm_70", "sm_80", "sm_90", "compute_90"]
     find_spec, config = importlib.util.find_spec, sysconfig.get_config_var
     for variable in "CC", "CUDA_VISIBLE_DEVICES":
         monkeypatch.delenv(variable, raising=False)
@@ -33,6 +34,7 @@ def machine(monkeypatch, tmp_path):
         (torch.cuda, "device_count", lambda: 1),
         (torch.cuda, "current_device", lambda: 0),
         (torch.cuda, "get_device_properties", lambda index: card),
+        (torch.cuda, "get_arch_list", lambda: machine.builds),
         (torch.version, "hip", None),
         (sys, "platform", "linux"),
         (shutil, "which", lambda name: name if name in machine.programs else None),
@@ -53,6 +55,7 @@ def machine(monkeypatch, tmp_path):
     [
         ({"built": False}, "this PyTorch is a CPU build; install one for CUDA or ROCm"),
         ({"starts": False}, "update the GPU's driver"),
+        ({"builds": ["sm_86", "sm_100", "compute_120"]}, "no code for the card; install one for sm_90"),
         ({"triton": None}, "pip install triton"),
         ({"programs": {"nvidia-smi"}}, "needs a C compiler; install gcc"),
         ({"headers": "no-such-folder"}, "needs Python's headers; install them"),
@@ -90,7 +93,6 @@ def test_a_device_that_does_not_exist(machine, name, message):
 @pytest.mark.parametrize(
     ("major", "minor", "target", "overlaps"),
     [
-        (7, 0, "sm_75", False),
         (7, 5, "sm_75", False),
         (8, 6, "sm_86", False),
         (9, 0, "sm_90", True),
@@ -130,3 +132,27 @@ def test_a_card_imitates_another(machine):
     machine.imitated = TARGETS["sm_75"]
     device = backend_for().device
     assert (device.name, device.shared_memory, device.overlaps_launches) == ("card as sm_75", 64 << 10, False)
+
+
+@pytest.mark.parametrize("capability", [(6, 1), (7, 0)])
+def test_a_card_older_than_turing_yields_to_another_device(machine, capability, monkeypatch, capsys):
+    newer = SimpleNamespace(**vars(machine.card))
+    machine.card.major, machine.card.minor = capability
+    assert not backend_for().is_cuda
+    assert "older than Turing" in capsys.readouterr().err
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", [machine.card, newer].__getitem__)
+    assert backend_for().device.place.index == 1
+    assert "Running on cuda:1" in capsys.readouterr().err
+    with pytest.raises(DeviceError, match="older than Turing"):
+        backend_for("cuda:0")
+
+
+@pytest.mark.parametrize(("integrated", "free"), [(0, 7), (1, 102)])
+def test_a_gpu_in_the_hosts_memory_counts_the_page_cache_as_free(machine, monkeypatch, integrated, free):
+    machine.card.is_integrated = integrated
+    monkeypatch.setattr("ringlet.host.free_memory", lambda: 100)
+    facts = {"mem_get_info": (5, 120), "get_per_process_memory_fraction": 1}
+    for name, value in (facts | {"memory_reserved": 3, "memory_allocated": 1}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda place, value=value: value)
+    assert backend_for().free_memory() == free

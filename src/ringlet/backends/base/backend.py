@@ -22,6 +22,7 @@ class DeviceInfo(NamedTuple):
     is_accelerator: bool = False  # Layers can be divided between it and its `host`.
     is_async: bool = False  # Work is queued, so the engine queues a step before it reads the last one.
     shares_host_memory: bool = True
+    is_integrated: bool = False  # Its buffers are its own, but come out of the host's memory.
     prefill_sizes: tuple[int, ...] = (512, 128)  # useful prompt tokens per step, the best first
     memory_id: str = ""  # Back ends of one machine with the same id compete for memory.
 

@@ -44,8 +44,15 @@ class TritonBackend(TorchBackend):
         info = DeviceInfo(self.device.name, is_accelerator=True, is_async=True)
         if not self.is_cuda:
             return info
-        card = str(torch.cuda.get_device_properties(self.device.place).uuid)
-        return info._replace(shares_host_memory=False, prefill_sizes=(2048, 512, 128), memory_id=card)
+        card = torch.cuda.get_device_properties(self.device.place)
+        # An AMD APU also calls itself integrated, but has a part of the memory set aside.
+        integrated = bool(card.is_integrated) and torch.version.hip is None
+        return info._replace(
+            shares_host_memory=False,
+            is_integrated=integrated,
+            prefill_sizes=(2048, 512, 128),
+            memory_id="" if integrated else str(card.uuid),
+        )
 
     @property
     def kernel_variant(self) -> str:
@@ -59,6 +66,8 @@ class TritonBackend(TorchBackend):
             return super().free_memory()
         place = self.device.place
         free, total = torch.cuda.mem_get_info(place)
+        if self.info.is_integrated:  # CUDA counts the page cache as used, though the system gives it back.
+            free = super().free_memory()
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(place))
         return min(free + torch.cuda.memory_reserved(place), allowed) - torch.cuda.memory_allocated(place)
 

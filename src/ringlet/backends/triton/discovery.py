@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -14,6 +15,8 @@ from ringlet.backends.common.targets import imitated_target, nearest_target
 from ringlet.errors import DeviceError
 from ringlet.progress import note
 
+MIN_CAPABILITY = 75  # Turing's
+
 
 def find_gpu(name: str) -> Device | None:
     """Describe `cuda` or `cuda:N`, or raise `DeviceError`. For `auto`, return None if no GPU is usable."""
@@ -21,17 +24,23 @@ def find_gpu(name: str) -> Device | None:
         if name == "auto":
             return None
         raise DeviceError("No GPU was found; install its driver, or use --device cpu.")
-    if obstacle := _gpu_obstacle():
-        if name != "auto":
-            raise DeviceError(f"The GPU cannot be used: {obstacle}.")
-        note(f"Running on the CPU, because the GPU cannot be used: {obstacle}.")
-        return None
-    return _describe_gpu(int(name.partition(":")[2] or torch.cuda.current_device()))
+    if not (obstacle := _gpu_obstacle()):
+        index = int(name.partition(":")[2] or torch.cuda.current_device())
+        if index >= (count := torch.cuda.device_count()):
+            raise DeviceError(f"There is no cuda:{index}; the last GPU is cuda:{count - 1}.")
+        if not (obstacle := _card_obstacle(index)):
+            return _describe_gpu(index)
+        for other in range(0 if ":" in name else count):
+            if not _card_obstacle(other):
+                note(f"Running on cuda:{other}, because cuda:{index} cannot be used: {obstacle}.")
+                return _describe_gpu(other)
+    if name != "auto":
+        raise DeviceError(f"The GPU cannot be used: {obstacle}.")
+    note(f"Running on the CPU, because the GPU cannot be used: {obstacle}.")
+    return None
 
 
 def _describe_gpu(index: int) -> Device:
-    if index >= (count := torch.cuda.device_count()):
-        raise DeviceError(f"There is no cuda:{index}; the last GPU is cuda:{count - 1}.")
     facts = torch.cuda.get_device_properties(index)
     nvidia = torch.version.hip is None
     architecture = f"sm_{facts.major}{facts.minor}" if nvidia else facts.gcnArchName.partition(":")[0]
@@ -47,6 +56,23 @@ def _describe_gpu(index: int) -> Device:
     if not device.target.matrix_instruction:
         note(f"Triton reaches no matrix cores on the {device.name}, so attention over long prompts is slow.")
     return device
+
+
+def _card_obstacle(index: int) -> str | None:
+    if torch.version.hip is not None:
+        return None
+    card = torch.cuda.get_device_properties(index)
+    capability = 10 * card.major + card.minor
+    if capability < MIN_CAPABILITY:
+        return f"the {card.name} is older than Turing, which the kernels need; use a newer card or the CPU"
+    # Machine code serves the later cards of its generation, and PTX all later cards.
+    builds = re.findall(r"(sm|compute)_([0-9]+)", " ".join(torch.cuda.get_arch_list()))
+    if builds and not any(
+        int(built) <= capability and (kind == "compute" or int(built) // 10 == card.major)
+        for kind, built in builds
+    ):
+        return f"this PyTorch has no code for the {card.name}; install one for sm_{capability}"
+    return None
 
 
 def _has_gpu_driver() -> bool:

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Self
 
 from ringlet import host
+from ringlet.backends.base import DeviceInfo
 from ringlet.config import EngineConfig
 from ringlet.engine.kv_cache.prefix_cache import MAX_PREFIXES
 from ringlet.engine.planning.budget import Budget, Usage
@@ -40,6 +41,10 @@ class HostCacheConfig(NamedTuple):
 
 def _spare_bytes(plan: Plan, budget: Budget) -> int:
     """Return the host's free memory, less the CPU stages' caches, which look free until first written."""
-    on_host = (stage for stage in plan.stages if stage.backend.info.shares_host_memory)
+    on_host = (stage for stage in plan.stages if _takes_host_memory(stage.backend.info))
     usages = (Usage.of(stage, budget.pages, budget.slots, budget.prefill_tokens) for stage in on_host)
     return max(host.free_memory() - sum(sum(usage) - usage.weights for usage in usages), 0)
+
+
+def _takes_host_memory(info: DeviceInfo) -> bool:
+    return info.shares_host_memory or info.is_integrated

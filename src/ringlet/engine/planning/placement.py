@@ -64,7 +64,8 @@ class Placement:
         return self._split(min(gpu_layers, self._whole.depth))
 
     def _fullest(self) -> Plan:
-        if self._fits(self._whole, self._least):
+        # Beside an integrated GPU the CPU has no memory of its own to offer.
+        if self._backend.info.is_integrated or self._fits(self._whole, self._least):
             return self._whole
         roomy = self._context or min(self._whole.trained_context, SPLIT_CONTEXT)
         plan = self._fill_gpu(roomy)

@@ -5,6 +5,7 @@ thread's own. Tensors arrive as pointers, numbers as int64 or fp32, and named tu
 """
 
 import hashlib
+import pickle
 import struct
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -14,7 +15,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.core import codegen, config
+from numba.core import caching, codegen, config
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -118,6 +119,25 @@ def can_cache() -> bool:
     return True
 
 
+def compile_cached(decorator: Any, signature: Any, function: Any, **options: Any) -> Any:
+    """Compile through Numba's cache. A cut file is rebuilt, and a full disk only costs time."""
+    build = decorator(signature, cache=can_cache(), **options)
+    try:
+        try:
+            return build(function)
+        except (EOFError, pickle.UnpicklingError):
+            caching.FunctionCache(function).flush()
+            return build(function)
+    except OSError as error:
+        _note_unsaved(error.strerror)
+        return decorator(signature, **options)(function)
+
+
+@cache
+def _note_unsaved(cause: str) -> None:
+    note(f"Compiled kernels cannot be saved ({cause}), so each start compiles; set NUMBA_CACHE_DIR.")
+
+
 @cache
 def entry_point(kernel: Any, described: Any) -> Any:
     """Compile `void(int64 task, float *scratch, int64 *packed)` for a kernel, or load it from disk."""
@@ -132,4 +152,4 @@ def entry_point(kernel: Any, described: Any) -> Any:
     entry.__name__ = entry.__qualname__ = name
     _variants[name] = kernel, described
     signature = types.void(types.int64, types.CPointer(types.float32), types.CPointer(types.int64))
-    return numba.cfunc(signature, cache=can_cache(), error_model="numpy")(entry)
+    return compile_cached(numba.cfunc, signature, entry, error_model="numpy")

@@ -22,7 +22,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ringlet.backends.common.context import Store
-from ringlet.backends.cpu.core.kernel import can_cache, entry_point
+from ringlet.backends.cpu.core.kernel import compile_cached, entry_point
 from ringlet.progress import progress_if_slow
 
 CLAIMED, FINISHED, COUNTERS = 0, 16, 32  # A launch's two counters lie in separate cache lines.
@@ -84,7 +84,7 @@ def _work(table: Any, counters: Any, scratch: Any, thread: int, offer_core: int)
 @cache
 def _compiled_work() -> Any:
     signature = "void(int64[:, ::1], int64[::1], float32[:, :], int64, int64)"
-    return numba.njit(signature, nogil=True, cache=can_cache())(_work)
+    return compile_cached(numba.njit, signature, _work, nogil=True)
 
 
 class _Helpers:

@@ -11,7 +11,10 @@ from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.common.device import Device
+from ringlet.backends.triton.core.cache import check_cached_files
 from ringlet.progress import QUIET_SECONDS, progress
+
+check_cached_files()
 
 
 class KernelLaunch:
