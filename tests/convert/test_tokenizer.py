@@ -1,5 +1,8 @@
+import json
+
 import pytest
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+import transformers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
@@ -44,7 +47,7 @@ def test_the_vocabulary_fills_the_embedding(folder):
         "<|endoftext|>",
         "[PAD261]",
     ]
-    assert found["token_type"].tolist() == [1] * 257 + [3, 3, 4, 3] + [5] * (VOCABULARY - 261)
+    assert found["token_type"].tolist() == [1] * 257 + [3, 3, 4, 4] + [5] * (VOCABULARY - 261)
     assert (found["model"], found["merges"]) == ("gpt2", ["t h"])
     assert (found["eos_token_id"], found["add_bos_token"]) == (IM_END, False)
 
@@ -72,7 +75,7 @@ def test_smollm_isolates_digits_before_gpt2s_rule(folder):
     ("rule", "named"),
     [
         (pre_tokenizers.Metaspace(), "Metaspace"),
-        (pre_tokenizers.ByteLevel(add_prefix_space=False), "ByteLevel"),
+        (pre_tokenizers.ByteLevel(add_prefix_space=True), "ByteLevel"),
         (byte_tokenizer(r"\w+|\W").pre_tokenizer, r"Split \+ ByteLevel"),
     ],
 )
@@ -122,12 +125,18 @@ def test_every_configured_end_token_is_kept(folder):
 
 
 def test_the_template_from_each_place_that_may_hold_it(folder):
-    assert keys(folder, "tokenizer.")["chat_template"] == TEMPLATE
+    def templates():
+        return dict(keys(folder, "tokenizer.chat_template"))
+
+    assert templates() == {"": TEMPLATE}
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
     update_json(folder / "tokenizer_config.json", chat_template=named)
-    assert keys(folder, "tokenizer.")["chat_template"] == "plain"
-    (folder / "chat_template.jinja").write_text("é", encoding="utf-8")
-    assert keys(folder, "tokenizer.")["chat_template"] == "é"
+    assert templates() == {"": "plain", "s": ["tool_use"], ".tool_use": "tools"}
+    (folder / "chat_template.jinja").write_text("é\n", encoding="utf-8-sig", newline="\r\n")
+    assert templates() == {"": "é\n"}
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "rag-v2.jinja").write_text("documents")
+    assert templates() == {"": "é\n", "s": ["rag_v2"], ".rag_v2": "documents"}
 
 
 def test_sampling_defaults(folder):
@@ -138,3 +147,93 @@ def test_sampling_defaults(folder):
     found = keys(folder, "general.sampling.")
     assert dict(found) == {"temp": 1.0, "top_k": 20, "top_p": 0.75, "penalty_repeat": 1.25}
     assert (type(found["temp"]), type(found["top_k"])) == (float, int)
+
+
+def test_greedy_defaults_and_those_that_gguf_drops(folder, capsys):
+    update_json(folder / "generation_config.json", do_sample=False, temperature=0.5, no_repeat_ngram_size=3)
+    assert keys(folder, "general.sampling.")["temp"] == 0
+    assert "cannot hold the checkpoint's no_repeat_ngram_size" in capsys.readouterr().err
+    (folder / "generation_config.json").unlink()
+    update_json(folder / "config.json", top_k=7)
+    assert dict(keys(folder, "general.sampling.")) == {"top_k": 7}
+
+
+TEXTS = [
+    "Pier  42 opened in 1987.",
+    " the cafe\u0301 ﬁ",
+    "a \u2003<|x|> \n b<|im_end|>a b<|im_end|> <y> c",
+    "th he",
+]
+
+
+def assert_same_ids(folder):
+    ours, theirs = OurTokenizer(keys(folder, "")), transformers.AutoTokenizer.from_pretrained(folder)
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+    return ours
+
+
+def rich_tokenizer():
+    merges = [("t", "h"), ("Ġ", "Ġ"), ("Ġ", "4"), ("1", "9")]
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges), "Ġhe"]
+    tokenizer = Tokenizer(models.BPE({text: token for token, text in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = byte_tokenizer().pre_tokenizer
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: setattr(t, "pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=False)),
+        lambda t: setattr(t, "normalizer", normalizers.NFC()),
+        lambda t: setattr(t, "normalizer", normalizers.Sequence([normalizers.NFKC()])),
+        lambda t: setattr(t.model, "ignore_merges", True),
+        lambda t: t.add_tokens(
+            [AddedToken("<|x|>", lstrip=True, rstrip=True), AddedToken("<y>", lstrip=True)]
+        ),
+    ],
+    ids=["ByteLevel alone", "NFC", "NFKC", "ignore_merges", "stripping"],
+)
+def test_the_ids_are_the_checkpoints(folder, change):
+    change(tokenizer := rich_tokenizer())
+    tokenizer.save(str(folder / "tokenizer.json"))
+    update_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    assert_same_ids(folder)
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_sentencepiece_as_transformers_saves_it(folder, legacy):
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc", "▁a", "▁b"]
+    vocab, merges = {text: token for token, text in enumerate(pieces)}, [("▁", "a"), ("▁", "b")]
+    theirs = transformers.LlamaTokenizer(vocab=vocab, merges=merges, legacy=legacy, add_bos_token=True)
+    theirs.add_tokens(["<|im_end|>"], special_tokens=True)
+    theirs.save_pretrained(folder)
+    update_json(folder / "tokenizer_config.json", legacy=legacy)
+    assert_same_ids(folder)
+
+
+def test_vocabulary_and_merges_in_files_of_their_own(folder):
+    (folder / "tokenizer.json").unlink()
+    rich_tokenizer().model.save(str(folder))
+    (folder / "added_tokens.json").write_text(
+        json.dumps({"<|im_end|>": 262, "<y>": 261, "<|endoftext|>": 263})
+    )
+    update_json(folder / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    assert_same_ids(folder)
+
+
+def test_an_added_token_is_shown_unless_it_is_special_or_marks_turns(folder):
+    added = {"<|x|>": False, "<y>": True, "<|turn|>": False}
+    listed = {
+        261 + i: {"content": text, "special": special} for i, (text, special) in enumerate(added.items())
+    }
+    update_json(folder / "tokenizer_config.json", added_tokens_decoder=listed, chat_template="<|turn|>")
+    update_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    vocabulary = assert_same_ids(folder).vocabulary
+    assert [vocabulary.is_control(token) for token in listed] == [False, True, True]
+
+
+def test_a_normalizer_that_gguf_cannot_hold_is_refused(folder):
+    tokenizer = byte_tokenizer()
+    tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(ModelError, match="the normalizer Lowercase"):
+        keys(folder, tokenizer=tokenizer)

@@ -48,7 +48,7 @@ def assert_refused(folder, cause, error=ModelError, **options):
     assert set(folder.iterdir()) == before
 
 
-@pytest.mark.parametrize("kind", FILE_TYPES)
+@pytest.mark.parametrize("kind", [kind for kind in FILE_TYPES if "_K" not in kind])
 def test_matrices_get_the_type_and_the_rest_stay_exact(qwen35_bf16, tmp_path, kind):
     model, folder = qwen35_bf16
     convert(folder, tmp_path / "out.gguf", type=kind)
@@ -66,7 +66,7 @@ def test_matrices_get_the_type_and_the_rest_stay_exact(qwen35_bf16, tmp_path, ki
 def test_a_width_that_the_type_cannot_hold_stays_f16(tmp_path, capsys):
     file = WeightFile(converted(save_checkpoint(tiny_model("llama", intermediate_size=80), tmp_path), "Q4_0"))
     assert [file.packed(f"blk.0.ffn_{part}.weight").type.name for part in ("up", "down")] == ["Q4_0", "F16"]
-    assert "2 matrices stay F16" in capsys.readouterr().err
+    assert "2 matrices take F16" in capsys.readouterr().err
 
 
 def test_shards_and_chunks_change_nothing(llama, tmp_path, monkeypatch):
@@ -157,7 +157,7 @@ def test_an_unknown_type(llama):
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE scaling 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE scaling 'longrope'"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4, "beta_fast": 16}}, "YaRN with beta_fast 16"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "factor is 0"),
         ({"quantization_config": {"bits": 4}}, "quantized already"),
@@ -165,7 +165,7 @@ def test_an_unknown_type(llama):
         ({"hidden_size": "128"}, "hidden_size, which must be an integer"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"intermediate_size": 64}, r"gate_proj.weight of shape \(64, 128\)"),
-        ({"num_hidden_layers": 1}, "has the tensor model.layers.1"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
     ],
 )
 def test_a_config_that_cannot_be_honoured(llama, changes, cause):
@@ -191,7 +191,7 @@ def test_a_delta_net_that_cannot_be_described(tmp_path, changes, cause):
     [
         ({"lm_head.weight": None}, "should have lm_head.weight"),
         ({"model.layers.0.self_attn.q_proj.bias": torch.ones(256)}, "q_proj.bias"),
-        ({DOWN: torch.ones(128, 320, dtype=torch.int8)}, "as I8"),
+        ({DOWN: torch.ones(128, 320, dtype=torch.int8)}, "as int8"),
     ],
 )
 def test_tensors_that_do_not_match(llama, changes, cause):

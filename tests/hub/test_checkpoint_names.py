@@ -55,7 +55,7 @@ def test_a_listed_file_that_is_never_read_may_answer_404(hub):
 
 def test_only_the_shards_in_the_index_are_fetched(hub):
     shards = {"model-1-of-2.safetensors": b"one", "weights-2-of-2.safetensors": b"two"}
-    strays = dict.fromkeys(["model.safetensors", "model-1-of-3.safetensors", "model.fp32.safetensors"], b"x")
+    strays = dict.fromkeys(["pytorch_model.bin", "model-1-of-3.safetensors", "model.fp32.safetensors"], b"x")
     wanted = sharded(*shards, *shards) | shards
     hub.publish("owner/repo", wanted | strays)
     locate_checkpoint("owner/repo")
@@ -69,7 +69,7 @@ def test_a_needed_file_that_is_not_listed_is_named_before_any_weights_are_fetche
     hub.publish("owner/repo", files)
     with pytest.raises(ModelError, match=f"owner/repo has no {missing}"):
         locate_checkpoint("owner/repo")
-    assert hub.downloads == ["model.safetensors.index.json"]
+    assert hub.downloads == ["config.json", "model.safetensors.index.json"]
 
 
 def test_a_needed_file_that_answers_404_is_named(hub):
@@ -114,3 +114,21 @@ def test_other_folders_and_missing_ones_are_refused(locate):
         locate("empty")
     with pytest.raises(ModelError, match="typo does not exist"):
         locate("typo")
+
+
+@pytest.mark.parametrize("weights", ["model.safetensors", "pytorch_model.bin"])
+def test_the_weights_that_transformers_prefers_are_fetched(hub, weights):
+    wanted = {"config.json": b"{}", "tokenizer.json": b"[]", weights: b"new"}
+    wanted["additional_chat_templates/tool_use.jinja"] = b"tools"
+    hub.publish("owner/repo", wanted | {f"{weights}.index.json": b"{}", "old.safetensors": b"old"})
+    locate_checkpoint("owner/repo")
+    assert sorted(hub.downloads) == sorted(wanted)
+
+
+@pytest.mark.parametrize("name", ["owner/repo", "some/local/folder"])
+def test_a_checkpoint_is_converted_once_to_each_type_that_is_named(hub, conversions, name):
+    hub.publish("owner/repo", CHECKPOINT | {"M-F16.gguf": b"published"})
+    write_checkpoint("some/local/folder", b"weights")
+    paths = [locate_model(f"{name}:{quant}") for quant in ("Q4_K_M", "Q6_K", "q4_k_m")]
+    assert (conversions, paths[0]) == (["Q4_K_M", "Q6_K"], paths[2])
+    assert locate_model("owner/repo:F16").read_bytes() == b"published"

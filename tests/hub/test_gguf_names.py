@@ -54,8 +54,8 @@ def test_a_name_downloads_only_the_file_that_it_means(hub, files, suffix, expect
         (["M-2B-Q8_0.gguf", "M-4B-Q8_0.gguf"], "", "several Q8_0 files.*M-2B-Q8_0.gguf, M-4B-Q8_0.gguf"),
         (["M-Q8_0-00001-of-00002.gguf"], "", "no M-Q8_0-00002-of-00002.gguf"),
         (["M-Q8_0.gguf"], "/N.gguf", "no N.gguf.*M-Q8_0.gguf"),
-        (["config.json", "model.safetensors"], ":Q4_0", "Leave out :Q4_0"),
-        (["config.json", "pytorch_model.bin"], "", "no safetensors checkpoint"),
+        (["config.json", "model.safetensors"], ":IQ2_S", "cannot convert a checkpoint to IQ2_S.*Q4_K_M"),
+        (["config.json", "model.onnx"], "", "has no checkpoint"),
     ],
 )
 def test_an_unclear_name_downloads_nothing(hub, files, suffix, message):

@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 import torch
 
+import ringlet
 from ringlet.errors import ModelError
 from ringlet.gguf import PendingTensor, write_gguf
 from ringlet.quant.quantizers import quantize
+from ringlet.text import Tokenizer
 from ringlet.weights import WeightFile
 from tests.support.model_files import (
+    PROMPT,
     Converted,
+    mean_kl,
     reference_logits,
     relative_error,
     rewritten,
@@ -73,3 +77,44 @@ def test_ollamas_gemma3(tmp_path):
 def test_what_cannot_be_run_is_refused_by_name(plain, tmp_path, changes, extra, named):
     with pytest.raises(ModelError, match=named):
         reference_logits(rewritten(plain, tmp_path / "ollama", changes, extra))
+
+
+@pytest.mark.parametrize(
+    ("early", "on_kernels"),
+    [(False, False), (True, False), pytest.param(True, True, marks=pytest.mark.targets)],
+)
+def test_ollamas_gptoss(tmp_path, capsys, early, on_kernels):
+    """Its experts interleave gate and up rows. Early files also keep MXFP4's codes in their own order."""
+    source, rng = Converted("gpt-oss").write(tmp_path), np.random.RandomState(0)
+    keys, tensors, usual, theirs = WeightFile(source).metadata, tensors_of(source), [], []
+
+    def pending(name, x, early=False):
+        if x.dtype != torch.uint8:
+            return PendingTensor(name, tuple(x.shape), 0, x.nbytes, [x.numpy()])
+        codes = x.reshape(-1, 32).numpy()
+        low, high = (codes[:, ::2], codes[:, 1::2]) if early else (codes[:, :16], codes[:, 16:])
+        blocks = np.hstack([np.full((len(codes), 1), 122, np.uint8), low | high << 4])
+        return PendingTensor(name, tuple(x.shape), 4 if early else 39, blocks.nbytes, [blocks])
+
+    for name in filter(lambda name: name.endswith("_exps.weight"), tensors):
+        tensors[name] = torch.from_numpy(rng.randint(16, size=tensors[name].shape, dtype=np.uint8))
+    for name, x in tensors.items():
+        usual.append(pending(name, x))
+        if "gate_exps" in name:
+            both = torch.stack([x, tensors[name.replace("gate", "up")]], 2).flatten(1, 2)
+            theirs.append(pending(name.replace("gate", "gate_up"), both, early))
+        elif "up_exps" not in name:
+            name = name.replace("attn_output", "attn_out").replace("post_attention_norm", "ffn_norm")
+            theirs.append(pending(name.replace("sinks.weight", "sinks"), x, early))
+    omitted = "rope.scaling.type", "expert_feed_forward_length", "ggml.pre"
+    renamed = {key.replace("gpt-oss", "gptoss"): x for key, x in keys.items() if not key.endswith(omitted)}
+    write_gguf(tmp_path / "usual", keys, usual)
+    write_gguf(tmp_path / "ollama", renamed | {"general.architecture": "gptoss"}, theirs)
+
+    expected = reference_logits(tmp_path / "usual")
+    assert torch.equal(reference_logits(tmp_path / "ollama"), expected)
+    assert "runs as 'gpt-oss'" in capsys.readouterr().err
+    assert "gpt-4o" in str(Tokenizer(WeightFile(tmp_path / "ollama").metadata))
+    if on_kernels:
+        with ringlet.load(tmp_path / "ollama", device="cpu", context=128) as model:
+            assert mean_kl(expected, model.logits(PROMPT)) < 1e-3

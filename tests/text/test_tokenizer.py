@@ -40,6 +40,7 @@ def words(rule, text):
         ("gpt-4o", ["I'M", " get", "HTTPCode", " ", "123", "45", "!\n/", "x", " Été", "Ça"]),
         ("tekken", ["I", "'M", " get", "HTTPCode", " ", "1", "2", "!\n/", "x", " नमस्ते"]),
         ("dbrx", ["I", "'M", " ", "123", "45"]),
+        ("default", ["I", "'", "M", " ", "123", "45", " ", "+=", " x", " `", "y"]),
         ("falcon", ["I", "'", "M", " ", "123", "45", " ", "+=", " x", "!", "\n", "\n", "y"]),
         ("deepseek-coder", ["I", "'", "M", " ", "1", "2", " +", " x", " (!", "\n", "\n", " ", "中文", "é"]),
         ("deepseek-llm", ["I", "'", "M", " ", "12345", " +(", " Да", "中文", "。", " ا ا", "  ", "\n"]),
@@ -158,3 +159,19 @@ def test_bad_text_and_bad_ids_are_refused():
     for token in (-1, 261):
         with pytest.raises(InputError, match=f"no token {token}"):
             tokenizer().decode([token])
+
+
+@pytest.mark.parametrize(("rule", "expected"), [("qwen2", "é"), ("qwen35", "é"), ("smollm", "e\u0301")])
+def test_qwens_rules_compose_characters_as_its_checkpoints_do(rule, expected):
+    assert tokenizer(pre=rule).encode("e\u0301") == [*expected.encode()]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "last", "rule"),
+    [("llama", None, "default"), ("qwen3", None, "qwen2"), ("llama", "<|eot_id|>", "llama-bpe")],
+)
+def test_a_file_that_names_no_rule_gets_its_familys(architecture, last, rule, capsys):
+    metadata = vocabulary(words=[*map(str, range(1000, 129_009 - FIRST_WORD)), last] if last else ())
+    del metadata["tokenizer.ggml.pre"]
+    assert f"({rule})" in str(Tokenizer(Metadata(metadata | {"general.architecture": architecture})))
+    assert f"takes {rule!r}" in capsys.readouterr().err

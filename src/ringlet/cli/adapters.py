@@ -7,7 +7,11 @@ from typer import Option
 
 Adapters = Annotated[
     list[str] | None,
-    Option("--lora", metavar="FILE[:SCALE]", help="Apply a GGUF LoRA adapter. May be repeated."),
+    Option(
+        "--lora",
+        metavar="FILE[:SCALE]",
+        help="Apply a LoRA adapter: a GGUF file or a PEFT folder. May be repeated.",
+    ),
 ]
 
 

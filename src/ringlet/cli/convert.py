@@ -12,18 +12,23 @@ from ringlet.progress import note
 
 def convert(
     source: Annotated[
-        str, Argument(metavar="SOURCE", help="A safetensors checkpoint: a folder or owner/repo.")
+        str, Argument(metavar="SOURCE", help="A transformers checkpoint: a folder or owner/repo.")
     ],
     out: Annotated[Path, Argument(metavar="OUT.gguf", help="The GGUF file to write.")],
     type: Annotated[
-        str, Option("--type", metavar="TYPE", help="Weight type: F32, F16, BF16, Q8_0, Q4_0 or Q2_0.")
+        str,
+        Option(
+            "--type",
+            metavar="TYPE",
+            help="Weight type: F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_K_M, Q4_0 or Q2_0.",
+        ),
     ] = "Q8_0",
     rotate: Annotated[
         int | None,
         Option(metavar="BLOCK", help="Hadamard-rotate the weights in blocks of this power of two."),
     ] = None,
 ) -> None:
-    """Convert a safetensors checkpoint to a GGUF file that llama.cpp also loads."""
+    """Convert a transformers checkpoint to a GGUF file that llama.cpp also loads."""
     from ringlet.convert import FILE_TYPES
     from ringlet.convert import convert as write_converted
     from ringlet.hub import locate_checkpoint

@@ -12,7 +12,7 @@ ModelName = Annotated[
     Argument(
         metavar="MODEL",
         help="A GGUF file; owner/repo[:QUANT] or owner/repo/FILE.gguf on the Hugging Face hub; "
-        "or a safetensors checkpoint (folder or hub name), converted to Q8_0 once.",
+        "or a transformers checkpoint (folder or hub name), converted once to Q8_0, or to :QUANT.",
     ),
 ]
 TargetName = Annotated[

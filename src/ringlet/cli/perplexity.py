@@ -44,9 +44,9 @@ def perplexity(
     content = read_text(text)
 
     from ringlet.backends.registry import open_backend
-    from ringlet.hub import locate_model
+    from ringlet.hub import locate_model, open_adapters
     from ringlet.perplexity import score
-    from ringlet.weights import WeightFile, open_adapters
+    from ringlet.weights import WeightFile
 
     with clean_exit_on_signals():
         backend = open_backend(config := config.updated(context=context))

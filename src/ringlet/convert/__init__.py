@@ -1,5 +1,6 @@
-"""Converts safetensors checkpoints to GGUF files that llama.cpp also loads. Private."""
+"""Converts `transformers` checkpoints to GGUF files that llama.cpp also loads. Private."""
 
-from ringlet.convert.pipeline import FILE_TYPES, convert
+from ringlet.convert.mixes import FILE_TYPES
+from ringlet.convert.pipeline import convert
 
 __all__ = ["FILE_TYPES", "convert"]

@@ -1,31 +1,19 @@
-"""Reads a `transformers` checkpoint folder: JSON configs and safetensors shards."""
+"""Reads a `transformers` checkpoint folder: its JSON configs and its weights."""
 
-import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ringlet.convert.lazy_tensors import CODES, SCALES, LazyTensor, join_mxfp4, stack_experts
+from ringlet.convert.config import text_config
+from ringlet.convert.files import ADAPTER_CONFIG, CONFIG, WeightReader, files_in, read_json, weight_files
+from ringlet.convert.lazy_tensors import LazyTensor, join_mxfp4, language_model_name, stack_experts
+from ringlet.convert.peft import PeftFolder
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-
-FLOAT_DTYPES = ("F32", "F16", "BF16")
-
-SHARD_INDEX = "model.safetensors.index.json"
-# Every file that the converter reads, apart from the weights. No others are downloaded from the hub.
-METADATA_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    SHARD_INDEX,
-)
+from ringlet.progress import note
 
 
 class Checkpoint:
@@ -33,23 +21,24 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
-            raise ModelError(f"{folder} is not a folder; name one with config.json and safetensors weights.")
-        self.folder = folder
-        config = self.json("config.json")
+            raise ModelError(f"{folder} is not a folder; name one with config.json and the model's weights.")
+        self.folder, self.files = folder, files_in(folder)
+        config = self.json(CONFIG)
         if config.get("quantization_config") and not _is_mxfp4(config):
             raise ModelError(f"{folder} is quantized already; convert the model's 16-bit checkpoint.")
-        self.config = self._settings("config.json", config | (config.get("text_config") or {}))
-        generation = self.json("generation_config.json", required=False)
-        self.generation = self._settings("generation_config.json", generation)
+        self.config = self._settings(CONFIG, text_config(config))
+        name = "generation_config.json" if "generation_config.json" in self.files else CONFIG
+        self.generation = self._settings(name, self.json(name))
 
-        pieces = {}
-        for shard in (folder / name for name in shard_names(folder / SHARD_INDEX)):
-            with _open(shard) as file:
-                for stored_name in file.keys():  # noqa: SIM118 (not a mapping)
-                    name = stored_name.removeprefix("language_model.")
-                    name = name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
-                    shape = tuple(file.get_slice(stored_name).get_shape())
-                    pieces[name] = LazyTensor(shape, partial(_read, shard, stored_name))
+        reader, names = WeightReader(), weight_files(self.files, folder.joinpath)
+        pieces = {
+            language_model_name(name): tensor
+            for shard in names[1:] or names
+            for name, tensor in reader.tensors(folder / shard).items()
+        }
+        if ADAPTER_CONFIG in self.files:
+            note(f"Merging the adapter that {folder} holds beside its weights, as transformers applies it.")
+            pieces |= _adapted(pieces, PeftFolder(folder))
         self._tensors = join_mxfp4(stack_experts(pieces))
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
@@ -58,28 +47,24 @@ class Checkpoint:
         return self._tensors[name].read()
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
-        path = self.folder / name
-        if not path.exists():
-            if required:
-                raise ModelError(f"{self.folder} has no {name}; download the whole checkpoint.")
-            return {}
-        return _read_json(path)
+        return read_json(self.folder / name, required=required)
 
     def _settings(self, name: str, values: dict[str, Any]) -> Metadata:
         return Metadata(dict(_flattened(values)), source=str(self.folder / name))
 
 
-def shard_names(index: Path | None) -> list[str]:
-    """Return the weight files that the shard index names, or `model.safetensors` if there is no index."""
-    weight_map = _read_json(index).get("weight_map", {}) if index and index.exists() else {}
-    return sorted(set(weight_map.values())) or ["model.safetensors"]
+def _adapted(tensors: dict[str, LazyTensor], adapter: PeftFolder) -> Iterator[tuple[str, LazyTensor]]:
+    def read(module: str, base: LazyTensor) -> Tensor:
+        a, b = adapter.factors(module)
+        change = (b @ a).T if module.endswith("embed_tokens") else b @ a
+        if change.shape != base.shape:
+            raise adapter.refusal(f"does not fit {module}, which is {base.shape}")
+        return base.read().float() + change
 
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
-        raise ModelError(f"Cannot read {path} ({error}); download it again.") from None
+    for module in adapter.modules:
+        if (base := tensors.get(f"{module}.weight")) is None:
+            raise adapter.refusal(f"changes {module}, which the checkpoint lacks")
+        yield f"{module}.weight", base._replace(read=partial(read, module, base))
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -93,21 +78,3 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _is_mxfp4(config: dict[str, Any]) -> bool:
     return dict(_flattened(config)).get("quantization_config.quant_method") == "mxfp4"
-
-
-def _read(shard: Path, name: str) -> Tensor:
-    dtypes = ("U8",) if name.endswith((CODES, SCALES)) else FLOAT_DTYPES
-    with _open(shard) as file:
-        if (dtype := file.get_slice(name).get_dtype()) not in dtypes:
-            raise ModelError(f"{shard} stores {name} as {dtype}; convert the model's 16-bit checkpoint.")
-        tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-
-def _open(shard: Path) -> safe_open:
-    if not shard.exists():
-        raise ModelError(f"{shard.parent} has no {shard.name}; download all of its safetensors weights.")
-    try:
-        return safe_open(shard, "pt")
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot read {shard} ({error}); download it again.") from None

@@ -5,17 +5,6 @@ from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 from ringlet.models.gemma3 import score_divisor
 
-# The published multimodal configs leave out whatever equals the default in `transformers`.
-DEFAULTS = {
-    "vocab_size": 262_208,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "query_pre_attn_scalar": 256,
-    "max_position_embeddings": 131_072,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1e6,
-}
 NORMS = {
     "attn_norm": "input_layernorm",
     "post_attention_norm": "post_attention_layernorm",
@@ -24,9 +13,8 @@ NORMS = {
 }
 
 
-def recipe(given: Metadata) -> Recipe:
-    full, sliding = (given.under(f"rope_parameters.{kind}_attention.") for kind in ("full", "sliding"))
-    config = Metadata({**DEFAULTS, **given, **full}, source="config.json")
+def recipe(config: Metadata) -> Recipe:
+    sliding = config.under("rope_parameters.sliding_attention.")
     model = Decoder(config, "gelu_pytorch_tanh")
     divisor = score_divisor(model.layers, model.width, model.heads, model.head_size)
     implied = {

@@ -20,6 +20,13 @@ class LazyTensor(NamedTuple):
     read: Callable[[], Tensor]
 
 
+def language_model_name(stored: str) -> str:
+    """Return a tensor's name in a text-only causal model. A multimodal or headless one nests it."""
+    name = stored.removeprefix("language_model.")
+    name = name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
+    return f"model.{name}" if name.split(".")[0] in ("embed_tokens", "layers", "norm") else name
+
+
 def stack_experts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Stack `experts.0.X`, `experts.1.X`, ... into one tensor, `experts.X`."""
     joined, counts = dict(tensors), dict[tuple[str, str], int]()

@@ -1,12 +1,13 @@
 """Converts Llama and the models that share its layout: SmolLM, Mistral, Mixtral."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ringlet.convert.moe import Mixtral
-from ringlet.convert.recipe import Decoder, Recipe
+from ringlet.convert.recipe import ROPE_TYPES, Decoder, Recipe
 from ringlet.gguf import Metadata
 
 
@@ -18,21 +19,22 @@ def mixtral(config: Metadata) -> Recipe:
     return _recipe(Mixtral(config))
 
 
+def permute_for_rope(rows: Tensor, head_size: int) -> Tensor:
+    """Reorder Q/K rows: RoPE pairs rows i and i + d/2 in the checkpoint, but adjacent rows in GGUF."""
+    return torch.unflatten(rows, 0, (-1, 2, head_size // 2)).transpose(1, 2).reshape(rows.shape)
+
+
 def _recipe(model: Decoder) -> Recipe:
     model.warn_of_dropped_window()
 
-    def permute_for_rope(rows: Tensor) -> Tensor:
-        """Reorder Q/K rows: RoPE pairs rows i and i + d/2 in the checkpoint, but adjacent rows in GGUF."""
-        return torch.unflatten(rows, 0, (-1, 2, model.head_size // 2)).transpose(1, 2).reshape(rows.shape)
-
-    layer = model.norms() | model.attention(permute_for_rope) | model.feed_forward()
-    stretched = model.rope_type("default", "linear", "yarn", "llama3") == "llama3"
+    permute = partial(permute_for_rope, head_size=model.head_size)
+    layer = model.norms() | model.attention(permute) | model.feed_forward()
+    stretched = model.rope_type(*ROPE_TYPES, "llama3") == "llama3"
     return Recipe(
         "llama",
         model.hyperparameters() | model.rope_scaling("llama3"),
         model.sources([layer] * model.layers),
         computed={"rope_freqs.weight": _frequency_divisors(model)} if stretched else {},
-        skipped=("*.rotary_emb.inv_freq",),
     )
 
 

@@ -1,7 +1,8 @@
 """Validates a checkpoint, then reads, transforms, rotates, quantizes and writes one tensor at a time."""
 
 import math
-from collections.abc import Callable, Container, Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,10 +13,12 @@ import torch
 from numpy.typing import NDArray
 
 from ringlet.convert import gemma3, gpt_oss, llama, phi3, qwen, qwen35
+from ringlet.convert.chat_keys import sampling_keys, template_keys
 from ringlet.convert.checkpoint import Checkpoint
+from ringlet.convert.mixes import FILE_TYPES, choose_types
 from ringlet.convert.recipe import Recipe, Source
 from ringlet.convert.rotation import rotation_keys
-from ringlet.convert.tokenizer import sampling_keys, tokenizer_keys
+from ringlet.convert.tokenizer import tokenizer_keys
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata, PendingTensor, write_gguf
 from ringlet.progress import note, progress
@@ -42,9 +45,6 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "qwen3_moe": qwen.qwen3moe,
 }
 
-# The types that both we and llama.cpp can use, with their values of `general.file_type`.
-FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q2_0": 41}
-
 CHUNK_WEIGHTS = 1 << 20  # weights converted to fp32 at a time
 
 
@@ -60,7 +60,7 @@ def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) ->
     if rotate is not None:
         metadata |= rotation_keys({n: x for n, x in shapes.items() if n not in recipe.mtp_block}, rotate)
     rotations = read_rotations(Metadata(metadata), shapes)
-    types = _choose_types(sources, TYPES[type], recipe.mtp_block)
+    types = choose_types(sources, recipe, type)
 
     with progress(f"Converting to {type}", sum(map(math.prod, shapes.values()))) as advance:
         tensors = [
@@ -97,17 +97,13 @@ def _with_mtp_block(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
 
 
 def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
-    """Return the recipe's tensors without a tied output. Raise if one is missing, misshapen or unused."""
+    """Return the recipe's tensors without a tied output. Raise if one is missing or misshapen."""
     sources = {name: origin.resolve(checkpoint.shapes) for name, origin in recipe.sources.items()}
-    expected = {origin.name for origin in sources.values()}
-    for name in checkpoint.shapes:
-        if name not in expected and not any(fnmatchcase(name, pattern) for pattern in recipe.skipped):
-            raise ModelError(
-                f"{checkpoint.folder} has the tensor {name}, for which Ringlet's {recipe.architecture} "
-                "has no place; use a model without it."
-            )
+    _check_unused(checkpoint, recipe, {origin.name for origin in sources.values()})
     if _is_tied(checkpoint, sources[EMBEDDING].name, sources[OUTPUT].name):
-        del sources[OUTPUT]
+        output = sources.pop(OUTPUT)
+        # Of two tied tensors, safetensors' own `save_model` keeps the head.
+        sources[EMBEDDING] = replace(sources[EMBEDDING], alternative=output).resolve(checkpoint.shapes)
     for origin in sources.values():
         shape, wanted = checkpoint.shapes.get(origin.name), origin.stored_shape or origin.shape
         if shape is None or _squeezed(shape) != _squeezed(wanted):
@@ -116,6 +112,20 @@ def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source
                 f"but has {shape or 'none'}; download the checkpoint again."
             )
     return sources
+
+
+def _check_unused(checkpoint: Checkpoint, recipe: Recipe, used: set[str]) -> None:
+    """Leave out other heads and surplus layers, as `transformers` does. Refuse a stray part of a layer."""
+    skipped = "*.rotary_emb.*", *recipe.skipped
+    unused = [x for x in checkpoint.shapes if x not in used and not any(fnmatchcase(x, y) for y in skipped)]
+    layers = tuple({found[0] for name in used if (found := re.match(r"model\.layers\.[0-9]+\.", name))})
+    if stray := [name for name in unused if name.startswith(layers)]:
+        raise ModelError(
+            f"{checkpoint.folder} has the tensor {stray[0]}, for which its config.json gives a "
+            f"{recipe.architecture} no place; correct the config, or use a model without it."
+        )
+    if unused:
+        note(f"Leaving out tensors for which config.json has no place: {unused[0]}, of {len(unused)} in all.")
 
 
 def _is_tied(checkpoint: Checkpoint, embedding: str, output: str) -> bool:
@@ -130,6 +140,7 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, Any]:
+    templates = template_keys(checkpoint)
     return {
         "general.architecture": recipe.architecture,
         "general.type": "model",
@@ -137,29 +148,11 @@ def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, An
         "general.quantization_version": 2,
         **sampling_keys(checkpoint),
         **{f"{recipe.architecture}.{key}": value for key, value in recipe.hyperparameters.items()},
-        **tokenizer_keys(checkpoint, recipe.hyperparameters["vocab_size"]),
+        **tokenizer_keys(
+            checkpoint, recipe.hyperparameters["vocab_size"], templates.get("tokenizer.chat_template", "")
+        ),
+        **templates,
     }
-
-
-def _choose_types(
-    sources: dict[str, Source], wanted: WeightType, mtp_names: Container[str]
-) -> dict[str, WeightType]:
-    kept = {name: TYPES[origin.packed_as] for name, origin in sources.items() if origin.packed_as}
-    matrices = [
-        name for name, x in sources.items() if len(x.shape) > 1 and not x.keep_f32 and name not in kept
-    ]
-    misfits = [name for name in matrices if sources[name].shape[-1] % wanted.block]
-    if misfits:
-        note(f"{len(misfits)} matrices stay F16: {wanted.name} needs widths that {wanted.block} divides.")
-    if wanted.bits == 2:
-        note(f"{wanted.name} rounds weights to three values. Only a model trained ternary survives that.")
-    mtp_type = TYPES["Q4_0"] if wanted.bits == 2 else wanted  # MTP blocks are never trained ternary
-    return (
-        dict.fromkeys(sources, TYPES["F32"])
-        | {name: mtp_type if name in mtp_names else wanted for name in matrices}
-        | dict.fromkeys(misfits, TYPES["F16"])
-        | kept
-    )
 
 
 def _pending(

@@ -21,7 +21,7 @@ def with_experts(config: Metadata) -> Recipe:
 
 
 def _recipe(architecture: str, model: Decoder) -> Recipe:
-    config, delta = model.config, _DeltaNet.of(model.config)
+    config, delta = model.config, DeltaNet.of(model.config)
     interval = full_attention_period(model, size(config, "full_attention_interval", 4))
     # M-RoPE's sections only matter for images, but llama.cpp wants four.
     sections = [*model.rope.array("mrope_section", [11, 11, 10]), 0][:4]
@@ -78,14 +78,14 @@ def _attention(model: Decoder) -> dict[str, Source]:
 
 
 @dataclass(frozen=True)
-class _DeltaNet:
+class DeltaNet:
     key_heads: int
     value_heads: int
     head_size: int
     taps: int
 
     @classmethod
-    def of(cls, config: Metadata) -> "_DeltaNet":
+    def of(cls, config: Metadata) -> "DeltaNet":
         key_heads, value_heads = size(config, "linear_num_key_heads"), size(config, "linear_num_value_heads")
         if value_heads % key_heads:
             raise ModelError(
@@ -101,7 +101,7 @@ class _DeltaNet:
     def sources(self, width: int) -> dict[str, Source]:
         heads, values = self.value_heads, self.value_heads * self.head_size
         channels = 2 * self.key_heads * self.head_size + values
-        tile, tile_v = self._tile, self._tile_v
+        tile, tile_v = self.tile, self.tile_v
         return {
             "attn_qkv.weight": Source("linear_attn.in_proj_qkv.weight", (channels, width), tile_v),
             "attn_gate.weight": Source("linear_attn.in_proj_z.weight", (values, width), tile),
@@ -116,11 +116,11 @@ class _DeltaNet:
             "ssm_out.weight": Source("linear_attn.out_proj.weight", (width, values), lambda w: tile(w.T).T),
         }
 
-    def _tile(self, rows: Tensor) -> Tensor:
+    def tile(self, rows: Tensor) -> Tensor:
         """Reorder value heads from the checkpoint's [key head, repeat] to GGUF's [repeat, key head]."""
         repeats = self.value_heads // self.key_heads
         return rows.reshape(self.key_heads, repeats, -1).transpose(0, 1).reshape(rows.shape)
 
-    def _tile_v(self, qkv: Tensor) -> Tensor:
+    def tile_v(self, qkv: Tensor) -> Tensor:
         v_start = 2 * self.key_heads * self.head_size
-        return torch.cat([qkv[:v_start], self._tile(qkv[v_start:])])
+        return torch.cat([qkv[:v_start], self.tile(qkv[v_start:])])

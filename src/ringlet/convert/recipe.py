@@ -13,6 +13,11 @@ from ringlet.progress import note
 
 Transform = Callable[[Tensor], Tensor]
 
+MAX_LAYERS = 1 << 12  # A recipe is built before any tensor can expose a damaged count.
+# Dynamic scaling starts only past `max_position_embeddings`, which is the file's context length.
+ROPE_TYPES = "default", "dynamic", "linear", "yarn"
+_ACTIVATION_ALIASES = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
+
 
 def unchanged(tensor: Tensor) -> Tensor:
     return tensor
@@ -57,7 +62,7 @@ class Recipe:
 
 def size(config: Metadata, key: str, default: int | None = None) -> int:
     value = config.integer(key) if default is None else config.integer(key, default)
-    if value <= 0:
+    if not 0 < value < 2**32:
         raise ModelError(f"In config.json, {key} is {value}; restore the model's own config.")
     return value
 
@@ -69,22 +74,22 @@ class Decoder:
     yarn_truncates = True
 
     def __init__(self, config: Metadata, activation: str = "silu") -> None:
-        if (named := config.text("hidden_activation", config.text("hidden_act", activation))) != activation:
+        named = config.text("hidden_activation", config.text("hidden_act", activation))
+        if _ACTIVATION_ALIASES.get(named, named) != activation:
             raise ModelError(
                 f"Ringlet cannot convert the activation {named!r}; use a model with {activation}."
             )
         self.config = config
         self.layers = size(config, "num_hidden_layers")
+        if self.layers > MAX_LAYERS:
+            raise ModelError(f"In config.json, num_hidden_layers is {self.layers}; restore the model's own.")
         self.vocabulary = size(config, "vocab_size")
         self.width = size(config, "hidden_size")
         self.ffn = size(config, self.ffn_key)
         self.heads = size(config, "num_attention_heads")
         self.kv_heads = size(config, "num_key_value_heads", self.heads)
         self.head_size = size(config, "head_dim", self.width // self.heads)
-
-        # transformers 5 gathers in `rope_parameters` what was at the top level and in `rope_scaling`.
-        rope = {**config, **config.under("rope_scaling."), **config.under("rope_parameters.")}
-        self.rope = Metadata(rope, source="config.json")
+        self.rope = config.under("rope_parameters.")
         self.rope_base = self.rope.number("rope_theta", 10_000.0)
 
     def rope_type(self, *supported: str) -> str:
@@ -97,23 +102,31 @@ class Decoder:
 
     def rope_scaling(self, *others: str) -> dict[str, Any]:
         """Return the GGUF keys for linear or YaRN scaling. `others` are types that the caller handles."""
-        kind = self.rope_type("default", "linear", "yarn", *others)
+        kind = self.rope_type(*ROPE_TYPES, *others)
         if kind not in ("linear", "yarn"):
             return {}
-        if (factor := self.rope.number("factor")) < 1:
+        if kind == "yarn" and "factor" not in self.rope:
+            original = size(self.rope, "original_max_position_embeddings")
+            factor = size(self.config, "max_position_embeddings") / original
+        else:
+            factor = self.rope.number("factor")
+        if factor < 1:
             raise ModelError(f"In config.json, RoPE's factor is {factor}; restore the model's own config.")
         keys = {"type": kind, "factor": factor} | (self._yarn(factor) if kind == "yarn" else {})
         return {f"rope.scaling.{key}": value for key, value in keys.items()}
 
     def _yarn(self, factor: float) -> dict[str, Any]:
-        defaults = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale_all_dim": 0}
+        defaults = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
         for key, fixed in (defaults | {"truncate": self.yarn_truncates}).items():
             if (value := self.rope.get(key, defaults[key])) != fixed:
                 raise ModelError(f"GGUF cannot hold YaRN with {key} {value}; use a model without it.")
-        trained, implied = size(self.config, "max_position_embeddings"), yarn_magnitude(factor)
+        wanted = implied = yarn_magnitude(factor)
+        above, below = self.rope.number("mscale", 0.0), self.rope.number("mscale_all_dim", 0.0)
+        if above > 0 and below > 0:
+            wanted = (1 + above * (implied - 1)) / (1 + below * (implied - 1))
         return {
-            "original_context_length": size(self.rope, "original_max_position_embeddings", trained),
-            "attn_factor": self.rope.number("attention_factor", implied) / implied,
+            "original_context_length": size(self.rope, "original_max_position_embeddings"),
+            "attn_factor": self.rope.number("attention_factor", wanted) / implied,
         }
 
     def warn_of_dropped_window(self) -> None:

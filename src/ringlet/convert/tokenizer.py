@@ -1,82 +1,73 @@
-"""Converts a checkpoint's tokenizer, chat template and sampling defaults to GGUF keys."""
+"""Converts a checkpoint's tokenizer to GGUF keys."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ringlet.convert.added_tokens import load_tokenizer, token_text, tokenizer_settings
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.errors import ModelError
-from ringlet.text.pre_tokenizers import PRE_TOKENIZERS
+from ringlet.progress import note
+from ringlet.text.pre_tokenizers import NORMAL_FORMS, PRE_TOKENIZERS
 from ringlet.text.sentencepiece import SPACE
 from ringlet.text.vocabulary import TokenType
 
 _DIGIT = r"\p{N}"
-_GPT2_WORDS = "the pattern built into ByteLevel"
+(_GPT2_WORDS,) = PRE_TOKENIZERS["gpt-2"].patterns  # ByteLevel has this pattern built in.
 _WORD_START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
 _SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 # Maps a pre-tokenizer's patterns, exactly as tokenizer.json spells them, to its `tokenizer.ggml.pre` name.
 PRE_TOKENIZER_NAMES: dict[tuple[str | None, ...], str] = {
-    (_DIGIT, _GPT2_WORDS): "smollm",
     (_WORD_START + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "qwen2",
     (_WORD_START + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + _SPACES,): "qwen35",
     (_WORD_START + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "llama-bpe",
-    **{PRE_TOKENIZERS[name].patterns: name for name in ("gpt-4o", "tekken")},
+    **{
+        PRE_TOKENIZERS[name].patterns: name
+        for name in ("gpt-2", "smollm", "gpt-4o", "tekken", "qwen2", "qwen35")
+    },
 }
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name -> GGUF's
-_SAMPLING: dict[str, tuple[str, Callable[[float], np.generic]]] = {
-    "temperature": ("temp", np.float32),
-    "top_k": ("top_k", np.int32),
-    "top_p": ("top_p", np.float32),
-    "min_p": ("min_p", np.float32),
-    "repetition_penalty": ("penalty_repeat", np.float32),
-}
 
 
-def tokenizer_keys(checkpoint: Checkpoint, size: int) -> dict[str, Any]:
-    tokenizer = checkpoint.json("tokenizer.json")
-    settings = checkpoint.json("tokenizer_config.json", required=False)
-    is_sentencepiece = tokenizer.get("model", {}).get("byte_fallback") and "merges" in tokenizer["model"]
-    own = _sentencepiece(tokenizer, size) if is_sentencepiece else _byte_level(tokenizer, size)
-    ids = _special_ids(checkpoint, settings, own["tokens"])
-    own |= {
-        "add_bos_token": "bos" in ids and (bool(settings.get("add_bos_token")) or _prepends_bos(tokenizer)),
-    } | {f"{role}_token_id": token for role, token in ids.items()}
+def tokenizer_keys(checkpoint: Checkpoint, size: int, template: str) -> dict[str, Any]:
+    settings = tokenizer_settings(checkpoint)
+    tokenizer = load_tokenizer(checkpoint, settings)
+    is_sentencepiece = tokenizer["model"].get("byte_fallback") and "merges" in tokenizer["model"]
+    describe = _sentencepiece if is_sentencepiece else _byte_level
+    own = describe(tokenizer, *_vocabulary(tokenizer, size, template)) | _stripping(tokenizer, size)
+    own |= _special_ids(checkpoint, settings, own["tokens"])
+    leading = _leading_ids(tokenizer)
+    own |= {"add_bos_token": bool(leading)} | ({"bos_token_id": leading[0]} if leading else {})
 
     keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     if is_sentencepiece and checkpoint.config.text("model_type") == "phi3":
-        keys["general.name"] = "Phi-3"  # tells runtimes to strip spaces after special tokens
-    if template := _chat_template(checkpoint, settings):
-        keys["tokenizer.chat_template"] = template
+        keys["general.name"] = "Phi-3"  # tells llama.cpp to strip spaces after special tokens
     return keys
 
 
-def sampling_keys(checkpoint: Checkpoint) -> dict[str, Any]:
-    return {
-        f"general.sampling.{key}": dtype(checkpoint.generation.number(name))
-        for name, (key, dtype) in _SAMPLING.items()
-        if name in checkpoint.generation
-    }
-
-
-def _byte_level(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
-    rule = _pre_tokenizer_name(tokenizer)
-    tokens, kinds = _vocabulary(tokenizer, size)
+def _byte_level(tokenizer: dict[str, Any], tokens: list[str], kinds: list[TokenType]) -> dict[str, Any]:
+    name, whole_words = _pre_tokenizer_name(tokenizer), tokenizer["model"]["ignore_merges"]
+    forms = [step["type"] for step in _steps(tokenizer["normalizer"], "normalizers")] or ["none"]
+    if len(forms) > 1 or forms[0] not in NORMAL_FORMS:
+        raise ModelError(
+            f"Ringlet cannot convert the normalizer {' + '.join(forms)}; use a model with NFC or none."
+        )
     return {
         "model": "gpt2",
-        "pre": rule,
+        "pre": name,
         "tokens": tokens,
         "token_type": np.array(kinds, np.int32),
-        "merges": [" ".join(pair) for pair in _merges(tokenizer)],
+        "merges": [" ".join(pair) for pair in tokenizer["model"]["merges"]],
+        "normalizer.form": forms[0],
+        "ignore_merges": whole_words,
     }
 
 
-def _sentencepiece(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
+def _sentencepiece(tokenizer: dict[str, Any], tokens: list[str], kinds: list[TokenType]) -> dict[str, Any]:
     """Return SentencePiece's keys. tokenizer.json has no scores, so they are derived from the merge order."""
-    tokens, kinds = _vocabulary(tokenizer, size)
-    merges, byte_tokens = _merges(tokenizer), {f"<0x{byte:02X}>" for byte in range(256)}
+    merges, byte_tokens = tokenizer["model"]["merges"], {f"<0x{byte:02X}>" for byte in range(256)}
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     for token, text in enumerate(tokens):
         if text in byte_tokens:
@@ -87,23 +78,25 @@ def _sentencepiece(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
             kinds[token] = TokenType.NORMAL
     steps = _steps(tokenizer.get("normalizer"), "normalizers")
     steps = steps + _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+    schemes = [step["prepend_scheme"] for step in steps if step["type"] == "Metaspace"]
+    prepends = any(step["type"] == "Prepend" for step in steps)
     return {
         "model": "llama",
         "tokens": tokens,
         "token_type": np.array(kinds, np.int32),
         "scores": np.array([-ranks.get(text, len(merges)) for text in tokens], np.float32),
-        "add_space_prefix": any(map(_prepends_space, steps)),
+        "add_space_prefix": prepends or any(scheme != "never" for scheme in schemes),
+        **({"prepend_scheme": schemes[0]} if schemes and not prepends else {}),
     }
 
 
-def _prepends_space(step: dict[str, Any]) -> bool:
-    if step["type"] == "Metaspace":
-        return step.get("prepend_scheme") != "never" and bool(step.get("add_prefix_space", True))
-    return bool(step["type"] == "Prepend")
-
-
-def _merges(tokenizer: dict[str, Any]) -> list[list[str]]:
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in tokenizer["model"]["merges"]]
+def _stripping(tokenizer: dict[str, Any], size: int) -> dict[str, Any]:
+    """List the added tokens that swallow the spaces on each side of them."""
+    added = [token for token in tokenizer["added_tokens"] if token["id"] < size]
+    if words := [token["content"] for token in added if token["single_word"]]:
+        note(f"GGUF cannot hold single_word, so {words[0]!r} is also found inside words.")
+    ids = {side: [token["id"] for token in added if token[side]] for side in ("lstrip", "rstrip")}
+    return {f"{side}_token_ids": np.array(ids[side], np.int32) for side in ids if ids[side]}
 
 
 def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
@@ -114,9 +107,10 @@ def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
     patterns = tuple(pattern for step in steps for pattern in _patterns(step))
     if model == "BPE" and "ByteLevel" in kinds and patterns in PRE_TOKENIZER_NAMES:
         return PRE_TOKENIZER_NAMES[patterns]
+    known = ", ".join(dict.fromkeys(PRE_TOKENIZER_NAMES.values()))
     raise ModelError(
         f"Ringlet cannot convert this tokenizer ({model}, split by {' + '.join(kinds) or 'nothing'}); "
-        f"use SentencePiece BPE, or byte-level BPE under one of {', '.join(PRE_TOKENIZER_NAMES.values())}."
+        f"use SentencePiece BPE, or byte-level BPE under one of {known}."
     )
 
 
@@ -139,21 +133,29 @@ def _steps(stage: dict[str, Any] | None, members: str) -> list[dict[str, Any]]:
     return stage.get(members, [stage]) if stage else []
 
 
-def _prepends_bos(tokenizer: dict[str, Any]) -> bool:
-    steps = _steps(tokenizer.get("post_processor"), "processors")
-    return any("SpecialToken" in step["single"][0] for step in steps if step["type"] == "TemplateProcessing")
+def _leading_ids(tokenizer: dict[str, Any]) -> list[int]:
+    """Return the ids that the post-processor puts before a text. `transformers` heeds no other setting."""
+    for step in _steps(tokenizer["post_processor"], "processors"):
+        if step["type"] == "TemplateProcessing" and "SpecialToken" in (first := step["single"][0]):
+            return list(step["special_tokens"][first["SpecialToken"]["id"]]["ids"])
+    return []
 
 
-def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+def _vocabulary(tokenizer: dict[str, Any], size: int, template: str) -> tuple[list[str], list[TokenType]]:
     """Return the text and type of `size` tokens, padding the vocabulary to the embedding's row count."""
+    if tokenizer["model"]["type"] != "BPE":
+        raise ModelError(
+            f"Ringlet cannot convert a {tokenizer['model']['type']} tokenizer; use one with BPE."
+        )
     entries = {token: (text, TokenType.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
     for added in tokenizer.get("added_tokens", []):
         if added["special"] and added["id"] >= size:
             continue  # such as an image placeholder in a text-only model
         text = added["content"]
-        is_control = added["special"] or (text.startswith("<|") and text.endswith("|>"))
+        # A marker of the template's turns is a control token in any case, so that no message can forge it.
+        is_control = added["special"] or (text.startswith("<|") and text.endswith("|>") and text in template)
         entries[added["id"]] = text, TokenType.CONTROL if is_control else TokenType.USER_DEFINED
-    if max(entries) >= size:
+    if max(entries, default=0) >= size:
         raise ModelError(
             f"The tokenizer has the id {max(entries)}, but vocab_size is {size}; use the model's own."
         )
@@ -161,28 +163,23 @@ def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[T
     return [text for text, _ in rows], [kind for _, kind in rows]
 
 
-def _special_ids(checkpoint: Checkpoint, settings: dict[str, Any], tokens: list[str]) -> dict[str, int]:
+def _special_ids(checkpoint: Checkpoint, settings: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
     """Find the ids of BOS, EOS and so on: by name in tokenizer_config.json, else by id in the configs."""
 
     def configured(role: str) -> list[int]:
         values = [config.get(f"{role}_token_id", []) for config in (checkpoint.generation, checkpoint.config)]
-        return [int(token) for token in np.hstack(values) if 0 <= token < len(tokens)]
+        listed = [token for value in values for token in (value if isinstance(value, list) else [value])]
+        if not all(isinstance(token, int) for token in listed):
+            raise ModelError(f"The checkpoint's {role}_token_id is not an id or a list of ids; correct it.")
+        return [token for token in listed if 0 <= token < len(tokens)]
 
     ids = {}
     for role, gguf_role in _ROLES.items():
-        named = settings.get(f"{role}_token")
-        text = named["content"] if isinstance(named, dict) else named
+        text = token_text(settings.get(f"{role}_token"))
         if candidates := [tokens.index(text)] if text in tokens else configured(role):
             ids[gguf_role] = candidates[0]
-    # A config may list several ids that end a reply. GGUF has room for two beside EOS.
-    other_ends = dict.fromkeys(token for token in configured("eos") if token != ids["eos"])
-    return ids | dict(zip(("eot", "eom"), other_ends, strict=False))
-
-
-def _chat_template(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
-    if (path := checkpoint.folder / "chat_template.jinja").exists():
-        return path.read_text(encoding="utf-8")
-    template = (checkpoint.json("chat_template.json", required=False) | settings).get("chat_template")
-    if isinstance(template, list):
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
-    return template
+    # A config may list several ids that end a reply. llama.cpp reads two beside EOS, and Ollama a list.
+    other_ends = [token for token in dict.fromkeys(configured("eos")) if token != ids["eos"]]
+    ids |= dict(zip(("eot", "eom"), other_ends, strict=False))
+    listed = {"eos_token_ids": np.array([ids["eos"], *other_ends], np.int32)} if other_ends[2:] else {}
+    return {f"{role}_token_id": token for role, token in ids.items()} | listed

@@ -21,11 +21,12 @@ def runnable_files(files: Iterable[str]) -> list[str]:
     return sorted({part_names(file)[0] for file in models})
 
 
+def has_gguf(repository: Repository, quant: str | None) -> bool:
+    return any(not quant or _has_part(file, quant) for file in runnable_files(repository.files))
+
+
 def choose_gguf(repository: Repository, quant: str | None) -> str:
     files = runnable_files(repository.files)
-    if not files:
-        remedy = f"Leave out :{quant} to convert a checkpoint to Q8_0."
-        raise repository.missing_error(f"{quant} file", remedy)
     wanted = (quant,) if quant else DEFAULT_QUANTS
     for name in wanted:
         if matches := [file for file in files if _has_part(file, name)]:

@@ -8,29 +8,33 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from ringlet.convert import convert
-from ringlet.convert.checkpoint import METADATA_FILES
+from ringlet.convert.files import CONFIG, files_in, is_optional, vocabulary_files, weight_files
 
-_TYPE = "Q8_0"
+DEFAULT_TYPE = "Q8_0"
+_REVISION = 2  # Raise this when the converter writes another file for the same checkpoint.
 
 
-def converted(checkpoint: Path, *, origin: str) -> Path:
-    """Return the cached Q8_0 conversion. Each `origin` (hub name or absolute path) keeps only its latest."""
+def converted(checkpoint: Path, origin: str, file_type: str = DEFAULT_TYPE) -> Path:
+    """Return the cached conversion. An `origin` (hub name or absolute path) keeps its latest of each type."""
     label = re.sub(r"[^\w.-]", "-", Path(origin).name)
     folder = Path(constants.HF_ASSETS_CACHE, "ringlet", "converted", _digest(origin))
-    target = folder / f"{label}-{_fingerprint(checkpoint)}-{_TYPE}.gguf"
+    stem = f"{label}-{_fingerprint(checkpoint)}"
+    target = folder / f"{stem}-{file_type}.gguf"
     if not target.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        convert(checkpoint, target, type=_TYPE)
-        for outdated in set(folder.glob(f"*-{_TYPE}.gguf")) - {target}:
+        convert(checkpoint, target, type=file_type)
+        for outdated in set(folder.glob("*.gguf")) - set(folder.glob(f"{stem}-*")):
             outdated.unlink(missing_ok=True)
     return target
 
 
 def _fingerprint(checkpoint: Path) -> str:
     """Hash the files' sizes and mtimes. Hashing their contents would take as long as loading them."""
-    files = sorted(f for f in checkpoint.iterdir() if f.name in METADATA_FILES or f.suffix == ".safetensors")
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    return _digest([version("ringlet"), stamps])
+    names = files_in(checkpoint)
+    needed = {CONFIG, *vocabulary_files(names), *weight_files(names, checkpoint.joinpath)}
+    stats = {name: (checkpoint / name).stat() for name in names if name in needed or is_optional(name)}
+    stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
+    return _digest([version("ringlet"), _REVISION, stamps])
 
 
 def _digest(value: object) -> str:

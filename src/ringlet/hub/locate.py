@@ -4,9 +4,11 @@ import os
 import re
 from pathlib import Path
 
+from ringlet.convert import FILE_TYPES
+from ringlet.convert.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES
 from ringlet.errors import ModelError
-from ringlet.hub.choice import choose_gguf, runnable_files
-from ringlet.hub.conversions import converted
+from ringlet.hub.choice import choose_gguf, has_gguf
+from ringlet.hub.conversions import DEFAULT_TYPE, converted
 from ringlet.hub.repository import Repository
 
 _HUB_NAME = re.compile(
@@ -17,25 +19,31 @@ _HUB_NAME = re.compile(
 
 def locate_model(name: str | os.PathLike[str]) -> Path:
     """Return the GGUF file for a path or hub name, downloading or converting it if needed."""
-    path = _local_path(name)
+    path = local_path(name)
     if path.is_dir():
-        return converted(_checked_checkpoint(path), origin=str(path.resolve()))
+        return converted(_checked_checkpoint(path), str(path.resolve()))
     if path.exists():
         return path
+    folder, _, quant = str(path).rpartition(":")
+    if folder and Path(folder, CONFIG).is_file():
+        return converted(_checked_checkpoint(Path(folder)), str(Path(folder).resolve()), _file_type(quant))
     parts = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
     if parts is None or _is_mistyped_file(path, parts):
         raise ModelError(f"{path} does not exist. Check the path, or name a hub model as owner/repo[:QUANT].")
     repository = Repository(parts["repository"], typed_as=parts[0])
     if parts["file"]:
         return repository.fetch_model(parts["file"])
-    if parts["quant"] or runnable_files(repository.files):
+    converts = repository.has_checkpoint and (parts["quant"] or "").upper() in FILE_TYPES
+    if has_gguf(repository, parts["quant"] if converts else None):
         return repository.fetch_model(choose_gguf(repository, parts["quant"]))
-    return converted(repository.fetch_checkpoint(), origin=repository.name)
+    repository.require_checkpoint()
+    file_type = _file_type(parts["quant"] or DEFAULT_TYPE)
+    return converted(repository.fetch_checkpoint(), repository.name, file_type)
 
 
 def locate_checkpoint(name: str) -> Path:
-    """Return the folder of a safetensors checkpoint, given its path or hub name."""
-    path = _local_path(name)
+    """Return the folder of a checkpoint, given its path or hub name."""
+    path = local_path(name)
     if path.exists():
         return _checked_checkpoint(path)
     parts = _HUB_NAME.fullmatch(name)
@@ -44,7 +52,7 @@ def locate_checkpoint(name: str) -> Path:
     return Repository(name, typed_as=name).fetch_checkpoint()
 
 
-def _local_path(name: str | os.PathLike[str]) -> Path:
+def local_path(name: str | os.PathLike[str]) -> Path:
     if name == "":
         raise ModelError("The model's name is empty. Give a path, or a hub name as owner/repo.")
     return Path(os.path.expanduser(name))  # noqa: PTH111 (`Path.expanduser` raises for an unknown user)
@@ -57,10 +65,21 @@ def _is_mistyped_file(path: Path, parts: re.Match[str]) -> bool:
     return not parts["quant"] and path.suffix.lower() == ".gguf"
 
 
-def _checked_checkpoint(folder: Path) -> Path:
-    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+def _file_type(quant: str) -> str:
+    if quant.upper() not in FILE_TYPES:
         raise ModelError(
-            f"{folder} is not a checkpoint. Name a folder that holds config.json and *.safetensors, "
-            "or run a GGUF file by its own path."
+            f"Ringlet cannot convert a checkpoint to {quant}. Choose one of {', '.join(FILE_TYPES)}."
         )
-    return folder
+    return quant.upper()
+
+
+def _checked_checkpoint(folder: Path) -> Path:
+    weights = [*folder.glob("*.safetensors"), *filter(Path.exists, map(folder.joinpath, WEIGHT_FILES))]
+    if (folder / CONFIG).is_file() and weights:
+        return folder
+    if (folder / ADAPTER_CONFIG).is_file():
+        raise ModelError(f"{folder} is an adapter. Name its base model, and give this folder to --lora.")
+    raise ModelError(
+        f"{folder} is not a checkpoint. Name a folder that holds config.json and the model's weights, "
+        "or run a GGUF file by its own path."
+    )

@@ -11,12 +11,12 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from ringlet.convert.checkpoint import METADATA_FILES, SHARD_INDEX, shard_names
+from ringlet.convert.files import CONFIG, WEIGHT_FILES, is_optional, vocabulary_files, weight_files
 from ringlet.errors import ModelError
 from ringlet.gguf import part_names
 from ringlet.progress import note
 
-_CONFIG = "config.json"
+_INCOMPLETE = "Name a repository that holds a complete model to run or convert."
 
 
 class Repository:
@@ -66,18 +66,27 @@ class Repository:
                 "Check the connection and the free disk space, then try again."
             ) from error
 
+    @property
+    def has_checkpoint(self) -> bool:
+        has_weights = any(file in WEIGHT_FILES or file.endswith(".safetensors") for file in self.files)
+        return CONFIG in self.files and has_weights
+
+    def require_checkpoint(self) -> None:
+        if not self.has_checkpoint:
+            raise self.missing_error("checkpoint", _INCOMPLETE)
+
     def fetch_checkpoint(self) -> Path:
         """Download the files that the converter reads, and return their folder."""
-        remedy = "Name a repository that holds a complete model to run or convert."
-        if _CONFIG not in self.files or not any(file.endswith(".safetensors") for file in self.files):
-            raise self.missing_error("safetensors checkpoint", remedy)
-        shards = shard_names(self._fetch(SHARD_INDEX) if SHARD_INDEX in self.files else None)
-        if missing := [file for file in ("tokenizer.json", *shards) if file not in self.files]:
-            raise self.missing_error(missing[0], remedy)
-        for file in (*METADATA_FILES, *shards):
-            if file in self.files and file != _CONFIG:
-                self._fetch(file)
-        return self._fetch(_CONFIG).parent  # last, so that config.json marks a complete download
+        self.require_checkpoint()
+        needed = [CONFIG, *vocabulary_files(self.files), *weight_files(self.files, self._fetch)]
+        if missing := [file for file in needed if file not in self.files]:
+            raise self.missing_error(missing[0], _INCOMPLETE)
+        # The small files come first, so that a download whose weights are all there is complete.
+        paths = {file: self._fetch(file) for file in (*filter(is_optional, self.files), *needed)}
+        folder = paths[CONFIG].parent
+        if elsewhere := [file for file in needed if paths[file] != folder / file]:
+            raise self.missing_error(f"{elsewhere[0]} of the revision of its config", _INCOMPLETE)
+        return folder
 
     def missing_error(self, thing: str, remedy: str) -> ModelError:
         if self._downloads:

@@ -12,12 +12,12 @@ from ringlet.config import EngineConfig
 from ringlet.engine import Engine
 from ringlet.engine.planning.spec_costs import spec_method
 from ringlet.errors import DeviceError, InputError, ModelError
-from ringlet.hub import locate_model
+from ringlet.hub import locate_model, open_adapters
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import GenerationParams, Options, recommended_options, resolve_options
 from ringlet.progress import note
 from ringlet.text import ChatFormat, PromptBuilder, Tokenizer
-from ringlet.weights import AdapterScales, WeightFile, open_adapters
+from ringlet.weights import AdapterScales, WeightFile
 
 if TYPE_CHECKING:
     from ringlet.llm.split.leader import Leader

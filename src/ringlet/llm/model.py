@@ -33,7 +33,7 @@ def load(
 
     `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the maximum length of a prompt plus its
     reply, in tokens. `gpu_layers` is the number of layers on the GPU; the rest run on the CPU. For both, None
-    means as many as fit. `lora` is a GGUF adapter's path, or a dict of such paths and their scales.
+    means as many as fit. `lora` is an adapter's path, or a dict of such paths and their scales.
     The other `options`, such as `cache_type_k` and `threads`, are listed in docs/python.md. Each overrides
     its `RINGLET_*` variable.
     """

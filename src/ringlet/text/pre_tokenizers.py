@@ -4,6 +4,10 @@ import re
 from dataclasses import dataclass
 
 from ringlet.errors import ModelError
+from ringlet.gguf import Metadata
+from ringlet.progress import note
+
+NORMAL_FORMS = "none", "NFC", "NFD", "NFKC", "NFKD"
 
 # A boundary is where a word ends whatever follows, so that the text on each side can be encoded separately.
 _COMMON_BOUNDARY = r"(?<=\S\n)[^\s/]|(?<=[A-Za-z])[ -&(-@]|(?<=[0-9])[ -/:-~]|(?<=[一-龥])[\uff0c。]"
@@ -15,6 +19,7 @@ class PreTokenizer:
     patterns: tuple[str, ...]  # applied in order, each to the previous one's pieces
     whole_words: bool = False  # a word that is in the vocabulary skips merging
     adds_bos: bool = False  # unless the file says otherwise
+    normal_form: str | None = None  # the Unicode form of the checkpoints that use this rule
     boundary: re.Pattern[str] = _BOUNDARY  # matches the character after a boundary
 
 
@@ -50,18 +55,40 @@ _DEEPSEEK_LETTERS = (
 _DEEPSEEK_BOUNDARY = re.compile(_COMMON_BOUNDARY)  # not at spaces: unmatched text stays in one piece
 
 _BY_NAMES = {
-    ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer(
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"): PreTokenizer(
         (_words(letters=r"\p{L}", number=_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    ("dbrx", "smaug-bpe"): PreTokenizer((_words(letters=r"\p{L}", number=_THREE_DIGITS),)),
-    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_words(letters=r"\p{L}", number=_DIGIT),)),
-    ("qwen35",): PreTokenizer((_words(letters=r"\p{L}\p{M}", number=_DIGIT),)),
-    ("gpt-4o", "llama4"): PreTokenizer((_cased_words(ending=f"{_CONTRACTION}?", number=_THREE_DIGITS),)),
+    ("dbrx", "smaug-bpe", "glm4", "chatglm-bpe"): PreTokenizer(
+        (_words(letters=r"\p{L}", number=_THREE_DIGITS),)
+    ),
+    ("qwen2", "deepseek-r1-qwen"): PreTokenizer(
+        (_words(letters=r"\p{L}", number=_DIGIT),), normal_form="NFC"
+    ),
+    ("stablelm2", "hunyuan", "megrez", "solar-open"): PreTokenizer(
+        (_words(letters=r"\p{L}", number=_DIGIT),)
+    ),
+    ("qwen35",): PreTokenizer((_words(letters=r"\p{L}\p{M}", number=_DIGIT),), normal_form="NFC"),
+    ("gpt-4o", "llama4", "kanana2", "minimax-m2"): PreTokenizer(
+        (_cased_words(ending=f"{_CONTRACTION}?", number=_THREE_DIGITS),)
+    ),
     ("tekken", "pixtral"): PreTokenizer(
         (_cased_words(ending="", number=_DIGIT),), whole_words=True, adds_bos=True
     ),
-    ("gpt-2", "phi-2", "mpt"): PreTokenizer((_GPT2_WORDS,)),
-    ("smollm", "starcoder", "refact", "command-r"): PreTokenizer((_DIGIT, _GPT2_WORDS)),
+    (
+        "gpt-2",
+        "phi-2",
+        "mpt",
+        "olmo",
+        "gigachat",
+        "mellum",
+        "a.x-4.0",
+        "trillion",
+        "granite-docling",
+    ): PreTokenizer((_GPT2_WORDS,)),
+    ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"): PreTokenizer(
+        (_DIGIT, _GPT2_WORDS)
+    ),
+    ("default",): PreTokenizer((r"[\p{P}$+<=>^~|]+", _FALCON_WORDS, r"\p{N}+", "[0-9]{3}")),
     ("falcon",): PreTokenizer((r"[\p{P}$+<=>^~|`]+", _FALCON_WORDS, "[0-9]{3}")),
     ("deepseek-coder",): PreTokenizer(
         (_LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT), boundary=_DEEPSEEK_BOUNDARY
@@ -74,10 +101,27 @@ _BY_NAMES = {
 PRE_TOKENIZERS = {name: rule for names, rule in _BY_NAMES.items() for name in names}
 
 
-def find_pre_tokenizer(name: str) -> PreTokenizer:
+# Ollama's converter names no rule for these architectures, since its engine knows theirs.
+_BY_ARCHITECTURE = {
+    "gptoss": "gpt-4o",
+    "gpt-oss": "gpt-4o",
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+}
+_LLAMA3_EOT = 128_009
+
+
+def pre_tokenizer_name(metadata: Metadata) -> str:
+    """Return the file's rule. If it names none, take its family's as Ollama does, or llama.cpp's default."""
+    name, architecture = metadata.text("tokenizer.ggml.pre", ""), metadata.text("general.architecture", "")
+    if name in ("", "default") or (architecture == "gptoss" and name != "gpt-4o"):
+        is_llama3 = metadata.texts("tokenizer.ggml.tokens")[_LLAMA3_EOT : _LLAMA3_EOT + 1] == ["<|eot_id|>"]
+        name = "llama-bpe" if is_llama3 else _BY_ARCHITECTURE.get(architecture, "default")
+        doubt = " That may lower the replies' quality; convert the model again." * (name == "default")
+        note(f"The file does not name its model's pre-tokenizer, so Ringlet takes {name!r}.{doubt}")
     if name not in PRE_TOKENIZERS:
         raise ModelError(
             f"The pre-tokenizer {name[:80]!r} is not supported. "
             f"Use a model with one of: {', '.join(PRE_TOKENIZERS)}."
         )
-    return PRE_TOKENIZERS[name]
+    return name

@@ -7,7 +7,9 @@ from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
 from ringlet.text.byte_level import ByteLevel
 from ringlet.text.gemma_bpe import GemmaBpe
+from ringlet.text.pre_tokenizers import pre_tokenizer_name
 from ringlet.text.sentencepiece import SentencePiece
+from ringlet.text.spacing import Spacing
 from ringlet.text.special_tokens import SpecialTokens, checked
 from ringlet.text.token_limit import MAX_WORD_CHARS, TokenLimit
 from ringlet.text.vocabulary import Vocabulary
@@ -36,7 +38,6 @@ MODELS: dict[str, Callable[[Metadata], TextModel]] = {
     "bert": WordPiece,
 }
 
-_ASCII_SPACES = " \t\n\v\f\r"
 _CHUNK = 1 << 16  # characters encoded at once under a limit: `tokenizers` takes 700 bytes a word
 _MAX_CACHED, _ENTRY_SIZE = 2_000_000, 30  # in characters; some 25 MB
 
@@ -49,6 +50,10 @@ class Tokenizer:
                 f"The tokenizer model {name[:80]!r} is not supported. "
                 f"Use a model with one of: {', '.join(MODELS)}."
             )
+        if name == "gpt2":
+            own = Metadata(
+                {**metadata, "tokenizer.ggml.pre": pre_tokenizer_name(metadata)}, "tokenizer.ggml."
+            )
         self._model = MODELS[name](own)
         self.vocabulary = vocabulary = self._model.vocabulary
         self._special_tokens = SpecialTokens(vocabulary.special_tokens)
@@ -56,7 +61,7 @@ class Tokenizer:
             text for text, token in vocabulary.special_tokens.items() if not vocabulary.is_control(token)
         )
         self._cache, self._cache_size = dict[str, list[int]](), 0
-        self._rstrip = _rstrip_tokens(metadata, vocabulary)
+        self._spacing = Spacing(metadata, vocabulary, self._model.prefix.decode())
 
         def added(role: str, default: bool) -> list[int]:
             wanted = own.flag(f"add_{role}_token", default) and role in vocabulary.special_ids
@@ -83,27 +88,26 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decode ids, dropping the BOS and the prefix spaces that `encode` adds."""
-        vocabulary, parts, after_special = self.vocabulary, [], True
+        vocabulary, parts, prefixed = self.vocabulary, [], True
         for token in ids[1:] if list(ids[:1]) == self.bos_ids else ids:
             if not 0 <= token < len(vocabulary):
                 raise InputError(f"There is no token {token}. Use ids from 0 to {len(vocabulary) - 1}.")
             part = vocabulary.bytes_of(token)
             is_special = vocabulary.tokens[token] in vocabulary.special_tokens
-            parts.append(part.removeprefix(self._model.prefix) if after_special and not is_special else part)
-            after_special = is_special
+            parts.append(part.removeprefix(self._model.prefix) if prefixed and not is_special else part)
+            prefixed = is_special and self._spacing.prefixes_every_run
         return b"".join(parts).decode(errors="replace")
 
     def _encode_split(self, pieces: Iterable[str], limit: TokenLimit | None) -> list[int]:
         ids: list[int] = []
-        for place, piece in enumerate(pieces):
+        for place, piece in enumerate(self._spacing.apply(pieces)):
             if place % 2:
                 ids.append(self.vocabulary.special_tokens[piece])
-            elif text := piece.lstrip(_ASCII_SPACES) if ids and ids[-1] in self._rstrip else piece:
-                text = self._model.prefix.decode() + text
+            elif piece:
                 if limit:
-                    self._add_in_chunks(ids, text, limit)
+                    self._add_in_chunks(ids, piece, limit)
                 else:
-                    ids += self._encode_plain(text)
+                    ids += self._encode_plain(piece)
             if limit:
                 limit.check(len(ids))
         return ids
@@ -133,11 +137,3 @@ class Tokenizer:
             else:
                 self._cache[text] = ids
         return ids
-
-
-def _rstrip_tokens(metadata: Metadata, vocabulary: Vocabulary) -> set[int]:
-    """Return the special tokens that strip following spaces. Like llama.cpp, detect Phi-3 by its name."""
-    if "phi3" not in metadata.text("general.name", "").lower().replace("phi-3", "phi3"):
-        return set()
-    keeping = ("<unk>", "<s>", "<|endoftext|>")
-    return {token for text, token in vocabulary.special_tokens.items() if text not in keeping}

@@ -11,12 +11,14 @@ from ringlet.config import EngineConfig
 from ringlet.errors import ModelError
 from ringlet.gguf import GGUFFile, TensorRecord, open_parts
 from ringlet.gguf.layout import padded
+from ringlet.progress import note
 from ringlet.quant import TYPES, TYPES_BY_ID, Packed, WeightType, type_name
+from ringlet.weights import gptoss
 from ringlet.weights.overrides import overridden
 from ringlet.weights.rotation import Rotation, read_rotations
 
 if TYPE_CHECKING:
-    from ringlet.weights.adapter import Adapter
+    from ringlet.weights.adapter import BaseAdapter
 
 
 class WeightFile:
@@ -25,7 +27,7 @@ class WeightFile:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        adapters: Sequence["Adapter"] = (),
+        adapters: Sequence["BaseAdapter"] = (),
         config: EngineConfig | None = None,
     ) -> None:
         self.parts = open_parts(path)
@@ -34,7 +36,13 @@ class WeightFile:
         self.architecture: str = self.metadata.text("general.architecture")
         self._part_with = {name: part for part in self.parts for name in part.tensors}
         self.shapes = {name: part.tensors[name].shape for name, part in self._part_with.items()}
-        self.types = _checked_types([(part, part.tensors[name]) for name, part in self._part_with.items()])
+        self._stored: dict[str, tuple[str, int | None]] = {name: (name, None) for name in self.shapes}
+        by_id = dict(TYPES_BY_ID)
+        if self.architecture == "gptoss":
+            self._rename_gptoss()
+            by_id[gptoss.EARLY_MXFP4_ID] = gptoss.EARLY_MXFP4
+        types = _checked_types([(part, part.tensors[name]) for name, part in self._part_with.items()], by_id)
+        self.types = {name: types[stored] for name, (stored, _) in self._stored.items()}
         self._rotations = read_rotations(self.metadata, self.shapes)
         self.adapters = adapters
         for adapter in adapters:
@@ -44,9 +52,12 @@ class WeightFile:
         """Return a read-only view of the file's map. Leading axes become rows; a vector is one row."""
         if name not in self.shapes:
             raise ModelError(f"{self.path} lacks the tensor {name}; download or convert the model again.")
-        weight_type, shape = self.types[name], self.shapes[name]
-        data = self._part_with[name].data(name)[: weight_type.nbytes(math.prod(shape))]
-        return Packed(weight_type, data.reshape(-1, weight_type.nbytes(shape[-1])))
+        weight_type, (stored, half) = self.types[name], self._stored[name]
+        part = self._part_with[stored]
+        shape = part.tensors[stored].shape
+        data = part.data(stored)[: weight_type.nbytes(math.prod(shape))]
+        packed = Packed(weight_type, data.reshape(-1, weight_type.nbytes(shape[-1])))
+        return packed if half is None else gptoss.half_of(packed, half, len(shape))
 
     def scale(self, name: str) -> float:
         """Return the factor of a dense matrix `X.weight`: the side tensor `X.scale`, if there is one."""
@@ -71,9 +82,18 @@ class WeightFile:
         """Return the rotation. A matrix's input takes its `forward`, and the embedding's rows `inverse`."""
         return self._rotations.get(name)
 
+    def _rename_gptoss(self) -> None:
+        note("The file has Ollama's architecture 'gptoss', which Ringlet runs as 'gpt-oss'.")
+        self.architecture, self.metadata = "gpt-oss", gptoss.usual_metadata(self.metadata)
+        self._stored, shapes, self.shapes = gptoss.usual_names(self.shapes), self.shapes, {}
+        for name, (stored, half) in self._stored.items():
+            shape = shapes[stored]
+            self.shapes[name] = shape if half is None else (shape[0], shape[1] // 2, *shape[2:])
 
-def _checked_types(tensors: Sequence[tuple[GGUFFile, TensorRecord]]) -> dict[str, WeightType]:
-    by_id = dict(TYPES_BY_ID)
+
+def _checked_types(
+    tensors: Sequence[tuple[GGUFFile, TensorRecord]], by_id: dict[int, WeightType]
+) -> dict[str, WeightType]:
     if _has_legacy_q2(tensors):
         by_id[TYPES["Q2_0"].id] = TYPES["PQ2_0"]
     for file, record in tensors:

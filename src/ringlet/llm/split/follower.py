@@ -13,10 +13,10 @@ from ringlet.engine.core.scheduler import SchedulerOutput
 from ringlet.engine.kv_cache.prefix_cache import Copy
 from ringlet.engine.planning.budget import Budget
 from ringlet.engine.worker.model_runner import ModelRunner
-from ringlet.hub import locate_model
+from ringlet.hub import locate_model, open_adapters
 from ringlet.llm.split.member import Member, for_split, own_backend, plan_of
 from ringlet.llm.split.ring import Ring
-from ringlet.weights import WeightFile, open_adapters
+from ringlet.weights import WeightFile
 
 Body = dict[str, Any]
 

@@ -74,7 +74,8 @@ class Decoder(ABC):
         if "output" in w:
             return w.projection("output", self.vocabulary, self.width)
         bias = w.floats("output.bias", self.vocabulary) if w.has("output.bias") else None
-        return replace(self.table, loras=(), bias=bias)  # An adapter changes only the lookup.
+        loras = w.loras("output", self.vocabulary, self.width)  # The embedding's change only the lookup.
+        return replace(self.table, loras=loras, bias=bias)
 
     def mtp_block(self) -> Callable[[Rows], tuple[Rows, Rows]] | None:
         """Return the file's multi-token prediction block, if any: hidden state -> (next state, logits)."""

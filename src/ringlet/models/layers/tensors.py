@@ -42,7 +42,7 @@ class Tensors:
         return list(map(self._with_additions, rows, parts))
 
     def table(self, name: str, rows: int, width: int) -> Projection:
-        return replace(self._scaled(name, rows, width), loras=self._loras(name, rows, width))
+        return replace(self._scaled(name, rows, width), loras=self.loras(name, rows, width))
 
     def row(self, name: str, width: int) -> Projection:
         """Read a projection with one output, which files store as a vector or as a matrix."""
@@ -74,9 +74,9 @@ class Tensors:
     def _with_additions(self, name: str, w: Projection) -> Projection:
         if w.bias is None and self.has(f"{name}.bias"):
             w = replace(w, bias=self.floats(f"{name}.bias", w.matrix.rows))
-        return replace(w, loras=w.loras + self._loras(name, w.matrix.rows, w.matrix.width))
+        return replace(w, loras=w.loras + self.loras(name, w.matrix.rows, w.matrix.width))
 
-    def _loras(self, name: str, rows: int, width: int) -> tuple[LoraWeights, ...]:
+    def loras(self, name: str, rows: int, width: int) -> tuple[LoraWeights, ...]:
         self.adapted.add(target := f"{self.prefix}{name}.weight")
         factors = (lora.factors(target, rows, width) for lora in self.file.adapters if target in lora.targets)
         return tuple(LoraWeights(Matrix((a,)), Matrix((b,))) for a, b in factors)

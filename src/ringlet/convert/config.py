@@ -1,0 +1,104 @@
+"""Reads config.json as `transformers` does: with each architecture's defaults, and RoPE's older spellings."""
+
+from typing import Any
+
+# What the config classes of `transformers` assume for a key that is absent. A null means "derive it" instead.
+_COMMON = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "rms_norm_eps": 1e-6,
+    "hidden_act": "silu",
+}
+_MISTRAL = _COMMON | {
+    "vocab_size": 32_000,
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+}
+_QWEN = _COMMON | {"vocab_size": 151_936, "max_position_embeddings": 32_768, "use_sliding_window": False}
+_QWEN2 = _QWEN | {"intermediate_size": 22_016, "num_key_value_heads": 32}
+_QWEN35 = _COMMON | {
+    "vocab_size": 248_320,
+    "max_position_embeddings": 32_768,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "attention_bias": False,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
+# fmt: off
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma3_text": {
+        "vocab_size": 262_208, "num_hidden_layers": 26, "hidden_size": 2304, "intermediate_size": 9216,
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
+        "max_position_embeddings": 131_072, "sliding_window": 4096, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
+        "hidden_activation": "gelu_pytorch_tanh", "attention_bias": False, "tie_word_embeddings": True,
+    },
+    "gpt_oss": {
+        "vocab_size": 201_088, "num_hidden_layers": 36, "hidden_size": 2880, "intermediate_size": 2880,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "attention_bias": True,
+        "max_position_embeddings": 131_072, "sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 15e4,
+        "num_local_experts": 128, "num_experts_per_tok": 4,
+        "rope_parameters": {
+            "rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096,
+        },
+    },
+    "llama": _COMMON | {
+        "vocab_size": 32_000, "intermediate_size": 11_008, "max_position_embeddings": 2048,
+        "attention_bias": False, "mlp_bias": False,
+    },
+    "mistral": _MISTRAL | {"sliding_window": 4096},
+    "mixtral": _MISTRAL | {
+        "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2,
+    },
+    "phi3": _COMMON | {
+        "vocab_size": 32_064, "hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+    },
+    "qwen2": _QWEN2,
+    "qwen3": _QWEN2 | {"head_dim": 128, "attention_bias": False},
+    "qwen3_5_moe_text": _QWEN35 | {
+        "num_hidden_layers": 40, "hidden_size": 2048, "num_key_value_heads": 2, "num_experts": 256,
+        "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    },
+    "qwen3_5_text": _QWEN35 | {"intermediate_size": 12_288, "num_key_value_heads": 4},
+    "qwen3_moe": _QWEN | {
+        "num_hidden_layers": 24, "hidden_size": 2048, "num_key_value_heads": 4, "attention_bias": False,
+        "num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+    },
+}
+# fmt: on
+
+# An architecture with no default for one of these ignores it, so a stray one must change nothing.
+_SWITCHES = {"attention_bias", "mlp_bias", "hidden_act", "hidden_activation", "norm_topk_prob"}
+
+
+def text_config(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the language model's settings, with all of RoPE's under `rope_parameters`."""
+    config = given | _object(given.get("text_config"))
+    model_type = config.get("model_type")
+    defaults = DEFAULTS.get(str(model_type)) or DEFAULTS.get(f"{model_type}_text", {})
+    config = defaults | {key: x for key, x in config.items() if key in defaults or key not in _SWITCHES}
+
+    older, newer = _object(config.get("rope_scaling")), _object(config.get("rope_parameters"))
+    if defaults is DEFAULTS["gemma3_text"]:  # Its sliding layers have a RoPE of their own.
+        rope = _object(newer.get("full_attention")) | older | _only(newer, "sliding_attention")
+    else:
+        rope = older or newer or defaults.get("rope_parameters", {})
+    rope = _only(config, "rope_theta", "partial_rotary_factor") | _only(rope, *rope)
+    original = "original_max_position_embeddings"
+    rope = {original: config.get("max_position_embeddings")} | rope | _only(config, original)
+    return config | {"rope_parameters": rope}
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _only(values: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: values[key] for key in keys if values.get(key) is not None}
