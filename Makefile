@@ -14,7 +14,7 @@ COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 # Bytecode spares each process that the tests start from compiling the source again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: run install test sampled-targets targets lint
+.PHONY: run install test sampled-targets targets lower-bounds fuzz lint
 
 run: .venv/installed
 	$(BIN)/ringlet run "$(MODEL)" "$(PROMPT)" --temp 0 -n 128 </dev/null
@@ -36,6 +36,23 @@ targets: .venv/installed-dev
 	$(BIN)/ringlet check --targets --quick
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv/newest-triton triton
 	PYTHONPATH=.venv/newest-triton $(BIN)/ringlet check --targets --quick
+
+# Installs the oldest release of each dependency that pyproject.toml allows, and runs the tests that need no
+# `transformers`, whose own bounds are higher. `KEEP=torch` takes any release of the packages that it names.
+LOWEST ?= .venv/lowest
+LOWEST_TESTS ?= tests/cli/test_help.py tests/cli/test_run.py tests/cli/test_serve_command.py tests/gguf tests/hub \
+	tests/quant tests/server/test_dialects.py tests/server/test_guards.py tests/server/test_tools.py \
+	tests/text/test_tokenizer.py tests/backends/test_kernel_caches.py
+lower-bounds:
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet --no-compile $$($(PYTHON) tests/lower_bounds.py $(KEEP)) --editable . \
+		anthropic httpx hypothesis openai pytest 'triton==3.6.0; sys_platform == "linux"'
+	$(LOWEST)/bin/pytest $(LOWEST_TESTS)
+
+# Each fuzzer runs for this long, and caps its own memory and its time for one input.
+FUZZ_SECONDS ?= 60
+fuzz: .venv/installed-dev
+	$(BIN)/python -m tests.fuzz.gguf_files $(FUZZ_SECONDS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
