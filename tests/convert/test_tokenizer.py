@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import sentencepiece
 import transformers
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -208,6 +209,18 @@ def test_sentencepiece_as_transformers_saves_it(folder, legacy):
     theirs.add_tokens(["<|im_end|>"], special_tokens=True)
     theirs.save_pretrained(folder)
     update_json(folder / "tokenizer_config.json", legacy=legacy)
+    assert_same_ids(folder)
+
+
+@pytest.mark.parametrize("settings", [{"add_bos_token": True}, {"legacy": True}, {"add_prefix_space": False}])
+def test_a_sentencepiece_model_alone(folder, settings):
+    (folder / "tokenizer.json").unlink()
+    options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 315, "user_defined_symbols": ["<y>"]}
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS), model_writer=file, normalization_rule_name="identity", **options
+        )
+    update_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **settings)
     assert_same_ids(folder)
 
 

@@ -3,12 +3,12 @@
 import json
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer
 
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.convert.files import read_text, vocabulary_files
+from ringlet.convert.older_tokenizers import from_merges, from_sentencepiece
 from ringlet.errors import ModelError, RingletError
-from ringlet.text.pre_tokenizers import PRE_TOKENIZERS
 
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 
@@ -53,33 +53,12 @@ def load_tokenizer(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict[str
 
 
 def _open(checkpoint: Checkpoint, settings: dict[str, Any]) -> Tokenizer:
-    paths = [checkpoint.folder / name for name in vocabulary_files(checkpoint.files)]
-    if len(paths) == 2:
-        return _from_merges(checkpoint, settings)
-    if not paths[0].exists() and {"tokenizer.model", "tekken.json"} & set(checkpoint.files):
-        raise ModelError(
-            f"{checkpoint.folder} has no tokenizer.json; write one with transformers' "
-            "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
-        )
-    return Tokenizer.from_str(read_text(paths[0]))
-
-
-def _from_merges(checkpoint: Checkpoint, settings: dict[str, Any]) -> Tokenizer:
-    """Build a byte-level BPE from vocab.json and merges.txt. Only its class says how it splits words."""
-    lines = read_text(checkpoint.folder / "merges.txt").split("\n")
-    merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
-    tokenizer = Tokenizer(models.BPE(checkpoint.json("vocab.json"), merges))
-    kind = str(settings.get("tokenizer_class") or checkpoint.config.text("model_type"))
-    rules = {"gpt2": "gpt-2", "qwen3_5": "qwen35", "qwen": "qwen2"}
-    if not (name := next((rules[start] for start in rules if kind.lower().startswith(start)), None)):
-        raise ModelError(f"{checkpoint.folder} has no tokenizer.json, which {kind} needs; download it.")
-    rule = PRE_TOKENIZERS[name]
-    if rule.normal_form:
-        tokenizer.normalizer = getattr(normalizers, rule.normal_form)()
-    to_alphabet = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")), use_regex=False)
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_alphabet])
-    return tokenizer
+    match vocabulary_files(checkpoint.files)[0]:
+        case "vocab.json":
+            return from_merges(checkpoint, settings)
+        case "tokenizer.model":
+            return from_sentencepiece(checkpoint, settings)
+    return Tokenizer.from_str(read_text(checkpoint.folder / "tokenizer.json"))
 
 
 def _special_texts(settings: dict[str, Any], tokenizer: Tokenizer) -> list[str]:

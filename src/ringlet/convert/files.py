@@ -51,8 +51,8 @@ def is_optional(name: str) -> bool:
 
 
 def vocabulary_files(names: Container[str]) -> list[str]:
-    older = ["vocab.json", "merges.txt"]
-    return older if "tokenizer.json" not in names and all(x in names for x in older) else ["tokenizer.json"]
+    choices = ["tokenizer.json"], ["vocab.json", "merges.txt"], ["tokenizer.model"]
+    return next((files for files in choices if all(name in names for name in files)), choices[0])
 
 
 def weight_files(names: Container[str], path_of: Callable[[str], Path]) -> list[str]:
