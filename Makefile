@@ -53,6 +53,8 @@ lower-bounds:
 FUZZ_SECONDS ?= 60
 fuzz: .venv/installed-dev
 	$(BIN)/python -m tests.fuzz.gguf_files $(FUZZ_SECONDS)
+	$(BIN)/python -m tests.fuzz.replies $(FUZZ_SECONDS)
+	$(BIN)/python -m tests.fuzz.gbnf $(FUZZ_SECONDS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from ringlet.engine.spec_decode.ngram import NgramProposer
 from ringlet.engine.spec_decode.proposer import DraftPlanner, Method
 from ringlet.quant import TYPES
 from ringlet.weights import WeightFile
-from tests.support.engines import absent_gpu, configured, logits_of, new_engine
+from tests.support.engines import InstantGrammar, Late, absent_gpu, configured, logits_of, new_engine
 from tests.support.model_files import PACKED_MIXTURE, PROMPT, Converted, Synthetic, rewritten
 
 SEEDED = SamplingParams(seed=1, repeat_penalty=1.2, logit_bias={7: 1.0})
@@ -40,7 +40,7 @@ class Foresight:
         return [token ^ (i == wrong) for i, token in enumerate(drafts)]
 
 
-class Evens:
+class Evens(InstantGrammar):
     """Allows an odd id only as every third token."""
 
     def __init__(self):
@@ -90,6 +90,19 @@ def test_a_rejection_at_any_depth_changes_no_token_and_no_score(files, name, ahe
         )
         assert 5 < ours.accepted < ours.drafted
     assert engine.occupancy().pages_free == engine.occupancy().pages
+
+
+@pytest.mark.parametrize("ahead", [False, True], ids=["in step", "ahead"])
+def test_a_late_mask_changes_no_token_and_the_others_keep_drafting(files, ahead):
+    def replies(engine, looks):
+        return finished(engine, PROMPTS, iter([None, Late(looks), None]).__next__)
+
+    plain = replies(new_engine(files["qwen35"], PLAIN, context=256), 0)
+    engine = foreseeing(new_engine(files["qwen35"], DRAFTING, context=256), plain)
+    engine._runs_ahead = ahead
+    drafted = replies(engine, 2)
+    assert [each.tokens for each in drafted] == [each.tokens for each in plain]
+    assert drafted[0].accepted > 5
 
 
 def test_a_page_that_drafts_take_reaches_the_host_before_they_write_it(files):

@@ -7,13 +7,13 @@ import torch
 from ringlet import InputError
 from ringlet.engine import SamplingParams
 from ringlet.weights import WeightFile
-from tests.support.engines import backend_for, logits_of, new_engine
+from tests.support.engines import InstantGrammar, Late, backend_for, logits_of, new_engine
 from tests.support.model_files import PROMPT, Converted
 
 GREEDY = SamplingParams(temperature=0)
 
 
-class Counting:
+class Counting(InstantGrammar):
     """Allows only the id after the last one."""
 
     def __init__(self):
@@ -66,6 +66,38 @@ def test_a_bias_moves_only_its_own_request_and_yields_to_a_mask(engine):
     for bad in {engine.vocabulary: 1}, {"7": 1}, {7: float("nan")}, [7]:
         with pytest.raises(InputError):
             submit(bad)
+
+
+@pytest.mark.parametrize("looks", [1, 4])
+def test_a_late_mask_costs_only_its_own_request_and_changes_no_token(engine, looks):
+    def run(grammar):
+        params = SamplingParams(seed=1, repeat_penalty=1.3, logit_bias={6: 1.0})
+        bound = engine.submit(PROMPT[:9], params, max_tokens=6, grammar=grammar, logprobs=True)
+        free, steps = engine.submit(PROMPT[:20], GREEDY, max_tokens=8), 0
+        while not free.finish_reason:
+            engine.step()
+            steps += 1
+        finish(engine)
+        return (steps, free.tokens, bound.tokens), [each.logprob for each in bound.logprobs]
+
+    ((steps, *tokens), scores), ((late_steps, *late_tokens), late_scores) = run(Late(0)), run(Late(looks))
+    assert (late_steps <= steps, late_tokens) == (True, tokens)
+    assert late_scores == pytest.approx(scores, abs=0.02)
+
+
+def test_a_request_that_waits_for_its_mask_can_be_preempted_or_cancelled(engine):
+    expected = engine.submit(PROMPT[:9], GREEDY, max_tokens=4, grammar=Late(0))
+    finish(engine)
+    cancelled, preempted = (
+        engine.submit(PROMPT[:9], GREEDY, max_tokens=4, grammar=Late(5)) for _ in range(2)
+    )
+    engine.step()
+    assert preempted.held_logits is not None
+    engine._scheduler._preempt_youngest()
+    engine.cancel(cancelled)
+    finish(engine)
+    assert (cancelled.tokens, preempted.tokens) == ([], expected.tokens)
+    assert engine.occupancy().pages_free == engine.occupancy().pages
 
 
 def test_scores_are_the_log_softmax_of_the_logits(engine):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from ringlet.backends.common.backend import TorchBackend
@@ -67,3 +68,32 @@ def empty(cache):
     """Drop every prefix of a prefix cache, so that whatever is not then free has leaked."""
     while cache.prefixes:
         cache._drop(cache.prefixes[-1])
+
+
+class InstantGrammar:
+    """The base of a test's grammar, whose masks are always ready."""
+
+    mask_seconds = 0.0
+
+    def ready(self, seconds):
+        return True
+
+
+class Late:
+    """Allows even ids. Each mask is ready only after it has been asked for `looks` times."""
+
+    mask_seconds = 1.0
+
+    def __init__(self, looks):
+        self._looks = self._left = looks
+
+    def ready(self, seconds):
+        self._left -= 1
+        return self._left < 0
+
+    def mask(self):
+        assert self._left < 0
+        return np.arange(256) % 2 == 0
+
+    def accept(self, token):
+        self._left = self._looks

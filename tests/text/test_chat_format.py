@@ -84,7 +84,6 @@ def test_a_prompt_has_one_bos(template):
 @pytest.mark.parametrize(
     ("template", "kind", "cause"),
     [
-        (None, ModelError, "no chat template.*--raw"),
         ("\n{% if %}", ModelError, "broken at line 2"),
         ("{{ messages.__class__.__mro__ }}", ModelError, "unsafe"),
         ("{{ messages.append(1) }}", ModelError, "unsafe"),

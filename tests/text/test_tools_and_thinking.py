@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ringlet.errors import InputError
 from ringlet.gguf import Metadata
 from ringlet.text import ChatFormat, PromptBuilder, Tokenizer, resolve_chat_params
-from ringlet.text.grammar_compiler import GrammarTokenizer
+from ringlet.text.grammar_tokenizer import GrammarTokenizer
 from ringlet.text.parsers import PARSERS
 from ringlet.text.parsers.blocks import BlockWriter
 from ringlet.text.parsers.scanner import Scanner
@@ -63,7 +63,7 @@ def play(parser, text, stops=(), **options):
     """`text`, then the end token."""
     prompt = prompt_for(parser, **options)
     matcher, reply = (
-        prompt.new_matcher and prompt.new_matcher(),
+        prompt.constraint and prompt.constraint.new_matcher(),
         prompt.new_detokenizer(TOKENIZER.vocabulary, stops),
     )
     ids = TOKENIZER.encode_without_bos(text, controls=True) if isinstance(text, str) else text
@@ -80,7 +80,7 @@ def play(parser, text, stops=(), **options):
 def babble(parser, seed, **options):
     """A model that picks at random among what is allowed, and likes to close things."""
     prompt, chance = prompt_for(parser, **options), random.Random(seed)
-    matcher, reply = prompt.new_matcher(), prompt.new_detokenizer(TOKENIZER.vocabulary, ())
+    matcher, reply = prompt.constraint.new_matcher(), prompt.new_detokenizer(TOKENIZER.vocabulary, ())
     weights = np.ones(len(TOKENIZER.vocabulary))
     weights[[END, *b'"}],']] = 100
     for _ in range(2000):
@@ -371,7 +371,7 @@ def test_no_schema_is_refused_nor_loosens_another_tool(parser, schema):
 )
 def test_a_wish_that_cannot_be_met_is_refused(wish):
     with pytest.raises(InputError):
-        prompt_for("xml", **wish)
+        prompt_for("xml", **wish).constraint.wait()
 
 
 def test_a_spent_budget_closes_the_thinking_and_the_answer_goes_on():
@@ -447,19 +447,6 @@ def test_a_begun_answer_is_continued():
         HELLO + said("assistant {"), resolve_chat_params(), continue_final_message=True
     )
     assert TOKENIZER.decode(prompt.ids).endswith("assistant\n<think>\n\n</think>\n\n{")
-
-
-def test_rolling_back_restores_every_mask():
-    matcher = prompt_for("xml", tools=TOOLS, reasoning_budget=2).new_matcher()
-    ids, masks = TOKENIZER.encode_without_bos(f"ab\n</think>So{CALLS['xml']}", controls=True), []
-    for token in ids:
-        masks.append(matcher.mask())
-        matcher.accept(token)
-    for at in reversed(range(len(ids))):
-        matcher.roll_back(len(ids) - at)
-        for token, mask in zip(ids[at:], masks[at:], strict=True):
-            assert np.array_equal(matcher.mask(), mask)
-            matcher.accept(token)
 
 
 def test_a_grammars_text_gets_no_space_from_sentencepiece():

@@ -23,11 +23,11 @@ class Conversation:
         self._turns: list[dict[str, str]] = []
 
     def complete(self, text: str) -> None:
-        self._write_reply(self._model.tokenizer.encode(text))
+        self._write_reply(Prompt(self._model.tokenizer.encode(text)))
 
     def answer(self, text: str) -> None:
         question = {"role": "user", "content": text}
-        prompt = self._model.chat_format.encode([*self._opening, *self._turns, question])
+        prompt = self._model.prompter.plain_chat([*self._opening, *self._turns, question])
         if reply := self._write_reply(prompt):
             self._turns += [question, {"role": "assistant", "content": reply}]
 
@@ -46,11 +46,11 @@ class Conversation:
                 except InputError as error:
                     print_error(f"{error} /clear forgets the chat." if self._turns else str(error))
 
-    def _write_reply(self, prompt: list[int]) -> str:
+    def _write_reply(self, prompt: Prompt) -> str:
         """Print a reply and return its text. In a chat, Ctrl-C ends the reply early."""
         driver = self._model.driver
         with (
-            driver.generating([Prompt(prompt)], self._params) as (generation,),
+            driver.generating([prompt], self._params) as (generation,),
             suppress(KeyboardInterrupt),
         ):
             print_stream(driver.pieces(generation))

@@ -170,6 +170,7 @@ class Engine:
         try:
             advanced: list[Request] = []
             with self._backend.in_use():
+                self._outputs.sample_held(advanced)
                 if self._speculation and self._speculation.step(advanced):
                     return advanced
                 pending = self._queue_step(advanced)

@@ -14,7 +14,7 @@ from ringlet.engine import Engine, LogitsParams
 from ringlet.errors import InputError
 from ringlet.llm.exclusive import Exclusive
 from ringlet.llm.generation import Generation, GenerationTask
-from ringlet.llm.options import GenerationParams
+from ringlet.llm.options import GenerationParams, banning
 from ringlet.text import Prompt, Vocabulary
 
 T = TypeVar("T")
@@ -32,6 +32,8 @@ class Driver:
     def generating(self, prompts: Sequence[Prompt], params: GenerationParams) -> Iterator[list[Generation]]:
         """Submit a batch. On exit, unfinished generations are aborted before the next step."""
         batch: list[Generation] = []
+        for constraint in filter(None, (prompt.constraint for prompt in prompts)):
+            constraint.wait()
         try:
             self._locked(lambda: batch.extend(self._submit(GenerationTask(each, params)) for each in prompts))
             yield batch
@@ -108,11 +110,15 @@ class Driver:
         return self._engine
 
     def _submit(self, task: GenerationTask) -> Generation:
-        prompt, params, ends = task.prompt.ids, task.params, self._vocabulary.end_tokens
-        matcher = task.prompt.new_matcher() if task.prompt.new_matcher else None
+        prompt, params, ends = (
+            task.prompt.ids,
+            task.params,
+            self._vocabulary.end_tokens | task.prompt.end_tokens,
+        )
+        matcher = task.prompt.constraint.new_matcher() if task.prompt.constraint else None
         request = self.open_engine().submit(
             prompt,
-            params.sampling,
+            banning(params.sampling, task.prompt.end_tokens) if params.ignore_eos else params.sampling,
             # With max_tokens=0 the engine would skip the prefill that prompt logprobs need.
             max_tokens=1 if task.prompt_logprobs and params.max_tokens == 0 else params.max_tokens,
             end_tokens=ends | params.stop_token_ids,
@@ -144,3 +150,5 @@ class Driver:
             if generation.finish_reason or generation.aborted:
                 self.open_engine().cancel(generation.request)
                 self._running.remove(generation)
+                if generation.matcher:
+                    generation.matcher.close()

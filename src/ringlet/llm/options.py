@@ -70,6 +70,7 @@ class GenerationParams:
     stops: tuple[str, ...]
     cache_prompt: bool = False
     stop_token_ids: frozenset[int] = frozenset()  # These end a reply, beside the model's own end tokens.
+    ignore_eos: bool = False
 
 
 def recommended_options(metadata: Metadata) -> Options:
@@ -99,12 +100,13 @@ def resolve_options(*layers: Options, end_tokens: Iterable[int] = ()) -> Generat
     ignore_eos, stop_ids = chosen.pop("ignore_eos", False), chosen.pop("stop_token_ids", ())
     if not isinstance(stop_ids, Sequence) or not all(isinstance(token, int) for token in stop_ids):
         raise InputError("stop_token_ids must be a list of token ids.")
-    sampling = SamplingParams(**chosen)
-    if ignore_eos:
-        sampling = replace(
-            sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(end_tokens, -MAX_BIAS)}
-        )
-    return GenerationParams(sampling, max_tokens, stops, cache_prompt, frozenset(stop_ids))
+    sampling = banning(SamplingParams(**chosen), end_tokens if ignore_eos else ())
+    return GenerationParams(sampling, max_tokens, stops, cache_prompt, frozenset(stop_ids), bool(ignore_eos))
+
+
+def banning(sampling: SamplingParams, tokens: Iterable[int]) -> SamplingParams:
+    bans = dict.fromkeys(tokens, -MAX_BIAS)
+    return replace(sampling, logit_bias={**sampling.logit_bias, **bans}) if bans else sampling
 
 
 def split_options(options: ChatCallOptions) -> tuple[Options, ChatOptions]:

@@ -40,6 +40,7 @@ class GenerationResponse(Response):
             service.check_capacity()
             dialect, request = await run_parser(self._read, self._body_size)
             tasks = await run_prompter(lambda: service.tasks(request), self._body_size)
+            await service.compile_grammars(tasks)
             with service.running(tasks) as job:
                 await _next_change(job)  # before any headers, so that a rejected prompt gets its status
                 dialect.begin(job.generations, service.model.tokenizer, service.config.reasoning_format)

@@ -1,5 +1,6 @@
 """`ModelService`: one served model, with its defaults, its queue limit and its worker thread."""
 
+import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -87,6 +88,16 @@ class ModelService:
         if self._replies + replies > MAX_REPLIES:
             raise HttpError(429, f"The queue of {MAX_REPLIES} replies is full; try again shortly.")
 
+    async def compile_grammars(self, tasks: list[GenerationTask]) -> None:
+        """Wait for the tasks' grammars, in the queue but on no thread. Cancelling stops the compilation."""
+        self.check_capacity(len(tasks))
+        self._replies += len(tasks)
+        try:
+            for constraint in filter(None, (task.prompt.constraint for task in tasks)):
+                await asyncio.wrap_future(constraint.compile())
+        finally:
+            self._replies -= len(tasks)
+
     @contextmanager
     def running(self, tasks: list[GenerationTask]) -> Iterator[Job]:
         """Queue tasks from the event loop. On exit, unfinished ones are aborted before the next step."""
@@ -125,4 +136,6 @@ class ModelService:
             self.model.driver.open_engine().warm_up()
             with suppress(RingletError):  # a request that hits the same error will report it
                 params = resolve_chat_params({"response_format": {"type": "json_object"}})
-                self.model.prompter.chat([{"role": "user", "content": ""}], params)
+                prompt = self.model.prompter.chat([{"role": "user", "content": ""}], params)
+                assert prompt.constraint
+                prompt.constraint.wait()

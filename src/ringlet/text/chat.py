@@ -3,11 +3,17 @@
 Special tokens inside a message are escaped and encoded as plain text, so only the template can start a turn.
 """
 
+import copy
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
+from ringlet.progress import note
+from ringlet.text.default_template import default_layout
+from ringlet.text.probes import TOOL, marker, probe
 from ringlet.text.special_tokens import SpecialTokens
 from ringlet.text.template import render
 from ringlet.text.tokenizer import Tokenizer
@@ -18,11 +24,21 @@ Message = Mapping[str, Any]
 _ROLES_THAT_WRITE_TAGS = ("system", "assistant")
 _TOKEN_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+_KEY = "tokenizer.chat_template"
+# For each role, a chat that has it, and the index of its turn.
+_ROLE_PROBES = {
+    "user": (probe("user"), 0),
+    "system": (probe("system", "user"), 0),
+    "assistant": (probe("user", "assistant", "user"), 1),
+    "tool": (probe("user", "call", "tool"), 2),
+}
 
 
 class ChatFormat:
+    """One chat template. `for_tools` serves requests with tools, and in most files is the same."""
+
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer, source: str | None = None) -> None:
-        self.source = source or metadata.text("tokenizer.chat_template", default="")
+        """A `source` replaces all the file's templates. The blank lines at its end are cut."""
         self._tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
         special = vocabulary.special_tokens
@@ -33,6 +49,18 @@ class ChatFormat:
             for role, variable in _TOKEN_VARIABLES.items()
             if role in vocabulary.special_ids
         }
+        self._takes_parts: dict[str, bool] = {}
+        given = re.sub(r"(?<![\r\n])[\r\n]\s*+\Z", "", (source or "").removeprefix("\ufeff"))
+        for_tools = "" if given else metadata.text(f"{_KEY}.tool_use", "")
+        self.source = given or metadata.text(_KEY, "") or metadata.text(f"{_KEY}.default", "") or for_tools
+        self._guessed = None if self.source else default_layout(special)
+        self.source = self._guessed.source if self._guessed else self.source
+        # A model that lacks the end token of its guessed template spells it out.
+        self.stops = tuple({self._guessed.end.strip()} - special.keys()) if self._guessed else ()
+        self.for_tools = self
+        if for_tools:
+            self.for_tools = other = copy.copy(self)
+            other.source, other.for_tools, other._takes_parts = for_tools, other, {}
 
     def encode(self, messages: Sequence[Message], /, **variables: object) -> list[int]:
         """Return the prompt's ids for the assistant's next turn. `variables` are passed to the template."""
@@ -40,11 +68,15 @@ class ChatFormat:
 
     def render(self, messages: Sequence[Message], /, **variables: object) -> str:
         """Return the prompt as text, with the special tokens inside messages escaped."""
-        if not self.source:
-            raise ModelError("This model has no chat template. Give a raw prompt (--raw, or generate()).")
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._token_variables}
-        prepared = {"messages": [self._prepared(message) for message in checked_messages(messages)]}
-        return render(self.source, defaults | _escaped(variables, self._controls) | prepared)
+        self.check()
+        return self._render([self._prepared(message) for message in checked_messages(messages)], variables)
+
+    def check(self) -> None:
+        """Raise `ModelError` if the template is broken, or unsafe on the smallest chat."""
+        if guessed := self._guessed:
+            self._guessed = None
+            note(f"This model has no chat template, so the plain {guessed.name} format is used.")
+        self._wants_parts("user")
 
     def escape(self, text: str) -> str:
         """Escape assistant text that will be appended to the output of `render`."""
@@ -58,7 +90,34 @@ class ChatFormat:
         if "reasoning_content" in fields and not fields["content"]:  # gpt-oss refuses the two together
             fields.setdefault("thinking", fields["reasoning_content"])
         writes_tags = fields["role"] in _ROLES_THAT_WRITE_TAGS
-        return _escaped(fields, self._controls if writes_tags else self._controls_and_tags)
+        return self._shaped(_escaped(fields, self._controls if writes_tags else self._controls_and_tags))
+
+    def _shaped(self, turn: dict[str, Any]) -> dict[str, Any]:
+        return _as_parts(turn) if self._wants_parts(turn["role"]) else turn
+
+    def _wants_parts(self, role: str) -> bool:
+        """Return whether the template reads this role's content only as a list of parts."""
+        role = role if role in _ROLE_PROBES else "user"
+        if role not in self._takes_parts:
+            turns, at = _ROLE_PROBES[role]
+            turns = [turn if turn["role"] == role else self._shaped(turn) for turn in turns]
+
+            def shows(own: dict[str, Any]) -> bool:
+                with suppress(InputError, *[ModelError] * (role != "user")):
+                    tools = {"tools": [TOOL]} if role == "tool" else {}
+                    return marker(at) in self._render([*turns[:at], own, *turns[at + 1 :]], tools)
+                return False
+
+            self._takes_parts[role] = not shows(turns[at]) and shows(_as_parts(turns[at]))
+        return self._takes_parts[role]
+
+    def _render(self, turns: list[Any], variables: Mapping[str, object]) -> str:
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._token_variables}
+        return render(self.source, defaults | _escaped(variables, self._controls) | {"messages": turns})
+
+
+def _as_parts(turn: dict[str, Any]) -> dict[str, Any]:
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
 
 
 def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:

@@ -28,20 +28,25 @@ class IncrementalDetokenizer:
     ) -> None:
         self.writer = BlockWriter(stops, calls_may_follow=calls_may_follow)
         self._vocabulary, self._controls = vocabulary, controls
+        self._stops = stops
+        self._control_stop: str | None = None  # the stop string that named a control token of the reply
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._scanner = Scanner()
         self._parsing = parse(self._scanner, self.writer)
 
     @property
     def stopped(self) -> bool:
-        return self.writer.stops.matched is not None
+        return (self.writer.stops.matched or self._control_stop) is not None
 
     def add(self, token: int) -> str:
         """Consume one token, and return the answer text that it makes final."""
         vocabulary, before = self._vocabulary, len(self.writer.answer)
-        if not self.stopped and (
-            not vocabulary.is_control(token) or vocabulary.tokens[token] in self._controls
-        ):
+        if self.stopped:
+            return ""
+        text = vocabulary.tokens[token]
+        if vocabulary.is_control(token) and text:
+            self._control_stop = next((stop for stop in self._stops if stop.lstrip().startswith(text)), None)
+        if not self.stopped and (not vocabulary.is_control(token) or text in self._controls):
             self._scanner.text += self._utf8.decode(vocabulary.bytes_of(token))
             next(self._parsing, None)
         return "".join(self.writer.answer[before:])
@@ -51,4 +56,5 @@ class IncrementalDetokenizer:
         before, self._scanner.ended = len(self.writer.answer), True
         next(self._parsing, None)
         self.writer.finish()
+        self.writer.stops.matched = self.writer.stops.matched or self._control_stop
         return "".join(self.writer.answer[before:])

@@ -1,122 +1,225 @@
-"""Compiles tools, JSON schemas and GBNF into llguidance matchers, which flag errors rather than raise."""
+"""Compiles grammars in the processes of `grammar_worker.py`, and caches them."""
 
-import json
+import hashlib
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections import OrderedDict
 from collections.abc import Collection
-from functools import lru_cache
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import cached_property
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from typing import Protocol
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLMatcher
 
 from ringlet.errors import InputError
-from ringlet.text.chat_params import ChatParams
-from ringlet.text.grammar.lark import json_value, literal
-from ringlet.text.parsers import ReplyParser, ReplyStart
+from ringlet.progress import note
+from ringlet.text.grammar_builder import GrammarBuilder, GrammarSpec
+from ringlet.text.grammar_tokenizer import GrammarTokenizer
+from ringlet.text.grammar_worker import FORKS, Limits, serve_reply
 from ringlet.text.tokenizer import Tokenizer
 
-MAX_CHARACTERS = 1 << 20  # of GBNF, which is converted in Python; llguidance has its own limits
-_SPECIAL = b"\xff"  # llguidance's prefix for a special token, which no text matches
+LIMITS = Limits()
+MAX_CACHED, MAX_COMPILING = 16, 8
+MAX_WAIT = 120.0  # seconds on the clock, for a compilation with its turn in the queue, or for a mask
+
+_POLL_SECONDS = 0.05
+_ROOT = "import ringlet.text.grammar_worker as w; w.serve_root(w.Connection(0))"
 
 
-class GrammarTokenizer:
-    """Adapts our tokenizer to llguidance. The control tokens in `controls` match as ordinary text."""
+class Host(Protocol):
+    """Something built, such as a compiled grammar, that serves each of its users apart."""
 
-    bos_token_id = None
+    @property
+    def alive(self) -> bool: ...
 
-    def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
-        self._tokenizer, self._has_controls, vocabulary = tokenizer, bool(controls), tokenizer.vocabulary
-        self.tokens = [
-            _SPECIAL * (vocabulary.is_control(token) and text not in controls) + vocabulary.bytes_of(token)
-            for token, text in enumerate(vocabulary.tokens)
-        ]
-        self.ends = sorted(vocabulary.end_tokens)
-        if not self.ends:
-            raise InputError(
-                "This model has no end token, so no grammar can end. Leave out tools and formats."
-            )
-        for token in self.ends:
-            self.tokens[token] = _SPECIAL + self.tokens[token].removeprefix(_SPECIAL)
-        self.eos_token_id = self.ends[0]
-        self._ids = {data: token for token, data in enumerate(self.tokens)}
-        self._longest = max(map(len, self.tokens))
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Encode `text`, falling back on greedy matching if the ids decode differently (an added space)."""
-        ids = self._tokenizer.encode_without_bos(text.decode(errors="replace"), controls=self._has_controls)
-        return ids if b"".join(self.tokens[token] for token in ids) == text else self._longest_first(text)
-
-    def text_of(self, token: int) -> bytes:
-        return b"" if self.tokens[token].startswith(_SPECIAL) else self.tokens[token]
-
-    def _longest_first(self, text: bytes) -> list[int]:
-        ids = []
-        while text:
-            size = next((n for n in range(min(len(text), self._longest), 0, -1) if text[:n] in self._ids), 0)
-            ids += [self._ids[text[:size]]] if size else []
-            text = text[size or 1 :]
-        return ids
+    def open(self) -> Connection:
+        """Connect to a new copy, without waiting for it. A dead host gives a closed connection."""
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, parser: ReplyParser) -> None:
-        self.vocab, self._parser = GrammarTokenizer(tokenizer, parser.controls), parser
-        self._tokenizer = LLTokenizer(TokenizerWrapper(self.vocab), eos_token=self.vocab.ends)
-        self._compiled = lru_cache(maxsize=8)(self._compile)  # an agent sends the same tools on every turn
+    """Thread-safe. The control tokens in `controls` match as text, and `ends` are further end tokens."""
 
-    def matcher(self, params: ChatParams, start: ReplyStart) -> LLMatcher:
-        """Return a shared matcher (copy it) for the whole answer if that is constrained, else for a call."""
-        tools = params.callable_tools
-        if len(params.gbnf or "") > MAX_CHARACTERS:
-            raise InputError(f"The grammar has over {MAX_CHARACTERS:,} characters. Shorten it.")
-        matcher = self._compiled(self._grammar(params, start, ()))
-        if matcher.is_error() and tools:
-            invalid = [
-                name for name in tools if self._fails(self._parser.call_rules("start", name, tools[name]))
-            ]
-            matcher = self._compiled(self._grammar(params, start, invalid))
-        if matcher.is_error() and tools:  # each tool may compile alone, yet all together be too large
-            matcher = self._compiled(self._grammar(params, start, tools))
-        if matcher.is_error():
+    def __init__(self, tokenizer: Tokenizer, controls: Collection[str], ends: Collection[int] = ()) -> None:
+        self.vocab = GrammarTokenizer(tokenizer, controls, ends)
+        self._tokenizer, self._controls, self._ends = tokenizer, controls, ends
+        self._lock, self._starting = threading.Lock(), threading.Lock()
+        self._turns = threading.Semaphore(MAX_COMPILING)
+        self._host: Host | None = None
+        self._cache = OrderedDict[bytes, Host]()  # An agent sends the same tools on every turn.
+        self._waiters: dict[bytes, list[Future[Host | None]]] = {}
+
+    @staticmethod
+    def job(spec: GrammarSpec) -> tuple[bytes, bytes]:
+        """Return a cache key and the pickled `spec`. Equal values can pickle differently."""
+        try:
+            return hashlib.sha256(ascii(spec).encode()).digest(), pickle.dumps(spec)
+        except (RecursionError, pickle.PicklingError, TypeError, AttributeError):
+            raise InputError("The schema is nested too deeply, or is not JSON. Simplify it.") from None
+
+    def compile(self, key: bytes, spec: bytes) -> Future[Host | None]:
+        """Start on a `job`, or join its compilation. That is stopped once all its futures are cancelled."""
+        future = Future[Host | None]()
+        with self._lock:
+            if (cached := self._cache.get(key)) and cached.alive:
+                self._cache.move_to_end(key)
+                future.set_result(cached)
+            elif key in self._waiters:
+                self._waiters[key].append(future)
+            else:
+                self._waiters[key] = [future]
+                threading.Thread(target=self._run, args=(key, spec), name="grammar", daemon=True).start()
+        return future
+
+    def _run(self, key: bytes, spec: bytes) -> None:
+        try:
+            outcome: Host | Exception = self._compile(key, spec) if FORKS else self._compile_here(spec)
+        except _AbandonedError:
+            return
+        except Exception as error:
+            outcome = error
+        with self._lock:
+            waiters = self._waiters.pop(key)
+            if not isinstance(outcome, Exception):
+                self._cache[key] = outcome
+                if len(self._cache) > MAX_CACHED:
+                    self._cache.popitem(last=False)
+        for future in waiters:
+            with suppress(InvalidStateError):  # cancelled
+                future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(
+                    outcome
+                )
+
+    def _compile(self, key: bytes, spec: bytes) -> Host:
+        deadline = time.monotonic() + MAX_WAIT
+        while not self._turns.acquire(timeout=_POLL_SECONDS):
+            self._check(key, deadline)
+        connection = None
+        try:
+            connection = self._tokenizer_host().open()
+            connection.send(LIMITS)
+            connection.send_bytes(spec)
+            while not connection.poll(_POLL_SECONDS):
+                self._check(key, deadline)
+            if isinstance(notes := connection.recv(), InputError):
+                raise notes
+            host, connection = _Process(connection), None
+        except (EOFError, OSError):
             raise InputError(
-                f"The grammar or schema cannot be enforced ({first_line(matcher)}). Simplify it."
+                f"The grammar or schema cannot be compiled in {LIMITS.compile_seconds:g} seconds "
+                f"and {LIMITS.memory >> 20:,} MiB. Simplify it."
+            ) from None
+        finally:
+            self._turns.release()
+            if connection:
+                connection.close()
+        for text in notes:
+            note(text)
+        return host
+
+    def _check(self, key: bytes, deadline: float) -> None:
+        with self._lock:
+            self._waiters[key] = [future for future in self._waiters[key] if not future.cancelled()]
+            if not self._waiters[key]:
+                del self._waiters[key]
+                raise _AbandonedError
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"The grammar was not compiled in {MAX_WAIT:g} seconds. Simplify it, or try later."
             )
-        return matcher
 
-    def _grammar(self, params: ChatParams, start: ReplyStart, unchecked: Collection[str]) -> str:
-        """Build llguidance's grammar JSON. Tools named in `unchecked` accept any arguments."""
-        parser, answers, rules, others = self._parser, [], [], []
-        if tools := params.callable_tools:
-            for i, (name, parameters) in enumerate(tools.items()):
-                rules.append(parser.call_rules(f"tool{i}", name, None if name in unchecked else parameters))
-            rules.append(f"call: {' | '.join(f'tool{i}' for i in range(len(tools)))}")
-            opening = _sequence(parser.call_header + parser.call_start) if params.constrains_answer else ""
-            repeats = params.parallel_tool_calls and not parser.single_call
-            more = f"({_sequence(chr(10) + parser.call_start)} call)*" * repeats
-            answers.append(f"{opening} call {more}")
-        if params.constrains_answer and not params.tool_required:
-            answers.append(f"{_sequence('' if start == 'continuing' else parser.answer_header)} @own")
-            others.append({"name": "own", "lark_grammar": _user_grammar(params)})
-        gap = _sequence(parser.gap) if params.constrains_answer and start == "thinking" else ""
-        lines = dict.fromkeys(line for each in rules for line in each.split("\n"))  # tools share rules
-        lark = "\n".join([f"start: {gap} ({' | '.join(answers)})", *lines])
-        return json.dumps({"grammars": [{"lark_grammar": lark}, *others]})
+    def _tokenizer_host(self) -> Host:
+        with self._starting:
+            if not (self._host and self._host.alive):
+                connection = _root.open()
+                connection.send((dict(self._tokenizer.metadata), self._controls, self._ends))
+                self._host = _Process(connection)
+            return self._host
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def _compile_here(self, spec: bytes) -> Host:
+        matcher, notes = self._builder.build(pickle.loads(spec))
+        for text in notes:
+            note(text)
+        return _Threads(matcher)
 
-    def _fails(self, lark: str) -> bool:
-        return self._compile(lark).is_error()
+    @cached_property
+    def _builder(self) -> GrammarBuilder:
+        return GrammarBuilder(self._tokenizer, self._controls, self._ends)
 
 
-def first_line(matcher: LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0][:300]
+class _AbandonedError(Exception):
+    """Ends a compilation that nobody waits for."""
 
 
-def _sequence(text: str) -> str:
-    return literal(text) if text else ""
+class _Process:
+    """A process that forks for each connection. It ends when this object is dropped."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @property
+    def alive(self) -> bool:
+        return not self._connection.poll()  # It writes nothing more, so only its end can be read.
+
+    def open(self) -> Connection:
+        ours, theirs = Pipe()
+        with theirs, suppress(OSError):
+            send_handle(self._connection, theirs.fileno(), None)
+        return ours
 
 
-def _user_grammar(params: ChatParams) -> str:
-    try:
-        return any_to_lark(params.gbnf) if params.gbnf else f"start: {json_value(params.schema or {})}"
-    except Exception as error:  # the GBNF converter raises bare Exceptions
-        raise InputError(f"The grammar or schema cannot be read ({str(error)[:300]}). Correct it.") from None
+class _Threads:
+    """A compiled grammar in this process, for a system that cannot fork."""
+
+    alive = True
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    def open(self) -> Connection:
+        ours, theirs = Pipe()
+        threading.Thread(
+            target=serve_reply, args=(self._matcher.deep_copy(), None, theirs), daemon=True
+        ).start()
+        return ours
+
+
+class _Root:
+    """The process that has imported llguidance. It starts on first use and serves all models."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._host: Host | None = None
+
+    def open(self) -> Connection:
+        with self._lock:
+            if not (self._host and self._host.alive):
+                ours, theirs = Pipe()
+                # A process that forks must have no threads.
+                single = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+                with theirs:
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-P", "-c", _ROOT],
+                        stdin=theirs.fileno(),
+                        stdout=subprocess.DEVNULL,
+                        stderr=subprocess.DEVNULL,
+                        env=os.environ | single | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                        process_group=0,  # A terminal's Ctrl-C is meant for the parent.
+                    )
+                self._host = _Process(ours)
+            return self._host.open()
+
+
+_root = _Root()
+if FORKS:
+    os.register_at_fork(after_in_child=_root.reset)

@@ -4,7 +4,7 @@ A client resends its history on every turn, so one rejected message would end th
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ringlet.errors import InputError
@@ -13,10 +13,10 @@ from ringlet.text.chat import Message, checked_messages, text_of
 Turn = dict[str, Any]
 
 
-def normalized(messages: Sequence[Message], *, late_system: bool) -> list[Turn]:
+def normalized(messages: Sequence[Message], *, late_system: Callable[[], bool]) -> list[Turn]:
     """Merge leading system messages. Later ones stay in place, which keeps the cached prefix valid.
 
-    Unless `late_system` is set, those later ones become user messages.
+    Unless `late_system` says that the template keeps them, those later ones become user messages.
     """
     turns: list[Turn] = []
     for message in checked_messages(messages):
@@ -31,7 +31,7 @@ def normalized(messages: Sequence[Message], *, late_system: bool) -> list[Turn]:
             if [earlier["role"] for earlier in turns] == ["system"]:
                 turns[0]["content"] += f"\n\n{turn['content']}"
                 continue
-            turn["role"] = "system" if late_system else "user"
+            turn["role"] = "system" if late_system() else "user"
         turns.append(turn)
     return turns
 
@@ -41,6 +41,18 @@ def repaired_histories(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
     yield alternating(turns, system=True)
     yield alternating(turns, system=False)
     yield without_orphans(turns)
+
+
+def with_thinking_and_text_joined(turns: Sequence[Turn]) -> list[Turn]:
+    """Move the text beside a call into its reasoning, for a template that has one place for either."""
+    joined = []
+    for turn in turns:
+        thought = turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking")
+        if "tool_calls" in turn and turn["content"] and isinstance(thought, str):
+            both = f"{thought}\n\n{turn['content']}".strip()
+            turn = turn | {"content": "", "reasoning_content": both, "thinking": both}
+        joined.append(turn)
+    return joined
 
 
 def without_orphans(turns: Sequence[Turn]) -> list[Turn]:

@@ -1,6 +1,6 @@
 """`Prompt`: token ids, plus what is needed to constrain and parse a reply to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +10,7 @@ from ringlet.text.parsers import ReplyParser, ReplyStart
 from ringlet.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from ringlet.text.grammar_matcher import GrammarMatcher
+    from ringlet.text.grammar_matcher import Constraint
 
 
 class Prompt(NamedTuple):
@@ -20,9 +20,12 @@ class Prompt(NamedTuple):
     parser: ReplyParser | None = None
     start: ReplyStart = "answer"
     tools: Tools = {}  # noqa: RUF012
-    new_matcher: "Callable[[], GrammarMatcher] | None" = None
+    constraint: "Constraint | None" = None
+    end_tokens: frozenset[int] = frozenset()  # the template's, beyond the vocabulary's
+    stops: tuple[str, ...] = ()  # the template's
 
     def new_detokenizer(self, vocabulary: Vocabulary, stops: Sequence[str]) -> IncrementalDetokenizer:
+        stops = [*stops, *self.stops]
         if not self.parser:
             return IncrementalDetokenizer(vocabulary, stops)
         parse = partial(self.parser.parse, self.start, self.tools)

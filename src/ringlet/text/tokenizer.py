@@ -54,7 +54,7 @@ class Tokenizer:
             own = Metadata(
                 {**metadata, "tokenizer.ggml.pre": pre_tokenizer_name(metadata)}, "tokenizer.ggml."
             )
-        self._model = MODELS[name](own)
+        self._model, self.metadata = MODELS[name](own), metadata
         self.vocabulary = vocabulary = self._model.vocabulary
         self._special_tokens = SpecialTokens(vocabulary.special_tokens)
         self._tags = SpecialTokens(

@@ -28,6 +28,7 @@ _END_TEXTS = (
     *("<turn|>", "<|tool_response>"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
+_ALSO_WORDS = {"<eos>", "</s>"}  # Qwen's vocabulary, for one, has </s> as ordinary text.
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
@@ -45,10 +46,11 @@ class Vocabulary:
                 "Download or convert the model again."
             )
         unmerged = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+        always_ends = set(_END_TEXTS) - _ALSO_WORDS
         self.special_tokens = {
             text: token
             for token, (text, kind) in enumerate(zip(self.tokens, self.types, strict=True))
-            if kind in unmerged and text
+            if text and (kind in unmerged or (kind == TokenType.NORMAL and text in always_ends))
         }
         self.special_ids = {
             role: token
@@ -57,12 +59,12 @@ class Vocabulary:
         }
         ends = {text: self.special_tokens[text] for text in _END_TEXTS if text in self.special_tokens}
         for token in ends.values():
-            self.types[token] = TokenType.CONTROL  # some files call them user-defined
+            self.types[token] = TokenType.CONTROL  # some files call them user-defined, or even normal
         if {"<|return|>", "<|call|>"} <= ends.keys():
             ends.pop("<|end|>", None)  # in gpt-oss it closes one message of a reply that goes on
-        self.end_tokens = frozenset(
-            [*ends.values(), *(self.special_ids[role] for role in _END_ROLES if role in self.special_ids)]
-        )
+        named = [self.special_ids[role] for role in _END_ROLES if role in self.special_ids]
+        listed = metadata.numbers("eos_token_ids", np.empty(0)).tolist()  # as Ollama writes them
+        self.end_tokens = frozenset([*ends.values(), *named, *(int(t) for t in listed if 0 <= t < len(self))])
 
     def __len__(self) -> int:
         return len(self.tokens)

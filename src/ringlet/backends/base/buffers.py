@@ -1,7 +1,7 @@
 """Device memory, and what the engine may do to it between programs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -39,8 +39,8 @@ class BufferOps(ABC):
         """Copy these rows of `source` into `target`, or into a new buffer, and return that."""
 
     @abstractmethod
-    def add_logit_bias(self, logits: Buffer, biases: Sequence[Mapping[int, float]]) -> None:
-        """Add `biases[row][token]` to `logits[row, token]`."""
+    def add_logit_bias(self, row: Buffer, bias: Buffer) -> None:
+        """Add `bias` to one row of logits, in place. Both are `[vocabulary]`."""
 
     @abstractmethod
     def mask_logits(self, row: Buffer, banned: np.ndarray) -> None:

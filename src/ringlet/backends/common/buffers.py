@@ -1,6 +1,6 @@
 """The engine's operations on buffers, in eager PyTorch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -52,10 +52,8 @@ class TorchBuffers(BufferOps):
     def gather(self, source: Any, rows: Sequence[int], target: Any = None) -> Tensor:
         return torch.index_select(source, 0, self._tensor(rows, np.int64), out=target)
 
-    def add_logit_bias(self, logits: Any, biases: Sequence[Mapping[int, float]]) -> None:
-        rows = self._tensor([row for row, bias in enumerate(biases) for _ in bias], np.int64)
-        tokens = self._tensor([token for bias in biases for token in bias], np.int64)
-        logits[rows, tokens] += self._tensor([x for bias in biases for x in bias.values()], np.float32)
+    def add_logit_bias(self, row: Any, bias: Any) -> None:
+        row.add_(bias)
 
     def mask_logits(self, row: Any, banned: np.ndarray) -> None:
         row.masked_fill_(self._tensor(banned.view(np.int8), np.int8).view(torch.bool), -torch.inf)

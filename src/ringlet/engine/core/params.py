@@ -1,8 +1,11 @@
 """The parameters of each kind of request."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -44,8 +47,9 @@ class SamplingParams:
                 raise InputError(f"{name} cannot be {value!r}; give {noun} from {low:,} to {high:,.0f}.")
         if not isinstance(self.seed, Integral | None):
             raise InputError(f"seed cannot be {self.seed!r}; give a whole number.")
-        biases = self.logit_bias.values() if isinstance(self.logit_bias, Mapping) else None
-        if biases is None or not all(isinstance(bias, Real) and abs(bias) <= MAX_BIAS for bias in biases):
+        biases: Any = self.logit_bias.values() if isinstance(self.logit_bias, Mapping) else [None]
+        real = all(issubclass(kind, Real) for kind in set(map(type, biases)))  # A long list is checked in C.
+        if not (real and all(map(partial(operator.ge, MAX_BIAS), map(abs, biases)))):
             raise InputError(f"logit_bias must map token ids to numbers within ±{MAX_BIAS:,.0f}.")
 
     @property

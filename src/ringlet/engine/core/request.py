@@ -23,6 +23,9 @@ class Request(SequenceState, ABC):
         self.prompt_length = len(prompt)
         self.finish_reason: FinishReason | None = None
         self.num_cached_tokens: int | None = None  # tokens from the prefix cache; None until admitted
+        self.grammar: Grammar | None = None
+        self.held_logits: Buffer | None = None  # `[1, vocabulary]`, kept while the grammar's mask is late
+        self.bias: Buffer | None = None  # `logit_bias` as `[vocabulary]`, on the device while running
 
     @property
     @abstractmethod
@@ -87,7 +90,6 @@ class SamplingRequest(Request):
         super().__init__(prompt, boundaries)
         self.params, self.max_tokens, self.end_tokens = params, max_tokens, end_tokens
         self.finish_reason = None if max_tokens else "length"
-        self.grammar: Grammar | None = None
         self.tokens: list[int] = []  # the reply, without the end token
         self.logprobs: list[Logprob] | None = None  # if wanted, for `tokens` and the end token
         self.prompt_logprobs: list[Logprob] | None = None  # if wanted, for the prompt from its second token

@@ -61,6 +61,7 @@ class Scheduler:
         for request in self.waiting:
             request.slot, request.pages = -1, []
             request.num_computed_tokens = request.num_pending_tokens = 0
+            request.held_logits = request.bias = None
 
     def schedule(self, idle_stages: int = 1) -> SchedulerOutput | None:
         step, room = SchedulerOutput(), self._prefill_tokens
@@ -73,7 +74,9 @@ class Scheduler:
         while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
-        ready = [r for r in self.running if r.wants_more and not (r.num_pending_tokens and self._stages > 1)]
+        ready = [
+            r for r in self._active() if r.wants_more and not (r.num_pending_tokens and self._stages > 1)
+        ]
         share = min(-(-len(ready) // idle_stages), -(-len(self.running) // self._stages))
         for request in ready:
             if _decodes(request):
@@ -91,10 +94,10 @@ class Scheduler:
         return step
 
     def only_decoding(self) -> list[SamplingRequest]:
-        """Return the running requests, or none if any request has more than its last token to read."""
-        sampling = (r for r in self.running if isinstance(r, SamplingRequest))
-        decoding = [r for r in sampling if _decodes(r) and r.wants_more]
-        return decoding if not self.waiting and len(decoding) == len(self.running) else []
+        """Return the next step's requests, or none if any request has more than its last token to read."""
+        active = self._active()
+        decoding = [r for r in active if isinstance(r, SamplingRequest) and _decodes(r) and r.wants_more]
+        return decoding if not self.waiting and len(decoding) == len(active) else []
 
     def schedule_drafts(self, drafts: Mapping[SamplingRequest, list[int]]) -> list[ScheduledSeq]:
         """Make a step that verifies all running requests' drafts. Their pages must already have room."""
@@ -102,12 +105,16 @@ class Scheduler:
         return self._with_swa_pages([request.schedule_drafts(tokens) for request, tokens in drafts.items()])
 
     def remove(self, request: Request) -> None:
-        self._refused = None
+        self._refused = request.held_logits = request.bias = None
         if request in self.running:
             self.running.remove(request)
             self.cache.release(request)
         elif request in self.waiting:
             self.waiting.remove(request)
+
+    def _active(self) -> list[Request]:
+        """Return the running requests, but for those that sit out until their grammar's mask is ready."""
+        return [request for request in self.running if request.held_logits is None]
 
     def _add_prefill(self, step: SchedulerOutput, request: Request, room: int) -> int:
         """Add a chunk of the prompt, which ends at its next checkpoint at the latest. Return its length."""
@@ -148,6 +155,8 @@ class Scheduler:
             return False
         if request.num_cached_tokens is None:
             request.num_cached_tokens = request.num_computed_tokens
+        if request.grammar:
+            request.grammar.ready(0)  # This starts the first mask, beside the prefill.
         return True
 
 

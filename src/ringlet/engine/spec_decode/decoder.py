@@ -60,6 +60,10 @@ class SpeculativeDecoder:
                     self._outputs.deliver(request, token, logprob)
                     if request.finish_reason or not right:
                         going.remove(request)
+            for request in [r for r in going if r.held_logits is not None]:  # Its mask is late.
+                kept[request] += 1
+                request.num_computed_tokens += 1
+                going.remove(request)
         self.verifier.commit(list(kept.values()))
 
     def _sample(

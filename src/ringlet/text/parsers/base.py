@@ -1,11 +1,16 @@
 """`ReplyParser`, the base class of the tool-call and reasoning parsers."""
 
+import copy
 import json
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, Self
 
-from ringlet.text.grammar.schemas import Schema, Tools
+from ringlet.text.grammar.lark import literal
+from ringlet.text.grammar.schema_graph import SchemaGraph
+from ringlet.text.grammar.schemas import Tools
 from ringlet.text.parsers.blocks import BlockWriter
 from ringlet.text.parsers.scanner import Parsing, Scanner
 
@@ -16,19 +21,47 @@ ReplyStart = Literal["thinking", "either", "answer", "continuing"]
 class ReplyParser(ABC):
     """A reply format: optionally think_start, reasoning, think_end and gap; then an answer or tool calls."""
 
-    signature: tuple[str, ...]  # strings that all occur in a template of this format
+    signature: re.Pattern[str]  # found in what a template of this format writes
     think_start, think_end, gap = "<think>", "</think>", "\n\n"
     padding = "\n"  # just inside the reasoning tags
     always_thinks = False  # even if the template does not open the thinking
     answer_header = call_header = ""
     call_start, call_end = "<tool_call>", "</tool_call>"
     calls_anywhere = True  # if False, a call may only start the answer
+    max_opening = 256  # bytes that `begun_call` needs to see
     single_call = False  # at most one call per message
-    controls: tuple[str, ...] = ()  # the control tokens that this format uses
+    other_markers: tuple[str, ...] = ()
+    controls: tuple[str, ...] = ()  # the control tokens among the markers, which are read as text
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.think_start, self.think_end, self.call_start, self.call_end, *self.other_markers
+
+    def adapted(self, thinking_tags: tuple[str, str], control_tokens: Iterable[str]) -> Self:
+        """Return this format as a model with these tags and control tokens writes it."""
+        own = copy.copy(self)
+        if not self.always_thinks and thinking_tags != (self.think_start, self.think_end):
+            (own.think_start, own.think_end), own.gap, own.padding = thinking_tags, "", ""
+        markers = " ".join(own.markers)
+        own.controls = tuple(text for text in control_tokens if len(text) > 1 and text in markers)
+        return own
 
     @abstractmethod
-    def call_rules(self, rule: str, name: str, parameters: Schema | None) -> str:
-        """Return Lark defining `rule` as the text after `call_start`. No `parameters` means any."""
+    def call_rules(self, rule: str, name: str, arguments: SchemaGraph) -> str:
+        """Return Lark defining `rule` as the text after `call_start`."""
+
+    @property
+    def next_call(self) -> str:
+        """Lark for the text between one call's rule and the next's."""
+        return literal(f"\n{self.call_start}")
+
+    def begun_call(self, tools: Tools, text: bytes) -> bytes | None:
+        """If a call opens in `text`, return as much of its rule's text as has been written."""
+        _, tag, rest = text.partition(self.call_start.encode())
+        return rest if tag else None
 
     @abstractmethod
     def parse_call(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
@@ -47,6 +80,9 @@ class ReplyParser(ABC):
             yield
         if opens and (yield from scanner.skips(self.call_start)):
             yield from self.parse_call(tools, scanner, out)
+        yield from self.parse_answer(tools, scanner, out)
+
+    def parse_answer(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
         tags = [self.call_start] if tools and self.calls_anywhere else []
         while (yield from scanner.until(tags, out.write)):
             yield from self.parse_call(tools, scanner, out)

@@ -2,9 +2,10 @@
 
 import re
 
-from ringlet.text.grammar.json_rules import json_arguments
+from ringlet.text.grammar.json_rules import json_rules
 from ringlet.text.grammar.lark import literal
-from ringlet.text.grammar.schemas import Schema, Tools
+from ringlet.text.grammar.schema_graph import SchemaGraph
+from ringlet.text.grammar.schemas import Tools
 from ringlet.text.parsers.base import ReplyParser, ReplyStart
 from ringlet.text.parsers.blocks import BlockWriter
 from ringlet.text.parsers.scanner import Parsing, Scanner
@@ -15,16 +16,16 @@ _MESSAGE, _END = "<|message|>", "<|end|>"
 class HarmonyParser(ReplyParser):
     """In Harmony, a call's header names the tool either before or after the channel."""
 
-    signature = ("<|channel|>", _MESSAGE)
+    signature = re.compile(r"<\|channel\|>.*<\|message\|>")
     think_start, think_end, gap, padding = f"<|channel|>analysis{_MESSAGE}", _END, "<|start|>assistant", ""
     always_thinks = single_call = True
     answer_header, call_header = f"<|channel|>final{_MESSAGE}", "<|channel|>commentary"
     call_start, call_end = " to=functions.", ""
-    controls = ("<|start|>", "<|channel|>", "<|constrain|>", _MESSAGE, _END)
+    other_markers = ("<|start|>", "<|channel|>", "<|constrain|>", _MESSAGE, _END)
 
-    def call_rules(self, rule: str, name: str, parameters: Schema | None) -> str:
+    def call_rules(self, rule: str, name: str, arguments: SchemaGraph) -> str:
         header = f'"<|channel|>commentary"? (" "? "<|constrain|>"? "json")? "{_MESSAGE}"'
-        return f"{rule}: {literal(name)} {header} {rule}_body\n{json_arguments(f'{rule}_body', parameters)}"
+        return f"{rule}: {literal(name)} {header} {rule}_body\n{json_rules(f'{rule}_body', arguments)}"
 
     def parse_call(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
         header, tag = yield from scanner.collect([_MESSAGE])

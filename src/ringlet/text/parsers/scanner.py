@@ -49,6 +49,11 @@ class Scanner:
         self.text = rest[len(tag) :]
         return True
 
+    def skips_whole_or_cut(self, tag: str) -> Parsing[None]:
+        """Consume `tag` if it comes next, or as much of it as came before the end."""
+        if not (yield from self.skips(tag)) and tag.startswith(self.text.lstrip()):
+            self.text = ""
+
     def json_object(self, emit: Emit) -> Parsing[None]:
         """Emit the next JSON object, up to its closing brace."""
         if not (yield from self.until(["{"], discard)):
