@@ -101,6 +101,7 @@ def test_a_flaw_refuses_a_response_format_and_loosens_only_its_own_argument(flaw
         STRING | {"pattern": "^k[79]$"},
         STRING | {"pattern": "(^k7$)|(^k9$|^x$)"},
         STRING | {"minLength": 2, "maxLength": 2},
+        STRING | {"pattern": "^k[0-9]+$", "maxLength": 65536},
     ],
     ids=str,
 )
@@ -115,6 +116,15 @@ def test_a_bare_string_is_bound_however_its_schema_is_written(field, parser, cal
         False,
     ]
     assert not notes
+
+
+def test_a_bound_bare_string_cannot_run_past_its_end_tag():
+    matcher, _ = build(
+        parser=QwenXmlParser(), parameters=holding(x=STRING | {"minLength": 3, "maxLength": 65536})
+    )
+    call = "\n<function=f>\n<parameter=x>\n{}\n</parameter>\n</function>"
+    values = "a </parameter> b", "a", "a\n</parameter>\nb"
+    assert [reaches(matcher, call.format(x)) for x in values] == [True, False, False]
 
 
 @pytest.mark.parametrize(

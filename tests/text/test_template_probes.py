@@ -72,6 +72,12 @@ def test_a_request_with_tools_takes_the_tool_use_template_and_its_syntax():
     assert Model(keys=keys, source=HERMES).text(tools=[WEATHER]) == Model(HERMES).text(tools=[WEATHER])
 
 
+def test_a_tool_use_template_of_an_unknown_syntax_gets_its_tools_and_the_hermes_format():
+    listing = "{% for tool in tools %}Has {{ tool.function.name }}.{% endfor %}" + each(PARTS)
+    text = Model(keys={"tokenizer.chat_template.tool_use": listing}).text(tools=[WEATHER])
+    assert (text.startswith("Has weather.You can call"), text.endswith("Hello")) == (True, True)
+
+
 @pytest.mark.parametrize(
     "content",
     [

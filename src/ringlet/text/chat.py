@@ -57,10 +57,10 @@ class ChatFormat:
         self.source = self._guessed.source if self._guessed else self.source
         # A model that lacks the end token of its guessed template spells it out.
         self.stops = tuple({self._guessed.end.strip()} - special.keys()) if self._guessed else ()
-        self.for_tools = self
+        self.for_tools, self.needs_tools = self, False
         if for_tools:
             self.for_tools = other = copy.copy(self)
-            other.source, other.for_tools, other._takes_parts = for_tools, other, {}
+            other.source, other.for_tools, other.needs_tools, other._takes_parts = for_tools, other, True, {}
 
     def encode(self, messages: Sequence[Message], /, **variables: object) -> list[int]:
         """Return the prompt's ids for the assistant's next turn. `variables` are passed to the template."""
@@ -112,7 +112,8 @@ class ChatFormat:
         return self._takes_parts[role]
 
     def _render(self, turns: list[Any], variables: Mapping[str, object]) -> str:
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._token_variables}
+        tools = [TOOL] if self.needs_tools else None  # A request gives its own, so only probes see this one.
+        defaults = {"tools": tools, "documents": None, "add_generation_prompt": True, **self._token_variables}
         return render(self.source, defaults | _escaped(variables, self._controls) | {"messages": turns})
 
 

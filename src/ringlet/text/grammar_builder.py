@@ -43,25 +43,23 @@ class GrammarBuilder:
 
     def build(self, spec: GrammarSpec) -> tuple[LLMatcher, list[str]]:
         """Return the matcher, and notes on what it does not enforce."""
-        notes: list[str] = []
-        try:
-            grammar = self._grammar(spec, notes)
-        except RecursionError:
-            raise InputError("The grammar or schema is nested too deeply. Simplify it.") from None
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
-        if matcher.is_error():
-            raise InputError(
-                f"The grammar or schema cannot be enforced ({first_line(matcher)}). Simplify it."
-            )
-        return matcher, notes
+        for check_each_tool in (False, True)[: 1 + bool(spec.tools)]:  # The checks double the time.
+            notes: list[str] = []
+            try:
+                grammar = self._grammar(spec, notes, check_each_tool)
+            except RecursionError:
+                raise InputError("The grammar or schema is nested too deeply. Simplify it.") from None
+            if not (matcher := LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)).is_error():
+                return matcher, notes
+        raise InputError(f"The grammar or schema cannot be enforced ({first_line(matcher)}). Simplify it.")
 
-    def _grammar(self, spec: GrammarSpec, notes: list[str]) -> str:
+    def _grammar(self, spec: GrammarSpec, notes: list[str], check_each_tool: bool) -> str:
         parser, answers, rules, others = spec.parser, [], [], []
         has_format = spec.schema is not None or spec.gbnf is not None
         constrains_answer = has_format or spec.tool_required
         if spec.tools:
             for i, (name, parameters) in enumerate(spec.tools.items()):
-                rules.append(_tool_rules(parser, f"tool{i}", name, parameters, notes))
+                rules.append(_tool_rules(parser, f"tool{i}", name, parameters, notes, check_each_tool))
             rules.append(f"call: {' | '.join(f'tool{i}' for i in range(len(spec.tools)))}")
             opening = _sequence(parser.call_header + parser.call_start) if constrains_answer else ""
             repeats = spec.parallel_tool_calls and not parser.single_call
@@ -93,7 +91,9 @@ class GrammarBuilder:
         return rules
 
 
-def _tool_rules(parser: ReplyParser, rule: str, name: str, parameters: Schema, notes: list[str]) -> str:
+def _tool_rules(
+    parser: ReplyParser, rule: str, name: str, parameters: Schema, notes: list[str], check: bool
+) -> str:
     for solvable in False, True:  # A tool is never refused: one flawed schema would end an agent's session.
         dropped: list[str] = []
         graph = SchemaGraph(
@@ -102,7 +102,7 @@ def _tool_rules(parser: ReplyParser, rule: str, name: str, parameters: Schema, n
         error = "no value fits them"
         if graph.admits(graph.root):
             rules = parser.call_rules(rule, name, graph)
-            if not (error := compile_error(f"start: {rule}\n{rules}")):
+            if not (check and (error := compile_error(f"start: {rule}\n{rules}"))):
                 break
     else:
         dropped = [f"its parameters ({error})"]

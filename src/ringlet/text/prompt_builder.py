@@ -112,17 +112,17 @@ def _render(
     if params.reasoning_effort:
         variables["reasoning_effort"] = _nearest_effort(params.reasoning_effort, template.efforts)
     if not template.lists_tools:
-        return _render_whole(template.format, with_tool_prompt(turns, tools), variables)
-    if not template.keeps_calls:
+        turns, tools = with_tool_prompt(turns, tools), tools * template.format.needs_tools
+    elif not template.keeps_calls:
         turns = with_tool_prompt(turns, [])
-    if template.keeps_thinking_only_alone:
+    elif template.keeps_thinking_only_alone:
         turns = history.with_thinking_and_text_joined(turns)
     turns = history.one_call_each(turns) if template.parser.single_call else turns
     variables |= {"tools": tools} if tools else {}
     try:
         return _render_whole(template.format, turns, variables)
     except (InputError, ModelError):
-        if not template.accepts(**variables):
+        if tools and not template.accepts(**variables):
             for plainer in simplified_tools(tools):
                 if template.accepts(**(changed := variables | {"tools": plainer})):
                     return _render_whole(template.format, turns, changed)

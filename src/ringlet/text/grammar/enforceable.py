@@ -163,7 +163,7 @@ class _Rewriter:
     def _compilable(self, own: dict[str, Any], path: str) -> Any:
         """Keep as many of a schema's own keywords as llguidance takes, whatever its subschemas are."""
         shallow = {word: _shallow(word, value) for word, value in own.items() if word not in _APPLICATORS}
-        error = "" if shallow.keys() <= {"type"} else schema_error(shallow)
+        error = "" if _is_plain(shallow) else schema_error(shallow)
         if is_contradiction(error) and not self._solvable:
             return False
         kept: dict[str, Any] = {}
@@ -197,6 +197,15 @@ def _well_formed(word: str, value: Any) -> bool:
     if word == "type":
         return all(kind in schemas.TYPES for kind in ([value] if isinstance(value, str) else value))
     return word != "required" or all(isinstance(key, str) for key in value)
+
+
+def _is_plain(shallow: Schema) -> bool:
+    """Return whether a schema surely compiles. Asking llguidance takes a millisecond."""
+    if shallow.keys() <= {"type", "enum"} and shallow.get("enum"):
+        return shallow.get("type", "string") == "string" and all(isinstance(v, str) for v in shallow["enum"])
+    return shallow.keys() <= {"type", "properties", "required", "additionalProperties", "items"} and all(
+        map(shallow.get("properties", {}).get, shallow.get("required", []))
+    )
 
 
 def _shallow(word: str, value: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from itertools import groupby, product
 
 from ringlet.text.grammar.gbnf import Alt, Chars, Node, Ref, Repeat, Rules, Seq, Token
-from ringlet.text.grammar.lark import literal
+from ringlet.text.grammar.lark import NOTHING, literal
 
 _BUDGET = 2_000_000  # steps of the search for conflicts; past it, every character is its own lexeme
 
@@ -218,7 +218,7 @@ class _Writer:
         terminal |= node in self._whole
         if isinstance(node, Chars):
             ranges = "".join(f"\\x{{{low:x}}}-\\x{{{high:x}}}" for low, high in node.ranges)
-            return f"/[{ranges}]/" if ranges else "/[a&&b]/"
+            return f"/[{ranges}]/" if ranges else NOTHING
         if isinstance(node, Token):
             return f"<[{'^' * node.negated}{node.id}]>"
         if terminal and (text := _spelling(node)) is not None:

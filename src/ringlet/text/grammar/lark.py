@@ -8,6 +8,7 @@ from ringlet.text.grammar.schemas import Schema
 
 # JSON stays on one line, as in templates. Flexible whitespace lets a weak model write spaces for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+NOTHING = "/[a&&b]/"  # matches no text
 MAX_TRACKED = 64  # items that `any_order` tracks: the width of a parametric rule's parameter
 
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from ringlet.text.grammar import schemas
 from ringlet.text.grammar.json_rules import definitions, tracked
-from ringlet.text.grammar.lark import Item, all_but, any_order, literal
+from ringlet.text.grammar.lark import NOTHING, Item, all_but, any_order, literal
 from ringlet.text.grammar.raw_strings import ANY, string_terminals
 from ringlet.text.grammar.schema_graph import Constants, Leaf, Object, SchemaGraph
 from ringlet.text.grammar.schemas import Tools
@@ -121,7 +121,9 @@ class XmlParser(ReplyParser):
             texts += [literal(str(v)) for v in values if self.python_literals and isinstance(v, bool | None)]
         if texts:
             options.append(name := f"{graph.rule(node).upper()}_BARE")
-            ended_early = f"({ANY} {literal(self.ends_value)} /(?s:.+)/)"
+            # Over bytes, not characters, this is seen at once to match all that follows. Else that takes
+            # a search as long as maxLength.
+            ended_early = f'((~{NOTHING}) {literal(self.ends_value)} (~""))'
             lines.append(f"{name}: (({' | '.join(texts)}) {end}) & ~{ended_early}")
         return Item(f"{head} ({' | '.join(options)})")
 
