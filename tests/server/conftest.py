@@ -1,5 +1,6 @@
 import pytest
 
+from ringlet.server import threads
 from tests.support.scripted import write_scripted
 from tests.support.serving import serving
 
@@ -13,3 +14,8 @@ def scripted_file(tmp_path_factory):
 def served(scripted_file):
     with serving(scripted_file, ping_seconds=0.02) as served:
         yield served
+
+
+@pytest.fixture(autouse=True)
+def unpaced_parser(monkeypatch):
+    monkeypatch.setattr(threads, "PARSER_SHARE", 1.0)

@@ -1,9 +1,11 @@
 """Clients that stop in the middle of a request, or of its answer."""
 
+import asyncio
 import json
 import socket
 import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -116,6 +118,21 @@ def test_small_requests_do_not_wait_behind_large_ones(served, send, monkeypatch)
         gate.set()
     assert served.http.post("/tokenize", content='{"content": ""}'.ljust(200)).status_code == 200
     assert len(parsed) == 1  # The others left before their turn.
+
+
+def test_large_bodies_get_a_share_of_the_time_after_a_first_burst(monkeypatch):
+    clock = SimpleNamespace(wall=100.0, cpu=0.0)
+
+    def spend(wall, cpu=0.0):
+        clock.wall, clock.cpu = clock.wall + wall, clock.cpu + cpu
+        return clock.wall - wall
+
+    fake = SimpleNamespace(monotonic=lambda: clock.wall, thread_time=lambda: clock.cpu, sleep=spend)
+    monkeypatch.setattr(threads, "time", fake)
+    monkeypatch.setattr(threads, "PARSER_SHARE", 0.1)
+    thread = threads.PacedThread()
+    starts = [asyncio.run(thread.run(lambda: spend(0.05, 0.05))) - 100 for _ in range(6)]
+    assert starts == pytest.approx([0, 0.05, 0.1, 0.5, 1, 1.5])
 
 
 def test_a_stream_that_is_not_read_is_dropped(served, send, monkeypatch):
