@@ -264,7 +264,7 @@ def test_a_call_is_cancelled_only_once_it_has_started():
             await asked.wait()
             return {"type": "http.disconnect"}
 
-        relay = RelayResponse(Mock(remote=lambda _: Call()), lambda: Completions({"prompt": "a"}, ""))
+        relay = RelayResponse(Mock(remote=lambda _: Call()), lambda: Completions({"prompt": "a"}, ""), 0)
         await asyncio.wait_for(relay({"path": "/v1/completions"}, receive, AsyncMock()), 60)
         await asyncio.sleep(0.1)
         assert asked.is_set() and not cancelled.is_set()

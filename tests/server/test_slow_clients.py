@@ -75,10 +75,11 @@ def test_a_connection_without_a_whole_request_is_closed(served, send, monkeypatc
     assert is_closed(send(served, sent))
 
 
-def test_the_longest_idle_connection_makes_room_for_a_new_one(scripted_file, send, monkeypatch):
+@pytest.mark.parametrize("sent", [b"", request(b"{", missing=1)])
+def test_the_longest_wait_for_a_request_makes_room_for_a_new_one(scripted_file, send, monkeypatch, sent):
     monkeypatch.setattr(connection, "MAX_CONNECTIONS", 2)
     with serving(scripted_file) as served:
-        older, newer = send(served, b""), send(served, b"")
+        older, newer = send(served, sent), send(served, b"")
         wait_until(lambda: len(connections(served)) == 2)
         assert served.http.get("/health").status_code == 200
         newer.sendall(request(b"{}"))

@@ -32,8 +32,9 @@ class BoundedConnection(H11Protocol):
         super().connection_made(transport)
         self._await_request()
         if len(self.connections) > MAX_CONNECTIONS:
-            idle = (each for each in cast(set[BoundedConnection], self.connections) if each.is_idle)
-            oldest = min(idle, key=lambda each: each.idle_since)
+            everyone = cast(set[BoundedConnection], self.connections)
+            awaited = (each for each in everyone if each.is_idle or each.cycle.more_body)
+            oldest = min(awaited, key=lambda each: each.idle_since)
             self.connections.discard(oldest)
             oldest.transport.abort()
 
