@@ -11,9 +11,9 @@ from huggingface_hub.utils import build_hf_headers
 from typer.main import get_command
 
 from ringlet.cli.app import app
-from ringlet.cli.chat_templates import template_source
 from ringlet.cli.ignored_flags import GROUPS
 from ringlet.cli.llama_variables import translate
+from ringlet.text.default_template import template_source
 from ringlet.text.template import render
 from tests.support.serving import HELLO
 

@@ -6,6 +6,7 @@ import pytest
 
 from ringlet.server.dialects import DIALECTS, unused_fields
 from ringlet.server.dialects.completions import TextOffsets
+from ringlet.server.dialects.request import schema_format
 from tests.support.scripted import CONTEXT, SENTENCE
 from tests.support.serving import HELLO, events, serving
 from tests.support.vocabularies import END, START
@@ -151,7 +152,12 @@ def test_the_servers_defaults_apply_until_a_request_has_its_own(scripted_file):
 
 
 @pytest.mark.parametrize(
-    "default", [{"constraint": {"grammar": "root ::= ("}}, {"options": {"logit_bias": {9999: 1}}}]
+    "default",
+    [
+        {"constraint": {"grammar": "root ::= ("}},
+        {"constraint": {"response_format": schema_format({"type": 5})}},
+        {"options": {"logit_bias": {9999: 1}}},
+    ],
 )
 def test_a_default_that_would_fail_every_request_stops_the_start(scripted_file, default):
     with pytest.raises(ValueError), serving(scripted_file, **default):

@@ -260,12 +260,10 @@ def test_a_call_is_cancelled_only_once_it_has_started():
                 await started.wait()
                 return []
 
-        async def receive():
-            await asked.wait()
-            return {"type": "http.disconnect"}
-
         relay = RelayResponse(Mock(remote=lambda _: Call()), lambda: Completions({"prompt": "a"}, ""), 0)
-        await asyncio.wait_for(relay({"path": "/v1/completions"}, receive, AsyncMock()), 60)
+        answering = asyncio.create_task(relay({"path": "/v1/completions"}, AsyncMock(), AsyncMock()))
+        await asyncio.wait_for(asked.wait(), 60)
+        answering.cancel()  # The app does this when the client leaves.
         await asyncio.sleep(0.1)
         assert asked.is_set() and not cancelled.is_set()
         started.set()

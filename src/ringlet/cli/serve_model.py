@@ -7,7 +7,6 @@ from typing import Annotated, NamedTuple
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
-from ringlet.cli.chat_templates import NAMES, template_source
 from ringlet.cli.flag_groups import option
 from ringlet.cli.text_input import read_text
 from ringlet.errors import InputError
@@ -41,7 +40,7 @@ def model_flags(
         bool, Option("--lora-init-without-apply", help="Apply none of the adapters.")
     ] = False,
     chat_template: Annotated[
-        str | None, option(metavar="JINJA", help=f"Chat template: Jinja, or one of {NAMES}.")
+        str | None, option(metavar="JINJA", help="Chat template: Jinja, or a name such as chatml.")
     ] = None,
     chat_template_file: Annotated[Path | None, option(metavar="FILE", help="Jinja chat template.")] = None,
 ) -> ModelSource:
@@ -54,6 +53,8 @@ def model_flags(
     if chat_template_file:
         chat_template = read_text(chat_template_file)
     elif chat_template:
+        from ringlet.text.default_template import template_source
+
         chat_template = template_source(chat_template)
     return ModelSource(
         names[0], {} if lora_init_without_apply else adapter_scales(lora), chat_template or None

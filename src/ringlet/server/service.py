@@ -124,7 +124,9 @@ class ModelService:
 
     def _check_defaults(self) -> None:
         """Refuse at the start a default that would fail every request."""
-        self.model.prompter.completion([], resolve_chat_params(self.config.constraint))
+        prompt = self.model.prompter.completion([], resolve_chat_params(self.config.constraint))
+        if prompt.constraint:
+            prompt.constraint.wait()
         self.model.tokenizer.decode(list(self.config.options.get("logit_bias") or ()))
 
     def _wake(self) -> None:
