@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ringlet.graph.trace import Rows, swiglu
+from ringlet.graph.trace import Rows
 from ringlet.models.layers.decoder import Decoder
 from ringlet.models.layers.linear import project
 from ringlet.models.layers.moe import MoeDecoder
@@ -22,12 +22,13 @@ class Qwen3Moe(MoeDecoder, Qwen3):
 
 
 class Qwen35Moe(MoeDecoder, Qwen35):
+    @property
+    def shared_width(self) -> int:
+        return self.size("expert_shared_feed_forward_length")
+
     def shared_expert(self, w: Tensors, x: Rows) -> Sequence[Rows]:
-        inner = self.size("expert_shared_feed_forward_length")
-        gate = project(x, w.projection("ffn_gate_shexp", inner, self.width))
-        up = project(x, w.projection("ffn_up_shexp", inner, self.width))
-        output = project(swiglu(gate, up), w.projection("ffn_down_shexp", self.width, inner))
-        return project(x, w.row("ffn_gate_inp_shexp", self.width)), output
+        output = super().shared_expert(w, x)
+        return project(x, w.row("ffn_gate_inp_shexp", self.width)), *output
 
 
 def llama_or_mixtral(file: WeightFile, context: int | None = None) -> Decoder:

@@ -8,15 +8,33 @@ from ringlet.backends.common.context import Context, as_tensor
 from ringlet.backends.reference.lowering import computes
 from ringlet.backends.reference.matmul import matmul
 from ringlet.graph.ops.base import Type
-from ringlet.graph.ops.moe import MoeDown, MoeGateUp, TopKRoute
+from ringlet.graph.ops.moe import TINY_SUM, MoeDown, MoeGateUp, TopKRoute
 from ringlet.weights import ExpertWeights
 
 
 @computes(TopKRoute)
 def _(op: TopKRoute, context: Context, logits: Tensor) -> list[Tensor]:
-    best, chosen = (logits + as_tensor(op.router.bias).to(logits)).topk(op.router.top_k)
-    routes = torch.cat([chosen.to(logits), best.softmax(1)], 1)
-    return [pad(routes, (0, op.router.routes(Type(logits.shape[1])).width - routes.shape[1]))]
+    router = op.router
+    logits = logits + as_tensor(router.bias).to(logits)
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
+    keys = logits if router.is_plain else scores
+    if router.selection_bias is not None:
+        keys = keys + as_tensor(router.selection_bias).to(keys)
+    if router.groups > 1:
+        keys = _in_best_groups(keys.unflatten(1, (router.groups, -1)), router.groups_used).flatten(1)
+    chosen = keys.topk(router.top_k).indices
+    weights = scores.gather(1, chosen)
+    if router.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + TINY_SUM)
+    routes = torch.cat([chosen.to(logits), weights * router.scale], 1)
+    return [pad(routes, (0, router.routes(Type(logits.shape[1])).width - routes.shape[1]))]
+
+
+def _in_best_groups(keys: Tensor, used: int) -> Tensor:
+    """Take `[tokens, groups, experts]`, and set to -inf all but the `used` groups with the best two keys."""
+    ratings = keys.topk(2).values.sum(2)
+    dropped = torch.ones_like(ratings, dtype=torch.bool).scatter(1, ratings.topk(used).indices, False)
+    return keys.masked_fill(dropped[:, :, None], -torch.inf)
 
 
 @computes(MoeGateUp)
@@ -30,7 +48,8 @@ def _(op: MoeDown, context: Context, x: Tensor, routes: Tensor, *shared: Tensor)
     top_k = op.router.top_k
     products = _products(x.unflatten(1, (top_k, -1)), routes, op.weights, 0)
     mixed = (products * routes[:, top_k : 2 * top_k, None]).sum(1)
-    return [mixed + shared[0].sigmoid() * shared[1] if shared else mixed]
+    opening = shared[0].sigmoid() if len(shared) > 1 else 1
+    return [mixed + opening * shared[-1] if shared else mixed]
 
 
 def _products(x: Tensor, routes: Tensor, w: ExpertWeights, part: int) -> Tensor:

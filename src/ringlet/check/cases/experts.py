@@ -53,6 +53,16 @@ def down_projection(type_name: str, width: int, steps: Sequence[Step], **options
     return StepCase(function, [3 * width, 6, 1, 16], steps, **options)
 
 
+def scored(steps: Sequence[Step], rule: dict[str, Any], **options: Any) -> StepCase:
+    """Make a case for a router of 12 experts that is not plain, with a shared expert that has no gate."""
+
+    def function(x: Rows, logits: Rows, shared: Rows) -> Rows:
+        router = replace(random_router(12, 3), **rule)
+        return Routing(router, logits).down(x, random_experts("Q8_0", 12, 16, 64), [shared])
+
+    return StepCase(function, [3 * 64, 12, 16], steps, **options)
+
+
 def layer(
     types: str, experts: int, top_k: int, width: int, inner: int, tokens: int, *, biased: bool = False,
     block: int = 0, **options: Any,
@@ -92,6 +102,10 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "experts, gate and up in batches", gate_up("Q4_K", 256, PADDED, **batched, demanding=True)
     yield "experts, down", down_projection("Q4_K", 1536, two, **exact, **DP4A)
     yield "experts, down in batches", down_projection("F16", 192, PADDED, **huge)
+    steered: dict[str, Any] = {"selection_bias": 0.3 * parameter(12, seed=41), "scale": 2.5}
+    grouped = steered | {"sigmoid": True, "groups": 4, "groups_used": 2}
+    yield "experts, sigmoid router with groups", scored(PADDED, grouped, **batched)
+    yield "experts, router without renormalisation", scored(two, steered | {"renormalize": False}, **exact)
 
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
     for tokens in 1, 4, 32, 300, 2048:  # Real widths, but fewer experts, which are slow to generate.

@@ -12,20 +12,36 @@ from ringlet.graph.ops.base import BatchShape, Layout, Op, Type, Work
 from ringlet.quant import DType
 from ringlet.weights import ExpertWeights, Matrix
 
+TINY_SUM = 1e-20  # This joins the sum of the chosen scores, which may all have underflowed.
+
 
 @dataclass(frozen=True, eq=False)
 class Router:
-    """Each token takes the `top_k` experts with the largest `logit + bias`, weighted by a softmax over them.
+    """An expert's score is the softmax, or the sigmoid, of `logit + bias`. Each token takes the `top_k`
+    experts with the largest `score + selection_bias`, and weights them by their scores.
 
-    That equals a softmax over all experts, cut to the best and renormalised.
+    With `groups`, the experts form that many runs, each rated by the sum of its best two. A token chooses
+    only among the best `groups_used` runs.
     """
 
     bias: np.ndarray
     top_k: int
+    sigmoid: bool = False
+    selection_bias: np.ndarray | None = None
+    groups: int = 1
+    groups_used: int = 1
+    renormalize: bool = True  # If true, the chosen scores are divided by their sum.
+    scale: float = 1.0  # the last factor on the weights
 
     @property
     def experts(self) -> int:
         return len(self.bias)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the weights are a softmax over the largest logits, so that no other score is needed."""
+        steered = self.selection_bias is not None or self.groups > 1
+        return self.renormalize and self.scale == 1 and not (self.sigmoid or steered)
 
     def routes(self, like: Type) -> Type:
         """Return the routes' type, with room for one batch per token-expert pair, plus one per expert."""
@@ -92,12 +108,13 @@ class MoeGateUp(MoeMatmul):
 class MoeDown(MoeMatmul):
     """Multiplies rows of `[top_k, width]` by their experts, and sums the products by the routes' weights.
 
-    Two more inputs are a shared expert's gate, one column wide, and its output. Their gated product is added.
+    A shared expert's output may come last, and is added. A gate of one column may come before it, and then
+    its sigmoid multiplies that output.
     """
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
         x = inputs[0]
         out = x.dense(self.weights.height)
-        shared = (x.dense(1), out) if len(inputs) > 2 else ()
+        shared = [x.dense(1)] * (len(inputs) > 3) + [out] * (len(inputs) > 2)
         self.expect(inputs, self.operand(x, self.router.top_k), self.router.routes(x), *shared)
         return (out,)

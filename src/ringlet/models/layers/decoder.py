@@ -98,6 +98,9 @@ class Decoder(ABC):
 
     def feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows] = swiglu) -> Rows:
         self.require(not self.keys.integer("expert_count", 0), "experts")
+        return self.dense_feed_forward(w, x, gating)
+
+    def dense_feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows]) -> Rows:
         gate, up = (project(x, each) for each in self.gate_and_up(w))
         return project(gating(gate, up), w.projection("ffn_down", self.width, self.ffn_width))
 

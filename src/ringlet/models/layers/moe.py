@@ -15,6 +15,8 @@ from ringlet.models.layers.tensors import Tensors
 from ringlet.weights import ExpertWeights, WeightFile
 from ringlet.weights.experts import SIDE_MULTIPLE
 
+SOFTMAX, SIGMOID = 1, 2  # the values of `expert_gating_func`
+
 
 class Routing:
     """The experts that a router's logits choose for each token."""
@@ -32,7 +34,7 @@ class Routing:
         return parts
 
     def down(self, x: Rows, weights: ExpertWeights, shared: Sequence[Rows] = ()) -> Rows:
-        """Apply the down projection. `shared` is `(gate, output)`, and adds `sigmoid(gate) * output`."""
+        """Apply the down projection. `shared` is a shared expert's output, after its gate if it has one."""
         return apply(MoeDown(self.router, weights), _operand(x, weights), self.routes, *shared)
 
 
@@ -42,6 +44,9 @@ def _operand(x: Rows, weights: ExpertWeights) -> Rows:
 
 class MoeDecoder(Decoder):
     """A mixin that replaces the feed-forward layers by MoE. List it before the dense architecture."""
+
+    default_gating = SOFTMAX  # These two apply to a file that lacks their keys.
+    default_renormalize = True
 
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         super().__init__(file, context)
@@ -63,7 +68,22 @@ class MoeDecoder(Decoder):
         router = w.projection("ffn_gate_inp", self.experts, self.width)
         bias = np.zeros(self.experts, np.float32) if router.bias is None else router.bias
         logits = project(x, replace(router, bias=None))  # The routing kernel adds the bias, saving a launch.
-        return Routing(Router(bias, self.top_k), logits)
+        return Routing(self.read_router(w, bias), logits)
+
+    def read_router(self, w: Tensors, bias: np.ndarray) -> Router:
+        keys, experts = self.keys, len(bias)
+        gating = keys.integer("expert_gating_func", 0) or self.default_gating
+        self.require(gating in (SOFTMAX, SIGMOID), f"{gating} for expert_gating_func")
+        groups = keys.integer("expert_group_count", 0) or 1
+        used = self.size("expert_group_used_count") if groups != 1 else 1
+        whole = 0 < used <= groups and experts % groups == 0 and (groups == 1 or experts >= 2 * groups)
+        self.require(whole and self.top_k <= experts // groups * used, f"{used} of {groups} expert groups")
+        return Router(
+            bias, self.top_k, sigmoid=gating == SIGMOID, groups=groups, groups_used=used,
+            selection_bias=w.floats("exp_probs_b.bias", experts) if w.has("exp_probs_b.bias") else None,
+            renormalize=keys.flag("expert_weights_norm", self.default_renormalize),
+            scale=keys.number("expert_weights_scale", 0.0) or 1.0,
+        )  # fmt: skip
 
     def gate_and_up_experts(self, w: Tensors) -> list[ExpertWeights]:
         shape = self.experts, self.expert_width, self.width
@@ -72,5 +92,27 @@ class MoeDecoder(Decoder):
         return w.experts("ffn_gate_exps", *shape).joined(w.experts("ffn_up_exps", *shape))
 
     def shared_expert(self, w: Tensors, x: Rows) -> Sequence[Rows]:
-        """Return the gate and the output of an expert that every token takes, if there is one."""
-        return ()
+        """Return the gate, if it has one, and the output of the expert that every token takes, if any."""
+        if not (inner := self.shared_width):
+            return ()
+        gate, up = (project(x, w.projection(f"ffn_{n}_shexp", inner, self.width)) for n in ("gate", "up"))
+        return [project(swiglu(gate, up), w.projection("ffn_down_shexp", self.width, inner))]
+
+    @property
+    def shared_width(self) -> int:
+        """The shared expert's width, or 0 if there is none."""
+        return 0
+
+
+class DeepSeekMoeDecoder(MoeDecoder):
+    """MoE as DeepSeek and GLM have it: dense layers come first, and shared experts are counted."""
+
+    default_renormalize = False
+
+    def feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows] = swiglu) -> Rows:
+        is_dense = "ffn_gate_inp" not in w
+        return self.dense_feed_forward(w, x, gating) if is_dense else super().feed_forward(w, x, gating)
+
+    @property
+    def shared_width(self) -> int:
+        return self.expert_width * self.keys.integer("expert_shared_count", 0)

@@ -124,10 +124,10 @@ def float_batches(
 @jit
 def mix_rows(
     task: int, scratch: Pointer, products: Pointer, weights: Pointer, top_k: int, has_shared: bool,
-    gate: Rows, shared: Rows, y: Pointer, width: int, live: Pointer,
+    has_gate: bool, gate: Rows, shared: Rows, y: Pointer, width: int, live: Pointer,
 ) -> None:  # fmt: skip
     for token in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, live[0])):
-        opening = sigmoid(zeros(1) + gate.start[token * gate.stride])
+        opening = sigmoid(zeros(1) + gate.start[token * gate.stride]) if has_gate else zeros(1) + 1.0
         for i in range(0, width, LANES):
             total = opening * load(shared.start + token * shared.stride + i) if has_shared else zeros(1)
             for pair in range(token * top_k, (token + 1) * top_k):
@@ -160,7 +160,7 @@ def lower_gate_up(op: MoeGateUp, context: Context, inputs: TensorList, outputs: 
 def lower_down(op: MoeDown, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     router, stack, (y,) = op.router, op.weights, outputs
     (products,) = context.store.scratch(((len(y), router.top_k, stack.height), torch.float32))
-    shared = len(inputs) > 2, *map(Rows.of, inputs[2:] or (y, y))
+    shared = len(inputs) > 2, len(inputs) > 3, *map(Rows.of, (y, y, *inputs[2:])[-2:])
     mixing = products, Routes.of(router, inputs[1]).weights, router.top_k, *shared, y, stack.height
     mix = CpuLaunch(mix_rows, -(-len(y) // TASK_ROWS), context.device, *mixing, context.batch.live)
     return [_bind_products(op, context, inputs, products), mix]

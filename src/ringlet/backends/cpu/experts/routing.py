@@ -1,5 +1,7 @@
 """Chooses each token's top-k experts, and sorts the token-expert pairs into one batch per chosen expert."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from ringlet.backends.base import Launch
@@ -12,29 +14,88 @@ from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.values import Pointer
 from ringlet.backends.cpu.core.vector import view
-from ringlet.graph.ops.moe import Router, TopKRoute
+from ringlet.graph.ops.moe import TINY_SUM, Router, TopKRoute
+
+
+class Rule(NamedTuple):
+    """A `Router` as a kernel's argument."""
+
+    bias: Any
+    selection_bias: Any
+    is_plain: bool
+    sigmoid: bool
+    groups: int
+    groups_used: int
+    renormalize: bool
+    scale: float
+
+
+@jit
+def _take_best(keys: Pointer, count: int, tops: Pointer, names: Pointer, wanted: int) -> None:
+    """Take the largest keys by an insertion sort with a spare last place. Even NaNs fill every slot."""
+    for name in range(count):
+        key, place = keys[name], min(name, wanted)
+        while place > 0 and key > tops[place - 1]:
+            tops[place], names[place] = tops[place - 1], names[place - 1]
+            place -= 1
+        tops[place], names[place] = key, name
+
+
+@jit
+def _softmax(x: Pointer, count: int) -> None:
+    best, total = x[0], 0.0
+    for i in range(count):
+        best = max(best, x[i])
+    for i in range(count):
+        x[i] = np.exp(x[i] - best)
+        total += x[i]
+    for i in range(count):
+        x[i] = x[i] / total
+
+
+@jit
+def _drop_groups(
+    keys: Pointer, experts: int, rule: Rule, ratings: Pointer, tops: Pointer, names: Pointer
+) -> None:
+    """Set to -inf the keys of all but the groups whose best two keys have the largest sums."""
+    size = experts // rule.groups
+    for group in range(rule.groups):
+        _take_best(keys + group * size, size, tops, names, 2)
+        ratings[group] = tops[0] + tops[1]
+    _take_best(ratings, rule.groups, tops, names, rule.groups)
+    for place in range(rule.groups_used, rule.groups):
+        for i in range(size):
+            keys[names[place] * size + i] = -np.inf
 
 
 @jit
 def rank_experts(
-    task: int, scratch: Pointer, logits: Rows, bias: Pointer, chosen: Pointer, weights: Pointer,
+    task: int, scratch: Pointer, logits: Rows, rule: Rule, chosen: Pointer, weights: Pointer,
     experts: int, top_k: int, live: Pointer,
 ) -> None:  # fmt: skip
-    """Take the top k by an insertion sort with a spare last place. Even NaN logits fill every slot."""
-    tops, names = scratch, view(scratch + (top_k + 1), "int32")
+    room = experts + 1
+    scores, keys, ratings, tops = scratch, scratch + room, scratch + 2 * room, scratch + 3 * room
+    names = view(scratch + 4 * room, "int32")
     for token in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, live[0])):
         for expert in range(experts):
-            logit, place = logits.start[token * logits.stride + expert] + bias[expert], min(expert, top_k)
-            while place > 0 and logit > tops[place - 1]:
-                tops[place], names[place] = tops[place - 1], names[place - 1]
-                place -= 1
-            tops[place], names[place] = logit, expert
-        best, total = tops[0], 0.0
+            logit = logits.start[token * logits.stride + expert] + rule.bias[expert]
+            scores[expert] = 1 / (1 + np.exp(-logit)) if rule.sigmoid else logit
+        if not (rule.sigmoid or rule.is_plain):
+            _softmax(scores, experts)
+        for expert in range(experts):
+            keys[expert] = scores[expert] + rule.selection_bias[expert]
+        if rule.groups > 1:
+            _drop_groups(keys, experts, rule, ratings, tops, names)
+        _take_best(keys, experts, tops, names, top_k)
+        own, total = weights + token * top_k, TINY_SUM
         for slot in range(top_k):
-            tops[slot] = np.exp(tops[slot] - best)
-            total += tops[slot]
-        for slot in range(top_k):
-            chosen[token * top_k + slot], weights[token * top_k + slot] = names[slot], tops[slot] / total
+            chosen[token * top_k + slot], own[slot] = names[slot], scores[names[slot]]
+            total += own[slot]
+        if rule.is_plain:
+            _softmax(own, top_k)
+        else:
+            for slot in range(top_k):
+                own[slot] = own[slot] * rule.scale / (total if rule.renormalize else 1.0)
 
 
 @jit
@@ -70,8 +131,13 @@ def lower(op: TopKRoute, context: Context, inputs: TensorList, outputs: TensorLi
     router, (logits,), (out,) = op.router, inputs, outputs
     device, routes = context.device, Routes.of(router, out)
     sizes = router.experts, router.top_k, context.batch.live
-    ranking = Rows.of(logits), context.constant(router.bias), routes.chosen, routes.weights, *sizes
+    steering = np.zeros_like(router.bias) if router.selection_bias is None else router.selection_bias
+    rule = Rule(
+        context.constant(router.bias), context.constant(steering), router.is_plain, router.sigmoid,
+        router.groups, router.groups_used, router.renormalize, float(router.scale),
+    )  # fmt: skip
+    ranking = Rows.of(logits), rule, routes.chosen, routes.weights, *sizes
     batching = routes.chosen, routes.order, routes.batches, count_batches(router, len(out)), *sizes
     tasks = -(-len(out) // TASK_ROWS)
-    rank = CpuLaunch(rank_experts, tasks, device, *ranking, scratch=2 * (router.top_k + 1))
+    rank = CpuLaunch(rank_experts, tasks, device, *ranking, scratch=5 * (router.experts + 1))
     return [rank, CpuLaunch(batch_pairs, 1, device, *batching, scratch=router.experts)]

@@ -32,7 +32,7 @@ def lower_gate_up(
 def lower_down(op: MoeDown, context: Context, inputs: Sequence[Any], outputs: TensorList) -> list[Launch]:
     w, slabs = bind_weights(context, op.weights.matrix), bind_slabs(context, op.router, op.weights)
     x, routes, (y,) = inputs[0], Routes.of(op.router, inputs[1]), outputs
-    gate, shared = map(Strided.of, inputs[2:]) if inputs[2:] else (None, None)
+    gate, shared = (None, None, *map(Strided.of, inputs[2:]))[-2:]
     if uses_gemv(context.device, len(y)):
         return gemv.bind_down(context, w, slabs, x.words, x.scales, routes, gate, shared, y)
     (products,) = context.store.scratch(((len(y), op.router.top_k, op.weights.height), torch.float32))

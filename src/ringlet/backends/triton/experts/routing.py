@@ -12,10 +12,11 @@ from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_w
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.operands import UNIT, takes_int8
 from ringlet.backends.triton.core.strided import Strided, load_row
-from ringlet.graph.ops.moe import Router, TopKRoute
+from ringlet.graph.ops.moe import TINY_SUM, Router, TopKRoute
 
 SORTED_AT_ONCE = 1024
 INT_MIN = tl.constexpr(-(2**31))
+TINY = tl.constexpr(TINY_SUM)
 
 
 @triton.jit
@@ -49,6 +50,65 @@ def choose_experts(
         weights = tl.exp(tops - tl.max(tops, 0))
         tl.store(Chosen + token * TOP_K + slots, chosen, slots < TOP_K)
         tl.store(Weights + token * TOP_K + slots, weights / tl.sum(weights, 0), slots < TOP_K)
+
+
+@triton.jit
+def _take_best(keys: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return the largest key as a float, its expert, and the keys without it."""
+    best = tl.max(keys, 0)
+    expert = tl.min(tl.where(keys == best, experts, EXPERTS - 1), 0)
+    rest = tl.where(experts == expert, INT_MIN, keys)
+    return _flip_negatives(best).to(tl.float32, bitcast=True), expert, rest
+
+
+@triton.jit
+def _in_best_groups(
+    keys: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, USED: tl.constexpr
+) -> tl.tensor:
+    """Keep the keys of the `USED` groups whose best two keys have the largest sums."""
+    groups, ratings = tl.full(keys.shape, GROUPS, tl.int32), tl.full(keys.shape, INT_MIN, tl.int32)
+    for group in tl.static_range(GROUPS):
+        inside = (experts >= group * (EXPERTS // GROUPS)) & (experts < (group + 1) * (EXPERTS // GROUPS))
+        first, _, rest = _take_best(tl.where(inside, keys, INT_MIN), experts, EXPERTS)
+        second, _, rest = _take_best(rest, experts, EXPERTS)
+        groups = tl.where(inside, group, groups)
+        ratings = tl.where(inside, _flip_negatives((first + second).to(tl.int32, bitcast=True)), ratings)
+    kept = tl.full(keys.shape, INT_MIN, tl.int32)
+    for _place in tl.static_range(USED):
+        best = groups == tl.min(tl.where(ratings == tl.max(ratings, 0), groups, GROUPS), 0)
+        kept, ratings = tl.where(best, keys, kept), tl.where(best, INT_MIN, ratings)
+    return kept
+
+
+@triton.jit
+def score_experts(
+    logits: Strided, Bias: tl.tensor, Chosen: tl.tensor, Weights: tl.tensor, Live: tl.tensor,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SelectionBias: tl.tensor, SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr, GROUPS_USED: tl.constexpr, RENORMALIZE: tl.constexpr, SCALE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Choose the experts of a router that is not plain, and so needs every expert's score."""
+    token = tl.program_id(0)
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    slots, real = tl.arange(0, triton.next_power_of_2(TOP_K)), experts < EXPERTS
+    pdl_launch_dependents()
+    live, bias = tl.load(Live), tl.load(Bias + experts, real, float("-inf"))
+    steering = 0.0 if SelectionBias is None else tl.load(SelectionBias + experts, real, 0.0)
+    pdl_wait()
+    if token < live:
+        biased = load_row(logits, token, experts, real) + bias
+        scores = tl.sigmoid(biased) if SIGMOID else tl.softmax(biased, 0)
+        keys = tl.where(real, _flip_negatives((scores + steering).to(tl.int32, bitcast=True)), INT_MIN)
+        if GROUPS > 1:
+            keys = _in_best_groups(keys, experts, EXPERTS, GROUPS, GROUPS_USED)
+        chosen, weights = tl.zeros(slots.shape, tl.int32), tl.zeros(slots.shape, tl.float32)
+        for slot in tl.static_range(TOP_K):
+            _, expert, keys = _take_best(keys, experts, EXPERTS)
+            chosen = tl.where(slots == slot, expert, chosen)
+            weights = tl.where(slots == slot, tl.sum(tl.where(experts == expert, scores, 0.0), 0), weights)
+        if RENORMALIZE:
+            weights /= tl.sum(weights, 0) + TINY
+        tl.store(Chosen + token * TOP_K + slots, chosen, slots < TOP_K)
+        tl.store(Weights + token * TOP_K + slots, weights * SCALE, slots < TOP_K)
 
 
 @triton.jit(do_not_specialize=["batches"])
@@ -98,12 +158,17 @@ def size_batches(router: Router, tokens: int, device: Device) -> tuple[int, int]
 def lower(op: TopKRoute, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     router, (logits,), (out,) = op.router, inputs, outputs
     device, live, tokens, routes = context.device, context.batch.live, len(out), Routes.of(router, out)
-    choosing = KernelLaunch(
-        choose_experts, (tokens,), device, Strided.of(logits), context.store.constant(router.bias),
-        routes.chosen, routes.weights, live, router.experts, router.top_k, num_warps=1,
-    )  # fmt: skip
+    arguments = Strided.of(logits), context.store.constant(router.bias), routes.chosen, routes.weights, live
+    sizes = router.experts, router.top_k
+    if router.is_plain:
+        choosing = KernelLaunch(choose_experts, (tokens,), device, *arguments, *sizes, num_warps=1)
+    else:
+        choosing = KernelLaunch(
+            score_experts, (tokens,), device, *arguments, *sizes, context.constant(router.selection_bias),
+            router.sigmoid, router.groups, router.groups_used, router.renormalize, router.scale, num_warps=1,
+        )  # fmt: skip
     if uses_gemv(device, tokens):
         return [choosing]
     size, batches = size_batches(router, tokens, device)
-    arguments = routes.chosen, routes.order, routes.batches, live, batches, router.top_k, size, SORTED_AT_ONCE
-    return [choosing, KernelLaunch(sort_pairs, (router.experts,), device, *arguments)]
+    sorting = routes.chosen, routes.order, routes.batches, live, batches, router.top_k, size, SORTED_AT_ONCE
+    return [choosing, KernelLaunch(sort_pairs, (router.experts,), device, *sorting)]

@@ -39,7 +39,9 @@ def finish(slabs: Slabs, slab: tl.tensor, row: tl.tensor, product: tl.tensor) ->
 def add_shared(
     total: tl.tensor, gate: Strided, shared: Strided, token: tl.tensor, columns: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    if shared is not None:
+    if gate is not None:
         opening = tl.sigmoid(tl.load(gate.start + token.to(tl.int64) * gate.STRIDE))
         total += opening * load_row(shared, token, columns, mask)
+    elif shared is not None:
+        total += load_row(shared, token, columns, mask)
     return total
