@@ -30,7 +30,8 @@ def chained_schema(client: httpx.Client, number: int) -> str:
 
 
 def wrong_messages(client: httpx.Client, number: int) -> str:
-    return _ask(client, (400, 429), messages=[1] * 1_000_000)
+    status = client.post(CHAT, content=b'{"messages": [' + b"1," * 999_999 + b"1]}").status_code
+    return "survived" if status in (400, 429) else f"FAULT: status {status} for wrong messages"
 
 
 def abandoned_schema(client: httpx.Client, number: int) -> str:
