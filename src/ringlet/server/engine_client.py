@@ -1,5 +1,6 @@
 """`EngineClient`, through which the routes reach a model, and its in-process implementation."""
 
+import gc
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -49,6 +50,7 @@ class InprocClient:
 
 def load_in_process(load: Callable[[], LoadedModel], config: ServerConfig) -> InprocClient:
     """Load the model, and set this process's logging and thread switch interval for serving."""
+    gc.freeze()  # A large body sets off full collections, which would scan all of PyTorch with the GIL held.
     service = ModelService(load(), config)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

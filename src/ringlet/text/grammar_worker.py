@@ -38,7 +38,7 @@ FORKS = sys.platform != "win32"  # Otherwise threads of the caller's process sta
 
 _STACK, _RECURSION = 64 << 20, 30_000  # enough for the deepest schema that is accepted
 # Past this much CPU time a grammar yields its core to the model: to compile, and for all its masks' excess.
-_SLOW_COMPILE, _SLOW_MASKS, _FAST_MASK = 0.5, 0.1, 0.01
+_SLOW_COMPILE, _SLOW_MASKS, _FAST_MASK = 0.05, 0.1, 0.01
 _COMPILE_NICENESS, _MASK_NICENESS = 10, 15
 _CHECK_SECONDS = 0.02  # of CPU time, between looks at whether slow work is still wanted
 
