@@ -1,9 +1,11 @@
 """Each field of a request works, is refused by name, or is logged."""
 
 import json
+import threading
 
 import pytest
 
+from ringlet.llm.driver import Driver
 from ringlet.server.dialects import DIALECTS, unused_fields
 from ringlet.server.dialects.completions import TextOffsets
 from ringlet.server.dialects.request import schema_format
@@ -162,3 +164,20 @@ def test_the_servers_defaults_apply_until_a_request_has_its_own(scripted_file):
 def test_a_default_that_would_fail_every_request_stops_the_start(scripted_file, default):
     with pytest.raises(ValueError), serving(scripted_file, **default):
         pass
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
+def test_return_progress_reports_the_prompt_before_the_first_token(served, monkeypatch, path):
+    """Each step waits for the client to have heard of the one before it."""
+    text, steps, advance = "p" * 1200, threading.Semaphore(1), Driver.advance
+    monkeypatch.setattr(Driver, "advance", lambda driver: steps.acquire(timeout=120) and advance(driver))
+    body = {"stream": True, "return_progress": True, "max_tokens": 1, "cache_prompt": False}
+    body |= {"messages": [{"role": "user", "content": text}]} if "chat" in path else {"prompt": text}
+    reports = []
+    with served.http.stream("POST", path, json=body) as response:
+        for line in response.iter_lines():
+            if "prompt_progress" in line:
+                reports += [event["prompt_progress"] for event in events(line)]
+                steps.release()
+    read = [report["processed"] for report in reports]
+    assert read[:2] == [512, 1024] and read[-1] == reports[0]["total"] >= 1200

@@ -73,6 +73,13 @@ class Generation:
     def cached_tokens(self) -> int:
         return self.request.num_cached_tokens or 0
 
+    @property
+    def processed_tokens(self) -> int:
+        """The prompt tokens that steps have taken so far, including those from the prefix cache."""
+        return (
+            self.prompt_tokens if self.tokens else min(self.request.num_computed_tokens, self.prompt_tokens)
+        )
+
     def update(self, seconds: float) -> None:
         """Detokenize the tokens that the last engine step added, and add its `seconds` to the timings."""
         fresh = self.request.tokens[len(self.tokens) : self.max_tokens]

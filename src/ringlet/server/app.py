@@ -19,6 +19,7 @@ from ringlet.server.dialects import DIALECTS, Dialect
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.engine_client import EngineClient
 from ringlet.server.errors import as_http_error, error_response
+from ringlet.server.markdown.route import markdown
 from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
 from ringlet.server.static import FILES, page_file
 from ringlet.server.uploads import Uploads
@@ -45,6 +46,7 @@ def make_app(client: EngineClient, access: AccessPolicy, *, prefix: str = "", pa
         *(("POST", path, partial(client.query, path)) for path in POSTS),
         *(("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),
         *(("GET", path, partial(file, path)) for path in files),
+        *([("POST", "/markdown", markdown)] if page else []),
         ("GET", "/metrics", metrics),
     ]
     for method, path, handler in routes:

@@ -4,11 +4,12 @@ from importlib.resources import files
 
 from starlette.responses import Response
 
+_FOLDER = files("ringlet.server") / "page"
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 FILES = {
-    "/": ("index.html", "text/html"),
-    "/style.css": ("style.css", "text/css"),
-    "/chat.js": ("chat.js", "text/javascript"),
-    "/markdown.js": ("markdown.js", "text/javascript"),
+    "/" + file.name.removesuffix("index.html"): (file, _TYPES[extension])
+    for file in _FOLDER.iterdir()
+    if (extension := file.name.rpartition(".")[2]) in _TYPES
 }
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'",
@@ -18,5 +19,5 @@ _HEADERS = {
 
 
 def page_file(path: str) -> Response:
-    name, kind = FILES[path]
-    return Response((files("ringlet.server") / "page" / name).read_bytes(), headers=_HEADERS, media_type=kind)
+    file, kind = FILES[path]
+    return Response(file.read_bytes(), headers=_HEADERS, media_type=kind)

@@ -24,7 +24,7 @@ class Job:
     aborted: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    progress: int = -1  # tokens plus finished replies, at the last notification
+    progress: int = -1  # tokens read and written plus finished replies, at the last notification
 
     @property
     def finished(self) -> bool:
@@ -102,7 +102,9 @@ class EngineWorker:
                 job.error = error
         changed = []
         for job in self._jobs:
-            progress = sum(len(g.tokens) + bool(g.finish_reason) for g in job.generations)
+            progress = sum(
+                g.processed_tokens + len(g.tokens) + bool(g.finish_reason) for g in job.generations
+            )
             if job.error or progress != job.progress:
                 job.progress = progress
                 changed.append(job)

@@ -25,6 +25,7 @@ class Choice:
     block: int = 0
     pieces: int = -1  # pieces sent of that block; -1 before its start event
     logprobs: int = 0
+    processed: int = 0  # prompt tokens reported as read
 
 
 class Dialect(ABC):

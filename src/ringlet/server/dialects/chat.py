@@ -1,6 +1,7 @@
 """OpenAI's Chat Completions API."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -64,6 +65,7 @@ class Chat(ChoicesDialect):
     body_model = ChatBody
     body: ChatBody
     id_prefix, response_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    empty_fields: ClassVar[Json] = {"delta": {}}
 
     def to_request(self) -> GenerationRequest:
         body = self.body

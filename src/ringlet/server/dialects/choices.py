@@ -21,6 +21,7 @@ class ChoicesBody(RequestBody):
     n_cmpl: Integer | None = None  # llama-server's name for n
     stream_options: StreamOptions | None = None
     timings_per_token: bool | None = None
+    return_progress: bool | None = None
 
 
 class ChoicesDialect(Dialect):
@@ -28,6 +29,7 @@ class ChoicesDialect(Dialect):
     id_prefix: ClassVar[str]
     response_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    empty_fields: ClassVar[Json]  # of a chunk that adds no text
 
     @abstractmethod
     def full_choice(self, choice: Choice) -> Json: ...
@@ -45,6 +47,25 @@ class ChoicesDialect(Dialect):
     def chunk(self, choice: Choice, fields: Json) -> Json:
         chunk = self._envelope(self.chunk_object, [{"index": choice.index, "finish_reason": None, **fields}])
         return chunk | {"timings": _timings(choice.generation)} if self.body.timings_per_token else chunk
+
+    def new_events(self) -> Iterator[Event]:
+        if self.body.return_progress:
+            yield from filter(None, map(self._progress, self.choices))
+        yield from super().new_events()
+
+    def _progress(self, choice: Choice) -> Json | None:
+        """Return llama-server's `prompt_progress`, if more of the prompt has been read since the last."""
+        generation = choice.generation
+        if (processed := generation.processed_tokens) <= choice.processed:
+            return None
+        choice.processed = processed
+        progress = {
+            "total": generation.prompt_tokens,
+            "cache": generation.cached_tokens,
+            "processed": processed,
+            "time_ms": round(1e3 * generation.prefill_seconds),
+        }
+        return self.chunk(choice, self.empty_fields) | {"prompt_progress": progress}
 
     def stream_end(self) -> Iterator[Event]:
         for choice in self.choices:

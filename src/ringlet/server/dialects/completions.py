@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -44,6 +44,7 @@ class Completions(ChoicesDialect):
     body_model = CompletionsBody
     body: CompletionsBody
     id_prefix, response_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    empty_fields: ClassVar[Json] = {"text": ""}
 
     def to_request(self) -> GenerationRequest:
         body = self.body

@@ -1,74 +1,158 @@
-// Markdown into DOM nodes. Text only ever becomes text nodes, so a model's output cannot be run as HTML.
+// Shows Markdown. The server parses it into a tree of `[tag, attributes, children]` and strings, and the DOM is patched
+// to match, so a selection survives. No HTML is ever parsed, so a model's output cannot be run.
 
-export function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
+import { getJson } from "./api.js";
+import { copyButton, element } from "./dom.js";
 
-const INLINE = /(`+)(.+?)\1|\*\*(\S.*?)\*\*|\*([^\s*][^*\n]*?)\*|~~(.+?)~~|\[([^[\]\n]+)\]\((https?:\/\/[^\s)]+)\)/g;
-const FENCE = /^\s*(`{3,}|~{3,})[^`]*$/, HEADING = /^(#{1,6})\s+(.*)/, RULE = /^\s*([-*_])(\s*\1){2,}\s*$/;
-const QUOTE = /^\s*> ?/, ITEM = /^(\s*)(?:[-*+]|(\d+)[.)])\s+/, TABLE_RULE = /^(?=.*\|)(?=.*-)[\s|:-]+$/;
-const MAX_DEPTH = 16;
+const MATHML = "http://www.w3.org/1998/Math/MathML";
+const BATCH_TEXTS = 16, BATCH_CHARACTERS = 50_000;
+const MIN_PAUSE_MS = 50, PAUSE_FACTOR = 4; // A growing text is parsed for at most a fifth of the time.
+const LATE_MS = 300; // Text that would wait longer for the parser shows unformatted meanwhile.
 
-function inline(text) {
-  const nodes = [];
-  let at = 0;
-  for (const match of text.matchAll(INLINE)) {
-    const [whole, , code, strong, em, del, label, href] = match;
-    const node = code ? element("code", {}, code)
-      : href ? element("a", { href, target: "_blank", rel: "noreferrer" }, label)
-      : element(strong ? "strong" : em ? "em" : "del", {}, ...inline(strong ?? em ?? del));
-    nodes.push(text.slice(at, match.index), node);
-    at = match.index + whole.length;
+const waiting = new Set(), failed = new Set();
+let busy = false;
+
+export class MarkdownView {
+  node = element("div", { className: "markdown" });
+  #text = "";
+  #growing = false;
+  #parsed = 0; // the characters that the DOM shows formatted
+  #settled = { blocks: 0, characters: 0 }; // the start of the text, which need not be parsed again
+  #tail = element("span", { className: "tail" }, new Text());
+  #late = false;
+  #lateTimer = 0;
+  notBefore = 0;
+
+  // The text may only grow. When it has ended it is parsed whole, since a link may be defined far from its use.
+  show(text, growing = false) {
+    if (text === this.#text && growing === this.#growing) return;
+    this.#text = text;
+    this.#growing = growing;
+    if (!growing) this.notBefore = 0;
+    if (this.#late) this.#showTail();
+    this.#lateTimer ||= setTimeout(() => this.#showTail(), LATE_MS);
+    request(this);
   }
-  return [...nodes, text.slice(at)];
+
+  // Returns the `source` to parse, and what to call with its tree or on a failure.
+  job() {
+    const text = this.#text, from = this.#growing ? this.#settled : { blocks: 0, characters: 0 };
+    const source = text.slice(from.characters);
+    const done = ({ nodes, settled, line }, cost) => {
+      this.#tail.remove();
+      patch(this.node, nodes, from.blocks);
+      const skipped = source.split(/(?<=\n|\r(?!\n))/, line).join("").length;
+      this.#settled = { blocks: from.blocks + settled, characters: from.characters + skipped };
+      this.#parsed = text.length;
+      this.#pause(Math.max(MIN_PAUSE_MS, PAUSE_FACTOR * cost));
+    };
+    return { view: this, source, done, fail: () => this.#pause(10 * LATE_MS) };
+  }
+
+  #pause(time) {
+    this.notBefore = this.#growing ? performance.now() + time : 0;
+    clearTimeout(this.#lateTimer);
+    this.#lateTimer = 0;
+    this.#late = time > LATE_MS;
+    if (this.#late) this.#showTail();
+  }
+
+  #showTail() {
+    this.#late = true;
+    setData(this.#tail.firstChild, this.#text.slice(this.#parsed));
+    if (this.#tail.parentNode || this.#parsed === this.#text.length) return;
+    const last = this.node.lastElementChild, ends = last?.querySelectorAll("pre > code > span, p") ?? [];
+    (last?.matches("p") ? last : (ends[ends.length - 1] ?? this.node)).append(this.#tail);
+  }
 }
 
-function row(line, tag) {
-  const cells = line.trim().replace(/^\||\|$/g, "").split("|");
-  return element("tr", {}, ...cells.map((cell) => element(tag, {}, ...inline(cell.trim()))));
+// Formats the texts that the server could not be asked about.
+export function retryMarkdown() {
+  for (const view of failed) request(view);
 }
 
-export function markdown(text, depth = 0) {
-  if (depth > MAX_DEPTH) return [text];
-  const lines = text.split("\n"), nodes = [];
-  const inner = (some) => markdown(some.join("\n"), depth + 1);
-  const opensTable = () => lines[0].includes("|") && TABLE_RULE.test(lines[1] ?? "");
-  const takeWhile = (test) => {
-    const taken = [];
-    while (lines.length && test(lines[0])) taken.push(lines.shift());
-    return taken;
-  };
-  while (lines.length) {
-    let match;
-    if (!lines[0].trim()) {
-      lines.shift();
-    } else if ((match = lines[0].match(FENCE))) {
-      lines.shift();
-      nodes.push(element("pre", {}, element("code", {}, takeWhile((l) => !l.trim().startsWith(match[1])).join("\n"))));
-      lines.shift();
-    } else if ((match = lines[0].match(HEADING))) {
-      lines.shift();
-      nodes.push(element(`h${match[1].length}`, {}, ...inline(match[2])));
-    } else if (RULE.test(lines[0])) {
-      lines.shift();
-      nodes.push(element("hr"));
-    } else if (QUOTE.test(lines[0])) {
-      nodes.push(element("blockquote", {}, ...inner(takeWhile((l) => QUOTE.test(l)).map((l) => l.replace(QUOTE, "")))));
-    } else if ((match = lines[0].match(ITEM))) {
-      const [marker, indent, number] = match, tag = number ? "OL" : "UL", first = lines.shift().slice(marker.length);
-      const rest = takeWhile((l) => !l.trim() || l.search(/\S/) > indent.length)
-        .map((l) => l.slice(Math.min(marker.length, l.search(/\S|$/))));
-      if (nodes.at(-1)?.tagName !== tag) nodes.push(element(tag, number ? { start: number } : {}));
-      nodes.at(-1).append(element("li", {}, ...inner([first, ...rest])));
-    } else if (opensTable()) {
-      const head = row(lines.splice(0, 2)[0], "th");
-      nodes.push(element("table", {}, head, ...takeWhile((l) => l.includes("|")).map((l) => row(l, "td"))));
-    } else {
-      const goesOn = (l) => l.trim() && !opensTable() && ![FENCE, HEADING, RULE, QUOTE, ITEM].some((p) => p.test(l));
-      nodes.push(element("p", {}, ...inline([lines.shift(), ...takeWhile(goesOn)].join("\n"))));
+function request(view) {
+  failed.delete(view);
+  waiting.add(view);
+  if (!busy) work();
+}
+
+async function work() {
+  busy = true;
+  await null; // The other messages of a conversation join the first batch.
+  while (waiting.size) {
+    const jobs = nextBatch(), started = performance.now();
+    if (!jobs.length) {
+      await new Promise((resolve) => setTimeout(resolve, MIN_PAUSE_MS / 2));
+      continue;
+    }
+    try {
+      const trees = await getJson("markdown", { texts: jobs.map(({ source }) => source) });
+      jobs.forEach((job, index) => job.done(trees[index], performance.now() - started));
+    } catch (error) {
+      for (const { view, fail } of jobs) {
+        if (![413, 422].includes(error.status)) failed.add(view);
+        fail();
+      }
     }
   }
-  return nodes;
+  busy = false;
+}
+
+// The newest go first, since a conversation opens at its end.
+function nextBatch() {
+  const jobs = [];
+  let size = 0;
+  for (const view of [...waiting].reverse()) {
+    if (!view.node.isConnected) waiting.delete(view);
+    if (!view.node.isConnected || view.notBefore > performance.now()) continue;
+    const job = view.job();
+    size += job.source.length;
+    if (jobs.length && (jobs.length === BATCH_TEXTS || size > BATCH_CHARACTERS)) break;
+    waiting.delete(view);
+    jobs.push(job);
+  }
+  return jobs;
+}
+
+const made = new WeakMap(); // a node to `{ signature, content }`; `content` is the element that takes its children
+
+// Makes the children of `parent` match `nodes`, from its child number `first` on.
+function patch(parent, nodes, first = 0) {
+  let old = parent.childNodes[first] ?? null;
+  for (const node of nodes) {
+    const isText = typeof node === "string", signature = isText ? "" : JSON.stringify(node.slice(0, 2));
+    let current = old;
+    if (made.get(old)?.signature !== signature) {
+      const [outer, content] = isText ? [new Text()] : create(node, parent);
+      made.set((current = outer), { signature, content });
+      if (old) old.replaceWith(current);
+      else parent.append(current);
+    }
+    if (isText) setData(current, node);
+    else patch(made.get(current).content, node[2]);
+    old = current.nextSibling;
+  }
+  while (old?.nextSibling) old.nextSibling.remove();
+  old?.remove();
+}
+
+// Replaces only the end that differs, since a selection inside replaced text is lost.
+function setData(node, text) {
+  const { data } = node;
+  if (data === text) return;
+  let same = text.startsWith(data) ? data.length : 0;
+  while (same < data.length && data[same] === text[same]) same++;
+  node.replaceData(same, data.length - same, text.slice(same));
+}
+
+// Returns the node to insert, and the element in it that takes the children.
+function create([tag, attributes], parent) {
+  const isMath = tag === "math" || parent.namespaceURI === MATHML;
+  const node = isMath ? document.createElementNS(MATHML, tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  if (tag === "table") return [element("div", { className: "table" }, node), node];
+  if (tag !== "pre") return [node, node];
+  const caption = element("figcaption", {}, node.dataset.language || "text", copyButton("Copy code", () => node.textContent));
+  return [element("figure", {}, caption, node), node];
 }
