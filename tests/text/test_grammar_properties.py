@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import product
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -110,6 +111,10 @@ def check_tool(seed, syntax):
         texts = map(spelled, orderings(given) if "prefixItems" in json.dumps(schema) else [given])
         assert any(reaches(matcher, text) for text in texts), (schema, given)
         assert read(spelled(given)) == given, (schema, given)
+    for given in valid[:2]:  # One argument changes, which may make the call invalid.
+        for key, value in product(given, [[], [1], [[]] * 4, {}, -9, 0.5, "b", "ababab"]):
+            if reaches(matcher, text := spelled(given | {key: value})):
+                assert validator.is_valid(read(text)), (schema, text)
     for said in filter(None, (babble(matcher, chance, b"abc>/") for _ in range(3))):
         assert validator.is_valid(read(said)), (schema, said)
 

@@ -1,6 +1,7 @@
 """Compiles grammars in the processes of `grammar_worker.py`, and caches them."""
 
 import hashlib
+import io
 import os
 import pickle
 import subprocess
@@ -58,10 +59,13 @@ class GrammarCompiler:
 
     @staticmethod
     def job(spec: GrammarSpec) -> tuple[bytes, bytes]:
-        """Return a cache key and the pickled `spec`. Equal values can pickle differently."""
+        """Return a cache key and the pickled `spec`."""
+        pickler = pickle.Pickler(pickled := io.BytesIO())
+        pickler.fast = True  # With no memo, equal values pickle alike.
         try:
-            return hashlib.sha256(ascii(spec).encode()).digest(), pickle.dumps(spec)
-        except (RecursionError, pickle.PicklingError, TypeError, AttributeError):
+            pickler.dump(spec)
+            return hashlib.sha256(pickled.getvalue()).digest(), pickled.getvalue()
+        except (RecursionError, pickle.PicklingError, TypeError, ValueError, AttributeError):
             raise InputError("The schema is nested too deeply, or is not JSON. Simplify it.") from None
 
     def compile(self, key: bytes, spec: bytes) -> Future[Host | None]:

@@ -42,6 +42,7 @@ _ALWAYS_TRUE: dict[str, list[Any]] = {
     "unevaluatedItems": [True, {}], "unevaluatedProperties": [True, {}],
 }  # fmt: skip
 _APPLICATORS = {"$ref", "allOf", "anyOf"}
+_INT64_MAXIMUM = ("maximum", 2**63 - 1, "integer")  # It is rounded, but the cast restores it.
 _MAX_CHECKED = 8  # definitions that one search for a contradiction follows
 
 
@@ -108,8 +109,8 @@ class _Rewriter:
         for word in filter(given.__contains__, _KEYWORDS):
             if not _well_formed(word, value := given[word]):
                 self._malformed(path, word)
-            elif type(value) is int and (abs(value) >= 2**63 or float(value) != value):
-                self._dropped.append(_place(path, word))  # llguidance would round it.
+            elif _would_be_rounded(value) and (word, value, given.get("type")) != _INT64_MAXIMUM:
+                self._dropped.append(_place(path, word))
             else:
                 own[word] = self._value(word, value, path)
         if "oneOf" in own:
@@ -197,6 +198,11 @@ def _well_formed(word: str, value: Any) -> bool:
     if word == "type":
         return all(kind in schemas.TYPES for kind in ([value] if isinstance(value, str) else value))
     return word != "required" or all(isinstance(key, str) for key in value)
+
+
+def _would_be_rounded(value: Any) -> bool:
+    """llguidance reads a bound as a float, and an integer's as that float cast to int64."""
+    return type(value) is int and (abs(value) >= 2**63 or float(value) != value)
 
 
 def _is_plain(shallow: Schema) -> bool:

@@ -33,9 +33,6 @@ class ReplyParser(ABC):
     other_markers: tuple[str, ...] = ()
     controls: tuple[str, ...] = ()  # the control tokens among the markers, which are read as text
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({vars(self)})"
-
     @property
     def markers(self) -> tuple[str, ...]:
         return self.think_start, self.think_end, self.call_start, self.call_end, *self.other_markers
