@@ -70,6 +70,8 @@ def argument_types(root: Schema, key: str) -> set[str]:
         """Return the types of the schema's values or, with a `key`, of that member of theirs."""
         if not isinstance(schema, dict) or next(visits, None) is None:
             return set() if schema is False else set(TYPES)
+        if schema.get("not") in (True, {}):  # as zod writes `undefined`
+            return set()
         if key is None:
             kinds = set(own_types(schema)) & set(TYPES) or set(TYPES)
             kinds |= {"integer"} if "number" in kinds else set()
