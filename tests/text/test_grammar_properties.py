@@ -114,7 +114,9 @@ def check_tool(seed, syntax):
     for given in valid[:2]:  # One argument changes, which may make the call invalid.
         for key, value in product(given, [[], [1], [[]] * 4, {}, -9, 0.5, "b", "ababab"]):
             if reaches(matcher, text := spelled(given | {key: value})):
-                assert validator.is_valid(read(text)), (schema, text)
+                # A bare -9 may be allowed only as a string, yet is read as a number if the type allows one.
+                readings = [read(text), *[given | {key: _bare(value)}] * (syntax != "hermes")]
+                assert any(map(validator.is_valid, readings)), (schema, text)
     for said in filter(None, (babble(matcher, chance, b"abc>/") for _ in range(3))):
         assert validator.is_valid(read(said)), (schema, said)
 

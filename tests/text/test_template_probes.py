@@ -8,7 +8,7 @@ import pytest
 from ringlet.errors import InputError
 from ringlet.gguf import Metadata
 from ringlet.text import ChatFormat, PromptBuilder, Tokenizer, resolve_chat_params
-from tests.support.templates import HERMES, QWEN_XML, WEATHER
+from tests.support.templates import HERMES, QWEN_XML, WEATHER, tool
 from tests.support.vocabularies import CHATML, END, FIRST_WORD, vocabulary
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -185,6 +185,12 @@ def test_an_xml_value_ends_only_where_the_call_goes_on(written, value):
     assert model.reads(BARE.format(written), **options) == [("weather", {"city": value})]
     both = BARE.format(written + "<parameter=days>\n2\n</parameter>\n")
     assert model.reads(both, **options) == [("weather", {"city": value, "days": 2})]
+
+
+def test_an_option_that_nothing_fits_gives_a_bare_value_no_type():
+    optional = tool("weather", city={"anyOf": [{"not": {}}, {"type": "string"}]})
+    blocks = Model(QWEN_XML).reads(BARE.format("[]\n</parameter>\n"), tools=[optional], thinking=False)
+    assert blocks == [("weather", {"city": "[]"})]
 
 
 @pytest.mark.parametrize("tags", [("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")], ids=str)
