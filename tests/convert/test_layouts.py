@@ -152,8 +152,10 @@ def test_a_shard_lies_in_the_checkpoints_folder(folder):
 @pytest.mark.parametrize("model_type", DEFAULTS)
 def test_the_defaults_are_those_of_transformers(model_type):
     theirs, ours = transformers.AutoConfig.for_model(model_type), text_config({"model_type": model_type})
-    for key in DEFAULTS[model_type].keys() - {"rope_theta", "rope_parameters"}:
-        assert ours[key] == getattr(theirs, key), key
+    for key in DEFAULTS[model_type].keys() - {"rope_theta", "rope_parameters", "partial_rotary_factor"}:
+        assert ours[key] == getattr(theirs.per_layer_config[0] if "gemma4" in model_type else theirs, key), (
+            key
+        )
     rope = theirs.rope_parameters.get("full_attention", theirs.rope_parameters)
     for key, usual in {"rope_theta": 1e4, "rope_type": "default", "factor": 1, "truncate": True}.items():
         assert ours["rope_parameters"].get(key, usual) == rope.get(key, usual), key

@@ -11,13 +11,14 @@ from ringlet.backends.reference.backend import REFERENCE
 from ringlet.check.harness.inputs import normal
 from ringlet.convert import convert
 from ringlet.engine import SamplingParams
-from ringlet.weights import WeightFile, open_adapters
+from ringlet.hub import open_adapters
+from ringlet.weights import WeightFile
 from tests.support.adapters import Lora
 from tests.support.checkpoints import save_checkpoint, tiny_model, update_tensors
 from tests.support.engines import configured, new_engine, new_plan
 from tests.support.model_files import PROMPT, relative_error
 
-WIDTH, LIKE = 128, 3  # the block is a copy of this attention layer
+WIDTH = 128
 OWN = {
     "eh_proj": normal(WIDTH, 2 * WIDTH) / 16,
     **{
@@ -29,18 +30,18 @@ PLAIN, ASKED = (configured(REFERENCE, spec_type=kind) for kind in ("none", "mtp"
 
 
 def with_block(name, folder, type="F32", rotate=None):
-    """`transformers` has no such block, so it joins the checkpoint under its published names."""
-    source, like = save_checkpoint(tiny_model(name), folder / name), f"model.layers.{LIKE}."
-    layer = {
-        n.replace(like, "layers.0."): x
-        for n, x in load_file(source / "model.safetensors").items()
-        if like in n
-    }
-    norms = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
-    own = {"fc.weight": OWN["eh_proj"]} | {
-        f"{theirs}.weight": OWN[ours] - 1 for theirs, ours in norms.items()
-    }
-    update_tensors(source, {f"mtp.{n}": x for n, x in (layer | own).items()})
+    """`transformers` has no such block, so a copy of the last layer joins under the published names."""
+    source, like = save_checkpoint(model := tiny_model(name), folder / name), len(model.model.layers) - 1
+    tensors = load_file(source / "model.safetensors").items()
+    layer = {n.removeprefix(f"model.layers.{like}."): x for n, x in tensors if f"layers.{like}." in n}
+    if name == "glm4moe":
+        own = {f"{n.replace('head_norm', 'head.norm')}.weight": x for n, x in OWN.items()}
+        block = {f"model.layers.{like + 1}.{n}": x for n, x in (layer | own).items()}
+    else:
+        norms = {"pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "norm": "shared_head_norm"}
+        block = {f"mtp.layers.0.{n}": x for n, x in layer.items()} | {"mtp.fc.weight": OWN["eh_proj"]}
+        block |= {f"mtp.{theirs}.weight": OWN[ours] - 1 for theirs, ours in norms.items()}
+    update_tensors(source, block)
     convert(source, folder / "mtp.gguf", type=type, rotate=rotate)
     return WeightFile(folder / "mtp.gguf")
 
@@ -63,9 +64,11 @@ def expected_logits(name, known, drafts):
     for count in range(len(known), len(known) + len(drafts) + 1):
         tokens = trunk.embed_tokens(torch.tensor([*known, *drafts][:count]))
         x = (torch.cat([norm(tokens, "enorm"), norm(states, "hnorm")], 1) @ OWN["eh_proj"].T)[None]
-        turns = trunk.rotary_emb(x, torch.arange(count).expand(3, 1, count))
+        turns = trunk.rotary_emb(
+            x, torch.arange(count).expand((3, 1, count) if "qwen35" in name else (1, count))
+        )
         mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
-        x = trunk.layers[LIKE](x, position_embeddings=turns, attention_mask=mask)
+        x = trunk.layers[-1](x, position_embeddings=turns, attention_mask=mask)
         states = torch.cat([states, norm(x[0, -1:], "shared_head_norm")])
     return model.lm_head(states[-1:])
 
@@ -82,7 +85,14 @@ def always_drafting(file, device, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), [("qwen35moe", None), ("qwen35", "cpu_backend"), ("qwen35", "kernel_backend")]
+    ("name", "device"),
+    [
+        ("qwen35moe", None),
+        ("qwen3next", None),
+        ("glm4moe", None),
+        ("qwen35", "cpu_backend"),
+        ("qwen35", "kernel_backend"),
+    ],
 )
 def test_drafts_follow_the_equations_after_a_cached_prefix_and_rejections(name, device, tmp_path, request):
     device = request.getfixturevalue(device) if device else REFERENCE

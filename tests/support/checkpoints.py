@@ -77,6 +77,37 @@ _GPT_OSS = _LLAMA | {
     "rope_parameters": _YARN
     | {"rope_theta": 488.0, "factor": 8.0, "original_max_position_embeddings": 64, "truncate": False},
 }
+_GEMMA4 = _LLAMA | {
+    "model_type": "gemma4_text",
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "proportional", "rope_theta": 900.0, "partial_rotary_factor": 0.25},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GRANITE = _NARROW_HEADS | {
+    "embedding_multiplier": 6.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 2.0,
+}
+_GRANITE_MOE = _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64}
+_GLM4_MOE = _LLAMA | {
+    "model_type": "glm4_moe",
+    "attention_bias": True,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "routed_scaling_factor": 2.5,
+}
+_GROWING_QUERIES = {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3, "factor": 32.0}
+_MUSE_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 CONFIGS = {
     "llama": _LLAMA,
     "llama-tied": _LLAMA | {"tie_word_embeddings": True},
@@ -99,23 +130,60 @@ CONFIGS = {
     | _EXPERTS
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 192},
     "gpt-oss": _GPT_OSS,
+    "gemma4": _GEMMA4 | _KEYS_AS_VALUES,
+    "gemma4-moe": _GEMMA4
+    | _KEYS_AS_VALUES
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 64},
+    "gemma4-small": _GEMMA4
+    | {"num_hidden_layers": 6, "layer_types": _GEMMA4["layer_types"] * 3, "num_kv_shared_layers": 2}
+    | {
+        "hidden_size_per_layer_input": 64,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "use_double_wide_mlp": True,
+    },
+    "qwen3next": _QWEN35
+    | _EXPERTS
+    | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 192}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    "smollm3": _NARROW_HEADS | {"model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": None},
+    "mistral3": _LLAMA
+    | {"model_type": "ministral3"}
+    | {"rope_parameters": _YARN | _GROWING_QUERIES | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "glm4moe": _GLM4_MOE | {"use_qk_norm": True, "n_group": 4, "topk_group": 2},
+    "glm4moe-air": _GLM4_MOE | {"norm_topk_prob": False, "n_shared_experts": 2},
+    "granite": _GRANITE | {"model_type": "granite"},
+    "granitemoe": _GRANITE_MOE | {"model_type": "granitemoe"},
+    "granitemoe-shared": _GRANITE_MOE | {"model_type": "granitemoeshared", "shared_intermediate_size": 128},
+    "muse-glimmer": {
+        "model_type": "muse_glimmer",
+        "text_config": _DECODER
+        | {"num_hidden_layers": 4, "sliding_window": 21, "rms_norm_eps": 0.01, "output_multiplier": 0.7}
+        | {"final_logit_softcapping": 3.0, "qk_scale_factor": 1.5},
+        "vision_config": _MUSE_VISION,
+        "out_hidden_size": 64,
+        "projector_hidden_size": 16,
+    },
 }
 
 
 def tiny_model(name: str, **changes) -> torch.nn.Module:
     import transformers  # The import takes seconds, and many tests that import this module never need it.
 
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**deepcopy(CONFIGS[name] | changes))
-    )
-    for parameter_name, parameter in model.named_parameters():
+    config = transformers.AutoConfig.for_model(**deepcopy(CONFIGS[name] | changes))
+    multimodal = "vision_config" in CONFIGS[name]
+    auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    model = auto.from_config(config)
+    learned = [
+        each for each in model.named_buffers() if each[0].endswith(("layer_scalar", "correction_bias"))
+    ]
+    for parameter_name, parameter in [*model.named_parameters(), *learned]:
         parameter.data = torch.from_numpy(_random_values(parameter_name, parameter.shape)).float()
     return model.eval()
 
 
 def _random_values(name: str, shape: tuple[int, ...]) -> np.ndarray:
     rng = np.random.RandomState(zlib.crc32(name.encode()))
-    if "norm" in name:
+    if "norm" in name or name.endswith(("layer_scalar", "scale")):
         return rng.uniform(0.4, 1.2, shape)
     if name.endswith(".bias"):
         return rng.uniform(-0.5, 0.5, shape)

@@ -138,6 +138,11 @@ DENSE_FILES = [
     *map(Converted, ["gemma3", "gemma3-capped", "phi3", "phi3-long"]),
 ]
 MIXTURE_FILES = [*map(Converted, ["mixtral", "qwen3moe", "qwen35moe", "gpt-oss"])]
+# These are checked in files from llama.cpp's converter too.
+FAMILIES = [
+    *["gemma4", "gemma4-moe", "gemma4-small", "glm4moe", "glm4moe-air", "granite", "granitemoe"],
+    *["granitemoe-shared", "mistral3", "muse-glimmer", "qwen3next", "smollm3"],
+]
 PACKED_MIXTURE = Synthetic("qwen35moe-tiny", "Q4_K_M")
 PACKED_FILES = [
     Converted("llama3", "Q4_0"),

@@ -30,6 +30,19 @@ _QWEN35 = _COMMON | {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+_GEMMA4 = {
+    **{"vocab_size": 262_144, "num_hidden_layers": 30, "hidden_size": 2304, "intermediate_size": 9216},
+    **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "rms_norm_eps": 1e-6},
+    **{"hidden_activation": "gelu_pytorch_tanh", "attention_bias": False, "tie_word_embeddings": True},
+    **{"attention_k_eq_v": False, "num_kv_shared_layers": 0, "use_double_wide_mlp": False},
+    "rope_parameters": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+}
+_GRANITE = _COMMON | {
+    **{"vocab_size": 32_000, "intermediate_size": 11_008, "max_position_embeddings": 2048},
+    **{"embedding_multiplier": 1, "logits_scaling": 1, "residual_multiplier": 1, "attention_multiplier": 1},
+    "attention_bias": False,
+}
+_GRANITE_MOE = _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 2}
 # fmt: off
 DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3_text": {
@@ -37,6 +50,17 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
         "max_position_embeddings": 131_072, "sliding_window": 4096, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
         "hidden_activation": "gelu_pytorch_tanh", "attention_bias": False, "tie_word_embeddings": True,
+    },
+    "gemma4_text": _GEMMA4 | {
+        "max_position_embeddings": 131_072, "sliding_window": 512, "hidden_size_per_layer_input": 256,
+    },
+    "gemma4_unified_text": _GEMMA4 | {"max_position_embeddings": 262_144, "sliding_window": 1024},
+    "glm4_moe": _COMMON | {
+        "vocab_size": 151_552, "num_hidden_layers": 46, "intermediate_size": 10_944, "rms_norm_eps": 1e-5,
+        "num_attention_heads": 96, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
+        "attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.5, "norm_topk_prob": True,
+        "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408,
+        "n_shared_experts": 1, "routed_scaling_factor": 1.0, "first_k_dense_replace": 1,
     },
     "gpt_oss": {
         "vocab_size": 201_088, "num_hidden_layers": 36, "hidden_size": 2880, "intermediate_size": 2880,
@@ -47,13 +71,31 @@ DEFAULTS: dict[str, dict[str, Any]] = {
             "rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096,
         },
     },
+    "granite": _GRANITE | {"mlp_bias": False},
+    "granitemoe": _GRANITE_MOE,
+    "granitemoeshared": _GRANITE_MOE,
     "llama": _COMMON | {
         "vocab_size": 32_000, "intermediate_size": 11_008, "max_position_embeddings": 2048,
         "attention_bias": False, "mlp_bias": False,
     },
+    "ministral3": _MISTRAL | {
+        "vocab_size": 131_072, "num_hidden_layers": 34, "head_dim": 128, "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 262_144,
+        "rope_parameters": {
+            "rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+            "original_max_position_embeddings": 16_384, "llama_4_scaling_beta": 0.1,
+        },
+    },
     "mistral": _MISTRAL | {"sliding_window": 4096},
     "mixtral": _MISTRAL | {
         "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2,
+    },
+    "muse_glimmer_text": {
+        "vocab_size": 202_048, "num_hidden_layers": 52, "hidden_size": 6656, "intermediate_size": 19_968,
+        "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131_072, "sliding_window": 2048, "hidden_activation": "silu",
+        "attention_bias": False, "final_logit_softcapping": 20.0, "qk_scale_factor": 3.87,
+        "output_multiplier": 0.19611613513818404,
     },
     "phi3": _COMMON | {
         "vocab_size": 32_064, "hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5,
@@ -71,6 +113,17 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "num_local_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
         "norm_topk_prob": False,
     },
+    "qwen3_next": _QWEN35 | {
+        "vocab_size": 151_936, "num_hidden_layers": 48, "hidden_size": 2048, "num_key_value_heads": 2,
+        "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512, "norm_topk_prob": True,
+    },
+    "smollm3": _COMMON | {
+        "vocab_size": 128_256, "num_hidden_layers": 36, "hidden_size": 2048, "intermediate_size": 11_008,
+        "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 32_768,
+        "rope_theta": 2e6, "use_sliding_window": False, "attention_bias": False, "mlp_bias": False,
+        "tie_word_embeddings": True,
+    },
 }
 # fmt: on
 
@@ -86,7 +139,7 @@ def text_config(given: dict[str, Any]) -> dict[str, Any]:
     config = defaults | {key: x for key, x in config.items() if key in defaults or key not in _SWITCHES}
 
     older, newer = _object(config.get("rope_scaling")), _object(config.get("rope_parameters"))
-    if defaults is DEFAULTS["gemma3_text"]:  # Its sliding layers have a RoPE of their own.
+    if defaults is DEFAULTS["gemma3_text"] or "full_attention" in newer:  # Sliding layers have their own.
         rope = _object(newer.get("full_attention")) | older | _only(newer, "sliding_attention")
     else:
         rope = older or newer or defaults.get("rope_parameters", {})

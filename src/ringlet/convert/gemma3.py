@@ -1,16 +1,8 @@
 """Converts Gemma 3, which has four norms per layer and a separate RoPE for its sliding-window layers."""
 
-from ringlet.convert.recipe import Decoder, Recipe, Source, full_attention_period, plus_one, size
-from ringlet.errors import ModelError
+from ringlet.convert.recipe import Decoder, Recipe, full_attention_period, plus_one, require, size
 from ringlet.gguf import Metadata
 from ringlet.models.gemma3 import score_divisor
-
-NORMS = {
-    "attn_norm": "input_layernorm",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
 
 
 def recipe(config: Metadata) -> Recipe:
@@ -22,11 +14,7 @@ def recipe(config: Metadata) -> Recipe:
         "attn_logit_softcapping": 0,
         "use_bidirectional_attention": False,
     }
-    for key, value in (implied | {"rope_parameters.sliding_attention.rope_type": "default"}).items():
-        if config.get(key, value) != value:
-            raise ModelError(
-                f"GGUF cannot hold a gemma3 whose {key} is {config[key]}; use a model with {value}."
-            )
+    require(config, "gemma3", **implied, **{"rope_parameters.sliding_attention.rope_type": "default"})
     period = full_attention_period(model, size(config, "sliding_window_pattern", 6))
     hyperparameters = model.hyperparameters() | model.rope_scaling()
     hyperparameters |= {
@@ -35,10 +23,8 @@ def recipe(config: Metadata) -> Recipe:
         "rope.freq_base_swa": sliding.number("rope_theta", config.number("rope_local_base_freq", 1e4)),
         "final_logit_softcapping": config.number("final_logit_softcapping", 0.0),
     }
-    layer = {
-        f"{ours}.weight": Source(f"{theirs}.weight", (model.width,), plus_one)
-        for ours, theirs in NORMS.items()
-    }
-    layer |= model.attention() | model.head_norms(plus_one) | model.feed_forward()
+    layer = (
+        model.sandwich_norms(plus_one) | model.attention() | model.head_norms(plus_one) | model.feed_forward()
+    )
     sources = model.sources([layer] * model.layers, norm=plus_one)
     return Recipe("gemma3", hyperparameters, sources, skipped=("*vision_tower.*", "*multi_modal_projector.*"))

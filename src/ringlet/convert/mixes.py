@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ringlet.convert.recipe import Recipe, Source
 from ringlet.progress import note
 from ringlet.quant import TYPES, WeightType
@@ -50,7 +52,7 @@ def _medium_mix(matrices: Sequence[str], base: str, keys: Mapping[str, Any]) -> 
 
     types, layers = dict.fromkeys(matrices, base), keys["block_count"]
     values = named("attn_v", "attn_qkv")
-    if layers == 80 and keys["attention.head_count_kv"] < keys["attention.head_count"]:
+    if layers == 80 and np.max(keys["attention.head_count_kv"]) < keys["attention.head_count"]:
         types |= dict.fromkeys(values, "Q5_K")  # A 70B model's values are a small part of it.
     types |= {name: "Q6_K" for index, name in enumerate(values) if _is_sensitive(index, len(values))}
     for name in named("ffn_down", "ffn_down_exps", "ffn_down_shexp"):

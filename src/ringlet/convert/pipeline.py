@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringlet.convert import gemma3, gpt_oss, llama, phi3, qwen, qwen35
+from ringlet.convert import gemma3, gemma4, glm4moe, gpt_oss, granite, llama, muse_glimmer, phi3, qwen, qwen35
 from ringlet.convert.chat_keys import sampling_keys, template_keys
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.convert.mixes import FILE_TYPES, choose_types
@@ -31,10 +31,21 @@ from ringlet.weights.rotation import EMBEDDING, OUTPUT, read_rotations
 RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "gemma3": gemma3.recipe,
     "gemma3_text": gemma3.recipe,
+    "gemma4": gemma4.recipe,
+    "gemma4_text": gemma4.recipe,
+    "gemma4_unified": gemma4.recipe,
+    "gemma4_unified_text": gemma4.recipe,
+    "glm4_moe": glm4moe.recipe,
     "gpt_oss": gpt_oss.recipe,
+    "granite": granite.recipe,
+    "granitemoe": granite.with_experts,
+    "granitemoeshared": granite.with_experts,
     "llama": llama.recipe,
+    "ministral3": llama.ministral3,
     "mistral": llama.recipe,
     "mixtral": llama.mixtral,
+    "muse_glimmer": muse_glimmer.recipe,
+    "muse_glimmer_text": muse_glimmer.recipe,
     "phi3": phi3.recipe,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
@@ -43,6 +54,8 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "qwen3_5_moe_text": qwen35.with_experts,
     "qwen3_5_text": qwen35.recipe,
     "qwen3_moe": qwen.qwen3moe,
+    "qwen3_next": qwen35.qwen3next,
+    "smollm3": llama.smollm3,
 }
 
 CHUNK_WEIGHTS = 1 << 20  # weights converted to fp32 at a time

@@ -1,27 +1,35 @@
-"""Converts Qwen3.5: Gated DeltaNet layers, with a gated attention layer at a fixed interval."""
+"""Converts Qwen3.5 and Qwen3-Next: Gated DeltaNet layers, with gated attention at a fixed interval."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ringlet.convert.moe import SharedExpertDecoder
-from ringlet.convert.recipe import Decoder, Recipe, Source, full_attention_period, plus_one, size
+from ringlet.convert.recipe import Decoder, Recipe, Source, full_attention_period, plus_one, require, size
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
 
 def recipe(config: Metadata) -> Recipe:
-    return _recipe("qwen35", Decoder(config))
+    return _recipe("qwen35", Decoder(config), DeltaNet.of(config))
+
+
+def qwen3next(config: Metadata) -> Recipe:
+    require(config, "qwen3next", decoder_sparse_step=1, mlp_only_layers=[])
+    whole = _recipe("qwen3next", SharedExpertDecoder(config), GroupedDeltaNet.of(config))
+    keys = {key: value for key, value in whole.hyperparameters.items() if key != "rope.dimension_sections"}
+    return replace(whole, hyperparameters=keys)
 
 
 def with_experts(config: Metadata) -> Recipe:
-    return _recipe("qwen35moe", SharedExpertDecoder(config))
+    return _recipe("qwen35moe", SharedExpertDecoder(config), DeltaNet.of(config))
 
 
-def _recipe(architecture: str, model: Decoder) -> Recipe:
-    config, delta = model.config, DeltaNet.of(model.config)
+def _recipe(architecture: str, model: Decoder, delta: "DeltaNet") -> Recipe:
+    config = model.config
     interval = full_attention_period(model, size(config, "full_attention_interval", 4))
     # M-RoPE's sections only matter for images, but llama.cpp wants four.
     sections = [*model.rope.array("mrope_section", [11, 11, 10]), 0][:4]
@@ -85,7 +93,7 @@ class DeltaNet:
     taps: int
 
     @classmethod
-    def of(cls, config: Metadata) -> "DeltaNet":
+    def of(cls, config: Metadata) -> Self:
         key_heads, value_heads = size(config, "linear_num_key_heads"), size(config, "linear_num_value_heads")
         if value_heads % key_heads:
             raise ModelError(
@@ -124,3 +132,34 @@ class DeltaNet:
     def tile_v(self, qkv: Tensor) -> Tensor:
         v_start = 2 * self.key_heads * self.head_size
         return torch.cat([qkv[:v_start], self.tile(qkv[v_start:])])
+
+
+class GroupedDeltaNet(DeltaNet):
+    """Qwen3-Next keeps the checkpoint's order of value heads, and joins its projections by key head."""
+
+    def sources(self, width: int) -> dict[str, Source]:
+        sources = super().sources(width)
+        values = self.value_heads // self.key_heads * self.head_size
+        sizes = [self.head_size, self.head_size, values, values]  # one key head's q, k, v and z
+
+        def taken(name: str, parts: slice) -> Source:
+            def transform(w: Tensor) -> Tensor:
+                pieces = w.view(self.key_heads, -1, width).split_with_sizes(sizes, 1)[parts]
+                return torch.cat([piece.flatten(0, 1) for piece in pieces])
+
+            stored = self.key_heads * sum(sizes), width
+            return Source(
+                "linear_attn.in_proj_qkvz.weight", sources[name].shape, transform, stored_shape=stored
+            )
+
+        del sources["ssm_beta.weight"], sources["ssm_alpha.weight"]
+        return sources | {
+            "attn_qkv.weight": taken("attn_qkv.weight", slice(3)),
+            "attn_gate.weight": taken("attn_gate.weight", slice(3, 4)),
+            "ssm_ba.weight": Source(
+                "linear_attn.in_proj_ba.weight", (2 * self.value_heads, width), keep_f32=True
+            ),
+        }
+
+    def tile(self, rows: Tensor) -> Tensor:
+        return rows

@@ -164,10 +164,22 @@ class Decoder:
         }
 
     def norms(self, transform: Transform = unchanged) -> dict[str, Source]:
-        return {
-            "attn_norm.weight": Source("input_layernorm.weight", (self.width,), transform),
-            "ffn_norm.weight": Source("post_attention_layernorm.weight", (self.width,), transform),
+        names = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+        return self.named_norms(names, transform)
+
+    def sandwich_norms(self, transform: Transform = unchanged) -> dict[str, Source]:
+        """Return Gemma's four norms, one on each side of each branch."""
+        names = {
+            "attn_norm": "input_layernorm",
+            "post_attention_norm": "post_attention_layernorm",
+            "ffn_norm": "pre_feedforward_layernorm",
+            "post_ffw_norm": "post_feedforward_layernorm",
         }
+        return self.named_norms(names, transform)
+
+    def named_norms(self, names: dict[str, str], transform: Transform = unchanged) -> dict[str, Source]:
+        """Return norms of the model's width, given the checkpoint's name for each GGUF name."""
+        return {f"{x}.weight": Source(f"{y}.weight", (self.width,), transform) for x, y in names.items()}
 
     def head_norms(self, transform: Transform = unchanged) -> dict[str, Source]:
         return {
@@ -179,19 +191,39 @@ class Decoder:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         biased = self.config.flag("attention_bias", False) and not qkv_biases
         return (
-            _linear("attn_q", "self_attn.q_proj", queries, self.width, biased or qkv_biases, permute)
-            | _linear("attn_k", "self_attn.k_proj", keys, self.width, biased or qkv_biases, permute)
-            | _linear("attn_v", "self_attn.v_proj", keys, self.width, biased or qkv_biases)
-            | _linear("attn_output", "self_attn.o_proj", self.width, queries, biased)
+            linear("attn_q", "self_attn.q_proj", queries, self.width, biased or qkv_biases, permute)
+            | linear("attn_k", "self_attn.k_proj", keys, self.width, biased or qkv_biases, permute)
+            | linear("attn_v", "self_attn.v_proj", keys, self.width, biased or qkv_biases)
+            | linear("attn_output", "self_attn.o_proj", self.width, queries, biased)
         )
 
     def feed_forward(self) -> dict[str, Source]:
+        return self.gated_mlp(self.ffn)
+
+    def gated_mlp(self, inner: int, module: str = "mlp", suffix: str = "") -> dict[str, Source]:
         biased = self.config.flag("mlp_bias", False)
         return (
-            _linear("ffn_gate", "mlp.gate_proj", self.ffn, self.width, biased)
-            | _linear("ffn_up", "mlp.up_proj", self.ffn, self.width, biased)
-            | _linear("ffn_down", "mlp.down_proj", self.width, self.ffn, biased)
+            linear(f"ffn_gate{suffix}", f"{module}.gate_proj", inner, self.width, biased)
+            | linear(f"ffn_up{suffix}", f"{module}.up_proj", inner, self.width, biased)
+            | linear(f"ffn_down{suffix}", f"{module}.down_proj", self.width, inner, biased)
         )
+
+
+def require(config: Metadata, architecture: str, **implied: object) -> None:
+    """Refuse a config that differs from what GGUF implies for an architecture."""
+    for key, value in implied.items():
+        if config.get(key, value) != value:
+            raise ModelError(
+                f"GGUF cannot hold a {architecture} whose {key} is {config[key]}; use a model with {value}."
+            )
+
+
+def sliding_layers(model: Decoder, default: list[bool]) -> list[bool]:
+    """Tell for each layer whether it has a sliding window."""
+    kinds = model.config.array("layer_types", None)
+    if kinds is not None and len(kinds) != model.layers:
+        raise ModelError("In config.json, layer_types does not list each layer; restore the model's own.")
+    return default if kinds is None else [kind == "sliding_attention" for kind in kinds]
 
 
 def full_attention_period(model: Decoder, default: int) -> int:
@@ -207,8 +239,8 @@ def full_attention_period(model: Decoder, default: int) -> int:
     return period
 
 
-def _linear(
-    name: str, origin: str, rows: int, width: int, biased: bool, transform: Transform = unchanged
+def linear(
+    name: str, origin: str, rows: int, width: int, biased: bool = False, transform: Transform = unchanged
 ) -> dict[str, Source]:
     weight = {f"{name}.weight": Source(f"{origin}.weight", (rows, width), transform)}
     return weight | ({f"{name}.bias": Source(f"{origin}.bias", (rows,), transform)} if biased else {})

@@ -29,6 +29,8 @@ PRE_TOKENIZER_NAMES: dict[tuple[str | None, ...], str] = {
 }
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name -> GGUF's
+# llama.cpp's parser must see these special tokens in a reply.
+_GEMMA4_TAGS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 
 
 def tokenizer_keys(checkpoint: Checkpoint, size: int, template: str) -> dict[str, Any]:
@@ -42,6 +44,10 @@ def tokenizer_keys(checkpoint: Checkpoint, size: int, template: str) -> dict[str
     own |= {"add_bos_token": bool(leading)} | ({"bos_token_id": leading[0]} if leading else {})
 
     keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    if is_sentencepiece and checkpoint.config.text("model_type").startswith("gemma4"):
+        merges = [" ".join(pair) for pair in tokenizer["model"]["merges"]]
+        keys |= {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": merges}
+        own["token_type"][[text in _GEMMA4_TAGS for text in own["tokens"]]] = TokenType.USER_DEFINED
     if is_sentencepiece and checkpoint.config.text("model_type") == "phi3":
         keys["general.name"] = "Phi-3"  # tells llama.cpp to strip spaces after special tokens
     return keys

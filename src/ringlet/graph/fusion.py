@@ -44,21 +44,21 @@ def merge_projections(graph: Graph, node: Node) -> Rewrite:
 
 def rope_into_attention(graph: Graph, node: Node) -> Rewrite:
     """Attention applies RoPE to q and k on their way to the KV cache."""
-    if not isinstance(op := node.op, Attention) or op.rope or any(op.norms) or _has_bias(op):
+    if not isinstance(op := node.op, Attention) or op.rope or any(op.norms[:2]) or _has_bias(op):
         return None
-    q, k = (graph.producer.get(value) for value in node.inputs[:2])
+    q, *k = (graph.producer.get(value) for value in node.inputs[:2])
     if not (q and isinstance(q.op, Rope)):
         return None
-    if not k or k.op is not q.op or q.op.dim != op.dim:
+    if not all(each and each.op is q.op for each in k) or q.op.dim != op.dim:
         return "its queries and keys do not take one RoPE over its own heads"
-    return _absorb(graph, node, replace(op, rope=q.op), {0: q, 1: k})
+    return _absorb(graph, node, replace(op, rope=q.op), dict(enumerate(filter(None, (q, *k)))))
 
 
 def head_norm_into_attention(graph: Graph, node: Node) -> Rewrite:
-    """Attention normalizes each head of q and k as it loads them."""
+    """Attention normalizes each head of q, k and v as it loads them."""
     if not isinstance(op := node.op, Attention):
         return None
-    for i, value in enumerate(node.inputs[:2]):
+    for i, value in enumerate(node.inputs):
         source = graph.producer.get(value)
         gain = _plain_norm(source) if source and not op.norms[i] and op.biases[i] is None else None
         if source and gain and gain.width == op.dim:

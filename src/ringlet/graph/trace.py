@@ -11,6 +11,7 @@ from ringlet.graph.ops.elementwise import BinaryOp, Elementwise, FixedRow
 from ringlet.graph.ops.epilogue import Epilogue
 from ringlet.graph.ops.matmul import Embed, Matmul
 from ringlet.graph.ops.norm import RMSNorm, RMSNormWeight
+from ringlet.graph.ops.view import Columns, Concat
 from ringlet.weights import Matrix
 
 
@@ -76,6 +77,14 @@ def linear(x: Rows, matrix: Matrix) -> Rows:
 def norm(x: Rows, gain: RMSNormWeight) -> Rows:
     """Apply RMSNorm to the whole row or, with a narrower weight, to each head."""
     return apply(RMSNorm(gain) if gain.width == x.width else Elementwise(head_norm=gain), x)
+
+
+def columns(x: Rows, start: int, width: int) -> Rows:
+    return apply(Columns(start, width), x)
+
+
+def concat(*parts: Rows) -> Rows:
+    return apply(Concat(), *parts)
 
 
 def swiglu(gate: Rows, up: Rows) -> Rows:

@@ -4,26 +4,55 @@ from collections.abc import Callable
 
 from ringlet.errors import ModelError
 from ringlet.models.gemma3 import Gemma3
+from ringlet.models.gemma4 import Gemma4, Gemma4Moe
+from ringlet.models.glm4moe import Glm4Moe
 from ringlet.models.gpt_oss import GptOss
+from ringlet.models.granite import Granite, GraniteMoe
 from ringlet.models.layers.decoder import Decoder
-from ringlet.models.moe import Qwen3Moe, Qwen35Moe, llama_or_mixtral
+from ringlet.models.llama import Llama
+from ringlet.models.mistral3 import Mistral3
+from ringlet.models.moe import Mixtral, Qwen3Moe, Qwen35Moe
+from ringlet.models.muse_glimmer import MuseGlimmer
 from ringlet.models.phi3 import Phi3
 from ringlet.models.qwen import Qwen2, Qwen3
+from ringlet.models.qwen3next import Qwen3Next
 from ringlet.models.qwen35 import Qwen35
+from ringlet.models.smollm3 import SmolLM3
 from ringlet.weights import WeightFile
 
 __all__ = ["Decoder", "open_model"]
 
-ARCHITECTURES: dict[str, Callable[[WeightFile, int | None], Decoder]] = {
+Opener = Callable[[WeightFile, int | None], Decoder]
+
+
+def _by_experts(dense: Opener, mixture: Opener) -> Opener:
+    """Join two models to which GGUF gives one name."""
+
+    def open_either(file: WeightFile, context: int | None) -> Decoder:
+        has_experts = file.metadata.integer(f"{file.architecture}.expert_count", 0)
+        return (mixture if has_experts else dense)(file, context)
+
+    return open_either
+
+
+ARCHITECTURES: dict[str, Opener] = {
     "gemma3": Gemma3,
+    "gemma4": _by_experts(Gemma4, Gemma4Moe),
+    "glm4moe": Glm4Moe,
     "gpt-oss": GptOss,
-    "llama": llama_or_mixtral,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "llama": _by_experts(Llama, Mixtral),
+    "mistral3": Mistral3,
+    "muse-glimmer": MuseGlimmer,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,
+    "qwen3next": Qwen3Next,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
+    "smollm3": SmolLM3,
 }
 
 

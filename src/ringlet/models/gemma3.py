@@ -1,7 +1,5 @@
 """Gemma 3: a norm on both sides of each branch, GELU, and a sliding window in five layers of six."""
 
-import numpy as np
-
 from ringlet.graph.ops.attention import Rope
 from ringlet.graph.trace import Rows, Tracer, geglu, norm, scale, soft_cap
 from ringlet.models.layers.decoder import Decoder
@@ -32,7 +30,7 @@ class Gemma3(Decoder):
         def normed(name: str, x: Rows) -> Rows:
             return norm(x, w.gain(name, self.width))
 
-        window = self.window if self.slides(index) else None
+        window = self.window if self.slides(index, 6) else None
         rope = self.local_rope if window else self.global_rope
         attended = self.self_attention(w, normed("attn_norm", x), rope, scale=self.score_scale, window=window)
         x += normed("post_attention_norm", attended)
@@ -40,10 +38,3 @@ class Gemma3(Decoder):
 
     def head(self, x: Rows) -> Rows:
         return soft_cap(super().head(x), self.keys.number("final_logit_softcapping", 0.0))
-
-    def slides(self, index: int) -> bool:
-        """Tell whether a layer has a sliding window. The file gives a period, or a flag for each layer."""
-        key = "attention.sliding_window_pattern"
-        if isinstance(flags := self.keys.get(key), np.ndarray) and len(flags) == self.depth:
-            return bool(flags[index])
-        return (index + 1) % self.size(key, 6) > 0

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 
 from ringlet.graph.trace import Rows
-from ringlet.models.layers.decoder import Decoder
 from ringlet.models.layers.linear import project
 from ringlet.models.layers.moe import MoeDecoder
 from ringlet.models.layers.tensors import Tensors
 from ringlet.models.llama import Llama
 from ringlet.models.qwen import Qwen3
 from ringlet.models.qwen35 import Qwen35
-from ringlet.weights import WeightFile
 
 
 class Mixtral(MoeDecoder, Llama):
@@ -29,8 +27,3 @@ class Qwen35Moe(MoeDecoder, Qwen35):
     def shared_expert(self, w: Tensors, x: Rows) -> Sequence[Rows]:
         output = super().shared_expert(w, x)
         return project(x, w.row("ffn_gate_inp_shexp", self.width)), *output
-
-
-def llama_or_mixtral(file: WeightFile, context: int | None = None) -> Decoder:
-    """Open Llama or Mixtral, both of which GGUF calls `llama`."""
-    return (Mixtral if file.metadata.integer("llama.expert_count", 0) else Llama)(file, context)

@@ -5,13 +5,14 @@ from collections.abc import Callable
 from ringlet.graph.ops.ssm import CausalConv1d, DeltaRule
 from ringlet.graph.trace import Rows, apply, norm, sigmoid_gate, swiglu
 from ringlet.models.layers.decoder import Decoder
-from ringlet.models.layers.linear import look_up, project, project_pair
+from ringlet.models.layers.linear import Projection, project
 from ringlet.models.layers.tensors import Tensors
 from ringlet.weights import WeightFile
 
 
 class Qwen35(Decoder):
-    qk_norm = True
+    qk_norm = has_mtp_layer = True
+    grouped_heads = False  # whether the value heads of a key head are neighbours
 
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         super().__init__(file, context)
@@ -30,21 +31,8 @@ class Qwen35(Decoder):
         x += mixer(w, norm(x, w.gain("attn_norm", self.width)))
         return x + self.feed_forward(w, norm(x, w.gain("post_attention_norm", self.width)))
 
-    def mtp_block(self) -> Callable[[Rows], tuple[Rows, Rows]] | None:
-        name = f"blk.{self.depth}.nextn.eh_proj.weight"
-        whole = name in self.file.shapes and self.width % self.file.packed(name).type.block == 0
-        return self.predict_next if whole and not self.file.rotation(name) else None
-
-    def predict_next(self, state: Rows) -> tuple[Rows, Rows]:
-        w, width, words = self.tensors.of_layer(self.depth), self.width, self.vocabulary
-        table = w.table("nextn.embed_tokens", words, width) if "nextn.embed_tokens" in w else self.table
-        token = norm(look_up(state.tracer, table), w.gain("nextn.enorm", width))
-        state = norm(state, w.gain("nextn.hnorm", width))
-        x = project_pair(token, state, w.projection("nextn.eh_proj", width, 2 * width))
-        x = self.block(self.attention, w, x)
-        own_norm, own_head = "nextn.shared_head_norm", "nextn.shared_head_head"
-        x = norm(x, w.gain(own_norm, width)) if own_norm in w else self.final_norm(x)
-        return x, project(x, w.projection(own_head, words, width) if own_head in w else self.output)
+    def mtp_layer(self, w: Tensors, x: Rows) -> Rows:
+        return self.block(self.attention, w, x)
 
     def attention(self, w: Tensors, x: Rows) -> Rows:
         d = self.head_dim
@@ -59,12 +47,23 @@ class Qwen35(Decoder):
 
     def delta_net(self, w: Tensors, x: Rows) -> Rows:
         heads, d = self.value_heads, self.delta_dim
-        channels = (2 * self.key_heads + heads) * d
-        wide = w.projections("attn_qkv_gate", {"attn_qkv": channels, "attn_gate": heads * d}, self.width)
-        gates = w.projections("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}, self.width)
-        mixed, z, beta, alpha = (project(x, each) for each in (*wide, *gates))
+        mixed, z, beta, alpha = (
+            project(x, each) for each in (*self.qkv_and_gate(w), *self.beta_and_alpha(w))
+        )
+        channels, rates = mixed.width, w.floats("ssm_a", heads)
         conv = CausalConv1d(f"{w.prefix}conv", w.floats("ssm_conv1d.weight", channels, self.taps).T.copy())
         bias = w.floats("ssm_dt" if w.has("ssm_dt") else "ssm_dt.bias", heads)  # Ollama drops the suffix.
-        rule = DeltaRule(f"{w.prefix}delta", self.key_heads, heads, d, w.floats("ssm_a", heads), bias, w.eps)
+        sizes = self.key_heads, heads, d
+        rule = DeltaRule(f"{w.prefix}delta", *sizes, rates, bias, w.eps, grouped=self.grouped_heads)
         read = norm(apply(rule, apply(conv, mixed), alpha, beta), w.gain("ssm_norm", d))
         return project(swiglu(z, read), w.projection("ssm_out", self.width, heads * d))
+
+    def qkv_and_gate(self, w: Tensors) -> list[Projection]:
+        keys, values = self.key_heads * self.delta_dim, self.value_heads * self.delta_dim
+        return w.projections(
+            "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values}, self.width
+        )
+
+    def beta_and_alpha(self, w: Tensors) -> list[Projection]:
+        heights = dict.fromkeys(("ssm_beta", "ssm_alpha"), self.value_heads)
+        return w.projections("ssm_beta_alpha", heights, self.width)

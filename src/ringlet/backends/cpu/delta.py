@@ -150,7 +150,8 @@ def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorLi
     x, g, b = context.store.scratch(*((like.shape, torch.float32) for like in inputs))
     gates = context.constant(op.rate), context.constant(op.bias)
     gating = Rows.of(alpha), Rows.of(beta), *gates, Rows.of(g), Rows.of(b), context.batch.live
-    heads = Heads(op.key_heads, op.value_heads, 1, op.dim, op.dim)
+    grouped = op.value_heads // op.key_heads if op.grouped else 1
+    heads = Heads(op.key_heads, op.value_heads, grouped, op.dim, op.dim)
     tensors = *x.tensor_split([keys, 2 * keys], 1), g, b, out
     return [
         CpuLaunch(compute_gates, len(out), device, *gating),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.common.arguments import FwhtProblem
+from ringlet.backends.common.concat import concat_by
 from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.core import lowers
@@ -18,6 +19,7 @@ from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.values import Pointer, Tile
 from ringlet.backends.cpu.core.vector import load_some, store_some, where
 from ringlet.graph.ops.elementwise import BinaryOp, Elementwise
+from ringlet.graph.ops.view import Concat
 
 COPY, ADD, SWIGLU, SIGMOID_GATE, GEGLU, MULTIPLY, SOFT_CAP, CLAMPED_SWIGLU = range(len(BinaryOp))
 
@@ -86,6 +88,9 @@ def lower(op: Elementwise, context: Context, inputs: TensorList, outputs: Tensor
         heads = Heads(out.shape[1] // gain.width, groups, True, weight, float(gain.eps))
     epilogue = bind_epilogue(context, op.epilogue, out)
     return _launch(context.device, op.fn, inputs, heads, epilogue, context.batch.live)
+
+
+lowers(Concat)(concat_by(lower))
 
 
 def bind_blocks(device: Device, p: FwhtProblem, out: Tensor) -> list[Launch]:

@@ -34,13 +34,18 @@ def _(op: Rope, context: Context, x: Tensor) -> list[Tensor]:
 @computes(Attention)
 def _(op: Attention, context: Context, *inputs: Tensor) -> list[Tensor]:
     batch, (keys, values) = context.for_window(op.window).batch, kv_pools(op, context)
-    q, k, v = (x if bias is None else x + as_tensor(bias) for x, bias in zip(inputs, op.biases, strict=True))
+    biased = (x if b is None else x + as_tensor(b) for x, b in zip(inputs, op.biases, strict=False))
+    q, *kv = map(apply_norm, op.norms, biased)
+    if op.query_scale:
+        periods = batch.positions[: len(q), None] // op.query_scale.period
+        q = q * (1 + op.query_scale.rate * periods.to(q).log1p())
     out = q.new_zeros(len(q), op.heads, op.dim)
     for rows, seq in batch.seqs:
-        queries = apply_rope(op.fused_rope, apply_norm(op.norms[0], q[rows]), batch.positions[rows])
-        new_keys = apply_rope(op.fused_rope, apply_norm(op.norms[1], k[rows]), batch.positions[rows])
-        all_keys = _append(keys, seq, new_keys)
-        all_values = _append(values, seq, v[rows].reshape(-1, op.kv_heads, op.dim))
+        queries = apply_rope(op.fused_rope, q[rows], batch.positions[rows])
+        if kv:
+            _append(keys, seq, apply_rope(op.fused_rope, kv[0][rows], batch.positions[rows]))
+            _append(values, seq, kv[1][rows].reshape(-1, op.kv_heads, op.dim))
+        all_keys, all_values = (_cached(pool, seq).to(q.dtype) for pool in (keys, values))
         # The pages before the window may be gone.
         oldest = max(seq.num_computed_tokens + 1 - op.window, 0) if op.window else 0
         seen = hadamard(queries, keys.block), all_keys[oldest:], all_values[oldest:]
@@ -51,11 +56,21 @@ def _(op: Attention, context: Context, *inputs: Tensor) -> list[Tensor]:
 
 def _append(pool: KVPool, seq: ScheduledSeq, new: Tensor) -> Tensor:
     """Store a sequence's new vectors, and return all of its vectors, still rotated."""
-    past, at = seq.num_computed_tokens, torch.arange(seq.num_computed_tokens + len(new))
-    pages, offsets = torch.tensor(seq.pages)[at // PAGE], at % PAGE
+    pages, offsets = (x[seq.num_computed_tokens :] for x in _places(seq))
     for plane, encoded in zip(pool.planes, encode(pool.kind, hadamard(new, pool.block)), strict=True):
-        plane[pages[past:], :, offsets[past:]] = encoded
-    return decode(pool.kind, [plane[pages, :, offsets] for plane in pool.planes]).to(new.dtype)
+        plane[pages, :, offsets] = encoded
+    return _cached(pool, seq).to(new.dtype)
+
+
+def _cached(pool: KVPool, seq: ScheduledSeq) -> Tensor:
+    pages, offsets = _places(seq)
+    return decode(pool.kind, [plane[pages, :, offsets] for plane in pool.planes])
+
+
+def _places(seq: ScheduledSeq) -> tuple[Tensor, Tensor]:
+    """Return the page of each of a sequence's tokens, the new ones included, and its offset there."""
+    at = torch.arange(seq.num_computed_tokens + len(seq.tokens))
+    return torch.tensor(seq.pages)[at // PAGE], at % PAGE
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, *, scoring: Scoring) -> Tensor:

@@ -50,9 +50,11 @@ def _(op: DeltaRule, context: Context, qkv: Tensor, alpha: Tensor, beta: Tensor)
     qkv = _convolve(op.conv, qkv, rings[0], context.batch) if op.conv else qkv
     decay = as_tensor(op.rate).to(alpha) * softplus(alpha + as_tensor(op.bias).to(alpha))
     out = qkv.new_zeros(len(qkv), op.value_heads * op.dim)
+    heads = torch.arange(op.value_heads)
+    key_heads = heads // (op.value_heads // op.key_heads) if op.grouped else heads % op.key_heads
     for rows, seq in context.batch.seqs:
         q, k, v = qkv[rows].unflatten(1, (-1, op.dim)).tensor_split([op.key_heads, 2 * op.key_heads], 1)
-        q, k = (unit_length(y, op.eps).repeat(1, op.value_heads // op.key_heads, 1) for y in (q, k))
+        q, k = (unit_length(y, op.eps)[:, key_heads] for y in (q, k))
         state = states[seq.read_slot] if seq.num_computed_tokens else torch.zeros_like(states[0])
         scaled = q * op.dim**-0.5
         read, states[seq.write_slot] = delta_rule(scaled, k, v, decay[rows], beta[rows].sigmoid(), state)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
@@ -9,6 +10,7 @@ from ringlet.backends.common.context import Context
 from ringlet.backends.reference.lowering import computes
 from ringlet.backends.reference.norm import apply_epilogue, apply_norm
 from ringlet.graph.ops.elementwise import BinaryOp, Elementwise
+from ringlet.graph.ops.view import Concat
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -32,3 +34,8 @@ BINARY_OPS: dict[BinaryOp, Callable[..., Tensor]] = {
 def _(op: Elementwise, context: Context, *inputs: Tensor) -> list[Tensor]:
     *first, last = context.with_fixed_row(op, inputs)
     return [apply_epilogue(op.epilogue, BINARY_OPS[op.fn](*first, apply_norm(op.head_norm, last)))]
+
+
+@computes(Concat)
+def _(op: Concat, context: Context, *inputs: Tensor) -> list[Tensor]:
+    return [torch.cat(inputs, 1)]

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ringlet.backends.base import Launch
+from ringlet.backends.common.concat import concat_by
 from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.epilogue import (
@@ -25,6 +26,7 @@ from ringlet.backends.triton.core.operands import Operand
 from ringlet.backends.triton.core.strided import Strided, load_row
 from ringlet.errors import DeviceError
 from ringlet.graph.ops.elementwise import BinaryOp, Elementwise
+from ringlet.graph.ops.view import Concat
 
 
 @triton.jit
@@ -174,3 +176,6 @@ def lower(
         epilogue, context.batch.live, tallies, tile.columns, tile.programs, num_warps=tile.warps,
     )  # fmt: skip
     return [launch]
+
+
+lowers(Concat)(concat_by(lower))

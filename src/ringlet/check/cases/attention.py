@@ -15,8 +15,8 @@ from ringlet.check.harness.case import BF16, FP16, Case
 from ringlet.check.harness.inputs import Step, chunk, parameter, random_gain
 from ringlet.check.harness.step_case import StepCase
 from ringlet.config import CACHE_TYPE_NAMES
-from ringlet.graph.ops.attention import Attention, Rope
-from ringlet.graph.trace import Rows, add_bias, apply, norm
+from ringlet.graph.ops.attention import Attention, QueryScale, Rope
+from ringlet.graph.trace import Rows, add_bias, apply, norm, scale
 
 
 def frequencies(pairs: int) -> np.ndarray:
@@ -63,6 +63,20 @@ def attention_with_everything() -> StepCase:
     return StepCase(function, [128, 64, 64], steps, tolerance=FP16)
 
 
+def shared_cache(dim: int, steps: Sequence[Step], **options: Any) -> StepCase:
+    """Norm k and v from one input, scale the queries, and then read the same cache with other queries."""
+    rope = Rope(dim, frequencies(dim // 8), adjacent=False)
+    op = Attention("kv", 2, 1, dim, query_scale=QueryScale(0.2, 4))
+
+    def function(q: Rows, kv: Rows) -> Rows:
+        k, v = (norm(kv, random_gain(dim, seed)) for seed in (1, 2))
+        attended = apply(op, apply(rope, q), apply(rope, k), v)
+        later = q + scale(attended, 0.01)  # The values resemble the keys, so more would make scores huge.
+        return attended + apply(op, apply(rope, norm(later, random_gain(dim, 3))))
+
+    return StepCase(function, [2 * dim, dim], steps, tolerance=FP16, **options)
+
+
 def far_below_zero(index: int, x: Tensor) -> Tensor:
     """Set q and k so that every attention score is exactly -80,000."""
     if index < 2:
@@ -79,6 +93,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "attention, low scores", attention(1, 1, 64, 1, SHORT, llama=True, make_input=far_below_zero)
     yield "attention, biases, window and sinks", attention_with_everything()
     yield "attention, unfused", replace(attention_with_everything(), fused=False)
+    yield "attention, shared cache", shared_cache(64, SHORT)
+    yield "attention, heads of 512", shared_cache(512, RAGGED, demanding=True)
     yield "rope, adjacent pairs", StepCase(partial(apply, Rope(80, frequencies(20), True)), [160], SHORT)
     # The reference rounds its cache in the same way. Each type is tested once as keys and once as values.
     for types in pairwise([*CACHE_TYPE_NAMES, CACHE_TYPE_NAMES[0]]):

@@ -14,12 +14,16 @@ from ringlet.check.harness.step_case import StepCase
 from ringlet.graph.ops.ssm import CausalConv1d, DeltaRule, Shift
 from ringlet.graph.trace import Rows, apply
 
+# A long chunk, a decode, and a short chunk: each has a kernel of its own.
+GROUPED: list[Step] = [([], [chunk(0, 18)]), ([chunk(0, 1, 18)], []), ([], [chunk(0, 2, 19)])]
+
 
 def delta(
-    key_heads: int, value_heads: int, dim: int, steps: Sequence[Step], *, rate: float = 0.2, **options: Any
-) -> StepCase:
+    key_heads: int, value_heads: int, dim: int, steps: Sequence[Step], *, rate: float = 0.2,
+    grouped: bool = False, **options: Any,
+) -> StepCase:  # fmt: skip
     rates, bias = -rate * np.exp(parameter(value_heads)), parameter(value_heads, seed=3)
-    op = DeltaRule("delta", key_heads, value_heads, dim, rates, bias, 1e-6)
+    op = DeltaRule("delta", key_heads, value_heads, dim, rates, bias, 1e-6, grouped=grouped)
     conv = CausalConv1d("conv", parameter(4, op.channels) / 2)
 
     def function(qkv: Rows, alpha: Rows, beta: Rows) -> Rows:
@@ -48,6 +52,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "delta, heads of 128", delta(1, 1, 128, RAGGED, demanding=True)
     yield "delta, between slots", delta(1, 2, 32, MOVED)
     yield "delta, short chunks", delta(1, 2, 16, DRAFTED)
+    yield "delta, grouped heads", delta(2, 4, 16, GROUPED, grouped=True)
     yield "delta, steep decay", delta(1, 2, 32, rows(66), rate=30)
     # Here 64 terms cancel, so even the exact inverse, rounded to fp16, is 1% off.
     hard = delta(1, 1, 32, rows(130), rate=1e-4, tolerance=2e-2, make_input=one_key_written_hard)

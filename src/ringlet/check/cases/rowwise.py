@@ -9,7 +9,7 @@ from ringlet.check.harness.step_case import StepCase
 from ringlet.graph import trace
 from ringlet.graph.ops.elementwise import Elementwise
 from ringlet.graph.ops.epilogue import Epilogue
-from ringlet.graph.trace import Rows, add_bias, apply, linear, norm, scale, soft_cap, swiglu
+from ringlet.graph.trace import Rows, add_bias, apply, columns, concat, linear, norm, scale, soft_cap, swiglu
 from ringlet.models.layers.linear import LoraWeights, Projection, project
 from ringlet.weights import Rotation
 
@@ -70,4 +70,5 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "swiglu + hadamard 64", swiglu_hadamard(576, Rotation(64))
     yield "swiglu + hadamard 1024", swiglu_hadamard(3072, random_rotation(3072, 1024))
     yield "swiglu + hadamard 4096", swiglu_hadamard(4096, random_rotation(4096, 4096))
+    yield "concat", StepCase(lambda a, b: concat(a, columns(b, 3, 1100), a), [37, 1200], rows(3))
     yield "add + norm, 70,000 tokens", replace(add_norm(70_000, 64), gpu_only=True)

@@ -46,6 +46,9 @@ class Placement:
         plan, gpu = self.plan, self._backend.info.name
         if self._asked and not self._has_gpu:
             note("No GPU is in use, so -ngl has no effect.")
+        elif 0 < (self._asked or 0) < plan.last_stage_layers:
+            count = plan.last_stage_layers
+            note(f"The last {count} layers share KV caches, so the {gpu} takes none for -ngl under {count}.")
         elif plan is not self._whole:
             cause = "" if self._asked is not None and self._asked < plan.depth else "For lack of memory, "
             rest = "the rest" if plan.gpu_layers < plan.depth else "the embedding"
@@ -75,11 +78,12 @@ class Placement:
         def overflows(gpu_layers: int) -> bool:
             return not has_room(self._split(gpu_layers).stages[-1], context, self._sequences)
 
-        return self._split(bisect_left(range(1, self._whole.depth + 1), True, key=overflows))
+        least = self._whole.last_stage_layers
+        return self._split(least - 1 + bisect_left(range(least, self._whole.depth + 1), True, key=overflows))
 
     def _split(self, gpu_layers: int) -> Plan:
         cpu = self._backend.host()
-        if not gpu_layers:
+        if gpu_layers < self._whole.last_stage_layers:
             return Plan(self._file, cpu, self._config)
         return Plan(self._file, self._backend, self._config, ahead=[(cpu, self._whole.depth - gpu_layers)])
 

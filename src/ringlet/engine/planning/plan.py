@@ -113,7 +113,7 @@ class Plan:
         self.file, self.backend, self.config, self._ahead = file, backend, config, ahead
         model = open_model(file, self.config.context)
         self.depth, self.vocabulary = model.depth, model.vocabulary
-        self.trained_context = model.trained_context
+        self.trained_context, self.last_stage_layers = model.trained_context, model.last_stage_layers
         self._rope_context = model.context if model.rope_follows_context else None
 
         backends = [*(each for each, _ in ahead), backend]
@@ -152,7 +152,7 @@ class Plan:
     def _trace(self, model: Decoder, layers: range, *, first: bool) -> Graph:
         if first:
             return trace(lambda tokens: model.layers(model.embed(tokens), layers))
-        graph = trace(lambda x: model.layers(x, layers), model.width)
+        graph = trace(lambda x: model.layers(x, layers), model.stage_width)
         offloaded_layers = max(self.config.n_cpu_moe - layers.start, 0)
         return offload_experts(graph, offloaded_layers, self._ahead[0][0].optimize)
 

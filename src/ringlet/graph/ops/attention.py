@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,10 +28,18 @@ class Rope(Op):
         return inputs
 
 
+class QueryScale(NamedTuple):
+    """Multiplies a query by `1 + rate * ln(1 + position // period)`, as Llama 4 and Ministral 3 do."""
+
+    rate: float
+    period: int
+
+
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
     """Appends k and v to the KV cache, then attends. Head `h` reads KV head `h // (heads / kv_heads)`.
 
+    Given only q it appends nothing, and reads the cache that an earlier op of the step has written.
     Graph passes, not models, set the fields from `key_type` on. The last three are a fused prologue, which
     applies the biases, then the norms, then RoPE.
     """
@@ -42,10 +51,11 @@ class Attention(Op):
     scale: float | None = None  # the factor on the scores; None stands for `dim ** -0.5`
     window: int | None = None  # A query sees this many keys, its own included.
     sinks: np.ndarray | None = None  # [heads]: attention sinks, each a score that has no value
+    query_scale: QueryScale | None = None
     key_type: str | None = None
     value_type: str | None = None
     biases: tuple[np.ndarray | None, ...] = (None, None, None)  # for q, k and v
-    norms: tuple[RMSNormWeight | None, ...] = (None, None)  # for q and k
+    norms: tuple[RMSNormWeight | None, ...] = (None, None, None)
     rope: Rope | None = None
 
     @property
@@ -53,7 +63,8 @@ class Attention(Op):
         return CACHE_TYPES[self.key_type or "f16"], CACHE_TYPES[self.value_type or "f16"]
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
-        self.expect(inputs, *(Type(heads * self.dim) for heads in (self.heads, self.kv_heads, self.kv_heads)))
+        counts = [self.heads] + [self.kv_heads] * (2 if len(inputs) > 1 else 0)
+        self.expect(inputs, *(Type(heads * self.dim) for heads in counts))
         return inputs[:1]
 
     @cached_property

@@ -33,7 +33,8 @@ class CausalConv1d(Op):
 class DeltaRule(Op):
     """The gated delta rule. It takes q, k and v side by side, then alpha and beta before their gates.
 
-    It scales q and k to unit length first. Value head `j` reads key head `j % key_heads`.
+    It scales q and k to unit length first. Value head `j` reads key head `j % key_heads` or, if
+    `grouped`, `j // (value_heads / key_heads)`.
     """
 
     cache: str
@@ -44,6 +45,7 @@ class DeltaRule(Op):
     bias: np.ndarray
     eps: float
     conv: CausalConv1d | None = None  # A pass fuses the convolution of q, k and v into this op.
+    grouped: bool = False
 
     @property
     def channels(self) -> int:

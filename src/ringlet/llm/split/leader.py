@@ -21,12 +21,15 @@ from ringlet.progress import note
 from ringlet.weights import AdapterScales, WeightFile
 
 
-def divide(depth: int, memories: Sequence[int]) -> list[int]:
-    """Give each rank layers in proportion to its memory, and at least one."""
+def divide(depth: int, memories: Sequence[int], last: int = 1) -> list[int]:
+    """Give each rank layers in proportion to its memory: at least one, and to the last rank `last`."""
     spare = depth - len(memories)
     if spare < 0:
         raise InputError(f"The model has {depth} layers; give --split no more than that.")
-    cuts = [round(spare * before / max(sum(memories), 1)) for before in accumulate(memories[:-1], initial=0)]
+    if spare < last - 1:
+        raise InputError(f"The last {last} layers share KV caches; give --split at most {depth - last + 1}.")
+    shares = (before / max(sum(memories), 1) for before in accumulate(memories[:-1], initial=0))
+    cuts = [min(round(spare * share), spare - last + 1) for share in shares]
     return [1 + stop - start for start, stop in pairwise([*cuts, spare])]
 
 
@@ -59,7 +62,8 @@ class Leader:
             raise ModelError(f"The ranks have different files for {file.path}; give each the same one.")
         sharing = Counter(member.home for member in members)
         free = {member.home: member.free_bytes // sharing[member.home] for member in members}
-        *layers, _ = divide(open_model(file, config.context).depth, [free[member.home] for member in members])
+        model = open_model(file, config.context)
+        *layers, _ = divide(model.depth, [free[member.home] for member in members], model.last_stage_layers)
         plan = plan_of(file, backend, config, layers)
         plan.hardware = " + ".join(member.name for member in members)
         for stage, member in zip(plan.stages, members, strict=True):

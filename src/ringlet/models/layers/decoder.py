@@ -6,11 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ringlet.errors import ModelError
 from ringlet.graph.ops.attention import Attention, Rope
+from ringlet.graph.ops.norm import RMSNormWeight
 from ringlet.graph.trace import Rows, Tracer, apply, norm, swiglu
 from ringlet.models.layers import ollama
-from ringlet.models.layers.linear import Projection, look_up, project
+from ringlet.models.layers.linear import Projection, look_up, project, project_pair
 from ringlet.models.layers.rope import inverse_frequencies, yarn_magnitude, yarn_scaling
 from ringlet.models.layers.tensors import Tensors
 from ringlet.weights import WeightFile
@@ -22,10 +25,13 @@ CALIBRATIONS = (".input_scale", ".k_scale", ".v_scale")  # unused scales for fp4
 
 class Decoder(ABC):
     qk_norm = False  # whether each head of q and k is normalized before RoPE
+    listed_keys: tuple[str, ...] = ()  # the head counts that may differ by layer
+    has_mtp_layer = False  # whether the architecture defines `mtp_layer`
+    last_stage_layers = 1  # The last so many layers share caches, so one device must run them all.
 
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         """Read the metadata. `context` is the requested length, by which some models choose their RoPE."""
-        self.file, self.keys = file, ollama.usual_keys(file)
+        self.file, self.keys = file, ollama.usual_keys(file, self.listed_keys)
         self.tensors = Tensors(file, self.keys.number("attention.layer_norm_rms_epsilon"))
         self.blocks = self.size("block_count")
         self.depth = self.blocks - self.keys.integer("nextn_predict_layers", 0)
@@ -33,7 +39,7 @@ class Decoder(ABC):
         self.context = context or self.trained_context
         self.width = self.size("embedding_length")
         self.heads = self.size("attention.head_count")
-        self.kv_heads = self.size("attention.head_count_kv", self.heads)
+        self.kv_heads = self.size_in_layer(0, "attention.head_count_kv", self.heads)
         self.head_dim = self.size("attention.key_length", self.width // self.heads)
         self.require(self.tensors.eps >= 0, "a negative attention.layer_norm_rms_epsilon")
         self.require(0 < self.depth <= self.blocks, "a nextn_predict_layers that its blocks do not allow")
@@ -50,6 +56,11 @@ class Decoder(ABC):
     def ffn_width(self) -> int:
         """The feed-forward width. It is read lazily, because a file with only MoE layers may lack it."""
         return self.size("feed_forward_length")
+
+    @property
+    def stage_width(self) -> int:
+        """The width of what one pipeline stage hands to the next."""
+        return self.width
 
     @abstractmethod
     def layer(self, index: int, w: Tensors, x: Rows) -> Rows: ...
@@ -79,22 +90,46 @@ class Decoder(ABC):
 
     def mtp_block(self) -> Callable[[Rows], tuple[Rows, Rows]] | None:
         """Return the file's multi-token prediction block, if any: hidden state -> (next state, logits)."""
-        return None
+        name = f"blk.{self.depth}.nextn.eh_proj.weight"
+        whole = name in self.file.shapes and self.width % self.file.packed(name).type.block == 0
+        return self.predict_next if self.has_mtp_layer and whole and not self.file.rotation(name) else None
 
-    def self_attention(self, w: Tensors, x: Rows, rope: Rope, **options: Any) -> Rows:
+    def predict_next(self, state: Rows) -> tuple[Rows, Rows]:
+        w, width, words = self.tensors.of_layer(self.depth), self.width, self.vocabulary
+        table = w.table("nextn.embed_tokens", words, width) if "nextn.embed_tokens" in w else self.table
+        token = norm(look_up(state.tracer, table), w.gain("nextn.enorm", width))
+        state = norm(state, w.gain("nextn.hnorm", width))
+        x = self.mtp_layer(w, project_pair(token, state, w.projection("nextn.eh_proj", width, 2 * width)))
+        own_norm, own_head = "nextn.shared_head_norm", "nextn.shared_head_head"
+        x = norm(x, w.gain(own_norm, width)) if own_norm in w else self.final_norm(x)
+        return x, project(x, w.projection(own_head, words, width) if own_head in w else self.output)
+
+    def mtp_layer(self, w: Tensors, x: Rows) -> Rows:
+        return self.layer(self.depth, w, x)
+
+    def self_attention(self, w: Tensors, x: Rows, rope: Rope | None, **options: Any) -> Rows:
+        attended = self.attend(w, *self.qkv(w, x), rope, **options)
+        return project(attended, w.projection("attn_output", self.width, attended.width))
+
+    def qkv(self, w: Tensors, x: Rows) -> tuple[Rows, Rows, Rows]:
         wide, narrow = self.heads * self.head_dim, self.kv_heads * self.head_dim
         qkv = w.projections("attn_qkv", {"attn_q": wide, "attn_k": narrow, "attn_v": narrow}, self.width)
         q, k, v = (project(x, each) for each in qkv)
-        attended = self.attend(w, q, k, v, rope, **options)
-        return project(attended, w.projection("attn_output", self.width, wide))
+        return q, k, v
 
-    def attend(self, w: Tensors, q: Rows, k: Rows, v: Rows, rope: Rope, **options: Any) -> Rows:
-        """Apply the QK norm, if the architecture has one, then RoPE, then `Attention` with these options."""
+    def attend(self, w: Tensors, q: Rows, k: Rows, v: Rows, rope: Rope | None, **options: Any) -> Rows:
+        """Apply the QK norm and RoPE, where the layer has them, then `Attention` with these options."""
         if self.qk_norm:
             q = norm(q, w.gain("attn_q_norm", self.head_dim))
             k = norm(k, w.gain("attn_k_norm", self.head_dim))
+        if rope:
+            q, k = apply(rope, q), apply(rope, k)
         attention = Attention(f"{w.prefix}kv", self.heads, self.kv_heads, self.head_dim, **options)
-        return apply(attention, apply(rope, q), apply(rope, k), v)
+        return apply(attention, q, k, v)
+
+    def unit_gain(self, width: int) -> RMSNormWeight:
+        """Return the gain of a norm that has no weights."""
+        return RMSNormWeight(np.ones(width, np.float32), self.tensors.eps)
 
     def feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows] = swiglu) -> Rows:
         self.require(not self.keys.integer("expert_count", 0), "experts")
@@ -145,6 +180,21 @@ class Decoder(ABC):
         window = self.keys.integer("attention.sliding_window", 0)
         self.require(0 <= window <= MAX_WINDOW, f"{window} for attention.sliding_window")
         return window or None
+
+    def slides(self, index: int, period: int) -> bool:
+        """Tell whether a layer has a sliding window. The file gives a flag for each layer, or a period."""
+        key = "attention.sliding_window_pattern"
+        if isinstance(flags := self.keys.get(key), np.ndarray) and len(flags) == self.depth:
+            return bool(flags[index])
+        return (index + 1) % self.size(key, period) > 0
+
+    def size_in_layer(self, index: int, key: str, default: int | None = None) -> int:
+        """Read a size that the file gives once, or lists by layer."""
+        if not isinstance(sizes := self.keys.get(key), np.ndarray):
+            return self.size(key, default)
+        valid = len(sizes) == self.blocks and sizes.dtype.kind in "iu" and sizes[index] > 0
+        self.require(valid, f"no size for layer {index} in {key}")
+        return int(sizes[index])
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self.keys.integer(key) if default is None else self.keys.integer(key, default)

@@ -10,7 +10,7 @@ from ringlet.graph.ops.moe import MoeDown, MoeGateUp, Router, TopKRoute
 from ringlet.graph.ops.view import Columns
 from ringlet.graph.trace import Rows, apply, operand, swiglu
 from ringlet.models.layers.decoder import Decoder
-from ringlet.models.layers.linear import project
+from ringlet.models.layers.linear import Projection, project
 from ringlet.models.layers.tensors import Tensors
 from ringlet.weights import ExpertWeights, WeightFile
 from ringlet.weights.experts import SIDE_MULTIPLE
@@ -59,13 +59,17 @@ class MoeDecoder(Decoder):
         self.require(aligned, f"experts of {shape}, not multiples of {SIDE_MULTIPLE}")
 
     def feed_forward(self, w: Tensors, x: Rows, gating: Callable[[Rows, Rows], Rows] = swiglu) -> Rows:
-        routing = self.route(w, x)
+        return self.mix_experts(w, x, self.route(w, x), gating)
+
+    def mix_experts(
+        self, w: Tensors, x: Rows, routing: Routing, gating: Callable[[Rows, Rows], Rows]
+    ) -> Rows:
         gate, up = routing.gate_up(x, *self.gate_and_up_experts(w))
         down = w.experts("ffn_down_exps", self.experts, self.width, self.expert_width)
         return routing.down(gating(gate, up), down, self.shared_expert(w, x))
 
-    def route(self, w: Tensors, x: Rows) -> Routing:
-        router = w.projection("ffn_gate_inp", self.experts, self.width)
+    def route(self, w: Tensors, x: Rows, router: Projection | None = None) -> Routing:
+        router = router or w.projection("ffn_gate_inp", self.experts, self.width)
         bias = np.zeros(self.experts, np.float32) if router.bias is None else router.bias
         logits = project(x, replace(router, bias=None))  # The routing kernel adds the bias, saving a launch.
         return Routing(self.read_router(w, bias), logits)

@@ -41,6 +41,15 @@ class Tensors:
         parts = (fused.take([range(*ends)]) for ends in pairwise(accumulate(rows.values(), initial=0)))
         return list(map(self._with_additions, rows, parts))
 
+    def unscaled(self, name: str, rows: int, width: int) -> Projection:
+        """Read a projection whose `scale` tensor means something else than a factor on its product."""
+        packed, full_name = self._take(f"{name}.weight", (rows, width)), f"{self.prefix}{name}.weight"
+        return self._with_additions(name, Projection(Matrix((packed,), self.file.rotation(full_name))))
+
+    def skip(self, *names: str) -> None:
+        """Accept tensors that a file may hold and that the model never reads."""
+        self.used.update(f"{self.prefix}{name}.{kind}" for name in names for kind in ("weight", "scale"))
+
     def table(self, name: str, rows: int, width: int) -> Projection:
         return replace(self._scaled(name, rows, width), loras=self.loras(name, rows, width))
 

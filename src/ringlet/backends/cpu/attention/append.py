@@ -12,7 +12,7 @@ from ringlet.backends.cpu.attention.vectors import Vectors, encode, index_of, ro
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, normalize, whole_vectors
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.values import Pointer
-from ringlet.graph.ops.attention import Rope
+from ringlet.graph.ops.attention import QueryScale, Rope
 from ringlet.graph.ops.norm import RMSNormWeight
 from ringlet.graph.ops.state import PAGE
 
@@ -89,16 +89,19 @@ def rope_token(
 @jit
 def append_token(
     row: int, x: Pointer, q: Source, k: Source, v: Source, queries: Rows, keys: Vectors, values: Vectors,
-    kv_heads: int, q_norm: HeadNorm, k_norm: HeadNorm, rope: RopeArgs, positions: Pointer,
-    slot_mapping: Pointer,
+    kv_heads: int, q_norm: HeadNorm, k_norm: HeadNorm, v_norm: HeadNorm, rope: RopeArgs,
+    query_scale: QueryScale, positions: Pointer, slot_mapping: Pointer,
 ) -> None:  # fmt: skip
     if slot_mapping[row] < 0:
         return
     dim, angles = keys.dim, x + whole_vectors(keys.dim)
     _fill_angles(angles, rope, positions[row])
+    factor = 1 + query_scale.rate * math.log1p(positions[row] // query_scale.period)
     for first in range(0, queries.stride, dim):
         _fetch(q, row, first, x, dim)
         _norm_and_rope(x, dim, q_norm, rope, angles)
+        for i in range(dim if factor != 1 else 0):
+            x[i] *= factor
         rotate(x, keys)
         copy(x, queries.start + row * queries.stride + first, dim)
     page, offset = divmod(slot_mapping[row], PAGE)
@@ -107,4 +110,6 @@ def append_token(
         _norm_and_rope(x, dim, k_norm, rope, angles)
         encode(x, keys, index_of(keys, page, head, offset))
         _fetch(v, row, head * dim, x, dim)
+        if v_norm.present:
+            normalize(x, v_norm.weight, dim, v_norm.eps)
         encode(x, values, index_of(values, page, head, offset))

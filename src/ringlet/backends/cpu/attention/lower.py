@@ -16,7 +16,7 @@ from ringlet.backends.cpu.attention.vectors import Vectors
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, padded
 from ringlet.backends.cpu.core.launch import CpuLaunch
-from ringlet.graph.ops.attention import Attention, Rope
+from ringlet.graph.ops.attention import Attention, QueryScale, Rope
 
 ABSENT = torch.empty(0, 0, 0, 0, dtype=torch.float32)
 
@@ -67,10 +67,17 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
     device, batch, (out,) = context.device, context.for_window(op.window).batch, outputs
     keys, values = (Vectors.of(pool, op.dim) for pool in kv_pools(op, context))
     (queries,), scoring = context.store.scratch((out.shape, torch.float32)), Scoring.of(op, context)
-    sources = map(Source.of, inputs, map(context.constant, op.biases))
-    appending = *sources, Rows.of(queries), keys, values, op.kv_heads
+    qkv, appended_heads = (inputs, op.kv_heads) if len(inputs) > 1 else ([*inputs] * 3, 0)
+    sources = map(Source.of, qkv, map(context.constant, op.biases))
+    appending = *sources, Rows.of(queries), keys, values, appended_heads
     prologue = *(HeadNorm.of(context, gain) for gain in op.norms), RopeArgs.of(context, op.fused_rope)
-    arguments = *appending, *prologue, batch.positions, batch.slot_mapping
+    arguments = (
+        *appending,
+        *prologue,
+        op.query_scale or QueryScale(0.0, 1),
+        batch.positions,
+        batch.slot_mapping,
+    )
     append = CpuLaunch(append_token, len(out), device, *arguments, scratch=2 * padded(op.dim))
     launches: list[Launch] = [append]
     tensors = queries, out, keys, values

@@ -89,8 +89,9 @@ def rope_and_append(
     q: Heads, k: Heads, v: Heads, Frequencies: tl.tensor, magnitude: tl.tensor,
     Positions: tl.tensor, SlotMapping: tl.tensor, queries: Vectors, keys: Vectors, values: Vectors,
     PAIRS: tl.constexpr, ADJACENT: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
+    SCALE_RATE: tl.constexpr, SCALE_PERIOD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Apply the prologue and store k and v. A program takes one token's KV head and its query heads."""
+    """Apply the prologue and store any k and v. A program takes one token's KV head and its query heads."""
     row, kv_head = tl.program_id(0), tl.program_id(1)
     pdl_launch_dependents()
     dims, slot = tl.arange(0, keys.PADDED_DIM)[None, :], tl.load(SlotMapping + row)
@@ -100,8 +101,17 @@ def rope_and_append(
     members, live = tl.arange(0, PADDED_GROUP)[:, None], slot >= 0
     heads, ours = kv_head * GROUP + members, live & (members < GROUP)
     roped = _norm_and_rope(q, row, heads, dims, partners, ours, cos, sin)
-    key = _norm_and_rope(k, row, kv_head, dims, partners, live, cos, sin)
-    value = _rotate(v, _load(v, row, kv_head * v.DIM + dims, live & (dims < v.DIM)))
+    if SCALE_RATE != 0:
+        roped *= 1 + SCALE_RATE * tl.log(1.0 + tl.load(Positions + row) // SCALE_PERIOD)
+    if k is not None:
+        key = _norm_and_rope(k, row, kv_head, dims, partners, live, cos, sin)
+        value = _load(v, row, kv_head * v.DIM + dims, live & (dims < v.DIM))
+        if v.gain is not None:
+            value *= tl.rsqrt(tl.sum(value * value) / v.DIM + v.eps) * tl.load(
+                v.gain + dims, dims < v.DIM, 0.0
+            )
+        value = _rotate(v, value)
     store_floats(queries, index_of(queries, row, heads, 0), roped, ours)
-    store_vector(keys, index_of(keys, slot // PAGE, kv_head, slot % PAGE), key, live)
-    store_vector(values, index_of(values, slot // PAGE, kv_head, slot % PAGE), value, live)
+    if k is not None:
+        store_vector(keys, index_of(keys, slot // PAGE, kv_head, slot % PAGE), key, live)
+        store_vector(values, index_of(values, slot // PAGE, kv_head, slot % PAGE), value, live)

@@ -44,7 +44,8 @@ def swizzled(row: tl.tensor, column: tl.tensor) -> tl.tensor:
 def bind_epilogue(context: Context, epilogue: Epilogue, out: Tensor | Operand) -> EpilogueArgs:
     data, scales, (_, width), is_swizzled = out if isinstance(out, Operand) else Operand(out, None, out.shape)
     facts = map(tl.constexpr, (epilogue.block, epilogue.inverse, is_swizzled))
-    return EpilogueArgs(data, tl.constexpr(width), scales, context.store.signs(epilogue.rotation), *facts)
+    stride = width if isinstance(out, Operand) else out.stride(0)
+    return EpilogueArgs(data, tl.constexpr(stride), scales, context.store.signs(epilogue.rotation), *facts)
 
 
 class RowTiling(NamedTuple):

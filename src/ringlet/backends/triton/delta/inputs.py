@@ -15,6 +15,7 @@ class Shape(NamedTuple):
     VALUE_HEADS: tl.constexpr
     DIM: tl.constexpr
     CHANNELS: tl.constexpr
+    GROUP: tl.constexpr  # Value head `j` reads key head `j // GROUP % KEY_HEADS`.
 
 
 class Convolution(NamedTuple):

@@ -50,7 +50,14 @@ def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorLi
         raise DeviceError(f"The GPU's delta rule has no kernel for heads of {op.dim}; use --device cpu.")
     store, batch = context.store, context.batch
     (alpha, beta), (out,), caches = map(Strided.of, inputs[1:]), outputs, context.caches[op.cache]
-    shape, states = Shape(*map(constexpr, (op.key_heads, op.value_heads, op.dim, op.channels))), caches[-1]
+    sizes = (
+        op.key_heads,
+        op.value_heads,
+        op.dim,
+        op.channels,
+        op.value_heads // op.key_heads if op.grouped else 1,
+    )
+    shape, states = Shape(*map(constexpr, sizes)), caches[-1]
     conv = _bind_conv(context, op.fused_conv, inputs[0], caches[0], op.eps)
     gates = Gates(alpha, beta, store.constant(op.rate), store.constant(op.bias), shape.VALUE_HEADS)
     launches = _bind_prefill(context, op, conv, gates, shape, out) if batch.bucket.prefill else []
@@ -85,7 +92,7 @@ def _bind_prefill(
         return [convolution, scan]
     q, k, v = map(Strided.of, qkv.tensor_split([keys, 2 * keys], 1))
     sizes = shape.KEY_HEADS, shape.VALUE_HEADS, shape.DIM, shape.DIM
-    heads = Heads(q, k, v, decay, beta, *sizes, constexpr(False))
+    heads = Heads(q, k, v, decay, beta, *sizes, constexpr(op.grouped))
     spans = Spans(table, load_span, locate_tile, MAX_PREFILLS, max_tiles(tokens, CHUNK.value))
     states = States(pool, pool, constexpr(1), shape.DIM)
     return [convolution, *chunked.bind(device, heads, spans, Solved(*solved), states, out, op.dim**-0.5)]

@@ -37,7 +37,7 @@ def delta_step(
     state = tl.load(States + span.read_slot * SLOT + values * shape.DIM + keys, span.past > 0, 0.0)
     pdl_wait()
     if span.tokens > 0:
-        q_channels = head % shape.KEY_HEADS * shape.DIM + keys
+        q_channels = head // shape.GROUP % shape.KEY_HEADS * shape.DIM + keys
         k_channels = q_channels + shape.KEY_HEADS * shape.DIM
         v_channels = values + 2 * shape.KEY_HEADS * shape.DIM
         q = inputs.convolve(conv, span, 0, q_channels, inputs.load_conv_state(conv, span, 0, q_channels))
@@ -49,7 +49,8 @@ def delta_step(
         tl.store(Out + row * shape.VALUE_HEADS * shape.DIM + values, tl.sum(state * q, 1, keep_dims=True))
         tl.store(States + span.write_slot * SLOT + values * shape.DIM + keys, state)
         inputs.store_conv_state(conv, span, v_channels)
-        if head < shape.KEY_HEADS and tl.program_id(0) == 0:
+        first_reader = head < shape.KEY_HEADS if shape.GROUP == 1 else head % shape.GROUP == 0
+        if first_reader and tl.program_id(0) == 0:
             inputs.store_conv_state(conv, span, q_channels)
             inputs.store_conv_state(conv, span, k_channels)
 
@@ -60,7 +61,7 @@ def _load_token(
     values: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
     head, KEYS = tl.program_id(1), shape.KEY_HEADS * shape.DIM
-    Q = QKV + row * shape.CHANNELS + head % shape.KEY_HEADS * shape.DIM + keys
+    Q = QKV + row * shape.CHANNELS + head // shape.GROUP % shape.KEY_HEADS * shape.DIM + keys
     v, gate = tl.load(QKV + row * shape.CHANNELS + 2 * KEYS + values), row * shape.VALUE_HEADS + head
     return tl.load(Q), tl.load(Q + KEYS), v, tl.load(Decay + gate), tl.load(Beta + gate)
 
