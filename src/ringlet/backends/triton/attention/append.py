@@ -89,7 +89,7 @@ def rope_and_append(
     q: Heads, k: Heads, v: Heads, Frequencies: tl.tensor, magnitude: tl.tensor,
     Positions: tl.tensor, SlotMapping: tl.tensor, queries: Vectors, keys: Vectors, values: Vectors,
     PAIRS: tl.constexpr, ADJACENT: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
-    SCALE_RATE: tl.constexpr, SCALE_PERIOD: tl.constexpr,
+    SCALE_RATE: tl.constexpr, SCALE_PERIOD: tl.constexpr, APPENDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply the prologue and store any k and v. A program takes one token's KV head and its query heads."""
     row, kv_head = tl.program_id(0), tl.program_id(1)
@@ -103,7 +103,7 @@ def rope_and_append(
     roped = _norm_and_rope(q, row, heads, dims, partners, ours, cos, sin)
     if SCALE_RATE != 0:
         roped *= 1 + SCALE_RATE * tl.log(1.0 + tl.load(Positions + row) // SCALE_PERIOD)
-    if k is not None:
+    if APPENDS:
         key = _norm_and_rope(k, row, kv_head, dims, partners, live, cos, sin)
         value = _load(v, row, kv_head * v.DIM + dims, live & (dims < v.DIM))
         if v.gain is not None:
@@ -112,6 +112,6 @@ def rope_and_append(
             )
         value = _rotate(v, value)
     store_floats(queries, index_of(queries, row, heads, 0), roped, ours)
-    if k is not None:
+    if APPENDS:
         store_vector(keys, index_of(keys, slot // PAGE, kv_head, slot % PAGE), key, live)
         store_vector(values, index_of(values, slot // PAGE, kv_head, slot % PAGE), value, live)

@@ -1,6 +1,7 @@
 """Binds attention's launches: over the paged KV cache for the engine, or a dense batch for `ringlet.ops`."""
 
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -89,12 +90,12 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
     result = rotated if values.block > 1 else out
     p = Problem(device, of_rows(queries), k, v, of_rows(result), rule, batch.page_table)
     blocks = keys.block, keys.block, values.block
-    heads = [*map(partial(_bind_heads, context, op.dim), inputs, op.biases, op.norms, blocks), None, None][:3]
+    heads = map(partial(_bind_heads, context, op.dim), cycle(inputs), op.biases, op.norms, blocks)
     append = KernelLaunch(
         rope_and_append, (len(out), op.kv_heads), device,
         *heads, *_bind_rope(context, fused_rope), batch.slot_mapping, p.q, k, v,
         len(fused_rope.frequencies), fused_rope.adjacent, group, next_power_of_2(group),
-        *(op.query_scale or (0, 1)), num_warps=max(next_power_of_2(op.dim) // 256, 1),
+        *(op.query_scale or (0, 1)), len(inputs) > 1, num_warps=max(next_power_of_2(op.dim) // 256, 1),
     )  # fmt: skip
     launches: list[Launch] = [append]
     if decodes:

@@ -20,7 +20,9 @@ class Tile(NamedTuple):
 
 def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
     if not device.target.matrix_instruction:  # Each product is an FMA, with its operands in registers.
-        return Tile(32, 16, 8, 1)
+        return Tile(16 if q.PADDED_DIM.value > 256 else 32, 16, 8, 1)
+    if q.PADDED_DIM.value > 256:  # The sums of so wide a tile need the registers of eight warps.
+        return _first_that_fits([Tile(64, 32, 8, 2), Tile(32, 32, 8, 1), Tile(16, 16, 4, 1)], q, k, v, device)
     tiles = [Tile(128, 64, 8, 3), Tile(128, 64, 8, 2)]
     tiles += [Tile(64, 32, 4, 2), Tile(32, 32, 4, 1), Tile(16, 16, 4, 1)]
     return _first_that_fits(tiles, q, k, v, device)
