@@ -1,8 +1,5 @@
-"""What only a real process shows: imports, signals, pipes and the terminal."""
+"""What only a real process shows: imports, signals and pipes."""
 
-import os
-import pty
-import select
 import signal
 import subprocess
 import sys
@@ -74,7 +71,7 @@ def test_a_stopped_conversion_leaves_no_file(tmp_path, number):
 
 @pytest.fixture(scope="module")
 def endless_file(tmp_path_factory):
-    """Its template ends with the last message, so "a" is answered for ever and "!" with a full stop."""
+    """Its template ends with the last message, so "a" is answered for ever."""
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     keys = {"llama.context_length": 65536, "tokenizer.chat_template": template}
     return write_scripted(tmp_path_factory.mktemp("process") / "endless.gguf", keys)
@@ -92,35 +89,3 @@ def test_a_stopped_reply_ends_quietly(endless_file, stop, status):
         assert process.wait(PATIENCE) == status
         budget, *progress = process.stderr.read().splitlines()
         assert budget.startswith(b"Context") and all(line.endswith(b"...") for line in progress)
-
-
-def test_the_terminal_chat(endless_file):
-    keyboard, terminal = pty.openpty()
-
-    def screen_until(text):
-        shown = b""
-        while text.encode() not in shown:
-            assert select.select([keyboard], [], [], PATIENCE)[0], shown
-            shown += os.read(keyboard, 1)
-        return shown.decode()
-
-    def say(line, *, until="> "):
-        os.write(keyboard, f"{line}\n".encode())
-        return screen_until(until)
-
-    with started(
-        "run", endless_file, "-c", 4096, stdin=terminal, stdout=terminal, stderr=terminal
-    ) as process:
-        os.close(terminal)
-        screen_until("> ")
-        assert "prompt: 1 tokens" in say("!")
-        assert "prompt: 3 tokens" in say("!")  # the history is "!" and "."
-        assert "/clear forgets" in say("z" * 2000 + "é" * 1040 + "z" * 12)
-        say("a", until="baba")
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in screen_until("> ")
-        say("/clear")
-        assert "prompt: 1 tokens" in say("!")
-        os.write(keyboard, b"\x04")
-        assert process.wait(PATIENCE) == 0
-    os.close(keyboard)

@@ -5,8 +5,12 @@ import pytest
 from ringlet.config import SPEC_TYPES
 from ringlet.engine import Engine
 from ringlet.gguf import PendingTensor, write_gguf
+from ringlet.text import Tokenizer
+from ringlet.weights import WeightFile
 from tests.support.engines import set_free_memory
+from tests.support.puppet import make_it_say
 from tests.support.scripted import SENTENCE, write_scripted
+from tests.support.templates import QWEN_XML
 from tests.support.vocabularies import END, START
 
 
@@ -65,6 +69,26 @@ def test_a_seed_repeats_a_reply(ringlet, scripted_file):
     assert first == again != other
 
 
+def test_it_takes_the_template_and_grammar_flags_of_serve(ringlet, scripted_file, prompts):
+    template = "--chat-template", "{{ messages[-1].content }}{{ mark }}"
+    ringlet("run", scripted_file, "Hi", *template, "--chat-template-kwargs", '{"mark": "!"}')
+    assert prompts == [list(b"Hi!")]
+    assert ringlet("run", scripted_file, "a", "--raw", "--grammar", 'root ::= "no"').out == "no\n"
+    assert ringlet("run", scripted_file, "Hi", "--stop", " brown").out == "[bold]The quick\n"
+
+
+def test_a_pipe_gets_every_character_unless_a_grammar_shapes_the_answer(
+    ringlet, tmp_path, monkeypatch, prompts
+):
+    path = write_scripted(tmp_path / "q.gguf", {"tokenizer.chat_template": QWEN_XML})
+    tokenizer = Tokenizer(WeightFile(path).metadata)
+    make_it_say(monkeypatch, tokenizer.encode("**Hm**\x1b[0m</think>\n\n7"))
+    assert ringlet("run", path, "Hi").out == "**Hm**\x1b[0m</think>\n\n7\n"
+    ringlet("run", path, "Hi", "--reasoning", "off", "-n", 1)
+    assert ["</think>" in tokenizer.decode(prompt) for prompt in prompts] == [False, True]
+    assert ringlet("run", path, "Hi", "--json-schema", '{"const": 7}').out == "7\n"
+
+
 def test_a_reply_cut_by_the_context_says_so(ringlet, scripted_file):
     assert "filled the context of 16" in ringlet("run", scripted_file, "a", "--raw", "-c", 16).err
     assert "filled" not in ringlet("run", scripted_file, "a", "--raw", "-c", 16, "-n", 4).err
@@ -98,6 +122,7 @@ def test_bad_files_give_one_line(ringlet, scripted_file, tmp_path):
         (["caf\udce9"], b"", "UTF-8"),
         (["a" * 100, "--raw", "-c", 64], b"", r"100.*64"),
         (["Hi", "--raw", "--system", "Be brief"], b"", "--system"),
+        (["Hi", "--raw", "--reasoning", "off"], b"", "--raw skips"),
         (["Hi", "--top-p", 2], b"", "top.p"),
         (["Hi", "-c", -1], b"", "context"),
         (["Hi", "--device", "tpu"], b"", "tpu"),

@@ -1,92 +1,86 @@
-"""Streams replies to stdout, for one prompt or for a terminal chat."""
+"""A conversation's messages and settings, and the prompts that follow from them."""
 
-import signal
-import sys
-from contextlib import suppress
-from dataclasses import replace
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from typing import Any
 
-from ringlet.cli.signals import handling
-from ringlet.cli.terminal import print_error, print_stream
-from ringlet.errors import InputError
+from ringlet.errors import ContextError, InputError
 from ringlet.llm.generation import Generation
 from ringlet.llm.loaded_model import LoadedModel
-from ringlet.llm.options import GenerationParams
+from ringlet.llm.options import GenerationParams, Options
 from ringlet.progress import note
-from ringlet.text import Prompt
+from ringlet.text import ChatOptions, Prompt, TokenLimit, resolve_chat_params
+
+Message = dict[str, Any]  # in OpenAI's form
+ROOM = 0.7  # the share of the context that a shortened history may fill
 
 
+@dataclass
 class Conversation:
-    def __init__(self, model: LoadedModel, params: GenerationParams, system: str | None) -> None:
-        self._model = model
-        self._params = replace(params, cache_prompt=True)
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[dict[str, str]] = []
+    model: LoadedModel
+    flags: Options
+    chat_flags: ChatOptions
+    system: str | None
+    shows_thinking: bool  # whether the output can set the thinking apart from the answer
+    options: Options = field(default_factory=Options)  # These two override the flags.
+    thinking: ChatOptions = field(default_factory=ChatOptions)
+    turns: list[Message] = field(default_factory=list)
+    skipped: int = 0  # the first turns, which no longer fit the context
 
-    def complete(self, text: str) -> None:
-        self._write_reply(Prompt(self._model.tokenizer.encode(text)))
+    @property
+    def params(self) -> GenerationParams:
+        return self.model.generation_params(self.flags, self.options)
 
-    def answer(self, text: str) -> None:
-        question = {"role": "user", "content": text}
-        prompt = self._model.prompter.plain_chat([*self._opening, *self._turns, question])
-        if reply := self._write_reply(prompt):
-            self._turns += [question, {"role": "assistant", "content": reply}]
+    @property
+    def opening(self) -> list[Message]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
 
-    def chat(self) -> None:
-        model = self._model
-        _enable_line_editing()
-        note(f"{model.path.name} on {model.hardware}, with a context of {model.context} tokens.")
-        note("Ctrl-C stops a reply, /clear forgets the chat, and /exit or Ctrl-D leaves.")
-        while (line := _read_line()) != "/exit":
-            if line == "/clear":
-                self._turns.clear()
-            elif line:
-                try:
-                    with suppress(KeyboardInterrupt), handling(signal.SIGINT, signal.default_int_handler):
-                        self.answer(line)
-                except InputError as error:
-                    print_error(f"{error} /clear forgets the chat." if self._turns else str(error))
+    def restart(self, turns: list[Message]) -> None:
+        self.turns, self.skipped = turns, 0
 
-    def _write_reply(self, prompt: Prompt) -> str:
-        """Print a reply and return its text. In a chat, Ctrl-C ends the reply early."""
-        driver = self._model.driver
-        with (
-            driver.generating([prompt], self._params) as (generation,),
-            suppress(KeyboardInterrupt),
-        ):
-            print_stream(driver.pieces(generation))
-        if generation.finish_reason == "length" and len(generation.tokens) != self._params.max_tokens:
-            note(f"The reply filled the context of {self._model.context} tokens. Raise -c for a longer one.")
-        note(_speed(generation))
-        return "".join(generation.pieces)
+    def raw_prompt(self, text: str) -> Prompt:
+        ids = self.model.tokenizer.encode(text)
+        return self.model.prompter.completion(ids, resolve_chat_params(self.chat_flags))
 
+    def prompt(self, turns: list[Message]) -> Prompt:
+        model, params = self.model, resolve_chat_params(self.chat_flags, self.thinking)
+        if not self.shows_thinking and params == resolve_chat_params():
+            return model.prompter.plain_chat([*self.opening, *turns])
+        prompt = model.prompter.chat(
+            [*self.opening, *turns], params, limit=TokenLimit.of_context(model.context)
+        )
+        # Plain output has the thinking too, unless a program will read the answer that a grammar shaped.
+        return prompt if self.shows_thinking or params.constrains_answer else prompt._replace(parser=None)
 
-def _speed(generation: Generation) -> str:
-    """Format the speed line. The first token comes from prefill, so the decode rate omits it."""
-    drawn = len(generation.tokens)
-    read = generation.prompt_tokens - generation.cached_tokens
-    prompt = _rate(read if drawn or generation.finish_reason else 0, generation.prefill_seconds)
-    reply = _rate(drawn - 1, generation.decode_seconds)
-    request = generation.request
-    drafts = f"; drafts: {request.accepted} of {request.drafted} accepted" if request.drafted else ""
-    return f"prompt: {generation.prompt_tokens} tokens{prompt}; reply: {drawn} tokens{reply}{drafts}"
+    def fitted_prompt(self, turns: list[Message]) -> Prompt:
+        """Leave out the oldest turns if the context is full, and enough of them for some replies to come."""
+        context, last = self.model.context, len(turns) - 1
 
+        def within(start: int, tokens: float) -> Prompt | None:
+            try:
+                prompt = self.prompt(turns[start:])
+            except ContextError:
+                return None
+            return prompt if len(prompt.ids) < tokens else None
 
-def _rate(tokens: int, seconds: float) -> str:
-    return f", {tokens / seconds:.1f} tokens/s" if tokens > 0 and seconds > 0 else ""
-
-
-def _enable_line_editing() -> None:
-    if sys.platform != "win32":  # whose console edits lines by itself
-        with suppress(ImportError):
-            import readline
-
-            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines stay one message
+        if prompt := within(min(self.skipped, last), context):
+            return prompt
+        starts = [at for at in range(self.skipped, last) if turns[at]["role"] == "user"]
+        start = [*starts, last][bisect_left(starts, True, key=lambda at: bool(within(at, ROOM * context)))]
+        if not (prompt := within(start, context)):
+            raise InputError(
+                f"This message is too long for the context of {context} tokens. The chat is as it was; "
+                "send less, or start again with a larger -c."
+            )
+        self.skipped = start
+        note(f"The context is full, so the first {start} messages are left out. /clear starts anew.")
+        return prompt
 
 
-def _read_line() -> str:
-    print(file=sys.stderr)
-    try:
-        return input("> " if sys.stdout.isatty() else "").strip()
-    except EOFError:
-        print(file=sys.stderr)
-        return "/exit"
+def as_message(generation: Generation) -> Message | None:
+    """Return a reply as far as it got, or None if it has no text."""
+    thinking = "".join(block.text for block in generation.blocks if block.kind == "thinking")
+    message = {"role": "assistant", "content": "".join(generation.pieces)}
+    if thinking:
+        message["reasoning_content"] = thinking
+    return message if thinking or message["content"] else None

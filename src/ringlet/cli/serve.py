@@ -12,8 +12,8 @@ from typer.core import TyperCommand, TyperOption
 
 from ringlet.cli.engine_flags import engine_flags
 from ringlet.cli.flag_groups import flag_groups, option
+from ringlet.cli.generation_flags import constraint_flags, reasoning_flags, sampling_flags
 from ringlet.cli.llama_variables import translate
-from ringlet.cli.serve_defaults import constraint_flags, reasoning_flags, sampling_flags
 from ringlet.cli.serve_http import HttpSettings, http_flags
 from ringlet.cli.serve_model import ModelSource, model_flags
 from ringlet.cli.signals import clean_exit_on_signals, handling

@@ -1,14 +1,13 @@
 """The flags of `ringlet serve` that name its model, adapters and template."""
 
 import os
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
 from ringlet.cli.flag_groups import option
-from ringlet.cli.text_input import read_text
+from ringlet.cli.generation_flags import TemplateFile, TemplateText, template_flags
 from ringlet.errors import InputError
 
 
@@ -39,10 +38,8 @@ def model_flags(
     lora_init_without_apply: Annotated[
         bool, Option("--lora-init-without-apply", help="Apply none of the adapters.")
     ] = False,
-    chat_template: Annotated[
-        str | None, option(metavar="JINJA", help="Chat template: Jinja, or a name such as chatml.")
-    ] = None,
-    chat_template_file: Annotated[Path | None, option(metavar="FILE", help="Jinja chat template.")] = None,
+    chat_template: TemplateText = None,
+    chat_template_file: TemplateFile = None,
 ) -> ModelSource:
     if repo and hf_file:
         repo = f"{repo.partition(':')[0]}/{hf_file}"
@@ -50,15 +47,8 @@ def model_flags(
     if len(names) != 1:
         raise InputError("Name one model: as MODEL, or with -m or -hf.")
     _configure_hub(hf_token, offline)
-    if chat_template_file:
-        chat_template = read_text(chat_template_file)
-    elif chat_template:
-        from ringlet.text.default_template import template_source
-
-        chat_template = template_source(chat_template)
-    return ModelSource(
-        names[0], {} if lora_init_without_apply else adapter_scales(lora), chat_template or None
-    )
+    adapters = {} if lora_init_without_apply else adapter_scales(lora)
+    return ModelSource(names[0], adapters, template_flags(chat_template, chat_template_file))
 
 
 def _configure_hub(token: str | None, offline: bool) -> None:

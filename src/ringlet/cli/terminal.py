@@ -7,6 +7,10 @@ from collections.abc import Iterable
 from ringlet.cli.text_input import clean_text
 from ringlet.progress import note
 
+# Unicode has a picture for each C0 control and for DEL, but none for the C1 controls.
+_HARMLESS = {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\t\n"} | {0x7F: 0x2421}
+_HARMLESS |= dict.fromkeys(range(0x80, 0xA0), 0xFFFD)
+
 
 def stdin_is_tty() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
@@ -23,6 +27,11 @@ def piped_text() -> str:
     finally:
         reminder.cancel()
     return clean_text(data, "The piped text")
+
+
+def harmless(text: str) -> str:
+    """Make control characters visible, so that they cannot move the cursor or fill the clipboard."""
+    return text.replace("\r", "").translate(_HARMLESS)
 
 
 def print_stream(pieces: Iterable[str]) -> None:

@@ -40,6 +40,7 @@ class LoadedModel:
         self.config, self._adapters = config, open_adapters(lora)
         file = WeightFile(locate_model(model), self._adapters, config)
         self.path = file.path
+        self.sees_pictures = False  # /props and the terminal chat tell the user.
         self.tokenizer = Tokenizer(file.metadata)
         self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
         self.prompter = PromptBuilder(self.chat_format, self.tokenizer)

@@ -82,7 +82,7 @@ def props(service: ModelService) -> Json:
         "model_path": model.path.name.encode(errors="replace").decode(),
         "hardware": model.hardware,
         "chat_template": model.chat_format.source,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": model.sees_pictures, "audio": False},
         "is_sleeping": service.worker.asleep,
     }
 

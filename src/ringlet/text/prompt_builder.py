@@ -32,6 +32,10 @@ class PromptBuilder:
             self._for_tools = TemplateFeatures(chat_format.for_tools, tokenizer.vocabulary)
         self._compilers: dict[tuple[tuple[str, ...], frozenset[int]], GrammarCompiler] = {}
 
+    @property
+    def may_think(self) -> bool:
+        return self._default.may_think
+
     def chat(
         self,
         messages: Sequence[Message],

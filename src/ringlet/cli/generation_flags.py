@@ -1,4 +1,4 @@
-"""The flags of `ringlet serve` that give defaults for requests."""
+"""The flags that shape a reply. `run` applies them, and `serve` takes them as defaults for requests."""
 
 import json
 import re
@@ -19,28 +19,44 @@ if TYPE_CHECKING:
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 
+TemplateText = Annotated[
+    str | None, option(metavar="JINJA", help="Chat template: Jinja, or a name such as chatml.")
+]
+TemplateFile = Annotated[Path | None, option(metavar="FILE", help="Jinja chat template.")]
+
+
+def template_flags(chat_template: TemplateText = None, chat_template_file: TemplateFile = None) -> str | None:
+    if chat_template_file:
+        return read_text(chat_template_file) or None
+    if not chat_template:
+        return None
+
+    from ringlet.text.default_template import template_source
+
+    return template_source(chat_template)
+
 
 def sampling_flags(
     max_tokens: Annotated[
-        int | None, option("-n", "--max-tokens", min=1, metavar="N", help="Default maximum reply tokens.")
+        int | None, option("-n", "--max-tokens", min=1, metavar="N", help="Maximum reply tokens.")
     ] = None,
-    temp: Annotated[float | None, option(metavar="T", help="Default sampling temperature.")] = None,
-    top_k: Annotated[int | None, option(metavar="K", help="Default top-k cutoff; 0 is off.")] = None,
-    top_p: Annotated[float | None, option(metavar="P", help="Default top-p mass; 1 is off.")] = None,
-    min_p: Annotated[float | None, option(metavar="P", help="Default min-p cutoff; 0 is off.")] = None,
-    repeat_penalty: Annotated[float | None, option(metavar="X", help="Default repetition penalty.")] = None,
-    presence_penalty: Annotated[float | None, option(metavar="X", help="Default presence penalty.")] = None,
-    frequency_penalty: Annotated[float | None, option(metavar="X", help="Default frequency penalty.")] = None,
+    temp: Annotated[float | None, option(metavar="T", help="Temperature; 0 is greedy.")] = None,
+    top_k: Annotated[int | None, option(metavar="K", help="Top-k cutoff; 0 is off.")] = None,
+    top_p: Annotated[float | None, option(metavar="P", help="Top-p mass; 1 is off.")] = None,
+    min_p: Annotated[float | None, option(metavar="P", help="Min-p cutoff; 0 is off.")] = None,
+    repeat_penalty: Annotated[float | None, option(metavar="X", help="Repetition penalty.")] = None,
+    presence_penalty: Annotated[float | None, option(metavar="X", help="Presence penalty.")] = None,
+    frequency_penalty: Annotated[float | None, option(metavar="X", help="Frequency penalty.")] = None,
     repeat_last_n: Annotated[int | None, option(metavar="N", help="Penalize the last N tokens.")] = None,
-    seed: Annotated[int | None, option(metavar="N", help="Default random seed.")] = None,
+    seed: Annotated[int | None, option(metavar="N", help="Random seed, for a repeatable reply.")] = None,
     logit_bias: Annotated[
         list[str] | None,
-        option(metavar="ID+X", help="Default bias of a token, as 15043+1 or 2-inf. Repeats."),
+        option(metavar="ID+X", help="Bias of a token, as 15043+1 or 2-inf. Repeats."),
     ] = None,
-    ignore_eos: Annotated[bool, Option(help="Ban the end tokens, for requests that do not say.")] = False,
-    stop: Annotated[list[str] | None, option(metavar="TEXT", help="Default stop string. Repeats.")] = None,
+    ignore_eos: Annotated[bool, Option(help="Ban the end tokens.")] = False,
+    stop: Annotated[list[str] | None, option(metavar="TEXT", help="Stop string. Repeats.")] = None,
     escape: Annotated[bool, Option(help="Read backslash escapes in stop strings.")] = True,
-    cache_prompt: Annotated[bool, Option(help="Use the prefix cache, for requests that do not say.")] = True,
+    cache_prompt: Annotated[bool, Option(help="Use the prefix cache.")] = True,
 ) -> "Options":
     from ringlet.llm.options import Options, resolve_options
 
@@ -57,11 +73,9 @@ def sampling_flags(
 
 def reasoning_flags(
     chat_template_kwargs: Annotated[str, option(metavar="JSON", help="Chat template variables.")] = "{}",
-    reasoning: Annotated[
-        Literal["on", "off", "auto"], Option(help="Whether the model reasons, for requests that do not say.")
-    ] = "auto",
+    reasoning: Annotated[Literal["on", "off", "auto"], Option(help="Whether the model reasons.")] = "auto",
     reasoning_effort: Annotated[
-        str | None, option(metavar="LEVEL", help="Default reasoning effort, from none and low to max.")
+        str | None, option(metavar="LEVEL", help="Reasoning effort, from none and low to max.")
     ] = None,
     reasoning_budget: Annotated[int | None, option(metavar="N", help="Maximum reasoning tokens.")] = None,
     reasoning_preserve: Annotated[
@@ -84,9 +98,9 @@ def reasoning_flags(
 
 
 def constraint_flags(
-    grammar: Annotated[str | None, option(metavar="GBNF", help="Default grammar of an answer.")] = None,
+    grammar: Annotated[str | None, option(metavar="GBNF", help="Grammar of an answer.")] = None,
     grammar_file: Annotated[Path | None, option(metavar="FILE", help="A file with that grammar.")] = None,
-    json_schema: Annotated[str | None, option(metavar="JSON", help="Default schema of an answer.")] = None,
+    json_schema: Annotated[str | None, option(metavar="JSON", help="Schema of an answer.")] = None,
     json_schema_file: Annotated[Path | None, option(metavar="FILE", help="A file with that schema.")] = None,
 ) -> "ChatOptions":
     if sum(map(bool, (grammar, grammar_file, json_schema, json_schema_file))) > 1:

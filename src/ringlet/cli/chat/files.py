@@ -1,0 +1,80 @@
+"""The files of a chat: saved conversations, and pictures."""
+
+import base64
+import json
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ringlet.cli.conversation import Message
+from ringlet.cli.text_input import read_text
+from ringlet.errors import InputError
+
+MAX_PICTURE_BYTES, MAX_CHAT_BYTES = 50 << 20, 500 << 20
+_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF": "webp", b"BM": "bmp"}
+
+
+def typed_path(text: str) -> Path:
+    """Read a path as it is typed, or as a terminal quotes a file that is dropped on it."""
+    if not text:
+        raise InputError("Name a file after the command.")
+    with suppress(ValueError):
+        (word,) = shlex.split(text, posix=os.name == "posix")
+        text = text if Path(text).exists() else word.strip('"')
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (`Path.expanduser` raises for an unknown user)
+
+
+def picture_part(path: Path) -> dict[str, Any]:
+    data = _within(path, MAX_PICTURE_BYTES).read_bytes()
+    if not (kind := next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)):
+        raise InputError(f"{path} is not a picture. Give a PNG, JPEG, WebP, GIF or BMP file.")
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"},
+    }
+
+
+def save_messages(path: Path, messages: list[Message]) -> None:
+    """Write the file whole or not at all."""
+    with TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        partial.write_text(json.dumps({"messages": messages}, indent=1, ensure_ascii=False) + "\n", "utf-8")
+        partial.replace(path)
+
+
+def load_messages(path: Path) -> list[Message]:
+    text = read_text(_within(path, MAX_CHAT_BYTES))
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case {"messages": list(messages)} | list(messages) if all(map(_is_message, messages)):
+                return messages
+    raise InputError(f"{path} holds no list of messages in JSON. Give a file that /save wrote.")
+
+
+def _is_message(value: object) -> bool:
+    match value:
+        case {"role": "system" | "user" | "assistant", "content": str(), **rest}:
+            return isinstance(rest.get("reasoning_content"), str | None)
+        case {"role": "user", "content": list(parts)}:
+            return all(map(_is_part, parts))
+    return False
+
+
+def _is_part(value: object) -> bool:
+    match value:
+        case {"type": "image_url", "image_url": {"url": str(url)}}:
+            return url.startswith("data:image/")
+        case {"type": "text", "text": str()}:
+            return True
+    return False
+
+
+def _within(path: Path, limit: int) -> Path:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check its name.")
+    if path.stat().st_size > limit:
+        raise InputError(f"{path} is over {limit >> 20} MiB. Give a smaller file.")
+    return path
