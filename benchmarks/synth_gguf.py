@@ -9,16 +9,24 @@ otherwise than a trained one. The files say nothing about text quality.
 
 import argparse
 import os
+import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ringlet import quant
 from ringlet.check.harness.inputs import random_packed
-from ringlet.gguf import PendingTensor, write_gguf
+from ringlet.convert.checkpoint import flattened
+from ringlet.convert.config import text_config
+from ringlet.convert.mixes import FILE_TYPES, choose_types
+from ringlet.convert.pipeline import RECIPES
+from ringlet.gguf import Metadata, PendingTensor, write_gguf
 from ringlet.weights.rotation import FOLDABLE
 
+CONFIGS = tomllib.loads(Path(__file__).with_name("published.toml").read_text(encoding="utf-8"))
 POOL_BLOCKS = 1_000_003  # large tensors repeat a pool of random blocks; prime, so rows differ
 POOL_ROWS = 1021  # likewise, for the types that `TYPES` leaves to Ringlet's own generator
 
@@ -214,7 +222,7 @@ def random_blocks(t: BlockType, count: int, std: float, rng: np.random.Generator
 
 def random_plain(tensor: Tensor, rng: np.random.Generator) -> np.ndarray:
     name, shape, kind = tensor
-    if "norm" in name:
+    if "norm" in name or name.endswith(("scale", "scale.weight")):
         values = rng.uniform(0.7, 1.3, shape)
     elif name.endswith("ssm_a"):
         values = -np.exp(rng.uniform(-5, 1, shape))
@@ -258,21 +266,57 @@ def write(path: str | os.PathLike[str], shape: Shape, mix: str, rotate: int, see
     metadata = hyperparameters(shape) | byte_vocabulary(shape.vocab)
     if rotate:
         metadata |= rotation(shape, table, rotate, rng)
+    write_gguf(path, metadata, random_tensors(table, rng))
+
+
+def write_config(
+    path: str | os.PathLike[str], config: dict[str, Any], mix: str, seed: int, mtp: bool
+) -> None:
+    """Write the tensors and keys that the converter would, given a `config.json`."""
+    config = text_config(config)
+    recipe = RECIPES[config["model_type"]](Metadata(dict(flattened(config))))
+    keys, sources = dict(recipe.hyperparameters), dict(recipe.sources)
+    if mtp and not recipe.mtp_block:
+        raise SystemExit(f"{recipe.architecture} has no MTP block; leave out --mtp.")
+    if mtp:
+        keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
+        sources |= recipe.mtp_block
+    if config.get("tie_word_embeddings"):
+        del sources["output.weight"]
+    types = choose_types(sources, recipe, mix)
+    table = [(name, source.shape, types[name].name) for name, source in sources.items()]
+    fixed = [
+        PendingTensor(name, x.shape, 0, 4 * x.numel(), [x.float().numpy()])
+        for name, x in recipe.computed.items()
+    ]
+    metadata = {"general.architecture": recipe.architecture} | {
+        f"{recipe.architecture}.{k}": v for k, v in keys.items()
+    }
+    pending = fixed + random_tensors(table, np.random.default_rng(seed))
+    write_gguf(path, metadata | byte_vocabulary(keys["vocab_size"]), pending)
+
+
+def random_tensors(table: list[Tensor], rng: np.random.Generator) -> list[PendingTensor]:
     pools: Pools = {}
     pending = []
     for name, dims, kind in table:
         chunks = random_chunks((name, dims, kind), pools, rng)
         pending.append(PendingTensor(name, dims, quant.TYPES[kind].id, byte_size(dims, kind), chunks))
-    write_gguf(path, metadata, pending)
+    return pending
 
 
 if __name__ == "__main__":
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    cli.add_argument("shape", choices=SHAPES)
+    cli.add_argument("shape", choices=[*SHAPES, *CONFIGS])
     cli.add_argument("type", choices=[*quant.TYPES, "Q4_K_M"])
     cli.add_argument("path")
     cli.add_argument("--rotate", type=int, default=0, metavar="BLOCK", help="Hadamard block size")
     cli.add_argument("--mtp", action="store_true", help="add the block that drafts")
     cli.add_argument("--seed", type=int, default=0)
     args = cli.parse_args()
-    write(args.path, replace(SHAPES[args.shape], mtp=args.mtp), args.type, args.rotate, args.seed)
+    if args.shape in SHAPES:
+        write(args.path, replace(SHAPES[args.shape], mtp=args.mtp), args.type, args.rotate, args.seed)
+    elif args.rotate or args.type not in FILE_TYPES:
+        cli.error(f"{args.shape} takes no --rotate, and one of {', '.join(FILE_TYPES)}")
+    else:
+        write_config(args.path, CONFIGS[args.shape], args.type, args.seed, args.mtp)

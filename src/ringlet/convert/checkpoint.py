@@ -50,7 +50,7 @@ class Checkpoint:
         return read_json(self.folder / name, required=required)
 
     def _settings(self, name: str, values: dict[str, Any]) -> Metadata:
-        return Metadata(dict(_flattened(values)), source=str(self.folder / name))
+        return Metadata(dict(flattened(values)), source=str(self.folder / name))
 
 
 def _adapted(tensors: dict[str, LazyTensor], adapter: PeftFolder) -> Iterator[tuple[str, LazyTensor]]:
@@ -67,14 +67,14 @@ def _adapted(tensors: dict[str, LazyTensor], adapter: PeftFolder) -> Iterator[tu
         yield f"{module}.weight", base._replace(read=partial(read, module, base))
 
 
-def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Flatten nested keys into dotted names, dropping nulls."""
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}.")
         elif value is not None:
             yield prefix + key, value
 
 
 def _is_mxfp4(config: dict[str, Any]) -> bool:
-    return dict(_flattened(config)).get("quantization_config.quant_method") == "mxfp4"
+    return dict(flattened(config)).get("quantization_config.quant_method") == "mxfp4"
