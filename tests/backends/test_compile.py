@@ -21,6 +21,10 @@ ON_MATRIX_CORES = {
     "attend_short",
     "solve_chunks",
     "scan_chunks",
+    "selective_scan_chunks",
+    "attend_latent_split",
+    "attend_latent_prefill",
+    "batched_gemm",
 }
 
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import accumulate
 
 from ringlet.graph.ir import Graph, Node
-from ringlet.graph.ops.attention import Attention, Rope
+from ringlet.graph.ops.attention import Attention, LatentAttention, Rope
 from ringlet.graph.ops.base import Op
 from ringlet.graph.ops.elementwise import BinaryOp, Elementwise
 from ringlet.graph.ops.epilogue import Epilogue
 from ringlet.graph.ops.matmul import Matmul
 from ringlet.graph.ops.norm import RMSNorm, RMSNormWeight
-from ringlet.graph.ops.ssm import CausalConv1d, DeltaRule
+from ringlet.graph.ops.ssm import CausalConv1d, Recurrence
 from ringlet.graph.ops.view import Columns
 from ringlet.weights import Matrix
 
@@ -82,8 +82,8 @@ def bias_into_attention(graph: Graph, node: Node) -> Rewrite:
 
 
 def conv_into_delta_rule(graph: Graph, node: Node) -> Rewrite:
-    """The delta rule convolves q, k and v as it loads them."""
-    if not isinstance(node.op, DeltaRule) or node.op.conv:
+    """The delta rule, or Mamba-2's scan, convolves its input as it loads it."""
+    if not isinstance(node.op, Recurrence) or node.op.conv:
         return None
     conv = graph.producer.get(node.inputs[0])
     if not conv or not isinstance(conv.op, CausalConv1d):
@@ -213,6 +213,6 @@ def fuse(graph: Graph, rules: Iterable[str] = RULES) -> Graph:
 def set_cache_types(graph: Graph, keys: str, values: str) -> Graph:
     """Give these types to the KV cache of every attention that has none of its own."""
     for node in graph.schedule():
-        if isinstance(op := node.op, Attention):
+        if isinstance(op := node.op, Attention | LatentAttention):
             node.op = replace(op, key_type=op.key_type or keys, value_type=op.value_type or values)
     return graph

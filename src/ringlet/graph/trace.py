@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -101,6 +102,20 @@ def geglu(gate: Rows, up: Rows) -> Rows:
 
 def sigmoid_gate(gate: Rows, x: Rows) -> Rows:
     return apply(Elementwise(BinaryOp.SIGMOID_GATE), gate, x)
+
+
+def multiply(a: Rows, b: Rows) -> Rows:
+    return apply(Elementwise(BinaryOp.MULTIPLY), a, b)
+
+
+def squared_relu(x: Rows) -> Rows:
+    return apply(Elementwise(BinaryOp.REGLU), x, x)
+
+
+def split(x: Rows, *widths: int) -> list[Rows]:
+    """Cut `x` into views of these widths."""
+    starts = accumulate(widths, initial=0)
+    return [columns(x, start, width) for start, width in zip(starts, widths, strict=False)]
 
 
 def add_bias(x: Rows, bias: np.ndarray | None) -> Rows:

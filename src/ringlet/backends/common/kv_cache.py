@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ringlet.backends.common.context import Context, TensorList, torch_dtype
-from ringlet.graph.ops.attention import Attention
+from ringlet.graph.ops.attention import Attention, LatentAttention
 from ringlet.quant.cache_types import BLOCK, CacheType
 
 VALUE_ROTATION = 64  # the Hadamard block for V; as in llama.cpp, only heads that it divides are rotated
@@ -24,16 +24,16 @@ class KVPool(NamedTuple):
     block: int = 1  # the block size of the Hadamard transform that spreads outliers before rounding
 
 
-def kv_pools(op: Attention, context: Context) -> tuple[KVPool, KVPool]:
+def kv_pools(op: Attention | LatentAttention, context: Context) -> tuple[KVPool, KVPool]:
     """View the op's buffers as its keys and its values."""
     buffers = iter(context.caches[op.cache])
 
-    def pool(kind: CacheType, block: int) -> KVPool:
-        planes = [next(buffers).view(torch_dtype(dtype)) for _, dtype in kind.planes(op.dim)]
-        return KVPool(kind, planes, block if kind.bits and op.dim % VALUE_ROTATION == 0 else 1)
+    def pool(kind: CacheType, dim: int, block: int) -> KVPool:
+        planes = [next(buffers).view(torch_dtype(dtype)) for _, dtype in kind.planes(dim)]
+        return KVPool(kind, planes, block if kind.bits and dim % VALUE_ROTATION == 0 else 1)
 
-    keys, values = op.cache_types
-    return pool(keys, op.dim & -op.dim), pool(values, VALUE_ROTATION)
+    (keys, values), (key_dim, value_dim) = op.cache_types, op.dims
+    return pool(keys, key_dim, key_dim & -key_dim), pool(values, value_dim, VALUE_ROTATION)
 
 
 def encode(kind: CacheType, x: Tensor) -> list[Tensor]:

@@ -27,7 +27,7 @@ KEYS = ISA.depth  # key rows of a strip that are taken at a time
 @jit
 def convolve_heads(
     task: int, scratch: Pointer, mixed: Rows, out: Rows, taps: Pointer, count: int, rings: Pointer,
-    spans: Pointer, dim: int, silu: bool, unit_heads: int, eps: float,
+    spans: Pointer, dim: int, silu: bool, has_bias: bool, bias: Pointer, unit_heads: int, eps: float,
 ) -> None:  # fmt: skip
     """Convolve one head of one sequence. The first `unit_heads` heads, q and k, are scaled to unit length."""
     channels = out.stride
@@ -38,7 +38,7 @@ def convolve_heads(
     for token in range(span.tokens):
         y = out.start + (span.row + token) * out.stride + first
         for i in range(0, dim, LANES):
-            x = zeros(1)
+            x = load(bias + first + i) if has_bias else zeros(1)
             for tap in range(max(count - 1 - span.past - token, 0), count):
                 earlier = token - (count - 1 - tap)
                 source = mixed.start + (span.row + earlier) * mixed.stride + first
@@ -125,7 +125,7 @@ def _scan(
     return CpuLaunch(delta_strips, tasks, device, *arguments, heads, scale, scratch=heads.key_dim * LANES)
 
 
-def _bind_conv(
+def bind_conv(
     context: Context, op: CausalConv1d, x: Tensor, out: Tensor, rings: Tensor, dim: int,
     unit_heads: int = 0, eps: float = 0.0,
 ) -> Launch:  # fmt: skip
@@ -134,13 +134,14 @@ def _bind_conv(
     spans, taps = context.batch.spans, context.constant(op.taps)
     tasks = len(spans) // SPAN_FIELDS * (op.taps.shape[1] // dim)
     convolution = Rows.of(x), Rows.of(out), taps, len(op.taps), rings, spans, dim, op.silu
-    return CpuLaunch(convolve_heads, tasks, context.device, *convolution, unit_heads, float(eps))
+    bias = (False, taps) if op.bias is None else (True, context.constant(op.bias))
+    return CpuLaunch(convolve_heads, tasks, context.device, *convolution, *bias, unit_heads, float(eps))
 
 
 @lowers(CausalConv1d)
 def lower_conv(op: CausalConv1d, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     rings, dim = context.caches[op.cache][0], math.gcd(op.taps.shape[1], 128)
-    return [_bind_conv(context, op, inputs[0], outputs[0], rings, dim)]
+    return [bind_conv(context, op, inputs[0], outputs[0], rings, dim)]
 
 
 @lowers(DeltaRule)
@@ -155,7 +156,7 @@ def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorLi
     tensors = *x.tensor_split([keys, 2 * keys], 1), g, b, out
     return [
         CpuLaunch(compute_gates, len(out), device, *gating),
-        _bind_conv(context, op.fused_conv, mixed, x, caches[0], op.dim, 2 * op.key_heads, op.eps),
+        bind_conv(context, op.fused_conv, mixed, x, caches[0], op.dim, 2 * op.key_heads, op.eps),
         _scan(device, tensors, States(states, op.dim * LANES, LANES), spans, heads, op.dim**-0.5),
     ]
 

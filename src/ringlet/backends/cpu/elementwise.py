@@ -21,7 +21,7 @@ from ringlet.backends.cpu.core.vector import load_some, store_some, where
 from ringlet.graph.ops.elementwise import BinaryOp, Elementwise
 from ringlet.graph.ops.view import Concat
 
-COPY, ADD, SWIGLU, SIGMOID_GATE, GEGLU, MULTIPLY, SOFT_CAP, CLAMPED_SWIGLU = range(len(BinaryOp))
+COPY, ADD, SWIGLU, SIGMOID_GATE, GEGLU, MULTIPLY, SOFT_CAP, CLAMPED_SWIGLU, REGLU = range(len(BinaryOp))
 
 
 @inline
@@ -32,6 +32,8 @@ def _apply(fn: int, a: Tile, b: Tile) -> Tile:
         return a * b
     if fn == SOFT_CAP:  # tanh u = 2 sigmoid(2u) - 1, here and in GELU
         return a * (2.0 * sigmoid(2.0 * b / a) - 1.0)
+    if fn == REGLU:
+        return where(a < 0.0, 0.0, a) * b
     if fn == GEGLU:
         return sigmoid(a * (1.59576912 + 0.0713548163 * a * a)) * a * b
     if fn == CLAMPED_SWIGLU:

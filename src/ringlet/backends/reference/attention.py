@@ -9,7 +9,7 @@ from ringlet.backends.common.kv_cache import KVPool, decode, encode, kv_pools
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.reference.lowering import computes
 from ringlet.backends.reference.norm import apply_norm
-from ringlet.graph.ops.attention import Attention, Rope
+from ringlet.graph.ops.attention import Attention, LatentAttention, Rope
 from ringlet.graph.ops.state import PAGE
 from ringlet.weights import hadamard
 
@@ -52,6 +52,22 @@ def _(op: Attention, context: Context, *inputs: Tensor) -> list[Tensor]:
         attended = attend(*(x.transpose(0, 1)[None] for x in seen), scoring=Scoring.of(op, context))
         out[rows] = attended[0].transpose(0, 1)
     return [hadamard(out, values.block).flatten(1)]
+
+
+@computes(LatentAttention)
+def _(op: LatentAttention, context: Context, *inputs: Tensor) -> list[Tensor]:
+    batch, (keys, latents), (q, q_latent, k, latent) = context.batch, kv_pools(op, context), inputs
+    q, k = (apply_rope(op.rope, x, batch.positions[: len(x)]) for x in (q, k))
+    q_latent, latent = q_latent.unflatten(1, (op.heads, -1)), apply_norm(op.norm, latent)[:, None]
+    queries = torch.cat([hadamard(q_latent, latents.block), hadamard(q, keys.block)], -1)
+    out = torch.zeros_like(q_latent)
+    for rows, seq in batch.seqs:
+        cached = torch.cat([_append(latents, seq, latent[rows]), _append(keys, seq, k[rows])], -1)
+        seen = (x.transpose(0, 1)[None] for x in (queries[rows], cached, cached))
+        out[rows] = attend(*seen, scoring=Scoring(op.scale, causal=True))[0, ..., : op.norm.width].transpose(
+            0, 1
+        )
+    return [hadamard(out, latents.block).flatten(1)]
 
 
 def _append(pool: KVPool, seq: ScheduledSeq, new: Tensor) -> Tensor:

@@ -10,13 +10,14 @@ from ringlet.backends.reference.lowering import computes
 from ringlet.graph.ops.ssm import CausalConv1d, DeltaRule, Shift
 
 
-def _convolve(op: CausalConv1d, x: Tensor, rings: Tensor, batch: Batch) -> Tensor:
+def convolve(op: CausalConv1d, x: Tensor, rings: Tensor, batch: Batch) -> Tensor:
     n, out = len(op.taps), torch.zeros_like(x)
     for rows, seq in batch.seqs:
         past, ring = seq.num_computed_tokens, rings[seq.read_slot]
         earlier = torch.arange(past - n + 1, past, device=x.device)
         inputs = torch.cat([torch.where(earlier[:, None] >= 0, ring[earlier % n], 0), x[rows]])
         sums = (inputs.unfold(0, n, 1) * as_tensor(op.taps).T.to(x)).sum(-1)
+        sums = sums if op.bias is None else sums + as_tensor(op.bias).to(x)
         out[rows] = silu(sums) if op.silu else sums
         rings[seq.write_slot] = inputs[-n:].roll((past + len(seq.tokens)) % n, 0)
     return out
@@ -41,13 +42,13 @@ def delta_rule(
 
 @computes(CausalConv1d)
 def _(op: CausalConv1d, context: Context, x: Tensor) -> list[Tensor]:
-    return [_convolve(op, x, context.caches[op.cache][0], context.batch)]
+    return [convolve(op, x, context.caches[op.cache][0], context.batch)]
 
 
 @computes(DeltaRule)
 def _(op: DeltaRule, context: Context, qkv: Tensor, alpha: Tensor, beta: Tensor) -> list[Tensor]:
     *rings, states = context.caches[op.cache]
-    qkv = _convolve(op.conv, qkv, rings[0], context.batch) if op.conv else qkv
+    qkv = convolve(op.conv, qkv, rings[0], context.batch) if op.conv else qkv
     decay = as_tensor(op.rate).to(alpha) * softplus(alpha + as_tensor(op.bias).to(alpha))
     out = qkv.new_zeros(len(qkv), op.value_heads * op.dim)
     heads = torch.arange(op.value_heads)

@@ -27,6 +27,7 @@ BINARY_OPS: dict[BinaryOp, Callable[..., Tensor]] = {
     BinaryOp.MULTIPLY: lambda a, b: a * b,
     BinaryOp.SOFT_CAP: lambda cap, x: cap * (x / cap).tanh(),
     BinaryOp.CLAMPED_SWIGLU: clamped_swiglu,
+    BinaryOp.REGLU: lambda gate, up: gate.relu() * up,
 }
 
 

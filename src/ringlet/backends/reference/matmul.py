@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ringlet.backends.common.context import Context, in_torch
 from ringlet.backends.reference.lowering import computes
-from ringlet.graph.ops.matmul import Embed, Matmul
+from ringlet.graph.ops.matmul import BatchedMatmul, Embed, Matmul
 from ringlet.weights import Matrix
 
 SLICE_WEIGHTS = 1 << 20
@@ -25,6 +25,12 @@ def resolve_tokens(tokens: Tensor, latest: Tensor) -> Tensor:
 @computes(Matmul)
 def _(op: Matmul, context: Context, x: Tensor) -> list[Tensor]:
     return [matmul(x, op.matrix)]
+
+
+@computes(BatchedMatmul)
+def _(op: BatchedMatmul, context: Context, x: Tensor) -> list[Tensor]:
+    matrices = (op.matrix.cut(row, row + op.height) for row in range(0, op.matrix.rows, op.height))
+    return [torch.cat(list(map(matmul, x.chunk(op.heads, 1), matrices)), 1)]
 
 
 @computes(Embed)

@@ -6,7 +6,7 @@ from torch import Tensor
 from ringlet.backends.common.context import Context, as_tensor
 from ringlet.backends.reference.lowering import computes
 from ringlet.graph.ops.epilogue import Epilogue
-from ringlet.graph.ops.norm import RMSNorm, RMSNormWeight
+from ringlet.graph.ops.norm import GroupRMSNorm, RMSNorm, RMSNormWeight
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -31,3 +31,9 @@ def _(op: RMSNorm, context: Context, *inputs: Tensor) -> list[Tensor]:
     sums = [inputs[0] + inputs[1]] if len(inputs) == 2 else []
     normed = apply_norm(op.gain, (sums or inputs)[0])
     return [*(apply_epilogue(epilogue, normed) for epilogue in op.epilogues), *sums]
+
+
+@computes(GroupRMSNorm)
+def _(op: GroupRMSNorm, context: Context, x: Tensor) -> list[Tensor]:
+    groups = zip(x.chunk(len(op.weight), 1), as_tensor(op.weight), strict=True)
+    return [torch.cat([rms_norm(group, weight, op.eps) for group, weight in groups], 1)]

@@ -71,9 +71,14 @@ def clamped_swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate * tl.sigmoid(1.702 * gate) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1)
 
 
+@triton.jit
+def reglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return tl.maximum(gate, 0.0) * up
+
+
 BINARY_OPS = {
     BinaryOp(f.__name__): f
-    for f in (copy, add, swiglu, sigmoid_gate, geglu, multiply, soft_cap, clamped_swiglu)
+    for f in (copy, add, swiglu, sigmoid_gate, geglu, multiply, soft_cap, clamped_swiglu, reglu)
 }
 
 

@@ -2,13 +2,33 @@
 
 from collections.abc import Sequence
 
-from ringlet.check.cases import attention, delta, experts, matmul, public, rowwise, sample
+from ringlet.check.cases import (
+    attention,
+    delta,
+    experts,
+    latent_attention,
+    matmul,
+    public,
+    rowwise,
+    sample,
+    selective_scan,
+)
 from ringlet.check.harness.case import Case
 from ringlet.errors import InputError
 
 CASES: dict[str, Case] = {
     name: case
-    for module in (matmul, experts, rowwise, attention, delta, sample, public)
+    for module in (
+        matmul,
+        experts,
+        rowwise,
+        attention,
+        latent_attention,
+        delta,
+        selective_scan,
+        sample,
+        public,
+    )
     for name, case in module.cases()
 }
 

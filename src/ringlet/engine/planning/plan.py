@@ -14,7 +14,6 @@ from ringlet.engine.planning.spec_costs import MTP_SLOWNESS, can_pay, spec_metho
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.offload import Offload, offload_experts
-from ringlet.graph.ops.attention import Attention
 from ringlet.graph.ops.base import Op, RowKind, Type
 from ringlet.graph.ops.moe import MoeDown
 from ringlet.graph.ops.ssm import Shift
@@ -179,6 +178,6 @@ class Plan:
     def _with_mtp_cache(self, backbone: Graph, model: Decoder, mtp: Graph) -> Graph:
         """Extend the backbone as far as the MTP block's attention, so that every step fills its KV cache."""
         shift = trace(lambda x: apply(Shift(MTP_STATE, model.width), model.final_norm(x)), model.width)
-        (attention,) = (node for node in mtp.schedule() if isinstance(node.op, Attention))
+        (attention,) = (node for node in mtp.schedule() if (state := node.op.state()) and state.paged)
         extended = backbone.then(self.backend.optimize(shift)).then(mtp.up_to(attention))
         return extended.with_outputs(backbone.outputs)

@@ -1,6 +1,7 @@
 """Rotary position embedding (RoPE), and causal attention over the paged KV cache."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -62,6 +63,11 @@ class Attention(Op):
     def cache_types(self) -> tuple[CacheType, CacheType]:
         return CACHE_TYPES[self.key_type or "f16"], CACHE_TYPES[self.value_type or "f16"]
 
+    @property
+    def dims(self) -> tuple[int, int]:
+        """The sizes of a cached key and of a cached value."""
+        return self.dim, self.dim
+
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
         counts = [self.heads] + [self.kv_heads] * (2 if len(inputs) > 1 else 0)
         self.expect(inputs, *(Type(heads * self.dim) for heads in counts))
@@ -74,12 +80,57 @@ class Attention(Op):
 
     def state(self) -> StateSpec:
         """Describe the KV cache: the planes of the keys, then of the values, with widths in fp16 elements."""
-        planes = [plane for kind in self.cache_types for plane in kind.planes(self.dim)]
-        shapes = tuple((self.kv_heads, PAGE, width * dtype.itemsize // 2) for width, dtype in planes)
-        return StateSpec(self.cache, shapes, DType.F16, paged=True, window=self.window or 0)
+        return _paged(self.cache, self.kv_heads, self.cache_types, self.dims, self.window or 0)
 
     def work(self, batch: BatchShape) -> Work:
         window, lengths = self.window or math.inf, list(zip(*batch, strict=True))
         cached = sum(min(computed, window - 1) + new for computed, new in lengths)
         pairs = sum(min(computed + 1 + row, window) for computed, new in lengths for row in range(new))
         return Work(cached * self.state().entry_bytes / PAGE, 4 * pairs * self.heads * self.dim)
+
+
+@dataclass(frozen=True, eq=False)
+class LatentAttention(Op):
+    """Multi-head latent attention (MLA), with the up projections absorbed. All heads share one cache.
+
+    The inputs are each head's query for the key, its query for the latent, then the key and the latent. The
+    first query and the key take `rope`, and the latent takes `norm`. A score is the sum of both products, and
+    the latent also serves as the value. So the cache keeps the key in `key_type`, and it in `value_type`.
+    """
+
+    cache: str
+    heads: int
+    rope: Rope
+    norm: RMSNormWeight
+    scale: float
+    key_type: str | None = None
+    value_type: str | None = None
+
+    @property
+    def cache_types(self) -> tuple[CacheType, CacheType]:
+        return CACHE_TYPES[self.key_type or "f16"], CACHE_TYPES[self.value_type or "f16"]
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.rope.dim, self.norm.width
+
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        self.expect(inputs, *(Type(heads * dim) for heads in (self.heads, 1) for dim in self.dims))
+        return inputs[1:2]
+
+    def state(self) -> StateSpec:
+        return _paged(self.cache, 1, self.cache_types, self.dims)
+
+    def work(self, batch: BatchShape) -> Work:
+        (key, latent), lengths = self.dims, list(zip(*batch, strict=True))
+        pairs = sum(computed * new + new * (new + 1) // 2 for computed, new in lengths)
+        cached = sum(map(sum, lengths)) * self.state().entry_bytes / PAGE
+        return Work(cached, 2 * pairs * self.heads * (key + 2 * latent))
+
+
+def _paged(
+    name: str, heads: int, kinds: Sequence[CacheType], dims: Sequence[int], window: int = 0
+) -> StateSpec:
+    planes = [plane for kind, dim in zip(kinds, dims, strict=True) for plane in kind.planes(dim)]
+    shapes = tuple((heads, PAGE, width * dtype.itemsize // 2) for width, dtype in planes)
+    return StateSpec(name, shapes, DType.F16, paged=True, window=window)

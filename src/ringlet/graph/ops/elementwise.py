@@ -19,6 +19,7 @@ class BinaryOp(StrEnum):
     MULTIPLY = auto()
     SOFT_CAP = auto()  # a * tanh(b / a)
     CLAMPED_SWIGLU = auto()  # as in gpt-oss
+    REGLU = auto()  # relu(a) * b
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""The ops that read a packed matrix: the matmul, and the embedding lookup."""
+"""The ops that read a packed matrix: matmuls, and the embedding lookup."""
 
 from dataclasses import dataclass
 
@@ -28,6 +28,37 @@ class Matmul(Op):
 
     def describe(self, inputs: int) -> str:
         return f"matmul {self.matrix}"
+
+
+@dataclass(frozen=True)
+class BatchedMatmul(Op):
+    """Multiplies each head of `x` by a matrix of its own. `matrix` is those matrices, stacked.
+
+    It takes plain rows, which a back end rounds as it sees fit.
+    """
+
+    matrix: Matrix
+    heads: int
+
+    @property
+    def height(self) -> int:
+        return self.matrix.rows // self.heads
+
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        self.expect(inputs, inputs[0].dense(self.heads * self.matrix.width))
+        return (inputs[0].dense(self.matrix.rows),)
+
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (self.matrix,)
+
+    def weight_bytes(self, tokens: int) -> float:
+        return self.matrix.nbytes
+
+    def work(self, batch: BatchShape) -> Work:
+        return Matmul(self.matrix).work(batch)
+
+    def describe(self, inputs: int) -> str:
+        return f"matmul by head {self.matrix.type.name} [{self.heads}, {self.height}, {self.matrix.width}]"
 
 
 @dataclass(frozen=True)

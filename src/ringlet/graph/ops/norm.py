@@ -1,4 +1,4 @@
-"""RMSNorm over whole rows."""
+"""RMSNorm over whole rows, and over groups of columns."""
 
 from dataclasses import dataclass
 
@@ -34,3 +34,15 @@ class RMSNorm(Op):
 
     def describe(self, inputs: int) -> str:
         return f"{'add + ' * (inputs - 1)}norm -> {' | '.join(str(end) or 'fp32' for end in self.epilogues)}"
+
+
+@dataclass(frozen=True, eq=False)
+class GroupRMSNorm(Op):
+    """Normalizes each group of columns alone. Unlike the heads of a head norm, each has its own weights."""
+
+    weight: np.ndarray  # [groups, columns]
+    eps: float
+
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        self.expect(inputs, inputs[0].dense(self.weight.size))
+        return inputs

@@ -113,3 +113,30 @@ def append_token(
         if v_norm.present:
             normalize(x, v_norm.weight, dim, v_norm.eps)
         encode(x, values, index_of(values, page, head, offset))
+
+
+@jit
+def append_latent(
+    row: int, x: Pointer, q: Source, q_latent: Source, k: Source, latent: Source, queries: Rows,
+    keys: Vectors, latents: Vectors, absent: HeadNorm, norm: HeadNorm, rope: RopeArgs, positions: Pointer,
+    slot_mapping: Pointer,
+) -> None:  # fmt: skip
+    """Apply latent attention's prologue. Each head's two queries end up side by side."""
+    slot, dim = slot_mapping[row], keys.dim + latents.dim  # With one head, a slot is its vector's index.
+    if slot < 0:
+        return
+    angles, second = x + dim, x + keys.dim
+    _fill_angles(angles, rope, positions[row])
+    for head in range(queries.stride // dim):
+        _fetch(q, row, head * keys.dim, x, keys.dim)
+        _norm_and_rope(x, keys.dim, absent, rope, angles)
+        rotate(x, keys)
+        _fetch(q_latent, row, head * latents.dim, second, latents.dim)
+        rotate(second, latents)
+        copy(x, queries.start + row * queries.stride + head * dim, dim)
+    _fetch(k, row, 0, x, keys.dim)
+    _norm_and_rope(x, keys.dim, absent, rope, angles)
+    encode(x, keys, slot)
+    _fetch(latent, row, 0, x, latents.dim)
+    normalize(x, norm.weight, latents.dim, norm.eps)
+    encode(x, latents, slot)

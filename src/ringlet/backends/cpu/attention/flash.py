@@ -34,6 +34,7 @@ class Problem(NamedTuple):
     spans: Any
     pages: Any
     paged: bool
+    latent: bool = False  # If true, a query has a second part, whose product with the value joins the score.
 
 
 class ScoringArgs(NamedTuple):
@@ -69,16 +70,18 @@ def one_query_scratch(width: int, heads: int) -> int:
 def attend_one_query(task: int, scratch: Pointer, p: Problem, rules: ScoringArgs, heads: int) -> None:
     """Attend one query with `heads` heads that share a KV head. Of `rules`, only window and sinks apply."""
     sequence, first_head = divmod(task * heads, p.heads)
-    span, dim, width = read_span(p.spans, sequence), p.keys.dim, whole_vectors(p.keys.dim)
+    span, dim, width = read_span(p.spans, sequence), p.values.dim, whole_vectors(p.values.dim)
+    key_width, query_dim = whole_vectors(p.keys.dim), p.keys.dim + p.latent * dim
+    query_width = key_width + p.latent * width
     if not span.tokens:
         return
-    keys, values, weights = scratch, scratch + LANES * width, scratch + 2 * LANES * width
-    own, size = weights + LANES, 2 * width + 2 * LANES  # for each head: query, output, sums, top score
-    at, kv_head = (span.row * p.heads + first_head) * dim, first_head // (p.heads // p.kv_heads)
+    keys, values, weights = scratch, scratch + LANES * key_width, scratch + LANES * (key_width + width)
+    own, size = weights + LANES, query_width + width + 2 * LANES  # for each head: query, output, sums, top
+    at, kv_head = span.row * p.heads + first_head, first_head // (p.heads // p.kv_heads)
     fill(own, heads * size, 0.0)
     for head in range(heads):
-        copy(p.queries + at + head * dim, own + head * size, dim)
-        sums = own + head * size + 2 * width
+        copy(p.queries + (at + head) * query_dim, own + head * size, query_dim)
+        sums = own + head * size + query_width + width
         sink = rules.sinks[first_head + head] if rules.has_sinks else LOWEST
         sums[0], sums[LANES] = 1.0 if sink > LOWEST else 0.0, max(sink, LOWEST)
     oldest = max(span.past + 1 - rules.window, 0) if rules.window else 0
@@ -88,10 +91,12 @@ def attend_one_query(task: int, scratch: Pointer, p: Problem, rules: ScoringArgs
         _widen(p, p.values, span, kv_head, first, count, values)
         for head in range(heads):
             query = own + head * size
-            out, sums, top = query + width, query + 2 * width, query + 2 * width + LANES
+            out, sums, top = query + query_width, query + query_width + width, query + (size - LANES)
             products = zeros(LANES)
-            for i in range(0, width, LANES):
-                products += load_rows(keys + i, width, LANES) * load(query + i)
+            for i in range(0, key_width, LANES):
+                products += load_rows(keys + i, key_width, LANES) * load(query + i)
+            for i in range(0, p.latent * width, LANES):
+                products += load_rows(values + i, width, LANES) * load(query + key_width + i)
             scores = where(lanes() < count, vector.totals(products) * p.scale, -np.inf)
             scores = where(lanes() < oldest - first, -np.inf, scores)
             new_top = max(vector.largest(scores), top[0])
@@ -102,11 +107,11 @@ def attend_one_query(task: int, scratch: Pointer, p: Problem, rules: ScoringArgs
                 added = vector.add_rows(load_rows(values + i, width, LANES) * spread(weights, 1, LANES))
                 store(out + i, load(out + i) * fade + added)
     for head in range(heads):
-        out = own + head * size + width
+        out = own + head * size + query_width
         for i in range(0, width, LANES):
             store(out + i, load(out + i) / vector.total(load(out + width)))
         rotate(out, p.values)
-        copy(out, p.out + at + head * dim, dim)
+        copy(out, p.out + (at + head) * dim, dim)
 
 
 @inline
@@ -134,7 +139,7 @@ def _contain_nan(value: Pointer, width: int, weights: Pointer) -> None:
 
 
 def many_queries_scratch(width: int) -> int:
-    return LANES * (3 * width + LANES + 3)
+    return LANES * (4 * width + LANES + 3)
 
 
 @expand
@@ -142,17 +147,19 @@ def _attend_lanes(
     scratch: Pointer, p: Problem, rules: ScoringArgs, span: Span, kv_head: int, first_query: int
 ) -> None:
     """Attend `LANES` queries, one per lane. Query `token * group + i` is head `i` of the KV head's group."""
-    dim, width, group = p.keys.dim, whole_vectors(p.keys.dim), p.heads // p.kv_heads
-    queries, out, widened = scratch, scratch + LANES * width, scratch + 2 * LANES * width
-    scores = widened + LANES * width
+    dim, width, group = p.values.dim, whole_vectors(p.values.dim), p.heads // p.kv_heads
+    key_width, query_dim = whole_vectors(p.keys.dim), p.keys.dim + p.latent * dim
+    keys, widened, out = scratch, scratch + LANES * key_width, scratch + LANES * (key_width + width)
+    queries = out + LANES * width
+    scores = queries + LANES * query_dim
     positions = scores + LANES * LANES
     slopes, sinks = positions + LANES, positions + 2 * LANES
     live = min(span.tokens * group - first_query, LANES)
     for lane in range(LANES):
         token, member = divmod(first_query + min(lane, live - 1), group)
         head = kv_head * group + member
-        for i in range(dim):
-            queries[i * LANES + lane] = p.queries[((span.row + token) * p.heads + head) * dim + i]
+        for i in range(query_dim):
+            queries[i * LANES + lane] = p.queries[((span.row + token) * p.heads + head) * query_dim + i]
         positions[lane] = span.past + token
         slopes[lane] = rules.slopes[span.first_page * p.heads + head] if rules.has_slopes else 0.0
         sinks[lane] = rules.sinks[head] if rules.has_sinks else -np.inf
@@ -167,11 +174,15 @@ def _attend_lanes(
         start = max(span.past + first_query // group - rules.window + 1, 0) // LANES * LANES
     for first in range(start, stop, LANES):
         count = min(stop - first, LANES)
-        _widen(p, p.keys, span, kv_head, first, count, widened)
+        _widen(p, p.keys, span, kv_head, first, count, keys)
+        _widen(p, p.values, span, kv_head, first, count, widened)
         for key in range(0, count, DEPTH):
             products = zeros(DEPTH)
-            for i in range(dim):
-                products += spread(widened + key * width + i, width, DEPTH) * load(queries + i * LANES)
+            for i in range(p.keys.dim):
+                products += spread(keys + key * key_width + i, key_width, DEPTH) * load(queries + i * LANES)
+            for i in range(p.latent * dim):
+                query = load(queries + (p.keys.dim + i) * LANES)
+                products += spread(widened + key * width + i, width, DEPTH) * query
             store(scores + key * LANES, products)
         old_top = top
         for key in range(count):
@@ -190,7 +201,6 @@ def _attend_lanes(
             weights = exp(load(scores + key * LANES) - top)
             store(scores + key * LANES, weights)
             sums += weights
-        _widen(p, p.values, span, kv_head, first, count, widened)
         for key in range(count if rules.has_mask else 0):
             _contain_nan(widened + key * width, width, scores + key * LANES)
         for i in range(0, dim, DEPTH):

@@ -3,22 +3,37 @@
 import torch
 from torch import Tensor
 
-from ringlet.backends.base import Launch
+from ringlet.backends.base import Batch, Launch
 from ringlet.backends.base.batch import SPAN_FIELDS
 from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.device import Device
 from ringlet.backends.common.kv_cache import KVPool, kv_pools
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.cpu.attention import flash
-from ringlet.backends.cpu.attention.append import HeadNorm, RopeArgs, Source, append_token, rope_token
+from ringlet.backends.cpu.attention.append import (
+    HeadNorm,
+    RopeArgs,
+    Source,
+    append_latent,
+    append_token,
+    rope_token,
+)
 from ringlet.backends.cpu.attention.flash import Problem, ScoringArgs
 from ringlet.backends.cpu.attention.vectors import Vectors
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, padded
+from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.launch import CpuLaunch
-from ringlet.graph.ops.attention import Attention, QueryScale, Rope
+from ringlet.errors import DeviceError
+from ringlet.graph.memory import Needs
+from ringlet.graph.ops.attention import Attention, LatentAttention, QueryScale, Rope
 
 ABSENT = torch.empty(0, 0, 0, 0, dtype=torch.float32)
+
+
+def _widest(p: Problem) -> int:
+    """Return the padded size of a query, which no key or value exceeds."""
+    return padded(p.keys.dim + p.latent * p.values.dim)
 
 
 def _one_query(device: Device, p: Problem, scoring: Scoring) -> Launch:
@@ -29,7 +44,7 @@ def _one_query(device: Device, p: Problem, scoring: Scoring) -> Launch:
         return -(-all_heads // heads // device.processors) * (heads + 1)
 
     heads = min((n for n in range(1, group + 1) if group % n == 0), key=time)
-    scratch = flash.one_query_scratch(padded(p.keys.dim), heads)
+    scratch = flash.one_query_scratch(_widest(p), heads)
     arguments = p, _rules(scoring), heads
     return CpuLaunch(flash.attend_one_query, all_heads // heads, device, *arguments, scratch=scratch)
 
@@ -37,7 +52,7 @@ def _one_query(device: Device, p: Problem, scoring: Scoring) -> Launch:
 def _many_queries(device: Device, p: Problem, scoring: Scoring) -> Launch:
     parts = -(-4 * device.processors // p.kv_heads)
     tasks = len(p.spans) // SPAN_FIELDS * p.kv_heads * parts
-    scratch = flash.many_queries_scratch(padded(p.keys.dim))
+    scratch = flash.many_queries_scratch(_widest(p))
     return CpuLaunch(flash.attend_many_queries, tasks, device, p, _rules(scoring), parts, scratch=scratch)
 
 
@@ -79,14 +94,38 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
         batch.slot_mapping,
     )
     append = CpuLaunch(append_token, len(out), device, *arguments, scratch=2 * padded(op.dim))
-    launches: list[Launch] = [append]
     tensors = queries, out, keys, values
     p = Problem(*tensors, op.heads, op.kv_heads, scoring.scale, None, batch.page_table, True)
-    if batch.bucket.decodes:
-        launches.append(_one_query(device, p._replace(spans=batch.decodes), scoring))
-    if batch.bucket.prefill:
-        launches.append(_many_queries(device, p._replace(spans=batch.prefills), scoring))
-    return launches
+    return [append, *_bind_step(device, batch, p, scoring)]
+
+
+def _needs_of_queries(op: LatentAttention, rows: int, device: Device) -> Needs:
+    return Needs(scratch=4 * rows * op.heads * sum(op.dims))
+
+
+@lowers(LatentAttention, needs=_needs_of_queries)
+def lower_latent(
+    op: LatentAttention, context: Context, inputs: TensorList, outputs: TensorList
+) -> list[Launch]:
+    if any(dim % LANES for dim in op.dims):
+        raise DeviceError(f"The CPU has no latent attention for sizes of {op.dims}; choose another model.")
+    device, batch, (out,) = context.device, context.batch, outputs
+    keys, latents = map(Vectors.of, kv_pools(op, context), op.dims)
+    (queries,) = context.store.scratch(((len(out), op.heads * sum(op.dims)), torch.float32))
+    appending = *(Source.of(x, None) for x in inputs), Rows.of(queries), keys, latents
+    prologue = HeadNorm(), HeadNorm.of(context, op.norm), RopeArgs.of(context, op.rope)
+    arguments = *appending, *prologue, batch.positions, batch.slot_mapping
+    append = CpuLaunch(append_latent, len(out), device, *arguments, scratch=2 * sum(op.dims))
+    p = Problem(queries, out, keys, latents, op.heads, 1, op.scale, None, batch.page_table, True, latent=True)
+    return [append, *_bind_step(device, batch, p, Scoring(op.scale, causal=True))]
+
+
+def _bind_step(device: Device, batch: Batch, p: Problem, scoring: Scoring) -> list[Launch]:
+    kinds = (
+        (batch.bucket.decodes, _one_query, batch.decodes),
+        (batch.bucket.prefill, _many_queries, batch.prefills),
+    )
+    return [bind(device, p._replace(spans=spans), scoring) for rows, bind, spans in kinds if rows]
 
 
 def bind_dense(

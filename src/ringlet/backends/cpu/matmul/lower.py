@@ -4,6 +4,7 @@ registers. With one token that is memory-bound, and with eight it is bound by th
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.common.context import Context, TensorList
@@ -101,6 +102,11 @@ def _share(task: int, tasks: int, w: Weights) -> range:
 
 
 @inline
+def _head_of(tile: int, heads: int, w: Weights) -> int:
+    return tile * LANES * heads // w.rows
+
+
+@inline
 def _write(sums: Tile, scratch: Pointer, y: Pointer, w: Weights, tile: int, first: int, stop: int) -> None:
     store(scratch, sums)
     for token in range(first, stop):
@@ -110,23 +116,27 @@ def _write(sums: Tile, scratch: Pointer, y: Pointer, w: Weights, tile: int, firs
 
 @jit
 def packed_tiles(
-    task: int, scratch: Pointer, w: Weights, x: Rows, y: Pointer, live: Pointer, tasks: int, TOKENS: Constant
-) -> None:
+    task: int, scratch: Pointer, w: Weights, x: Rows, y: Pointer, live: Pointer, tasks: int, heads: int,
+    TOKENS: Constant,
+) -> None:  # fmt: skip
     for first in range(0, live[0], TOKENS):
         for tile in _share(task, tasks, w):
-            sums = packed_sums(w, tile, x.start + first * (w.width // GROUP) * RECORD, TOKENS)
+            before = (first * heads + _head_of(tile, heads, w) * TOKENS) * (w.width // GROUP)
+            sums = packed_sums(w, tile, x.start + before * RECORD, TOKENS)
             _write(sums, scratch, y, w, tile, first, min(first + TOKENS, live[0]))
 
 
 @jit
 def float_tiles(
-    task: int, scratch: Pointer, w: Weights, x: Rows, y: Pointer, live: Pointer, tasks: int, TOKENS: Constant
-) -> None:
+    task: int, scratch: Pointer, w: Weights, x: Rows, y: Pointer, live: Pointer, tasks: int, heads: int,
+    TOKENS: Constant,
+) -> None:  # fmt: skip
     """Multiply by float weights. The last token tile overlaps the one before, to stay inside the operand."""
     for next_first in range(0, live[0], TOKENS):
         first = max(min(next_first, live[0] - TOKENS), 0)
         for tile in _share(task, tasks, w):
-            sums = float_sums(w, tile, x.start + first * x.stride, x.stride, TOKENS)
+            start = x.start + first * x.stride + _head_of(tile, heads, w) * w.width
+            sums = float_sums(w, tile, start, x.stride, TOKENS)
             _write(sums, scratch, y, w, tile, first, min(first + TOKENS, live[0]))
 
 
@@ -138,9 +148,13 @@ def count_tasks(matrix: Matrix, device: Device) -> int:
 
 @lowers(Matmul)
 def lower(op: Matmul, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
-    matrix, (operand,), (y,) = op.matrix, inputs, outputs
+    return [bind(context, op.matrix, inputs[0], outputs[0])]
+
+
+def bind(context: Context, matrix: Matrix, operand: Tensor, y: Tensor, heads: int = 1) -> Launch:
+    """Bind a matmul. With several heads, each run of the operand's columns meets its own run of rows."""
     kernel, tokens, tasks = packed_tiles, token_tile(len(y)), count_tasks(matrix, context.device)
     if matrix.type.dtype is not None:
         kernel, tokens = float_tiles, min(tokens, 1 << len(y).bit_length() - 1)
-    arguments = bind_weights(context, matrix), Rows.of(operand), y, context.batch.live, tasks
-    return [CpuLaunch(kernel, tasks, context.device, *arguments, Constant(tokens), scratch=tokens * LANES)]
+    arguments = bind_weights(context, matrix), Rows.of(operand), y, context.batch.live, tasks, heads
+    return CpuLaunch(kernel, tasks, context.device, *arguments, Constant(tokens), scratch=tokens * LANES)

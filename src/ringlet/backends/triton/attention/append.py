@@ -115,3 +115,30 @@ def rope_and_append(
     if APPENDS:
         store_vector(keys, index_of(keys, slot // PAGE, kv_head, slot % PAGE), key, live)
         store_vector(values, index_of(values, slot // PAGE, kv_head, slot % PAGE), value, live)
+
+
+@triton.jit
+def append_latent(
+    q: Heads, q_latent: Heads, k: Heads, latent: Heads, Frequencies: tl.tensor, magnitude: tl.tensor,
+    Positions: tl.tensor, SlotMapping: tl.tensor, queries: Vectors, latent_queries: Vectors, keys: Vectors,
+    latents: Vectors, PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
+) -> None:  # fmt: skip
+    """Apply latent attention's prologue to one head of a token. A last, extra program writes the cache."""
+    row, head = tl.program_id(0), tl.program_id(1)
+    pdl_launch_dependents()
+    dims, wide = tl.arange(0, keys.PADDED_DIM)[None, :], tl.arange(0, latents.PADDED_DIM)[None, :]
+    partners, cos, sin = _rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    slot = tl.load(SlotMapping + row)
+    pdl_wait()
+    live, inside = slot >= 0, wide < latent.DIM
+    if head < tl.num_programs(1) - 1:
+        at = index_of(queries, row, head, 0)
+        store_floats(queries, at, _norm_and_rope(q, row, head, dims, partners, live, cos, sin), live)
+        x = _load(q_latent, row, head * latent.DIM + wide, live & inside)
+        store_floats(latent_queries, at, _rotate(q_latent, x), live)
+    else:
+        at = slot.to(tl.int64)  # With one head, a slot is its vector's index.
+        store_vector(keys, at, _norm_and_rope(k, row, 0, dims, partners, live, cos, sin), live)
+        x = _load(latent, row, wide, live & inside)
+        x *= tl.rsqrt(tl.sum(x * x) / latent.DIM + latent.eps) * tl.load(latent.gain + wide, inside, 0.0)
+        store_vector(latents, at, _rotate(latent, x), live)

@@ -44,24 +44,35 @@ class Problem(NamedTuple):
     keys: int = 0
 
 
-def _bind_heads(
+def bind_heads(
     context: Context, dim: int, x: Tensor, bias: Any = None, norm: RMSNormWeight | None = None, block: int = 1
 ) -> Heads:
     gain, eps = (context.constant(norm.weight), norm.eps) if norm else (None, None)
     return Heads(Strided.of(x), context.constant(bias), gain, eps, constexpr(block), constexpr(dim))
 
 
-def _bind_rope(context: Context, op: Rope) -> tuple[Tensor, float | None, Tensor]:
+def bind_rope(context: Context, op: Rope) -> tuple[Tensor, float | None, Tensor]:
     magnitude = None if op.magnitude == 1 else op.magnitude
     return context.store.constant(op.frequencies), magnitude, context.batch.positions
+
+
+def of_rows(x: Tensor, heads: int) -> Vectors:
+    """View `[rows, heads * dim]` as `Vectors`, in which a span's first row serves as the page."""
+    return bind_vectors([x.view(len(x), heads, 1, -1)])._replace(token_stride=heads)
+
+
+def unrotate(context: Context, block: int, x: Tensor, out: Tensor) -> list[Launch]:
+    """Bind the Hadamard transform that undoes that of quantized values."""
+    op = Elementwise(epilogue=Epilogue(Rotation(block)))
+    return lowers.of(op, context.device).lower(op, context, [x], [out])
 
 
 @lowers(Rope)
 def lower_rope(op: Rope, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     (x,), (out,) = inputs, outputs
     launch = KernelLaunch(
-        rope, (len(x), x.shape[1] // op.dim), context.device, _bind_heads(context, op.dim, x),
-        *_bind_rope(context, op), Strided.of(out), len(op.frequencies), op.adjacent, next_power_of_2(op.dim),
+        rope, (len(x), x.shape[1] // op.dim), context.device, bind_heads(context, op.dim, x),
+        *bind_rope(context, op), Strided.of(out), len(op.frequencies), op.adjacent, next_power_of_2(op.dim),
         num_warps=1,
     )  # fmt: skip
     return [launch]
@@ -81,19 +92,15 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
         *_slice_buffers(device, short, 1, op.heads, op.kv_heads, op.dim),
     )
 
-    def of_rows(x: Tensor) -> Vectors:
-        """View `[rows, heads * dim]` as `Vectors`, in which a span's first row serves as the page."""
-        return bind_vectors([x.view(len(x), op.heads, 1, op.dim)])._replace(token_stride=op.heads)
-
     k, v = (bind_vectors(pool.planes, pool.kind) for pool in (keys, values))
     rule = bind_rule(Scoring.of(op, context), op.heads, op.kv_heads)
     result = rotated if values.block > 1 else out
-    p = Problem(device, of_rows(queries), k, v, of_rows(result), rule, batch.page_table)
+    p = Problem(device, of_rows(queries, op.heads), k, v, of_rows(result, op.heads), rule, batch.page_table)
     blocks = keys.block, keys.block, values.block
-    heads = map(partial(_bind_heads, context, op.dim), cycle(inputs), op.biases, op.norms, blocks)
+    heads = map(partial(bind_heads, context, op.dim), cycle(inputs), op.biases, op.norms, blocks)
     append = KernelLaunch(
         rope_and_append, (len(out), op.kv_heads), device,
-        *heads, *_bind_rope(context, fused_rope), batch.slot_mapping, p.q, k, v,
+        *heads, *bind_rope(context, fused_rope), batch.slot_mapping, p.q, k, v,
         len(fused_rope.frequencies), fused_rope.adjacent, group, next_power_of_2(group),
         *(op.query_scale or (0, 1)), len(inputs) > 1, num_warps=max(next_power_of_2(op.dim) // 256, 1),
     )  # fmt: skip
@@ -107,8 +114,7 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
         tile = tiles.prefill_tile(p.q, k, v, device)
         launches += _bind_prefill(p, batch.prefills, tile, max_tiles(prefill, tile.queries))
     if values.block > 1:
-        unrotate = Elementwise(epilogue=Epilogue(Rotation(values.block)))
-        launches += lowers.of(unrotate, device).lower(unrotate, context, [rotated], [out])
+        launches += unrotate(context, values.block, rotated, out)
     return launches
 
 

@@ -121,7 +121,7 @@ def _score(
 
 
 @triton.jit
-def _page_of(Pages: tl.tensor, span: Span, key: tl.tensor, stop: tl.tensor) -> tl.tensor:
+def page_of(Pages: tl.tensor, span: Span, key: tl.tensor, stop: tl.tensor) -> tl.tensor:
     """Return the page that holds `key`. With no page table, a sequence's keys are one long page."""
     if Pages is None:
         return span.first_page
@@ -130,9 +130,7 @@ def _page_of(Pages: tl.tensor, span: Span, key: tl.tensor, stop: tl.tensor) -> t
 
 
 @triton.jit
-def _load_tile(
-    x: Vectors, page: tl.tensor, head: tl.tensor, token: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
+def load_tile(x: Vectors, page: tl.tensor, head: tl.tensor, token: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     offsets = tl.arange(0, wanted.shape[0])[:, None] * x.token_stride
     return _as_operand(load_vectors(x, index_of(x, page, head, token), offsets, wanted))
 
@@ -154,21 +152,21 @@ def attend_keys(
     """Attend to keys `start` to `stop`. Unless `EDGE`, they are whole tiles that need no causal mask."""
     weighted, top, total = state.weighted, state.top, state.total
     factor = rule.scale * LOG2_E if rule.ONLY_SCALES else 1.0
-    page = _page_of(Pages, span, start, stop)  # Pages load one iteration ahead, so no load waits for another.
+    page = page_of(Pages, span, start, stop)  # Pages load one iteration ahead, so no load waits for another.
     for first in range(start, stop, KEYS):
         keys = first + tl.arange(0, KEYS)
         token = first if Pages is None else first - first // PAGE * PAGE
         wanted = keys[:, None] < stop if EDGE else tl.full([KEYS, 1], True, tl.int1)  # Others may hold NaN.
-        tile = _load_tile(k, page, queries.kv_head, token, wanted)
+        tile = load_tile(k, page, queries.kv_head, token, wanted)
         products = tl.dot(queries.q.to(tile.dtype), tl.trans(tile))
         scores = _score(products, queries, rule, span, keys[None, :], stop, EDGE)
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)
         weights, shrink = tl.exp2(scores * factor - shift[:, None]), tl.exp2(top - shift)
-        tile = _load_tile(v, page, queries.kv_head, token, wanted)
+        tile = load_tile(v, page, queries.kv_head, token, wanted)
         if rule.mask is not None:
             tile, weights = _contain_nan(tile, weights)
         weighted = tl.dot(weights.to(tile.dtype), tile, weighted * shrink[:, None])
         top, total = new_top, total * shrink + tl.sum(weights, 1)
-        page = _page_of(Pages, span, first + KEYS, stop)
+        page = page_of(Pages, span, first + KEYS, stop)
     return Softmax(weighted, top, total)

@@ -33,7 +33,7 @@ def _decode_span(Decodes: tl.tensor, index: tl.tensor, keys: tl.tensor) -> Span:
 
 
 @triton.jit
-def _cut(
+def cut_keys(
     slices: KVSplits, rule: ScoringArgs, span: Span, first: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return the start and stop of the keys that the tile at token `first` sees, and the keys per slice."""
@@ -48,7 +48,7 @@ def _attend_slice(
     span: Span, first: tl.tensor, row: tl.tensor, kv_head: tl.tensor,
 ) -> None:  # fmt: skip
     """Attend to this program's slice of the keys. The results of token `first` go to `row`."""
-    start, stop, step = _cut(slices, rule, span, first)
+    start, stop, step = cut_keys(slices, rule, span, first)
     split = tl.program_id(1)
     start += split * step
     if start < stop:
@@ -110,7 +110,7 @@ def merge_splits(
         span, token = _decode_span(Spans, program // rule.HEADS, keys), tl.full([], 0, tl.int32)
     else:
         span, token = locate_tile(Spans, program // rule.HEADS, 1)
-    start, stop, step = _cut(slices, rule, span, token // slices.TOKENS * slices.TOKENS)
+    start, stop, step = cut_keys(slices, rule, span, token // slices.TOKENS * slices.TOKENS)
     pdl_wait()
     if token < span.tokens and start < stop:
         splits = tl.arange(0, slices.COUNT)[:, None]

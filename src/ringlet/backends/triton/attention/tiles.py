@@ -37,6 +37,17 @@ def decode_tile(members: int, q: Vectors, k: Vectors, v: Vectors, device: Device
     return _first_that_fits(tiles, q, k, v, device)
 
 
+def latent_tile(queries: int, k: Vectors, v: Vectors, device: Device) -> Tile:
+    """Choose latent attention's tile, of at most `queries`. The sums of 64 queries take eight warps."""
+    if not device.target.matrix_instruction:  # Its operands are staged in fp32.
+        return Tile(8, 16, 8, 1)
+    tiles = [Tile(64, 32, 8, 2), Tile(32, 32, 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 1)]
+    itemsize = 2 if v.BITS else int(v.data.element_size())
+    vectors = device.shared_memory // (itemsize * (k.PADDED_DIM.value + v.PADDED_DIM.value))
+    fitting = (t for t in tiles if t.queries <= queries and t.queries + (t.stages + 1) * t.keys <= vectors)
+    return next(fitting, tiles[-1])
+
+
 def short_tokens(tokens: int, group: int, device: Device) -> int:
     """Return how many tokens of a short prefill chunk share a tile of queries."""
     queries = 64 if device.target.matrix_instruction else 16

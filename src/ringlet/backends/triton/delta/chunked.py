@@ -64,7 +64,7 @@ class States(NamedTuple):
 
 
 @triton.jit
-def _unit_of(x: tl.tensor) -> tl.tensor:
+def unit_of(x: tl.tensor) -> tl.tensor:
     """Return the power of two that divides the peak of `x` to between 64 and 128, leaving sums headroom."""
     exponent = tl.max(tl.abs(x)).to(tl.int32, bitcast=True) & 0x7F800000
     return tl.maximum(exponent.to(tl.float32, bitcast=True) / 64, 2.0**-100)
@@ -104,7 +104,7 @@ def solve_chunks(
         q, k = _load_keys(heads, rows, head, inside)
         v = _load_head(heads.v, rows, head, inside, heads.VALUE_DIM)
         if Units is not None:
-            unit = _unit_of(v.to(tl.float32))
+            unit = unit_of(v.to(tl.float32))
             tl.store(Units + (span.row + first).to(tl.int64) * heads.VALUE_HEADS + head, unit)
             v = (v.to(tl.float32) * (1 / unit)).to(tl.float16)
         g = tl.cumsum(tl.load(heads.decay + at, inside, 0.0).to(tl.float32), 0)
@@ -152,7 +152,7 @@ def scan_chunks(
             Before = states.before + span.read_slot * heads.VALUE_HEADS * AREA
             state = tl.load(Before + ours, span.past > 0, 0.0)
         if Units is not None:
-            unit = tl.maximum(_largest_unit(Units, span, head, heads.VALUE_HEADS), _unit_of(state))
+            unit = tl.maximum(_largest_unit(Units, span, head, heads.VALUE_HEADS), unit_of(state))
             state, scale = state / unit, scale * unit
         for first in range(0, span.tokens, CHUNK):
             rows, inside = (span.row + first + i).to(tl.int64), first + i < span.tokens

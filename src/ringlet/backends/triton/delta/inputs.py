@@ -21,6 +21,7 @@ class Shape(NamedTuple):
 class Convolution(NamedTuple):
     mixed: Strided
     taps: Any
+    bias: Any  # None for no bias
     rings: Any
     eps: Any
     TAPS: tl.constexpr
@@ -59,7 +60,7 @@ def load_conv_state(conv: Convolution, span: Span, token: tl.tensor, channels: t
     taps: tl.tuple = ()
     for back in tl.static_range(conv.TAPS):
         taps += (tl.load(conv.taps + (conv.TAPS - 1 - back) * conv.CHANNELS + channels),)
-    x = 0.0
+    x = 0.0 if conv.bias is None else tl.load(conv.bias + channels)
     for back in tl.static_range(1, conv.TAPS):
         x += _kept(conv, span, token - back, channels) * taps[back]
     return x, taps
@@ -92,7 +93,7 @@ def store_conv_state(conv: Convolution, span: Span, channels: tl.tensor) -> None
 def causal_conv1d(
     conv: Convolution, Spans: tl.tensor, Out: tl.tensor, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    """Run a convolution that was not fused into the delta rule. With one token a tile, spans are decodes."""
+    """Run a convolution as a launch of its own. With one token a tile, spans are decodes."""
     pdl_launch_dependents()
     if TOKENS == 1:
         span, first = load_span(Spans, tl.program_id(0)), tl.full([], 0, tl.int32)
@@ -114,13 +115,17 @@ def unit_length(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
 def load_gates(
     gates: Gates, row: tl.tensor, head: tl.tensor, inside: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the log of the decay, and the write strength beta."""
-    x = load_row(gates.alpha, row, head, inside) + tl.load(gates.bias + head)
-    softplus = tl.maximum(x, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(x)))
-    return tl.load(gates.rate + head) * softplus, tl.sigmoid(load_row(gates.beta, row, head, inside))
+    step = softplus(load_row(gates.alpha, row, head, inside) + tl.load(gates.bias + head))
+    return tl.load(gates.rate + head) * step, tl.sigmoid(load_row(gates.beta, row, head, inside))
 
 
 @triton.jit

@@ -26,22 +26,26 @@ STEP_VALUES, STEP_WARPS = 8, 1
 SHORT_VALUES, SHORT_RUN = 4, 32
 
 
-def _bind_conv(context: Context, op: CausalConv1d, x: Tensor, rings: Tensor, eps: float = 0.0) -> Convolution:
+def bind_conv(context: Context, op: CausalConv1d, x: Tensor, rings: Tensor, eps: float = 0.0) -> Convolution:
     facts = map(constexpr, (*op.taps.shape, op.silu))
-    return Convolution(Strided.of(x), context.store.constant(op.taps), rings, eps, *facts)
+    taps, bias = map(context.constant, (op.taps, op.bias))
+    return Convolution(Strided.of(x), taps, bias, rings, eps, *facts)
+
+
+def launch_conv(context: Context, conv: Convolution, out: Tensor, *, decodes: bool) -> Launch:
+    """Bind the convolution of a step's decodes, or of its prefill chunks."""
+    batch, columns = context.batch, math.gcd(out.shape[1], 128)
+    spans, tokens = (batch.decodes, 1) if decodes else (batch.prefills, CONVOLVED_TOKENS)
+    tiles = batch.bucket.decodes if decodes else max_tiles(batch.bucket.prefill, tokens)
+    grid = tiles, out.shape[1] // columns
+    return KernelLaunch(causal_conv1d, grid, context.device, conv, spans, out, tokens, columns)
 
 
 @lowers(CausalConv1d)
 def lower_conv(op: CausalConv1d, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
-    batch, device, channels = context.batch, context.device, op.taps.shape[1]
-    conv, columns = _bind_conv(context, op, inputs[0], context.caches[op.cache][0]), math.gcd(channels, 128)
-    prefill_tiles, (out,) = max_tiles(batch.bucket.prefill, CONVOLVED_TOKENS), outputs
-    kinds = (batch.bucket.decodes, batch.decodes, 1), (prefill_tiles, batch.prefills, CONVOLVED_TOKENS)
-    return [
-        KernelLaunch(causal_conv1d, (tiles, channels // columns), device, conv, spans, out, tokens, columns)
-        for tiles, spans, tokens in kinds
-        if tiles
-    ]
+    conv, bucket = bind_conv(context, op, inputs[0], context.caches[op.cache][0]), context.batch.bucket
+    kinds = (True, bucket.decodes), (False, bucket.prefill)
+    return [launch_conv(context, conv, outputs[0], decodes=decodes) for decodes, rows in kinds if rows]
 
 
 @lowers(DeltaRule)
@@ -58,7 +62,7 @@ def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorLi
         op.value_heads // op.key_heads if op.grouped else 1,
     )
     shape, states = Shape(*map(constexpr, sizes)), caches[-1]
-    conv = _bind_conv(context, op.fused_conv, inputs[0], caches[0], op.eps)
+    conv = bind_conv(context, op.fused_conv, inputs[0], caches[0], op.eps)
     gates = Gates(alpha, beta, store.constant(op.rate), store.constant(op.bias), shape.VALUE_HEADS)
     launches = _bind_prefill(context, op, conv, gates, shape, out) if batch.bucket.prefill else []
     if batch.bucket.decodes:
