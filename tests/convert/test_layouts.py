@@ -156,7 +156,8 @@ def test_the_defaults_are_those_of_transformers(model_type):
         assert ours[key] == getattr(theirs.per_layer_config[0] if "gemma4" in model_type else theirs, key), (
             key
         )
-    rope = theirs.rope_parameters.get("full_attention", theirs.rope_parameters)
+    rope = getattr(theirs, "rope_parameters", {})
+    rope = rope.get("full_attention", rope)
     for key, usual in {"rope_theta": 1e4, "rope_type": "default", "factor": 1, "truncate": True}.items():
         assert ours["rope_parameters"].get(key, usual) == rope.get(key, usual), key
 

@@ -33,8 +33,13 @@ def with_block(name, folder, type="F32", rotate=None):
     """`transformers` has no such block, so a copy of the last layer joins under the published names."""
     source, like = save_checkpoint(model := tiny_model(name), folder / name), len(model.model.layers) - 1
     tensors = load_file(source / "model.safetensors").items()
-    layer = {n.removeprefix(f"model.layers.{like}."): x for n, x in tensors if f"layers.{like}." in n}
-    if name == "glm4moe":
+    layer = {n.split(".", 3)[3]: x for n, x in tensors if f"layers.{like}." in n}
+    if name == "nemotron_h_moe":  # Its block is two layers.
+        block = {f"mtp.layers.1.{n}": x for n, x in layer.items()}
+        block |= {f"mtp.layers.0.{n.split('.', 3)[3]}": x for n, x in tensors if f"layers.{like - 1}." in n}
+        block |= {f"mtp.layers.0.{n}.weight": OWN[n] for n in ("eh_proj", "enorm", "hnorm")}
+        block["mtp.layers.1.final_layernorm.weight"] = OWN["shared_head_norm"]
+    elif "glm" in name:
         own = {f"{n.replace('head_norm', 'head.norm')}.weight": x for n, x in OWN.items()}
         block = {f"model.layers.{like + 1}.{n}": x for n, x in (layer | own).items()}
     else:
@@ -58,17 +63,18 @@ def expected_logits(name, known, drafts):
     trunk = model.model
 
     def norm(x, gain):
-        return torch.rms_norm(x, [WIDTH], OWN[gain], model.config.rms_norm_eps)
+        return torch.rms_norm(x, [WIDTH], OWN[gain], getattr(model.config, "rms_norm_eps", 1e-5))
 
     states = torch.cat([torch.zeros(1, WIDTH), trunk(torch.tensor([known[:-1]])).last_hidden_state[0]])
     for count in range(len(known), len(known) + len(drafts) + 1):
-        tokens = trunk.embed_tokens(torch.tensor([*known, *drafts][:count]))
+        tokens = trunk.get_input_embeddings()(torch.tensor([*known, *drafts][:count]))
         x = (torch.cat([norm(tokens, "enorm"), norm(states, "hnorm")], 1) @ OWN["eh_proj"].T)[None]
-        turns = trunk.rotary_emb(
-            x, torch.arange(count).expand((3, 1, count) if "qwen35" in name else (1, count))
-        )
         mask = torch.full((1, 1, count, count), -torch.inf).triu(1)
-        x = trunk.layers[-1](x, position_embeddings=turns, attention_mask=mask)
+        if name == "nemotron_h_moe":
+            x = trunk.layers[-1](trunk.layers[-2](x, attention_mask=mask))
+        else:
+            positions = torch.arange(count).expand((3, 1, count) if "qwen35" in name else (1, count))
+            x = trunk.layers[-1](x, position_embeddings=trunk.rotary_emb(x, positions), attention_mask=mask)
         states = torch.cat([states, norm(x[0, -1:], "shared_head_norm")])
     return model.lm_head(states[-1:])
 
@@ -90,6 +96,8 @@ def always_drafting(file, device, **options):
         ("qwen35moe", None),
         ("qwen3next", None),
         ("glm4moe", None),
+        pytest.param("deepseek2-glm", None, marks=pytest.mark.targets),
+        pytest.param("nemotron_h_moe", None, marks=pytest.mark.targets),
         ("qwen35", "cpu_backend"),
         ("qwen35", "kernel_backend"),
     ],

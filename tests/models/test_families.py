@@ -8,16 +8,18 @@ import torch
 
 from ringlet import InputError, ModelError
 from ringlet.backends.reference.backend import REFERENCE
+from ringlet.convert import convert
 from ringlet.engine import SamplingParams
 from ringlet.gguf import GGUFFile
 from ringlet.graph.ops.attention import Attention
+from ringlet.graph.ops.state import PAGE
 from ringlet.llm.split.leader import divide
 from ringlet.weights import WeightFile
 from tests.engine.test_drafts import DRAFTING, PLAIN, foreseeing
 from tests.engine.test_paths import logits_in_steps, make_runner
 from tests.models.test_dense import EXACT, transformers_logits
 from tests.models.their_converter import as_they_write_it
-from tests.support.checkpoints import tiny_model
+from tests.support.checkpoints import save_checkpoint, tiny_model
 from tests.support.engines import absent_gpu, configured, logits_of, new_engine, new_placement, new_plan
 from tests.support.model_files import (
     FAMILIES,
@@ -35,7 +37,8 @@ from tests.support.mutations import mutants
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 Q8_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
-QUICK = "gemma4-small", "qwen3next"  # These have state of their own, so `make test` runs them in every way.
+# These have state of their own, so `make test` runs them in every way.
+QUICK = "gemma4-small", "qwen3next", "nemotron_h_moe", "deepseek2-glm"
 each_family = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.targets) for name in FAMILIES]
 )
@@ -111,6 +114,30 @@ def test_an_early_qwen3next_has_one_input_matrix(written, tmp_path):
     assert relative_error(expected("qwen3next"), reference_logits(early)) < EXACT
 
 
+def test_an_early_deepseek2_has_one_up_projection_and_the_true_sizes_of_its_heads(written, tmp_path):
+    model, path = tiny_model("deepseek2-lite"), written("deepseek2-lite")
+    tensors = {name: x for name, x in tensors_of(path).items() if not name.endswith("_b.weight")}
+    for index, layer in enumerate(model.model.layers):
+        tensors[f"blk.{index}.attn_kv_b.weight"] = layer.self_attn.kv_b_proj.weight.data
+    keys = dict(GGUFFile(path).metadata) | {"deepseek2.attention.head_count_kv": 4}
+    keys |= {key.removesuffix("_mla"): keys.pop(key) for key in list(keys) if key.endswith("_mla")}
+    early = write_floats(tmp_path / "early.gguf", keys, tensors)
+    assert relative_error(expected("deepseek2-lite"), reference_logits(early)) < FLOAT_TOLERANCE
+
+
+def test_latent_attention_caches_one_latent_and_one_key_for_a_token(written, cpu_backend):
+    (stage,) = new_plan(WeightFile(written("deepseek2-glm")), cpu_backend).stages
+    layers, latent, key = 2, 64, 32
+    assert stage.page_bytes == layers * PAGE * (latent + key) * 2
+
+
+def test_a_granite_4_without_mamba_is_written_as_granite(tmp_path):
+    model = tiny_model("granitehybrid", layer_types=["full_attention"] * 3, position_embedding_type="rope")
+    convert(save_checkpoint(model, tmp_path / "source"), path := tmp_path / "model.gguf", type="F32")
+    assert WeightFile(path).architecture == "granite"
+    assert relative_error(transformers_logits(model), reference_logits(path)) < EXACT
+
+
 def test_gemma4s_shared_layers_have_no_cache_and_ignore_their_own_keys(written, tmp_path):
     path = written("gemma4-small")
     tensors = tensors_of(path)
@@ -146,6 +173,8 @@ def test_so_does_the_last_rank_of_a_split():
         ("gemma4", "gemma4.rope.dimension_count_swa", 34, "RoPE over 34 dimensions of 32"),
         ("gemma4-small", "gemma4.attention.shared_kv_layers", 5, "shared_kv_layers"),
         ("gemma4-small", "gemma4.attention.shared_kv_layers", 3, "shared KV caches"),
+        ("deepseek2-v3", "deepseek2.attention.key_length_mla", 32, "RoPE over 32 dimensions of 32"),
+        ("nemotron_h", "nemotron_h.ssm.group_count", 3, "4 Mamba heads in 3 groups"),
         ("glm4moe", "glm4moe.expert_gating_func", 3, "3 for expert_gating_func"),
         ("glm4moe", "glm4moe.expert_group_count", 3, "2 of 3 expert groups"),
         ("glm4moe", "glm4moe.expert_group_used_count", 1, "1 of 4 expert groups"),

@@ -53,6 +53,18 @@ def as_they_write_it(name: str, ours: Path, target: Path) -> Path:
     return write_floats(target, keys | tokenizer, tensors)
 
 
+def as_published(path: Path) -> None:
+    """Spell a fresh config as the published ones are spelled, which is what their converter expects."""
+    config = json.loads(path.read_text())
+    if config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = ["mamba" if "linear" in x else "attention" for x in config["layer_types"]]
+    if "mlp" in (kinds := config.get("layers_block_type", ())):
+        config["hybrid_override_pattern"] = "".join({"l": "M", "f": "*", "m": "-"}[x[0]] for x in kinds)
+        config["num_hidden_layers"] = len(config.pop("layers_block_type"))
+        del config["num_experts_per_tok"], config["model_type"]  # or `transformers` would add the first again
+    path.write_text(json.dumps(config))
+
+
 def record(source: str, names: list[str]) -> None:
     records = json.loads(RECORDED.read_text()) if RECORDED.exists() else {}
     for name in names or FAMILIES:
@@ -61,6 +73,7 @@ def record(source: str, names: list[str]) -> None:
             tokenizer = byte_tokenizer()  # Gemma's converter cuts the embedding to the tokenizer's size.
             tokenizer.add_tokens([f"<{token}>" for token in range(tokenizer.get_vocab_size(), VOCABULARY)])
             tokenizer.save(str(checkpoint / "tokenizer.json"))
+            as_published(checkpoint / "config.json")
             options = [
                 "--outtype",
                 "f32",

@@ -108,6 +108,20 @@ _GLM4_MOE = _LLAMA | {
 }
 _GROWING_QUERIES = {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3, "factor": 32.0}
 _MUSE_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_LFM2 = _NARROW_HEADS | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_NEMOTRON_H = _DECODER | {"model_type": "nemotron_h", "n_groups": 2, "ssm_state_size": 16, "chunk_size": 32}
+_NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 48}
+_NEMOTRON_H_MOE = _NEMOTRON_H | {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]}
+_NEMOTRON_H_MOE |= {"n_routed_experts": 6, "moe_intermediate_size": 64, "routed_scaling_factor": 2.5}
+_NEMOTRON_H_MOE |= {"moe_shared_expert_intermediate_size": 192}
+_GRANITE_HYBRID = {"model_type": "granitemoehybrid", "shared_intermediate_size": 192, "num_hidden_layers": 3}
+_GRANITE_HYBRID |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_GRANITE_HYBRID |= {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32}
+_LATENT = {key: x for key, x in _LLAMA.items() if key != "head_dim"} | {"num_key_value_heads": 4}
+_LATENT |= {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 96}
+_LATENT |= {"v_head_dim": 48, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+_LATENT |= {"first_k_dense_replace": 1, "rms_norm_eps": 1e-6}  # `transformers` fixes the inner norms' ε.
+_LATENT_YARN = {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
 CONFIGS = {
     "llama": _LLAMA,
     "llama-tied": _LLAMA | {"tie_word_embeddings": True},
@@ -154,6 +168,18 @@ CONFIGS = {
     "granite": _GRANITE | {"model_type": "granite"},
     "granitemoe": _GRANITE_MOE | {"model_type": "granitemoe"},
     "granitemoe-shared": _GRANITE_MOE | {"model_type": "granitemoeshared", "shared_intermediate_size": 128},
+    "lfm2": _LFM2 | {"model_type": "lfm2", "block_multiple_of": 64},
+    "lfm2moe": _LFM2 | _EXPERTS | {"model_type": "lfm2_moe", "num_dense_layers": 1},
+    "nemotron_h": _NEMOTRON_H | {"layers_block_type": ["linear_attention", "mlp", "full_attention"]},
+    "nemotron_h_moe": _NEMOTRON_H_MOE,
+    "nemotron_h_moe-latent": _NEMOTRON_H_MOE | {"moe_latent_size": 64, "norm_topk_prob": False},
+    "granitehybrid": _GRANITE | _GRANITE_HYBRID | {"num_local_experts": 0, "intermediate_size": 192},
+    "granitehybrid-moe": _GRANITE_MOE | _GRANITE_HYBRID,
+    "deepseek2-glm": _LATENT | {"model_type": "glm4_moe_lite", "scoring_func": "sigmoid"},
+    "deepseek2-v3": _LATENT
+    | _LATENT_YARN
+    | {"model_type": "deepseek_v3", "scoring_func": "sigmoid", "n_group": 4, "topk_group": 2},
+    "deepseek2-lite": _LATENT | _LATENT_YARN | {"model_type": "deepseek_v2", "q_lora_rank": None},
     "muse-glimmer": {
         "model_type": "muse_glimmer",
         "text_config": _DECODER
@@ -174,7 +200,9 @@ def tiny_model(name: str, **changes) -> torch.nn.Module:
     auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     model = auto.from_config(config)
     learned = [
-        each for each in model.named_buffers() if each[0].endswith(("layer_scalar", "correction_bias"))
+        each
+        for each in model.named_buffers()
+        if each[0].endswith(("layer_scalar", "correction_bias", "expert_bias"))
     ]
     for parameter_name, parameter in [*model.named_parameters(), *learned]:
         parameter.data = torch.from_numpy(_random_values(parameter_name, parameter.shape)).float()

@@ -142,6 +142,8 @@ MIXTURE_FILES = [*map(Converted, ["mixtral", "qwen3moe", "qwen35moe", "gpt-oss"]
 FAMILIES = [
     *["gemma4", "gemma4-moe", "gemma4-small", "glm4moe", "glm4moe-air", "granite", "granitemoe"],
     *["granitemoe-shared", "mistral3", "muse-glimmer", "qwen3next", "smollm3"],
+    *["lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe", "nemotron_h_moe-latent", "granitehybrid"],
+    *["granitehybrid-moe", "deepseek2-glm", "deepseek2-v3", "deepseek2-lite"],
 ]
 PACKED_MIXTURE = Synthetic("qwen35moe-tiny", "Q4_K_M")
 PACKED_FILES = [

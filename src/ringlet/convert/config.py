@@ -44,7 +44,26 @@ _GRANITE = _COMMON | {
 }
 _GRANITE_MOE = _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 2}
 # fmt: off
+_LATENT = {
+    "hidden_act": "silu", "attention_bias": False, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128, "v_head_dim": 128, "q_lora_rank": 1536, "rms_norm_eps": 1e-6,
+}
+_LFM2 = {
+    "vocab_size": 65_536, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
+    "max_position_embeddings": 128_000, "norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3,
+}
 DEFAULTS: dict[str, dict[str, Any]] = {
+    "deepseek_v2": _COMMON | _LATENT | {
+        "vocab_size": 102_400, "intermediate_size": 11_008, "max_position_embeddings": 2048,
+        "mlp_bias": False, "n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407,
+        "routed_scaling_factor": 1.0,
+    },
+    "deepseek_v3": _LATENT | {
+        "vocab_size": 129_280, "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18_432,
+        "num_attention_heads": 128, "max_position_embeddings": 4096, "first_k_dense_replace": 3,
+        "n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "n_group": 8,
+        "topk_group": 4, "n_shared_experts": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True,
+    },
     "gemma3_text": {
         "vocab_size": 262_208, "num_hidden_layers": 26, "hidden_size": 2304, "intermediate_size": 9216,
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
@@ -62,6 +81,13 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408,
         "n_shared_experts": 1, "routed_scaling_factor": 1.0, "first_k_dense_replace": 1,
     },
+    "glm4_moe_lite": _LATENT | {
+        "vocab_size": 154_880, "num_hidden_layers": 47, "hidden_size": 2048, "intermediate_size": 10_240,
+        "num_attention_heads": 20, "max_position_embeddings": 202_752, "rms_norm_eps": 1e-5,
+        "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256, "n_routed_experts": 64,
+        "num_experts_per_tok": 4, "moe_intermediate_size": 1536, "n_shared_experts": 1,
+        "routed_scaling_factor": 1.8, "norm_topk_prob": True,
+    },
     "gpt_oss": {
         "vocab_size": 201_088, "num_hidden_layers": 36, "hidden_size": 2880, "intermediate_size": 2880,
         "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "attention_bias": True,
@@ -73,7 +99,20 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "granite": _GRANITE | {"mlp_bias": False},
     "granitemoe": _GRANITE_MOE,
+    "granitemoehybrid": _GRANITE_MOE | {
+        "shared_intermediate_size": 1024, "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256,
+        "mamba_d_conv": 4, "mamba_expand": 2, "mamba_conv_bias": True, "mamba_proj_bias": False,
+    },
     "granitemoeshared": _GRANITE_MOE,
+    "lfm2": _LFM2 | {
+        "hidden_size": 2560, "intermediate_size": 12_288, "block_auto_adjust_ff_dim": True,
+        "block_multiple_of": 256,
+    },
+    "lfm2_moe": _LFM2 | {
+        "hidden_size": 2048, "intermediate_size": 7168, "num_dense_layers": 2, "num_experts": 32,
+        "num_experts_per_tok": 4, "moe_intermediate_size": 1792, "use_expert_bias": True,
+        "norm_topk_prob": True,
+    },
     "llama": _COMMON | {
         "vocab_size": 32_000, "intermediate_size": 11_008, "max_position_embeddings": 2048,
         "attention_bias": False, "mlp_bias": False,
@@ -96,6 +135,14 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 131_072, "sliding_window": 2048, "hidden_activation": "silu",
         "attention_bias": False, "final_logit_softcapping": 20.0, "qk_scale_factor": 3.87,
         "output_multiplier": 0.19611613513818404,
+    },
+    "nemotron_h": {
+        "vocab_size": 131_072, "hidden_size": 4096, "intermediate_size": 21_504, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096, "mlp_bias": False,
+        "layer_norm_epsilon": 1e-5, "mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8,
+        "ssm_state_size": 128, "conv_kernel": 4, "use_conv_bias": True, "use_bias": False,
+        "n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1, "n_group": 1, "topk_group": 1,
+        "routed_scaling_factor": 1.0, "norm_topk_prob": True,
     },
     "phi3": _COMMON | {
         "vocab_size": 32_064, "hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5,

@@ -22,7 +22,7 @@ class LazyTensor(NamedTuple):
 
 def language_model_name(stored: str) -> str:
     """Return a tensor's name in a text-only causal model. A multimodal or headless one nests it."""
-    name = stored.removeprefix("language_model.")
+    name = stored.removeprefix("language_model.").replace("backbone.", "model.", 1)
     name = name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
     return f"model.{name}" if name.split(".")[0] in ("embed_tokens", "layers", "norm") else name
 

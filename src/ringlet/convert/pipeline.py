@@ -12,7 +12,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ringlet.convert import gemma3, gemma4, glm4moe, gpt_oss, granite, llama, muse_glimmer, phi3, qwen, qwen35
+from ringlet.convert import (
+    deepseek2,
+    gemma3,
+    gemma4,
+    glm4moe,
+    gpt_oss,
+    granite,
+    granite_hybrid,
+    lfm2,
+    llama,
+    muse_glimmer,
+    nemotron_h,
+    phi3,
+    qwen,
+    qwen35,
+)
 from ringlet.convert.chat_keys import sampling_keys, template_keys
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.convert.mixes import FILE_TYPES, choose_types
@@ -29,6 +44,8 @@ from ringlet.weights.rotation import EMBEDDING, OUTPUT, read_rotations
 
 # Keyed by `model_type` in config.json.
 RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
+    "deepseek_v2": deepseek2.v2,
+    "deepseek_v3": deepseek2.recipe,
     "gemma3": gemma3.recipe,
     "gemma3_text": gemma3.recipe,
     "gemma4": gemma4.recipe,
@@ -36,16 +53,21 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "gemma4_unified": gemma4.recipe,
     "gemma4_unified_text": gemma4.recipe,
     "glm4_moe": glm4moe.recipe,
+    "glm4_moe_lite": deepseek2.recipe,
     "gpt_oss": gpt_oss.recipe,
     "granite": granite.recipe,
     "granitemoe": granite.with_experts,
+    "granitemoehybrid": granite_hybrid.recipe,
     "granitemoeshared": granite.with_experts,
+    "lfm2": lfm2.recipe,
+    "lfm2_moe": lfm2.with_experts,
     "llama": llama.recipe,
     "ministral3": llama.ministral3,
     "mistral": llama.recipe,
     "mixtral": llama.mixtral,
     "muse_glimmer": muse_glimmer.recipe,
     "muse_glimmer_text": muse_glimmer.recipe,
+    "nemotron_h": nemotron_h.recipe,
     "phi3": phi3.recipe,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
@@ -103,7 +125,10 @@ def _with_mtp_block(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
         if any(found):
             note("The checkpoint has only part of its MTP block, so that is left out.")
         return recipe
-    keys = {"block_count": recipe.hyperparameters["block_count"] + 1, "nextn_predict_layers": 1}
+    keys = {
+        "block_count": recipe.hyperparameters["block_count"] + 1,
+        "nextn_predict_layers": 1,
+    } | recipe.mtp_keys
     return replace(
         recipe, hyperparameters=recipe.hyperparameters | keys, sources=recipe.sources | recipe.mtp_block
     )

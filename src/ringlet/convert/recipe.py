@@ -1,9 +1,10 @@
 """`Recipe` maps an architecture's checkpoint to GGUF. `Decoder` builds the parts that all decoders share."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ringlet.errors import ModelError
@@ -58,6 +59,7 @@ class Recipe:
     computed: dict[str, Tensor] = field(default_factory=dict)  # tensors computed from the config
     skipped: tuple[str, ...] = ()  # glob patterns of checkpoint tensors that text generation does not use
     mtp_block: dict[str, Source] = field(default_factory=dict)  # optional: many fine-tunes drop it
+    mtp_keys: dict[str, Any] = field(default_factory=dict)  # the hyperparameters that this block changes
 
 
 def size(config: Metadata, key: str, default: int | None = None) -> int:
@@ -216,6 +218,18 @@ def require(config: Metadata, architecture: str, **implied: object) -> None:
             raise ModelError(
                 f"GGUF cannot hold a {architecture} whose {key} is {config[key]}; use a model with {value}."
             )
+
+
+def per_layer(size: int, present: Sequence[bool]) -> np.ndarray:
+    """List a size by layer, with 0 for the layers that lack that part."""
+    return np.where(present, size, 0).astype(np.int32)
+
+
+def layer_types(model: Decoder, key: str, *known: str) -> list[str]:
+    kinds = model.config.texts(key)
+    if len(kinds) != model.layers or not set(kinds) <= set(known):
+        raise ModelError(f"In config.json, {key} must give each layer one of {', '.join(known)}; correct it.")
+    return kinds
 
 
 def sliding_layers(model: Decoder, default: list[bool]) -> list[bool]:

@@ -40,6 +40,11 @@ class Metadata(Mapping[str, Any]):
         """Return a view of the keys that start with `prefix`, with the prefix removed."""
         return Metadata(self._values, self._prefix + prefix, self._source)
 
+    def amended(self, **values: object) -> "Metadata":
+        """Return a copy with these keys added or replaced."""
+        added = {self._prefix + key: value for key, value in values.items()}
+        return Metadata({**self._values, **added}, self._prefix, self._source)
+
     def integer(self, key: str, default: Default = _REQUIRED) -> int | Default:
         return int(self[key]) if self._holds(key, default, "an integer", "iu") else default
 

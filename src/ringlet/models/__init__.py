@@ -3,16 +3,20 @@
 from collections.abc import Callable
 
 from ringlet.errors import ModelError
+from ringlet.models.deepseek2 import DeepSeek2
 from ringlet.models.gemma3 import Gemma3
 from ringlet.models.gemma4 import Gemma4, Gemma4Moe
 from ringlet.models.glm4moe import Glm4Moe
 from ringlet.models.gpt_oss import GptOss
 from ringlet.models.granite import Granite, GraniteMoe
+from ringlet.models.granite_hybrid import granite_hybrid
 from ringlet.models.layers.decoder import Decoder
+from ringlet.models.lfm2 import Lfm2, Lfm2Moe
 from ringlet.models.llama import Llama
 from ringlet.models.mistral3 import Mistral3
 from ringlet.models.moe import Mixtral, Qwen3Moe, Qwen35Moe
 from ringlet.models.muse_glimmer import MuseGlimmer
+from ringlet.models.nemotron_h import NemotronH, NemotronHMoe
 from ringlet.models.phi3 import Phi3
 from ringlet.models.qwen import Qwen2, Qwen3
 from ringlet.models.qwen3next import Qwen3Next
@@ -36,15 +40,21 @@ def _by_experts(dense: Opener, mixture: Opener) -> Opener:
 
 
 ARCHITECTURES: dict[str, Opener] = {
+    "deepseek2": DeepSeek2,
     "gemma3": Gemma3,
     "gemma4": _by_experts(Gemma4, Gemma4Moe),
     "glm4moe": Glm4Moe,
     "gpt-oss": GptOss,
     "granite": Granite,
+    "granitehybrid": granite_hybrid,
     "granitemoe": GraniteMoe,
+    "lfm2": Lfm2,
+    "lfm2moe": Lfm2Moe,
     "llama": _by_experts(Llama, Mixtral),
     "mistral3": Mistral3,
     "muse-glimmer": MuseGlimmer,
+    "nemotron_h": NemotronH,
+    "nemotron_h_moe": NemotronHMoe,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,

@@ -20,6 +20,7 @@ from ringlet.weights import WeightFile
 
 MAX_HEAD_DIM = 1 << 16  # RoPE's table is made before any tensor's shape can expose a damaged size.
 MAX_WINDOW = 1 << 30  # Positions are int32.
+EPSILON_KEYS = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"  # The last is Nemotron's.
 CALIBRATIONS = (".input_scale", ".k_scale", ".v_scale")  # unused scales for fp4 or fp8 activations and caches
 
 
@@ -32,7 +33,8 @@ class Decoder(ABC):
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         """Read the metadata. `context` is the requested length, by which some models choose their RoPE."""
         self.file, self.keys = file, ollama.usual_keys(file, self.listed_keys)
-        self.tensors = Tensors(file, self.keys.number("attention.layer_norm_rms_epsilon"))
+        eps_key = next((key for key in EPSILON_KEYS if key in self.keys), EPSILON_KEYS[0])
+        self.tensors = Tensors(file, self.keys.number(eps_key))
         self.blocks = self.size("block_count")
         self.depth = self.blocks - self.keys.integer("nextn_predict_layers", 0)
         self.trained_context = self.size("context_length")
@@ -41,7 +43,7 @@ class Decoder(ABC):
         self.heads = self.size("attention.head_count")
         self.kv_heads = self.size_in_layer(0, "attention.head_count_kv", self.heads)
         self.head_dim = self.size("attention.key_length", self.width // self.heads)
-        self.require(self.tensors.eps >= 0, "a negative attention.layer_norm_rms_epsilon")
+        self.require(self.tensors.eps >= 0, f"a negative {eps_key}")
         self.require(0 < self.depth <= self.blocks, "a nextn_predict_layers that its blocks do not allow")
         self.require(self.head_dim <= MAX_HEAD_DIM, f"heads of {self.head_dim} dimensions")
         self.require(self.heads % self.kv_heads == 0, "heads that its KV heads do not divide")

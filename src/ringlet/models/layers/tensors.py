@@ -69,6 +69,10 @@ class Tensors:
         matrix = Matrix((packed,), self.file.rotation(full_name))
         return ExpertWeights(matrix, scales, bias, parts, alternating=True)
 
+    def stack(self, name: str, count: int, rows: int, width: int) -> Matrix:
+        """Read `count` plain matrices of `[rows, width]` as one."""
+        return Matrix((self._take(f"{name}.weight", (count, rows, width)),))
+
     def floats(self, full_name: str, *shape: int) -> np.ndarray:
         return np.array(self._take(full_name, shape).dequantize()).reshape(shape)
 
