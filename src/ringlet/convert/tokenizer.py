@@ -24,7 +24,7 @@ PRE_TOKENIZER_NAMES: dict[tuple[str | None, ...], str] = {
     (_WORD_START + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+" + _SPACES,): "llama-bpe",
     **{
         PRE_TOKENIZERS[name].patterns: name
-        for name in ("gpt-2", "smollm", "gpt-4o", "tekken", "qwen2", "qwen35")
+        for name in ("gpt-2", "smollm", "gpt-4o", "tekken", "qwen2", "qwen35", "deepseek-v3")
     },
 }
 
@@ -110,7 +110,10 @@ def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
     steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
     kinds = [step["type"] for step in steps]
     model = tokenizer.get("model", {}).get("type")
-    patterns = tuple(pattern for step in steps for pattern in _patterns(step))
+    found = (pattern for step in steps for pattern in _patterns(step))
+    patterns = tuple(
+        x and x.replace("\r", r"\r").replace("\n", r"\n") for x in found
+    )  # as DeepSeek's has them
     if model == "BPE" and "ByteLevel" in kinds and patterns in PRE_TOKENIZER_NAMES:
         return PRE_TOKENIZER_NAMES[patterns]
     known = ", ".join(dict.fromkeys(PRE_TOKENIZER_NAMES.values()))

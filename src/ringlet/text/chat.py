@@ -13,6 +13,7 @@ from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
 from ringlet.progress import note
 from ringlet.text.default_template import default_layout
+from ringlet.text.parsers import CALL_TAGS
 from ringlet.text.probes import TOOL, marker, probe
 from ringlet.text.special_tokens import SpecialTokens
 from ringlet.text.template import render
@@ -42,7 +43,8 @@ class ChatFormat:
         self._tokenizer = tokenizer
         vocabulary = tokenizer.vocabulary
         special = vocabulary.special_tokens
-        self._controls = SpecialTokens(text for text in special if vocabulary.is_control(special[text]))
+        controls = (text for text in special if vocabulary.is_control(special[text]))
+        self._controls = SpecialTokens(text for text in controls if text not in CALL_TAGS)
         self._controls_and_tags = SpecialTokens(text for text in special if not text.isspace())
         self._token_variables = {
             variable: vocabulary.tokens[vocabulary.special_ids[role]]

@@ -63,7 +63,7 @@ class GrammarBuilder:
             rules.append(f"call: {' | '.join(f'tool{i}' for i in range(len(spec.tools)))}")
             opening = _sequence(parser.call_header + parser.call_start) if constrains_answer else ""
             repeats = spec.parallel_tool_calls and not parser.single_call
-            answers.append(f"{opening} call " + f"({parser.next_call} call)*" * repeats)
+            answers.append(f"{opening} {parser.calls_rule(repeats)}")
         if has_format and not spec.tool_required:
             answers.append(f"{_sequence('' if spec.start == 'continuing' else parser.answer_header)} @own")
             others.append({"name": "own", "lark_grammar": self._format_rules(spec, notes)})

@@ -35,11 +35,14 @@ def _words(*, letters: str, number: str) -> str:
     return "|".join([_CONTRACTION, f"{_LEAD}[{letters}]+", number, signs, _SPACES])
 
 
-def _cased_words(*, ending: str, number: str) -> str:
+def _cased_words(*, ending: str, number: str, but: str = "", after_signs: str = r"\r\n/") -> str:
     """Build a word pattern that splits camelCase. Caseless letters and marks count as either case."""
-    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    upper, lower = (
+        rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]",
+        rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{but}]",
+    )
     words = [f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"]
-    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+    return "|".join([*words, number, rf" ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*", _SPACES])
 
 
 _FALCON_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
@@ -51,6 +54,13 @@ _DEEPSEEK_SIGNS = r"\s?[!-/:-~\x{2018}-\x{201F}\x{3001}\x{3002}\x{FF01}-\x{FF0F}
 _DEEPSEEK_LETTERS = (
     r"\s?[\p{Lu}\p{Ll}\p{Lt}&&A-\x{556}\x{10A0}-\x{10C5}\x{13A0}-\x{13FD}\x{1C90}-\x{2CF3}\x{A640}-\x{A78E}"
     r"\x{AB70}-\x{104FB}\x{10C80}-\x{10CF2}\x{118A0}-\x{118DF}\x{1E900}-\x{1E943}]+"
+)
+_DEEPSEEK3_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+)
+_KIMI_WORDS = _cased_words(
+    ending=f"{_CONTRACTION}?", number=_THREE_DIGITS, but=r"&&[^\p{Han}]", after_signs=r"\r\n"
 )
 _DEEPSEEK_BOUNDARY = re.compile(_COMMON_BOUNDARY)  # not at spaces: unmatched text stays in one piece
 
@@ -93,6 +103,10 @@ _BY_NAMES = {
     ("deepseek-coder",): PreTokenizer(
         (_LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT), boundary=_DEEPSEEK_BOUNDARY
     ),
+    ("deepseek-v3",): PreTokenizer(
+        (_THREE_DIGITS, "[一-龥\u3040-ゟ\u30a0-ヿ]+", _DEEPSEEK3_WORDS), boundary=_DEEPSEEK_BOUNDARY
+    ),
+    ("kimi-k2",): PreTokenizer((rf"[\p{{Han}}]+|{_KIMI_WORDS}",)),
     ("deepseek-llm",): PreTokenizer(
         (_LINE_END, _DEEPSEEK_LETTERS, _DEEPSEEK_SIGNS, r"\s+\z", _EASTERN, r"\p{N}+"),
         boundary=_DEEPSEEK_BOUNDARY,

@@ -9,14 +9,14 @@ from ringlet.text import history
 from ringlet.text.chat import ChatFormat, Message
 from ringlet.text.chat_params import EFFORTS, ChatParams
 from ringlet.text.history import Turn
-from ringlet.text.parsers import FALLBACK, ReplyStart
+from ringlet.text.parsers import FALLBACK, CallListParser, ReplyStart
 from ringlet.text.probes import marker, markers_in
 from ringlet.text.prompt import Prompt
 from ringlet.text.simplified_tools import simplified_tools
 from ringlet.text.template_features import TemplateFeatures
 from ringlet.text.token_limit import TokenLimit
 from ringlet.text.tokenizer import Tokenizer
-from ringlet.text.tool_prompt import with_tool_prompt
+from ringlet.text.tool_prompt import with_calls_as_text, with_tool_list, with_tool_prompt
 
 if TYPE_CHECKING:
     from ringlet.text.grammar_compiler import GrammarCompiler
@@ -115,7 +115,11 @@ def _render(
         variables["enable_thinking"] = params.thinking
     if params.reasoning_effort:
         variables["reasoning_effort"] = _nearest_effort(params.reasoning_effort, template.efforts)
-    if not template.lists_tools:
+    if isinstance(parser := template.parser, CallListParser):
+        turns = turns if template.keeps_calls else with_calls_as_text(turns, parser)
+        if not template.lists_tools:
+            turns, tools = with_tool_list(turns, tools, parser), tools * template.format.needs_tools
+    elif not template.lists_tools:
         turns, tools = with_tool_prompt(turns, tools), tools * template.format.needs_tools
     elif not template.keeps_calls:
         turns = with_tool_prompt(turns, [])

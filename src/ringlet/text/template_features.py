@@ -8,7 +8,7 @@ from ringlet.errors import InputError, ModelError
 from ringlet.text.chat import ChatFormat
 from ringlet.text.chat_params import EFFORTS
 from ringlet.text.history import Turn
-from ringlet.text.parsers import FALLBACK, THINKING_TAGS, ReplyParser, detect_parser
+from ringlet.text.parsers import FALLBACK, THINKING_TAGS, CallListParser, ReplyParser, detect_parser
 from ringlet.text.probes import CALLED, TOOL, marker, probe
 from ringlet.text.special_tokens import SpecialTokens
 from ringlet.text.vocabulary import Vocabulary
@@ -56,8 +56,9 @@ class TemplateFeatures:
 
     @cached_property
     def keeps_calls(self) -> bool:
-        """Whether earlier calls reach the prompt. Those that do not can be written out only as Hermes's."""
-        return self._own_parser is not FALLBACK or CALLED in self._calling
+        """Whether earlier calls reach the prompt. Only some syntaxes can be written without the template."""
+        writable = self._own_parser is FALLBACK or isinstance(self._own_parser, CallListParser)
+        return not writable or CALLED in self._calling
 
     @cached_property
     def keeps_late_system(self) -> bool:

@@ -1,10 +1,11 @@
-"""Adds tool calling to templates that lack it, by describing the Hermes format in plain messages."""
+"""Adds tool calling to templates that lack it, by describing a syntax, usually Hermes's, in messages."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from ringlet.text.history import Turn, result_text
+from ringlet.text.parsers import CallListParser
 
 _TOOL_PROMPT = """\
 You can call these functions:
@@ -12,9 +13,8 @@ You can call these functions:
 {}
 </tools>
 To call one, write its name and its arguments in this form. Its result will come in the next message.
-<tool_call>
-{{"name": "the function", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+{}"""
+_EXAMPLE = {"name": "the function", "arguments": {"a parameter": "its value"}}
 
 
 def with_tool_prompt(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> list[Turn]:
@@ -30,11 +30,30 @@ def with_tool_prompt(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> 
         if before and before["role"] == "tool":
             result = f"{plain.pop()['content']}\n{result}"
         plain.append({"role": "user", "content": result})
+    return with_tool_list(plain, tools)
+
+
+def with_tool_list(
+    turns: Sequence[Turn], tools: Sequence[dict[str, Any]], parser: CallListParser | None = None
+) -> list[Turn]:
+    """Describe the tools in the system message, with an example in the parser's syntax or else Hermes's."""
     if not tools:
-        return plain
-    prompt = _TOOL_PROMPT.format("\n".join(json.dumps(t["function"], ensure_ascii=False) for t in tools))
-    own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, prompt])}, *plain]
+        return list(turns)
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    prompt = _TOOL_PROMPT.format(
+        listed, parser.write([_EXAMPLE]) if parser else _call_text({"function": _EXAMPLE})
+    )
+    own = [turn["content"] for turn in turns[:1] if turn["role"] == "system"]
+    return [{"role": "system", "content": "\n\n".join([*own, prompt])}, *turns[len(own) :]]
+
+
+def with_calls_as_text(turns: Sequence[Turn], parser: CallListParser) -> list[Turn]:
+    """Write each turn's calls into its text, for a template that knows results but drops calls."""
+    plain = [dict(turn) for turn in turns]
+    for turn in plain:
+        if calls := turn.pop("tool_calls", None):
+            turn["content"] += parser.write([call["function"] for call in calls])
+    return plain
 
 
 def _call_text(call: dict[str, Any]) -> str:

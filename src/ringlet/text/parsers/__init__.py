@@ -1,11 +1,23 @@
 """Tool-call and reasoning parsers for each model family, detected from what the chat template writes."""
 
 from ringlet.text.parsers.base import ReplyParser, ReplyStart
+from ringlet.text.parsers.call_lists import CallListParser, NemotronParser
+from ringlet.text.parsers.deepseek import DeepSeekParser, DeepSeekR1Parser, DsmlParser
 from ringlet.text.parsers.harmony import HarmonyParser
 from ringlet.text.parsers.json_calls import HermesParser, Llama3Parser
+from ringlet.text.parsers.pythonic import PythonicParser
 from ringlet.text.parsers.xml_calls import GlmParser, QwenXmlParser
 
-__all__ = ["FALLBACK", "PARSERS", "THINKING_TAGS", "ReplyParser", "ReplyStart", "detect_parser"]
+__all__ = [
+    "CALL_TAGS",
+    "FALLBACK",
+    "PARSERS",
+    "THINKING_TAGS",
+    "CallListParser",
+    "ReplyParser",
+    "ReplyStart",
+    "detect_parser",
+]
 
 FALLBACK = HermesParser()  # for templates with no tool support
 PARSERS = [
@@ -14,8 +26,16 @@ PARSERS = [
     GlmParser(""),
     HarmonyParser(),
     Llama3Parser(),
+    DeepSeekR1Parser(),
+    DeepSeekParser(),
+    DsmlParser("function_calls"),
+    DsmlParser("tool_calls"),
+    PythonicParser(),
+    NemotronParser(),
     FALLBACK,
 ]  # in order
+# Some vocabularies make controls of these. They start no turn, so they are tags as <tool_call> is.
+CALL_TAGS = {tag for parser in PARSERS if isinstance(parser, CallListParser) for tag in parser.markers[2:]}
 THINKING_TAGS = [
     ("[THINK]", "[/THINK]"),
     ("<seed:think>", "</seed:think>"),

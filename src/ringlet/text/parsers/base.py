@@ -55,6 +55,10 @@ class ReplyParser(ABC):
         """Lark for the text between one call's rule and the next's."""
         return literal(f"\n{self.call_start}")
 
+    def calls_rule(self, several: bool) -> str:
+        """Return Lark for all that follows `call_start`, given the rule `call`."""
+        return "call " + f"({self.next_call} call)*" * several
+
     def begun_call(self, tools: Tools, text: bytes) -> bytes | None:
         """If a call opens in `text`, return as much of its rule's text as has been written."""
         _, tag, rest = text.partition(self.call_start.encode())
@@ -62,7 +66,7 @@ class ReplyParser(ABC):
 
     @abstractmethod
     def parse_call(self, tools: Tools, scanner: Scanner, out: BlockWriter) -> Parsing[None]:
-        """Parse one tool call into `out`, starting just after `call_start`."""
+        """Parse one tool call, or one list of them, into `out`, starting just after `call_start`."""
 
     def opens_call(self, tools: Tools, answer: str) -> bool | None:
         """Without `calls_anywhere`, return whether `answer` starts a call, or None if it is undecided."""
@@ -101,9 +105,12 @@ class ReplyParser(ABC):
         trial = BlockWriter()
         next(self.parse_call(tools, Scanner(text, ended=True), trial), None)
         with suppress(ValueError, RecursionError):
-            (block,) = trial.blocks
-            if block.name in tools and isinstance(json.loads(block.text), dict):
-                out.call(block.name)
-                out.arguments(block.text)
+            calls = trial.blocks
+            if calls and all(
+                call.name in tools and isinstance(json.loads(call.text), dict) for call in calls
+            ):
+                for call in calls:
+                    out.call(call.name)
+                    out.arguments(call.text)
                 return True
         return False

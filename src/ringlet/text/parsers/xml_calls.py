@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NoReturn
 
 from ringlet.text.grammar import schemas
@@ -29,6 +31,11 @@ class XmlParser(ReplyParser):
     ends_value: str  # A value that is bound by its schema may not hold this.
     python_literals = False
 
+    @property
+    def value_starts(self) -> Sequence[str]:
+        """All spellings of what stands between a key and its value."""
+        return [self.value_start]
+
     def parse_value(self, scanner: Scanner, emit: Emit) -> Parsing[str]:
         """Emit a value's text, and return its end tag, or "" if the reply ends first."""
         return (yield from scanner.until([self.value_end], emit))
@@ -45,15 +52,15 @@ class XmlParser(ReplyParser):
         for form in map(graph.forms.__getitem__, graph.alternatives(graph.root)):
             assert isinstance(form, Object)
             rules.append(own := f"{rule}{len(rules)}")
-            heads = {key: key + self.value_start for key in form.members}
-            values = [(literal(heads[key]), node) for key, node in form.members.items() if graph.admits(node)]
+            heads = {key: [key + start for start in self.value_starts] for key in form.members}
+            values = [(_one_of(heads[key]), node) for key, node in form.members.items() if graph.admits(node)]
             once, repeatable = (
                 [self._item(head, node, graph, tail, lines, nodes) for head, node in values],
                 [],
             )
             if graph.admits(form.others):
-                any_head = f"(/[^<>\\n]+/ {literal(self.value_start)})"
-                lines.append(f"{own.upper()}_KEY: {all_but(any_head, heads.values())}")
+                any_head = f"(/[^<>\\n]+/ {_one_of(self.value_starts)})"
+                lines.append(f"{own.upper()}_KEY: {all_but(any_head, chain(*heads.values()))}")
                 repeatable.append(self._item(f"{own.upper()}_KEY", form.others, graph, tail, lines, nodes))
             start, end, needed = (
                 literal(self.key_start),
@@ -75,10 +82,12 @@ class XmlParser(ReplyParser):
         while (
             tag := (yield from scanner.until([self.key_start, self.arguments_end], discard))
         ) == self.key_start:
-            key = yield from self.parse_key(scanner)
+            key, is_text = yield from self.parse_key(scanner)
             out.arguments(f"{comma}{literal(key)}: ")
             types, comma = schemas.argument_types(root, key), ", "
-            if types == {"string"}:  # It is streamed, as it may be a whole file.
+            if (is_text and "string" in types) or types == {
+                "string"
+            }:  # It is streamed, as it may be a whole file.
                 out.arguments('"')
                 if (yield from self.parse_value(scanner, lambda text: out.arguments(literal(text)[1:-1]))):
                     out.arguments('"')
@@ -90,9 +99,10 @@ class XmlParser(ReplyParser):
             out.arguments("}")
         return bool(tag)
 
-    def parse_key(self, scanner: Scanner) -> Parsing[str]:
+    def parse_key(self, scanner: Scanner) -> Parsing[tuple[str, bool]]:
+        """Return the key, and whether its tag says that the value is a string."""
         key, _ = yield from scanner.collect([">"])
-        return key
+        return key, False
 
     def _item(
         self, head: str, node: str, graph: SchemaGraph, tail: str, lines: list[str], nodes: list[str]
@@ -235,10 +245,14 @@ class GlmParser(XmlParser):
         elif tag:
             out.write(self.call_start + name + tag)
 
-    def parse_key(self, scanner: Scanner) -> Parsing[str]:
+    def parse_key(self, scanner: Scanner) -> Parsing[tuple[str, bool]]:
         key, _ = yield from scanner.collect(["</arg_key>"])
         yield from scanner.skips_whole_or_cut("<arg_value>")
-        return key
+        return key, False
+
+
+def _one_of(texts: Sequence[str]) -> str:
+    return f"({' | '.join(map(literal, texts))})"
 
 
 def _as_json(text: str, types: set[str]) -> str:
