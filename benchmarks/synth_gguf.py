@@ -279,7 +279,7 @@ def write_config(
     if mtp and not recipe.mtp_block:
         raise SystemExit(f"{recipe.architecture} has no MTP block; leave out --mtp.")
     if mtp:
-        keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
+        keys |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1} | recipe.mtp_keys
         sources |= recipe.mtp_block
     if config.get("tie_word_embeddings"):
         del sources["output.weight"]

@@ -13,6 +13,8 @@ from tests.support.model_files import reference_logits
 SIZES = {
     **{"gemma4-e4b": 7.5, "gemma4-26b-a4b": 25.2, "gemma4-31b": 30.7, "glm-4.5-air": 106, "smollm3-3b": 3.08},
     **{"granite-3.1-3b-a800m": 3.3, "granite-4.1-3b": 3.4, "ministral3-8b": 8.4, "qwen3next-80b-a3b": 80},
+    **{"glm-4.7-flash": 30, "granite-4.0-h-tiny": 6.94, "lfm2-1.2b": 1.17, "lfm2-8b-a1b": 8.3},
+    **{"nemotron-3-nano-30b-a3b": 31.6, "nemotron-nano-2-9b": 8.9},
 }
 
 
