@@ -73,7 +73,7 @@ def test_markdown_is_formatted_once_and_thinking_is_set_apart(chat):
         *(" 1 One", " 2 Two", "    • inner"),
     ]
     assert shown[15:45] == [f"x{i} = {i}" for i in range(30)]
-    assert [line.split() for line in shown[45:] if "─" not in line] == [
+    assert [line.split() for line in shown[45:] if not {*line} & {*"─━"}] == [
         [],
         ["a", "b"],
         ["1", "2"],
@@ -98,6 +98,7 @@ def test_a_stream_shows_its_open_block_and_prints_what_the_whole_text_would(monk
     assert "x29 = 29" in early and whole == printed([ANSWER])[1]
     assert "unfinished" in printed(["An unfinished"], force_terminal=True, _environ={})[0]
     assert printed([f"|a|b|\n|-|-|\n|{'w' * 90}|c|"])[1].count("w") == 90
+    assert "deep" in printed([">" * 50 + " deep"])[1]
 
 
 def test_control_characters_cannot_drive_the_terminal(chat):
@@ -120,7 +121,8 @@ def test_editing_history_and_several_lines(chat):
 
 
 def test_ctrl_c_clears_the_line_or_stops_the_reply(chat):
-    chat.enter("discarded", end="\x03")
+    assert chat.enter("discarded", end="\x03") == "> discarded"
+    assert "Ctrl-D leaves" in chat.enter("", end="\x03")
     chat.will_say(f"So **far**{STALL}")
     chat.type("Go\r")
     chat.wait(lambda: chat.text.endswith("So far"))
@@ -155,7 +157,7 @@ def test_save_and_load(chat, model):
     chat.enter("Hé")
     chat.enter(f"/save '{path}'")
     assert "exists" in chat.enter(f"/save {model}") and model.stat().st_size == size
-    assert "error: " in chat.enter(f"/save {chat.folder}/no/such.json")
+    assert "error: The folder" in chat.enter(f"/save {chat.folder}/no/such.json")
     chat.enter("/clear")
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert chat.enter(f"/load {path}").endswith("Fine.")

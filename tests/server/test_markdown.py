@@ -54,6 +54,13 @@ def test_highlighting_loses_no_character(language):
     assert text_of(f"```{language}\n{code}\n```") == code
 
 
+@pytest.mark.parametrize(
+    "source", ["*" * 999 + "a" + "*" * 999, ">" * 500 + "a", f"${'{' * 99}a{'}' * 99}$"], ids=len
+)
+def test_what_nests_too_deep_is_shown_as_it_is(source):
+    assert text_of(source) == source.strip("$")
+
+
 def test_only_web_and_mail_addresses_become_links():
     source = "[a](https://a.test) [b](/v1/models) [c](ftp://c.test) <me@d.test> ![e](//e.test/e.png)"
     assert [a.attributes["href"] for a in elements_of(source, "a", "img")] == [
@@ -79,6 +86,6 @@ def test_the_route_refuses_too_much_and_outlives_a_slow_text(served, monkeypatch
     assert served.post("/markdown", texts="a").status_code == 400
     assert served.post("/markdown", texts=["a" * route.MAX_BYTES]).status_code == 413
     with monkeypatch.context() as patch:
-        patch.setattr(route, "MAX_SECONDS", 0)
+        patch.setattr(route, "MAX_SECONDS", 0.001)
         assert served.post("/markdown", texts=["*a* " * 200_000]).status_code == 422
     assert served.post("/markdown", texts=["é"]).json()[0]["nodes"] == [["p", {}, ["é"]]]

@@ -50,7 +50,12 @@ class Editor:
     def read(self) -> str:
         """Return what was typed. Ctrl-C raises `KeyboardInterrupt`, and Ctrl-D `EOFError`."""
         print(file=sys.stderr)
-        text = self._session.prompt()
+        try:
+            text = self._session.prompt()
+        except KeyboardInterrupt:
+            if not self._session.default_buffer.text:
+                note("/exit or Ctrl-D leaves.")
+            raise
         inner = text.strip().removeprefix(QUOTES).removesuffix(QUOTES)
         is_enclosed = text.strip() == QUOTES + inner + QUOTES and QUOTES not in inner
         return (inner if is_enclosed else text).strip("\n").rstrip()

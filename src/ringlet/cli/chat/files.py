@@ -39,6 +39,8 @@ def picture_part(path: Path) -> dict[str, Any]:
 
 def save_messages(path: Path, messages: list[Message]) -> None:
     """Write the file whole or not at all."""
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"The folder {path.parent} is missing or read-only. Choose another.")
     with TemporaryDirectory(dir=path.parent) as folder:
         partial = Path(folder, path.name)
         partial.write_text(json.dumps({"messages": messages}, indent=1, ensure_ascii=False) + "\n", "utf-8")

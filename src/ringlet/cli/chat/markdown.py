@@ -21,6 +21,7 @@ from rich.theme import Theme
 from ringlet.cli.terminal import harmless
 from ringlet.server.markdown.formulas import formulas
 
+MAX_DEPTH = 16  # The indentation of deeper blocks would leave their text no room.
 MIN_PAUSE = 0.04  # seconds between two redraws
 PAUSE_FACTOR = 19  # The model waits while the screen is drawn, so that gets a twentieth of the time at most.
 
@@ -129,6 +130,8 @@ class _Markdown(markdown.Markdown):
     def __init__(self, source: str) -> None:
         super().__init__("", code_theme="ansi_dark", hyperlinks=False)  # A link shows its address.
         self.parsed = [*_adapted(_PARSER.parse(source))]
+        if any(token.level > MAX_DEPTH for token in self.parsed):
+            self.parsed = [Token("fence", "code", 0, content=source)]
 
 
 def _adapted(tokens: list[Token]) -> Iterator[Token]:

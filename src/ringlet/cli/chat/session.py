@@ -19,7 +19,7 @@ from ringlet.errors import InputError
 from ringlet.progress import note
 
 _KEYS = '''\
-Alt-Enter        Start a new line. A paste, or text between """ and """, is one message too
+Alt-Enter        Start a new line. Or paste lines, or enclose them in """ marks
 Up, Ctrl-R       Recall or search what you typed before
 Ctrl-C           Stop a reply, or clear the line'''
 
@@ -152,9 +152,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "/system": Command(
-        Session.system, "TEXT", "Set the system message. Alone, show it; `default` removes it"
-    ),
+    "/system": Command(Session.system, "TEXT", "Set the system message, or `default`. Alone, show it"),
     "/set": Command(Session.set, "NAME VALUE", "Set a sampling option, or `default`. Alone, list them"),
     "/think": Command(Session.think, "LEVEL", "Set thinking: on, off, default, or an effort from low to max"),
     "/retry": Command(Session.retry, "", "Answer the last message again"),

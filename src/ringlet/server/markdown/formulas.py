@@ -11,7 +11,7 @@ from markdown_it.rules_inline import StateInline
 
 from ringlet.server.markdown.nodes import Element
 
-MAX_LINES = 100  # of one formula
+MAX_LINES, MAX_DEPTH = 100, 64  # of one formula
 _CLOSERS = {"$$": "$$", r"\[": r"\]"}
 _INLINE = re.compile(
     r"""\$\$([^$`]{1,2000})\$\$
@@ -45,9 +45,11 @@ def formula(latex: str, *, block: bool) -> Element:
         return Element("code", {}, [latex])
 
 
-def _element(source: ElementTree.Element) -> Element:
+def _element(source: ElementTree.Element, depth: int = 0) -> Element:
+    if depth > MAX_DEPTH:
+        raise RecursionError
     attributes = {name: value for name, value in source.items() if _ATTRIBUTES.fullmatch(name)}
-    element = Element(source.tag, attributes, [*map(_element, source)])
+    element = Element(source.tag, attributes, [_element(child, depth + 1) for child in source])
     element.add(html.unescape(source.text or ""))
     return element
 

@@ -1,6 +1,6 @@
 """`POST /markdown`, which the chat page calls.
 
-The parser has a process of its own. It thus takes no GIL from the engine's thread, and can be killed when a
+The parser has a process of its own. It thus takes no GIL from the engine's thread, and can be ended when a
 text sends one of Pygments' regular expressions into a long search.
 """
 
@@ -8,7 +8,6 @@ import asyncio
 import json
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -39,12 +38,10 @@ def _render(body: bytes) -> bytes:
     texts = MarkdownBody.model_validate(parse_body(body)).texts
     parser, answer = _parser(), b""
     assert parser.stdin and parser.stdout
-    (limit := threading.Timer(MAX_SECONDS, parser.kill)).start()
     with suppress(OSError):
-        parser.stdin.write(json.dumps(texts).encode() + b"\n")
+        parser.stdin.write(json.dumps([MAX_SECONDS, texts]).encode() + b"\n")
         parser.stdin.flush()
         answer = parser.stdout.readline()
-    limit.cancel()
     if not answer.endswith(b"\n"):
         _parser.cache_clear()
         parser.kill()

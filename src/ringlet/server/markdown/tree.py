@@ -1,5 +1,6 @@
 """Parses CommonMark with tables, strikethrough and formulas. As a program, it answers lines of JSON."""
 
+import faulthandler
 import json
 import re
 import sys
@@ -14,6 +15,7 @@ from ringlet.server.markdown.code import code_block
 from ringlet.server.markdown.formulas import formula, formulas
 from ringlet.server.markdown.nodes import Element
 
+MAX_DEPTH = 64  # Text that nests deeper is shown as it is.
 _PARSER = MarkdownIt("js-default").use(formulas)  # This preset reads HTML as text.
 _LINK = re.compile("https?://|mailto:", re.IGNORECASE)
 
@@ -24,6 +26,8 @@ def render(text: str) -> dict[str, Any]:
     More text cannot change the first `settled` of them, so a stream need only be parsed again from `line`.
     """
     tokens, root = _PARSER.parse(text), Element("", {}, [])
+    if any(each.level > MAX_DEPTH for token in tokens for each in (token, *(token.children or ()))):
+        return {"nodes": [code_block(text, "")], "settled": 0, "line": 0}
     _build(root, tokens)
     starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
     # A block that starts in the unfinished last line may yet turn out to continue the one before it.
@@ -82,4 +86,8 @@ def _link(address: str) -> Element:
 
 if __name__ == "__main__":
     for request in sys.stdin:
-        print(json.dumps([*map(render, json.loads(request))], separators=(",", ":")), flush=True)
+        seconds, texts = json.loads(request)
+        faulthandler.dump_traceback_later(seconds, exit=True)  # Its thread needs no GIL.
+        answer = json.dumps([*map(render, texts)], separators=(",", ":"))
+        faulthandler.cancel_dump_traceback_later()
+        print(answer, flush=True)

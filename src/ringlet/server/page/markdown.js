@@ -6,7 +6,7 @@ import { copyButton, element } from "./dom.js";
 
 const MATHML = "http://www.w3.org/1998/Math/MathML";
 const BATCH_TEXTS = 16, BATCH_CHARACTERS = 50_000;
-const MIN_PAUSE_MS = 50, PAUSE_FACTOR = 4; // A growing text is parsed for at most a fifth of the time.
+const MIN_PAUSE_MS = 30, PAUSE_FACTOR = 4; // A growing text is parsed for at most a fifth of the time.
 const LATE_MS = 300; // Text that would wait longer for the parser shows unformatted meanwhile.
 
 const waiting = new Set(), failed = new Set();

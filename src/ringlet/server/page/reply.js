@@ -8,6 +8,7 @@ import { excess, requestMessages } from "./request.js";
 import { requestFields, settings } from "./settings.js";
 import { emit, flush, save } from "./store.js";
 
+const REDRAW_MS = 60;
 const LOADING_DELAY_MS = 400; // of silence, before the server is asked whether it is loading the model
 
 // Answers `question`. The reply is saved from its first text on; one that gets none leaves no trace.
@@ -72,10 +73,13 @@ async function generateWithinContext(conversation, reply, signal) {
 async function generate(conversation, reply, messages, signal) {
   const body = { model: reply.model, messages, stream: true, timings_per_token: true, return_progress: true, ...requestFields() };
   const { running } = conversation;
-  let heard = false;
+  let heard = false, redraw = 0;
   const report = (progress) => {
     running.progress = progress;
-    emit("text", reply);
+    redraw ||= setTimeout(() => {
+      redraw = 0;
+      emit("text", reply);
+    }, REDRAW_MS);
   };
   const timer = setTimeout(async () => {
     await refreshModel();

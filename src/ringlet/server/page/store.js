@@ -5,6 +5,7 @@ import { Conversation } from "./conversation.js";
 import { readConversations, write } from "./database.js";
 
 const SAVE_INTERVAL_MS = 250;
+const RETRY_MS = 5000; // A browser frees the room of deleted records only some time later.
 const RESCUED = "ringlet.unsaved";
 
 export const conversations = new Map();
@@ -14,7 +15,7 @@ export const emit = (type, detail) => events.dispatchEvent(new CustomEvent(type,
 
 const unsaved = new Map(); // a conversation's id to `{ id, fields, messages }`
 const otherTabs = new BroadcastChannel("ringlet");
-let queue = Promise.resolve(), scheduled = false, failing = false;
+let queue = Promise.resolve(), timer = 0, failing = false;
 
 // Changes a conversation's `fields` and adds or replaces `messages`, in memory now and in the database soon.
 export function save(conversation, fields, messages = []) {
@@ -27,20 +28,20 @@ export function save(conversation, fields, messages = []) {
     conversation.messages.set(message.id, message);
     change.messages[message.id] = { ...message };
   }
-  if (scheduled) return;
-  scheduled = true;
-  setTimeout(flush, SAVE_INTERVAL_MS);
+  timer ||= setTimeout(flush, failing ? RETRY_MS : SAVE_INTERVAL_MS);
 }
 
 // Writes all changes now, and returns whether that worked.
 export function flush() {
-  scheduled = false;
+  clearTimeout(timer);
+  timer = 0;
   return (queue = queue.then(async () => {
     // Deletions go first, since they make room for the rest.
     const changes = [...unsaved.values()].sort((a, b) => Boolean(b.fields.deleted) - Boolean(a.fields.deleted));
     let failed = false;
     for (const change of changes) await commit(change).catch(() => (failed = true));
     if (failed !== failing) emit("storage", !(failing = failed));
+    if (failed) timer ||= setTimeout(flush, RETRY_MS);
     return !failed;
   }));
 }

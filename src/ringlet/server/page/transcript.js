@@ -5,7 +5,7 @@ import { MessageView } from "./message.js";
 import { events } from "./store.js";
 
 const scroller = $("#scroller"), log = $("#log");
-let shown = null, views = new Map(), following = true, lastTop = 0, frame = 0;
+let shown = null, views = new Map(), following = true, lastTop = 0;
 
 export function showTranscript(conversation) {
   if (conversation !== shown) {
@@ -58,13 +58,7 @@ $("#latest").onclick = () => {
   focusComposer();
 };
 
-events.addEventListener("text", ({ detail: reply }) => {
-  if (!views.has(reply)) return;
-  frame ||= requestAnimationFrame(() => {
-    frame = 0;
-    views.get(reply)?.showText();
-  });
-});
+events.addEventListener("text", ({ detail: reply }) => views.get(reply)?.showText());
 
 // The pressed arrow has gone with its message, so the focus moves to the new message's.
 events.addEventListener("branch", ({ detail: { message, button } }) => {

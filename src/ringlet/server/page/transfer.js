@@ -2,7 +2,7 @@
 
 import { Conversation, newId, titleOf } from "./conversation.js";
 import { element } from "./dom.js";
-import { conversations, emit, flush, save } from "./store.js";
+import { conversations, emit, events, flush, save } from "./store.js";
 
 const FORMAT = "ringlet-chats", VERSION = 1, OLD_PREFIX = "ringlet.chat.";
 const MAX_BYTES = 500 << 20;
@@ -52,6 +52,9 @@ export async function migrate() {
   if (!moved.length || !(await flush())) return;
   for (const [key, text] of moved) if (localStorage.getItem(key) === text) localStorage.removeItem(key);
 }
+
+// A conversation that could not move, for lack of room, would come back from its old key.
+events.addEventListener("change", ({ detail }) => detail.deleted && localStorage.removeItem(OLD_PREFIX + detail.id));
 
 // Adds what the conversation lacks, and overwrites nothing.
 async function merge({ messages, ...fields }) {
