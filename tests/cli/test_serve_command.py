@@ -52,7 +52,7 @@ def test_llama_servers_flags_are_resolved(line, ours, ignored):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ([], "Name one model"),
+        ([""], "Name one model"),
         (["a", "-m", "b"], "Name one model"),
         (["a", "-mx"], "no flag -mx"),
         (["a", "-c"], "-c needs a value"),

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 
 from starlette.requests import Request
 
-from ringlet.server.generation_response import format_sse
+from ringlet.server.dialects.base import format_sse
 
 
 class Script:

@@ -110,9 +110,9 @@ GROUPS = (
         "--pooling --embd-normalize",
     ),
     Ignored(
-        "Ringlet serves one model.",
-        "--models-autoload --no-models-autoload",
-        "--models-dir --models-max --models-memory-margin --models-preset",
+        "A model that finds too little memory evicts idle ones, with no margin.",
+        value_flags="--models-memory-margin",
+        explained=True,
     ),
     Ignored(
         "The only samplers are the penalties, top-k, top-p, min-p and the temperature, in that order.",

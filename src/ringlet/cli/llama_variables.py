@@ -18,7 +18,7 @@ _IRREGULAR = {  # Every other variable is named after its long flag.
     "HFD_REPO": "--spec-draft-hf",
     "ENDPOINT_METRICS": "--metrics",
 }
-_BOOLEANS = {
+BOOLEANS = {
     **dict.fromkeys(["1", "true", "on", "enabled"], True),
     **dict.fromkeys(["0", "false", "off", "disabled"], False),
 }
@@ -41,22 +41,32 @@ def translate(
     # LLAMA_ARG_NO_X comes last, since it beats LLAMA_ARG_X.
     names = sorted((name for name in environment if name.startswith(PREFIX)), key=lambda n: ("_NO_" in n, n))
     for variable in names:
-        suffix, value = variable.removeprefix(PREFIX), environment[variable].strip("\r")
-        flag = _IRREGULAR.get(suffix) or "--" + suffix.lower().replace("_", "-")
+        flag, value = flag_of(variable), environment[variable].strip("\r")
         if flag not in _KEYS and (_is_overridden(flag, given) or not (value or flag.startswith("--no-"))):
             continue
-        if counts.get(flag) == 0 and not flag.startswith("--no-"):
-            if (wanted := _BOOLEANS.get(value.strip().lower())) is None:
-                result.refusals.append(f"{variable} cannot be {value!r}; give 1 or 0.")
-            flag = flag if wanted else f"--no-{flag[2:]}"
-        if counts.get(flag) in (0, 1):
-            result.add(flag, [value] * counts[flag], variable)
-        else:
-            result.ignored.append(variable)
+        add_setting(result, flag, "1" if flag.startswith("--no-") else value, counts, variable)
         applied += [variable] * (variable not in result.ignored)
     for name, values in line:
         result.add(name, values)
     return result, applied
+
+
+def flag_of(variable: str) -> str:
+    suffix = variable.removeprefix(PREFIX)
+    return _IRREGULAR.get(suffix) or "--" + suffix.lower().replace("_", "-")
+
+
+def add_setting(line: Translation, flag: str, value: str, counts: Mapping[str, int], given_as: str) -> None:
+    """Add the flag of a variable or a preset's key. A switch's value says whether it is on."""
+    if counts.get(flag) == 0:
+        if (wanted := BOOLEANS.get(value.strip().lower())) is None:
+            line.refusals.append(f"{given_as} cannot be {value!r}; give 1 or 0.")
+        if not wanted:
+            flag = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+    if counts.get(flag) in (0, 1):
+        line.add(flag, [value] * counts[flag], given_as)
+    else:
+        line.ignored.append(given_as)
 
 
 def _is_overridden(flag: str, given: set[str]) -> bool:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Context, Option
 from typer.core import TyperCommand, TyperOption
 
 from ringlet.cli.engine_flags import engine_flags
@@ -16,6 +16,7 @@ from ringlet.cli.generation_flags import constraint_flags, reasoning_flags, samp
 from ringlet.cli.llama_variables import translate
 from ringlet.cli.serve_http import HttpSettings, http_flags
 from ringlet.cli.serve_model import ModelSource, model_flags
+from ringlet.cli.serve_router import LaunchLine, RouterSettings, router_flags, serve_all
 from ringlet.cli.signals import clean_exit_on_signals, handling
 from ringlet.cli.split import Split, run_if_follower, start_ranks
 from ringlet.config import EngineConfig
@@ -43,6 +44,8 @@ class ServeCommand(TyperCommand):
             note(f"These flags of llama-server have no effect here: {' '.join(line.ignored)}")
         for explanation, names in line.explanations.items():
             note(f"{' '.join(names)}: {explanation}")
+        words = translate(args, {}, self.own_flags)[0].arguments  # These end the whole line.
+        ctx.obj = LaunchLine(line.arguments[: len(line.arguments) - len(words)], words, self.own_flags)
         rest = super().parse_args(ctx, line.arguments)  # This comes first, so that --help always works.
         if line.refusals:
             raise InputError(line.refusals[0])
@@ -52,6 +55,7 @@ class ServeCommand(TyperCommand):
 @engine_flags()
 @flag_groups(
     source=model_flags,
+    router=router_flags,
     http=http_flags,
     options=sampling_flags,
     chat=reasoning_flags,
@@ -59,7 +63,9 @@ class ServeCommand(TyperCommand):
 )
 def serve(
     *,
+    ctx: Context,
     source: ModelSource,
+    router: RouterSettings,
     http: HttpSettings,
     alias: Annotated[str | None, option(metavar="NAME", help="The model's name in API responses.")] = None,
     sse_ping_interval: Annotated[
@@ -75,6 +81,9 @@ def serve(
     ] = None,
     ray_address: Annotated[
         str | None, option(metavar="ADDRESS", help="Ray cluster for --replicas.  [default: a private one]")
+    ] = None,
+    system: Annotated[
+        str | None, option(metavar="TEXT", help="System message for chats that begin with none.")
     ] = None,
     options: "Options",
     constraint: "ChatOptions",
@@ -99,7 +108,7 @@ def serve(
     split: Split = 1,
     config: EngineConfig,
 ) -> None:
-    """Serve a model over the OpenAI and Anthropic APIs, with a chat page.
+    """Serve one model or all of them over the OpenAI and Anthropic APIs, with a chat page.
 
     llama-server's flags and LLAMA_ARG_* variables are accepted; a note lists those that have no effect. A
     request's own sampling and reasoning fields override the defaults given here.
@@ -107,6 +116,13 @@ def serve(
     run_if_follower(split)
     if ray_address is not None and not replicas:
         raise InputError("--ray-address works only with --replicas. Add --replicas N.")
+    _warn_if_exposed(http.access)
+    if not source.model:
+        if alias:
+            note("--alias has no effect without a model. Give each its `alias` in --models-preset.")
+        return serve_all(router, http, ctx.obj, config)
+    if router != RouterSettings():
+        note("The --models-* flags have no effect, since a model is named.")
 
     from ringlet.llm.loaded_model import LoadedModel
     from ringlet.server.engine_client import in_process
@@ -114,7 +130,6 @@ def serve(
     from ringlet.server.replicas import replicated
     from ringlet.server.service import ServerConfig
 
-    _warn_if_exposed(http.access)
     step_tokens = min(filter(None, [config.max_prefill_tokens, ubatch_size]), default=None)
     config = config.updated(max_prefill_tokens=step_tokens, kv_offload=True)
     if main_gpu is not None:
@@ -130,6 +145,7 @@ def serve(
         reasoning_format=reasoning_format,
         prefill_assistant=prefill_assistant,
         constraint=constraint,
+        system=system,
         parse_replies=not skip_chat_parsing,
     )
     with (

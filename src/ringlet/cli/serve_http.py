@@ -41,7 +41,7 @@ def http_flags(
         option(metavar="FILE", help="A file of API keys, one per line; # starts a comment."),
     ] = None,
     cors_origins: Annotated[
-        str, option(metavar="SITES", help="Origins that CORS allows: comma-separated, localhost, or *.")
+        str, option(metavar="SITES", help="Origins that CORS allows: comma-separated, localhost, apps or *.")
     ] = "",
     cors_methods: Annotated[str, Option(metavar="NAMES", help="Methods that CORS allows.")] = "*",
     cors_headers: Annotated[str, Option(metavar="NAMES", help="Headers that CORS allows.")] = "*",

@@ -14,14 +14,19 @@ from ringlet.errors import InputError
 class ModelSource(NamedTuple):
     """These are arguments of `LoadedModel`."""
 
-    model: str
+    model: str  # empty if none is named
     lora: dict[str, float]
     template: str | None
 
 
 def model_flags(
     model: Annotated[
-        str | None, Argument(metavar="MODEL", help="A GGUF file, hub name or checkpoint.", show_default=False)
+        str | None,
+        Argument(
+            metavar="MODEL",
+            help="A GGUF file, hub name or checkpoint. With none, all models on this machine are offered.",
+            show_default=False,
+        ),
     ] = None,
     path: Annotated[str | None, option("-m", "--model", metavar="MODEL", help="The model to serve.")] = None,
     repo: Annotated[
@@ -44,11 +49,11 @@ def model_flags(
     if repo and hf_file:
         repo = f"{repo.partition(':')[0]}/{hf_file}"
     names = [name for name in (model, path, repo) if name]
-    if len(names) != 1:
+    if len(names) > 1 or ("" in (model, path, repo) and not names):
         raise InputError("Name one model: as MODEL, or with -m or -hf.")
     _configure_hub(hf_token, offline)
     adapters = {} if lora_init_without_apply else adapter_scales(lora)
-    return ModelSource(names[0], adapters, template_flags(chat_template, chat_template_file))
+    return ModelSource("".join(names), adapters, template_flags(chat_template, chat_template_file))
 
 
 def _configure_hub(token: str | None, offline: bool) -> None:

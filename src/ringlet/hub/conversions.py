@@ -17,7 +17,7 @@ _REVISION = 2  # Raise this when the converter writes another file for the same 
 def converted(checkpoint: Path, origin: str, file_type: str = DEFAULT_TYPE) -> Path:
     """Return the cached conversion. An `origin` (hub name or absolute path) keeps its latest of each type."""
     label = re.sub(r"[^\w.-]", "-", Path(origin).name)
-    folder = Path(constants.HF_ASSETS_CACHE, "ringlet", "converted", _digest(origin))
+    folder = _folder(origin)
     stem = f"{label}-{_fingerprint(checkpoint)}"
     target = folder / f"{stem}-{file_type}.gguf"
     if not target.exists():
@@ -26,6 +26,15 @@ def converted(checkpoint: Path, origin: str, file_type: str = DEFAULT_TYPE) -> P
         for outdated in set(folder.glob("*.gguf")) - set(folder.glob(f"{stem}-*")):
             outdated.unlink(missing_ok=True)
     return target
+
+
+def conversions_of(origin: str) -> dict[str, Path]:
+    """Map each type to the cached conversion of a hub name or an absolute path."""
+    return {file.stem.rpartition("-")[2]: file for file in _folder(origin).glob("[!.]*.gguf")}
+
+
+def _folder(origin: str) -> Path:
+    return Path(constants.HF_ASSETS_CACHE, "ringlet", "converted", _digest(origin))
 
 
 def _fingerprint(checkpoint: Path) -> str:

@@ -26,7 +26,7 @@ class Repository:
         try:
             listing = huggingface_hub.HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except Exception as error:  # the client lets its HTTP library's errors through
-            self._downloads = _earlier_downloads(name)
+            self._downloads = earlier_downloads(name)
             if not self._downloads:
                 raise _hub_error(error, typed_as) from error
             self.files = list(self._downloads)
@@ -97,7 +97,7 @@ class Repository:
         return ModelError(f"{self.name} has no {thing}. {remedy}")
 
 
-def _earlier_downloads(name: str) -> dict[str, Path]:
+def earlier_downloads(name: str) -> dict[str, Path]:
     """Map each file to its newest copy in the download cache, which has a snapshot for each revision."""
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
     return {

@@ -15,13 +15,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.errors import error_response
 
-_ORIGIN_PATTERNS = {"*": ".*", "localhost": r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?"}
+_ORIGIN_PATTERNS = {
+    "*": ".*",
+    "localhost": r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?",  # any local port
+    "apps": "(app|file|tauri|vscode-webview|vscode-file)://.*",  # desktop apps; no web page has these
+}
 
 
 @dataclass(frozen=True)
 class AccessPolicy:
     keys: Collection[str] = ()
-    origins: Collection[str] = ()  # the origins that CORS allows; "*" is all, and "localhost" any local port
+    origins: Collection[str] = ()  # the origins that CORS allows, or keys of `_ORIGIN_PATTERNS`
     host: str = "127.0.0.1"
     cors_methods: Collection[str] = ("*",)
     cors_headers: Collection[str] = ("*",)

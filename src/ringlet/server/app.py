@@ -1,9 +1,10 @@
 """Builds the FastAPI app: the routes, the access checks and CORS."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -24,30 +25,49 @@ from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
 from ringlet.server.static import FILES, page_file
 from ringlet.server.uploads import Uploads
 
-Handler = Callable[[bytes], Awaitable[Response]]
+Handler = Callable[[Request, bytes], Awaitable[Response]]
 
 
-def make_app(client: EngineClient, access: AccessPolicy, *, prefix: str = "", page: bool = True) -> FastAPI:
-    """Serve every route under `prefix`, which is empty or like `/llm`."""
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Handler
 
-    async def generate(dialect: type[Dialect], body: bytes) -> Response:
+
+def model_routes(client: EngineClient) -> list[Route]:
+    """Return the routes of a server with one model."""
+
+    async def query(path: str, request: Request, body: bytes) -> Response:
+        return await client.query(path, body)
+
+    async def generate(dialect: type[Dialect], request: Request, body: bytes) -> Response:
         return client.generate(lambda: dialect(parse_body(body), client.name), len(body))
 
-    async def metrics(body: bytes) -> Response:
+    async def metrics(request: Request, body: bytes) -> Response:
         return Response(generate_latest(await client.metrics()), media_type=CONTENT_TYPE_LATEST)
 
-    async def file(path: str, body: bytes) -> Response:
+    return [
+        *(Route("GET", path, partial(query, path)) for path in GETS),
+        *(Route("POST", path, partial(query, path)) for path in POSTS),
+        *(Route("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),
+        Route("GET", "/metrics", metrics),
+    ]
+
+
+def make_app(
+    routes: Sequence[Route], access: AccessPolicy, *, prefix: str = "", page: bool = True
+) -> FastAPI:
+    """Serve every route under `prefix`, which is empty or like `/llm`."""
+
+    async def file(path: str, request: Request, body: bytes) -> Response:
         return page_file(path)
 
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     files, uploads = [*FILES] if page else [], Uploads()
-    routes: list[tuple[str, str, Handler]] = [
-        *(("GET", path, partial(client.query, path)) for path in GETS),
-        *(("POST", path, partial(client.query, path)) for path in POSTS),
-        *(("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),
-        *(("GET", path, partial(file, path)) for path in files),
-        *([("POST", "/markdown", markdown)] if page else []),
-        ("GET", "/metrics", metrics),
+    routes = [
+        *routes,
+        *(Route("GET", path, partial(file, path)) for path in files),
+        *([Route("POST", "/markdown", lambda request, body: markdown(body))] if page else []),
     ]
     for method, path, handler in routes:
         app.add_route(prefix + path, _Endpoint(handler, uploads), [method], name=path)  # type: ignore[arg-type]
@@ -72,7 +92,7 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = partial(self._answer, scope, receive, send)
-        if scope["method"] != "POST":  # Some routes need no key, so they must hold no body.
+        if scope["method"] in ("GET", "HEAD"):  # Some routes need no key, so they must hold no body.
             return await answer(b"")
         try:
             async with self.uploads.holding(Request(scope, receive)) as body:
@@ -84,7 +104,7 @@ class _Endpoint:
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send, body: bytes) -> None:
         try:
-            response = await self.handler(body)
+            response = await self.handler(Request(scope), body)
         except Exception as error:
             response = error_response(as_http_error(error), scope["path"])
         await response(scope, receive, send)

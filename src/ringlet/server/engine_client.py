@@ -1,7 +1,6 @@
 """`EngineClient`, through which the routes reach a model, and its in-process implementation."""
 
 import gc
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -13,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 from ringlet.llm.loaded_model import LoadedModel
 from ringlet.server.body import parse_body
 from ringlet.server.dialects import Dialect
-from ringlet.server.errors import log
+from ringlet.server.errors import log_to_stderr
 from ringlet.server.generation_response import GenerationResponse
 from ringlet.server.queries import GETS, POSTS
 from ringlet.server.service import ModelService, ServerConfig
@@ -52,9 +51,7 @@ def load_in_process(load: Callable[[], LoadedModel], config: ServerConfig) -> In
     """Load the model, and set this process's logging and thread switch interval for serving."""
     gc.freeze()  # A large body sets off full collections, which would scan all of PyTorch with the GIL held.
     service = ModelService(load(), config)
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False  # Ray gives the root logger a handler too
+    log_to_stderr()
     sys.setswitchinterval(0.001)  # the engine's thread must not wait 5 ms for the event loop's
     return InprocClient(service)
 

@@ -12,6 +12,12 @@ log = logging.getLogger("ringlet.server")
 _HEADERS = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
+def log_to_stderr() -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False  # Ray gives the root logger a handler too
+
+
 def as_http_error(error: Exception) -> HttpError:
     match error:
         case HttpError():

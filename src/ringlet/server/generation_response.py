@@ -1,15 +1,14 @@
-"""Runs one generation request, and sends its response whole or as server-sent events (SSE)."""
+"""Runs one generation request, and sends its response whole or as a stream."""
 
 import asyncio
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from ringlet.server.dialects.base import Dialect, Event
+from ringlet.server.dialects.base import Dialect
 from ringlet.server.dialects.request import GenerationRequest
 from ringlet.server.errors import as_http_error, error_response
 from ringlet.server.service import ModelService
@@ -17,7 +16,6 @@ from ringlet.server.threads import run_parser, run_prompter
 from ringlet.server.worker import Job
 
 _STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would hold the stream back
 }
@@ -54,8 +52,8 @@ class GenerationResponse(Response):
             response = await asyncio.to_thread(lambda: JSONResponse(whole()))
         except Exception as error:
             refusal = as_http_error(error)
-            if dialect and dialect.streams and (events := format_sse(dialect.refusal_events(refusal))):
-                response = Response(events, headers=_STREAM_HEADERS)
+            if dialect and dialect.streams and (events := dialect.encode(dialect.refusal_events(refusal))):
+                response = Response(events, headers=_STREAM_HEADERS, media_type=dialect.stream_type)
             else:
                 response = error_response(refusal, scope["path"])
         await response(scope, receive, send)
@@ -74,20 +72,21 @@ class GenerationResponse(Response):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
                 due = clock() + interval
 
-        await send({"type": "http.response.start", "status": 200, "headers": Headers(_STREAM_HEADERS).raw})
+        headers = Headers({"content-type": dialect.stream_type} | _STREAM_HEADERS)
+        await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
         try:
-            await write(format_sse(dialect.stream_start()))
+            await write(dialect.encode(dialect.stream_start()))
             while not job.finished:
-                await write(format_sse(dialect.new_events()))
+                await write(dialect.encode(dialect.new_events()))
                 if clock() >= due:
-                    await write(format_sse(dialect.keep_alive()) or ": ping\n\n")
+                    await write(dialect.encode(dialect.keep_alive()) or ": ping\n\n")
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(due):
                         await _next_change(job)
             _check(job)
-            last = format_sse([*dialect.new_events(), *dialect.stream_end()])
+            last = dialect.encode([*dialect.new_events(), *dialect.stream_end()])
         except Exception as error:
-            last = format_sse([dialect.error_event(as_http_error(error))])
+            last = dialect.encode([dialect.error_event(as_http_error(error))])
         await write(last, more=False)
 
 
@@ -101,13 +100,3 @@ def _check(job: Job) -> None:
     for error in job.error, *(generation.error for generation in job.generations):
         if error:
             raise error
-
-
-def format_sse(events: Iterable[Event]) -> str:
-    """Format events as SSE. An event's `type`, if any, becomes its SSE name."""
-    return "".join(
-        f"data: {event}\n\n"
-        if isinstance(event, str)
-        else f"event: {event.get('type')}\n" * ("type" in event) + f"data: {json.dumps(event)}\n\n"
-        for event in events
-    )

@@ -2,12 +2,13 @@
 
 import os
 import socket
+from collections.abc import Sequence
 
 import uvicorn
 
 from ringlet.errors import InputError
 from ringlet.server.access import AccessPolicy
-from ringlet.server.app import make_app
+from ringlet.server.app import Route, make_app, model_routes
 from ringlet.server.connection import IDLE_SECONDS, SHUTDOWN_SECONDS, BoundedConnection
 from ringlet.server.engine_client import EngineClient
 
@@ -35,9 +36,13 @@ def url_of(bound: socket.socket) -> str:
 def make_server(
     client: EngineClient, access: AccessPolicy, *, prefix: str = "", page: bool = True
 ) -> uvicorn.Server:
+    return server_for(model_routes(client), access, prefix=prefix, page=page)
+
+
+def server_for(routes: Sequence[Route], access: AccessPolicy, *, prefix: str, page: bool) -> uvicorn.Server:
     """Create the uvicorn server. On SIGTERM or Ctrl-C, running replies get `SHUTDOWN_SECONDS` to finish."""
     config = uvicorn.Config(
-        make_app(client, access, prefix=prefix, page=page),
+        make_app(routes, access, prefix=prefix, page=page),
         log_level="warning",
         lifespan="off",
         timeout_keep_alive=IDLE_SECONDS,

@@ -34,6 +34,7 @@ class ServerConfig:
     reasoning_format: ReasoningFormat = "auto"
     prefill_assistant: bool = True  # whether a final assistant message may be continued
     constraint: ChatOptions = field(default_factory=ChatOptions)  # for requests with no grammar or schema
+    system: str | None = None  # the system message of chats that begin with none
     parse_replies: bool = True  # whether reasoning and tool calls are taken out of a chat's text
 
 
@@ -63,7 +64,10 @@ class ModelService:
         if request.messages is not None:
             params = resolve_chat_params(config.chat, request.chat, constraint)
             prefill = request.continue_final_message and config.prefill_assistant
-            prompts = [prompter.chat(request.messages, params, continue_final_message=prefill, limit=limit)]
+            messages = request.messages
+            if config.system and messages and messages[0]["role"] not in ("system", "developer"):
+                messages = [{"role": "system", "content": config.system}, *messages]
+            prompts = [prompter.chat(messages, params, continue_final_message=prefill, limit=limit)]
             if not config.parse_replies:
                 prompts = [prompt._replace(parser=None) for prompt in prompts]
         else:

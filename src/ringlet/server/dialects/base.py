@@ -1,5 +1,6 @@
 """`Dialect`, the base class of the HTTP APIs, and the streaming logic that they share."""
 
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -14,6 +15,16 @@ from ringlet.server.dialects.unused_fields import check_unused
 from ringlet.text import Block, Tokenizer
 
 Event = Json | str
+
+
+def format_sse(events: Iterable[Event]) -> str:
+    """Format events as server-sent events (SSE). An event's `type`, if any, becomes its SSE name."""
+    return "".join(
+        f"data: {event}\n\n"
+        if isinstance(event, str)
+        else f"event: {event.get('type')}\n" * ("type" in event) + f"data: {json.dumps(event)}\n\n"
+        for event in events
+    )
 
 
 @dataclass
@@ -32,6 +43,7 @@ class Dialect(ABC):
     """Parses one request and formats its response. Streamed and full responses come from the same blocks."""
 
     body_model: ClassVar[type[RequestBody]]
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     body: RequestBody
 
     def __init__(self, body: Json, model: str) -> None:
@@ -52,6 +64,9 @@ class Dialect(ABC):
 
     @abstractmethod
     def full_response(self) -> Json: ...
+
+    def encode(self, events: Iterable[Event]) -> str:
+        return format_sse(events)
 
     def stream_start(self) -> Iterable[Event]:
         return ()

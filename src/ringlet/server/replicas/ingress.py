@@ -16,7 +16,6 @@ from starlette.types import Message, Receive, Scope, Send
 from ringlet.server.dialects import Dialect
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.errors import as_http_error, error_response
-from ringlet.server.generation_response import format_sse
 from ringlet.server.queries import GETS
 from ringlet.server.replicas.fingerprint import fingerprint
 from ringlet.server.replicas.replica import ParsedRequest
@@ -67,7 +66,7 @@ class RelayResponse(Response):
                         return
         except Exception as error:
             if begun:
-                last = format_sse([request.dialect.error_event(as_http_error(error))])
+                last = request.dialect.encode([request.dialect.error_event(as_http_error(error))])
                 await send({"type": "http.response.body", "body": last.encode()})
             else:
                 await error_response(as_http_error(error), scope["path"])(scope, receive, send)

@@ -1,0 +1,110 @@
+"""Several models behind one port, with a real process for each. test_pool.py has the order of loads."""
+
+import json
+
+import psutil
+import pytest
+
+from tests.support.routing import add_to_ollama, routing, write_speaker
+from tests.support.serving import HELLO, events, wait_until
+
+PRESET = "version = 1\n[*]\nc = 512\ntop-k = 3\n\n[one] ; mine\n  ctx-size = 256\nalias = first\ntemp = 0.1\n"
+
+
+@pytest.fixture(scope="module")
+def routed(tmp_path_factory):
+    home = tmp_path_factory.mktemp("router")
+    write_speaker(home / "models/one.gguf", "One")
+    (home / "models/broken.gguf").write_text("This is no model.")
+    model = write_speaker(home / "two.gguf", "Two").read_bytes()
+    params = json.dumps({"stop": [" brown"], "num_gpu": 1}).encode()
+    add_to_ollama(
+        home / "ollama", "ollama.test/library/two/latest", model=model, params=params, system=b"Obey."
+    )
+    (home / "models.ini").write_text(PRESET)
+    flags = "--models-dir", home / "models", "--models-preset", home / "models.ini", "--models-max=2"
+    with routing(home, *flags, "--temp=0.5", "--api-key=secret", LLAMA_ARG_TOP_K="9") as routed:
+        routed.http.headers["x-api-key"], routed.home = "secret", home
+        yield routed
+
+
+def text_from(routed, model):
+    reply = routed.post("/v1/chat/completions", model=model, messages=HELLO)
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+def test_the_requests_model_answers_with_its_own_flags(routed):
+    assert routed.statuses().keys() == {"broken", "one", "two:latest"}
+    assert text_from(routed, "FIRST").startswith("One quick brown")
+    assert text_from(routed, "two") == "Two quick"
+    assert "system\nObey." in routed.prompt_for(HELLO, model="two")
+    settings = routed.http.get("/props?model=one").json()["default_generation_settings"]
+    assert (settings["n_ctx"], settings["params"]["top_k"], settings["params"]["temperature"]) == (
+        256,
+        3,
+        0.5,
+    )
+    assert routed.loaded() == {"one", "two:latest"}
+
+
+def test_only_a_listed_model_can_be_named(routed):
+    for name in None, 7, "three", "../two", str(routed.home / "two.gguf"):
+        assert routed.post("/v1/completions", model=name, prompt="a").status_code == 400
+    assert routed.post("/models/load", model="three").status_code == 404
+    assert "not loaded" in routed.http.get("/props?model=broken&autoload=false").text
+
+
+def test_the_guards_hold_through_the_router(routed):
+    def status(path="/v1/models", **headers):
+        return routed.http.get(path, headers=headers).status_code
+
+    assert (status(**{"x-api-key": ""}), status("/health", **{"x-api-key": ""})) == (401, 200)
+    origins = "http://localhost:3000", "vscode-webview://a", "https://example.com", "null"
+    assert [status(origin=origin) for origin in origins] == [200, 200, 403, 403]
+    assert "nests deeper" in routed.http.post("/v1/messages", content='{"a":' * 99 + "1" + "}" * 99).text
+    too_long = routed.post("/v1/completions", model="one", prompt="a" * 300).json()
+    assert too_long["error"]["code"] == "context_length_exceeded"
+    sockets = routed.process_of("one").net_connections()
+    (port,) = (each.laddr.port for each in sockets if each.status == "LISTEN")
+    assert routed.http.get(f"http://127.0.0.1:{port}/v1/models").status_code == 401
+
+
+def test_a_disconnect_aborts_the_reply(routed):
+    body = {"model": "two", "prompt": "a", "stream": True, "n": 128}
+    with routed.http.stream("POST", "/v1/completions", json=body) as reply:
+        next(reply.iter_lines())
+    wait_until(lambda: "cancelled" in (routed.home / "router.log").read_text())
+    assert "ringlet_requests_routed 0" in routed.http.get("/metrics").text
+
+
+def test_a_killed_model_ends_its_stream_with_an_error_and_harms_no_other(routed):
+    text_from(routed, "one")
+    body = {"model": "two", "prompt": "a", "stream": True, "n": 128}
+    with routed.http.stream("POST", "/v1/completions", json=body) as reply:
+        routed.process_of("two:latest").kill()
+        assert "two:latest ended" in events(reply.read().decode())[-1]["error"]["message"]
+    wait_until(
+        lambda: routed.statuses()["two:latest"] == {"value": "unloaded", "failed": True, "exit_code": -9}
+    )
+    assert text_from(routed, "one").startswith("One")
+
+
+@pytest.mark.targets
+def test_a_failed_load_gives_its_cause_and_models_load_and_unload_by_hand(routed):
+    text_from(routed, "one")
+    failure = routed.post("/v1/completions", model="broken", prompt="a")
+    assert failure.status_code == 503 and "is not a GGUF file" in failure.text
+    assert [routed.post("/models/unload", model="one").status_code for _ in range(2)] == [200, 400]
+    assert "one" not in routed.loaded()
+    assert [routed.post("/models/load", model="one").status_code for _ in range(2)] == [200, 400]
+    wait_until(lambda: "one" in routed.loaded())
+
+
+@pytest.mark.targets
+def test_a_model_ends_with_a_router_that_is_killed(tmp_path):
+    write_speaker(tmp_path / "one.gguf", "One")
+    with routing(tmp_path, "--models-dir", tmp_path) as routed:
+        text_from(routed, "one")
+        model = routed.process_of("one")
+        routed.process.kill()
+        wait_until(lambda: not model.is_running() or model.status() == psutil.STATUS_ZOMBIE)
