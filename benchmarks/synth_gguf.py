@@ -283,6 +283,11 @@ def write_config(
         sources |= recipe.mtp_block
     if config.get("tie_word_embeddings"):
         del sources["output.weight"]
+    if recipe.stored_keys:  # The n-gram heads share their table evenly.
+        heads = (keys["ple.ngram_size"] - 1) * keys["ple.heads_per_ngram"]
+        rows = np.full(heads, sources["per_layer_token_embd.weight"].shape[0] // heads, np.uint64)
+        keys |= {"ple.head_vocab_sizes": rows, "ple.head_offsets": rows.cumsum() - rows}
+        keys["ple.layer_multipliers"] = np.uint64(3) ** np.arange(20, 20 + keys["ple.ngram_size"], dtype="u8")
     types = choose_types(sources, recipe, mix)
     table = [(name, source.shape, types[name].name) for name, source in sources.items()]
     fixed = [

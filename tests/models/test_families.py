@@ -38,7 +38,7 @@ from tests.support.mutations import mutants
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 Q8_CACHE = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
 # These have state of their own, so `make test` runs them in every way.
-QUICK = "gemma4-small", "qwen3next", "nemotron_h_moe", "deepseek2-glm"
+QUICK = "gemma4-small", "qwen4exp", "nemotron_h_moe", "deepseek2-glm"
 each_family = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.targets) for name in FAMILIES]
 )

@@ -13,12 +13,18 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ringlet.gguf import GGUFFile
 from tests.support.checkpoints import VOCABULARY, byte_tokenizer, save_checkpoint, tiny_model
 from tests.support.model_files import FAMILIES, tensors_of, write_floats
 
 RECORDED = Path(__file__).with_name("their_files.json")
+STACKED = {  # Their converter stacks these matrices, and ours does not.
+    "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+    "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+    **{f"hc_{x}_down_inject": [f"hc_{x}_down", f"hc_{x}_inject"] for x in ("attn", "ffn")},
+}
 # The tiny tokenizer is unknown to the converter, so it is told to write none.
 SCRIPT = """
 import runpy, sys
@@ -43,6 +49,9 @@ def describe(tensors) -> dict:
 def as_they_write_it(name: str, ours: Path, target: Path) -> Path:
     """Remake their file from ours: the same tensors, which this checks, under their keys."""
     record, tensors = json.loads(RECORDED.read_text())[name], tensors_of(ours)
+    for tensor in record["tensors"].keys() - tensors.keys():
+        layer, _, kind = tensor.removesuffix(".weight").rpartition(".")
+        tensors[tensor] = torch.cat([tensors.pop(f"{layer}.{part}.weight") for part in STACKED[kind]])
     assert tensors.keys() == record["tensors"].keys()
     tensors = {tensor: x.view(record["tensors"][tensor][:-1]) for tensor, x in tensors.items()}
     described = describe(tensors)
@@ -62,6 +71,9 @@ def as_published(path: Path) -> None:
         config["hybrid_override_pattern"] = "".join({"l": "M", "f": "*", "m": "-"}[x[0]] for x in kinds)
         config["num_hidden_layers"] = len(config.pop("layers_block_type"))
         del config["num_experts_per_tok"], config["model_type"]  # or `transformers` would add the first again
+    if "indexed_attention" in config.get("layer_types", ()):
+        config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
+        del config["model_type"]  # or `transformers` would rename them again
     path.write_text(json.dumps(config))
 
 

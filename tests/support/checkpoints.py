@@ -159,6 +159,18 @@ CONFIGS = {
     | _EXPERTS
     | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 192}
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+    "qwen4exp": _QWEN35
+    | _EXPERTS
+    | {"model_type": "qwen4_exp_text", "shared_expert_intermediate_size": 192, "output_gate_type": "sigmoid"}
+    | {"hc_count": 3, "hc_lowrank": 64, "ple_layer_ids": [2], "heads_per_ngram": 2, "split_ngram_parts": 4}
+    | {"ngram_vocab_size_base": 100, "eos_token_id": 47}  # The prompt holds this id.
+    | {
+        "indexer_n_heads": 8,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+    }  # With fewer heads, scores tie at 0.
+    | {"indexer_budget": 16, "indexer_compress_ratio": 4}
+    | {"rope_parameters": _QWEN35["rope_parameters"] | {"partial_rotary_factor": 0.25}},
     "smollm3": _NARROW_HEADS | {"model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": None},
     "mistral3": _LLAMA
     | {"model_type": "ministral3"}

@@ -141,7 +141,7 @@ MIXTURE_FILES = [*map(Converted, ["mixtral", "qwen3moe", "qwen35moe", "gpt-oss"]
 # These are checked in files from llama.cpp's converter too.
 FAMILIES = [
     *["gemma4", "gemma4-moe", "gemma4-small", "glm4moe", "glm4moe-air", "granite", "granitemoe"],
-    *["granitemoe-shared", "mistral3", "muse-glimmer", "qwen3next", "smollm3"],
+    *["granitemoe-shared", "mistral3", "muse-glimmer", "qwen3next", "qwen4exp", "smollm3"],
     *["lfm2", "lfm2moe", "nemotron_h", "nemotron_h_moe", "nemotron_h_moe-latent", "granitehybrid"],
     *["granitehybrid-moe", "deepseek2-glm", "deepseek2-v3", "deepseek2-lite"],
 ]

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from ringlet.convert.config import text_config
 from ringlet.convert.files import ADAPTER_CONFIG, CONFIG, WeightReader, files_in, read_json, weight_files
-from ringlet.convert.lazy_tensors import LazyTensor, join_mxfp4, language_model_name, stack_experts
+from ringlet.convert.lazy_tensors import (
+    LazyTensor,
+    join_mtp_inputs,
+    join_mxfp4,
+    join_shards,
+    language_model_name,
+    stack_experts,
+)
 from ringlet.convert.peft import PeftFolder
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
@@ -39,12 +46,16 @@ class Checkpoint:
         if ADAPTER_CONFIG in self.files:
             note(f"Merging the adapter that {folder} holds beside its weights, as transformers applies it.")
             pieces |= _adapted(pieces, PeftFolder(folder))
-        self._tensors = join_mxfp4(stack_experts(pieces))
+        self._tensors = join_mxfp4(stack_experts(join_mtp_inputs(join_shards(pieces))))
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 
     def tensor(self, name: str) -> Tensor:
         """Read a tensor in its stored dtype."""
         return self._tensors[name].read()
+
+    def shards(self, name: str) -> tuple[LazyTensor, ...]:
+        """Return the runs of rows of a tensor that is stored in shards, as it may not fit in memory."""
+        return self._tensors[name].shards
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         return read_json(self.folder / name, required=required)

@@ -165,6 +165,13 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512, "norm_topk_prob": True,
     },
+    "qwen4_exp_text": _QWEN35 | {
+        "num_hidden_layers": 40, "hidden_size": 2048, "num_key_value_heads": 2, "num_experts": 512,
+        "num_experts_per_tok": 10, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+        "norm_topk_prob": True, "hc_count": 4, "hc_lowrank": 320, "ngram_size": 3, "heads_per_ngram": 8,
+        "ple_conv_kernel_size": 4, "ngram_vocab_size_base": 20_000_000,
+        "make_ngram_vocab_size_divisible_by": 128,
+    },
     "smollm3": _COMMON | {
         "vocab_size": 128_256, "num_hidden_layers": 36, "hidden_size": 2048, "intermediate_size": 11_008,
         "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 32_768,

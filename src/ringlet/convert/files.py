@@ -38,6 +38,7 @@ _OPTIONAL_FILES = (
     *ADAPTER_FILES,
 )
 _FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
+_INTEGERS = {(CODES, SCALES): torch.uint8, ("_multipliers", "_offsets", "_vocab_sizes"): torch.int64}
 
 
 def files_in(folder: Path) -> list[str]:
@@ -116,7 +117,8 @@ class WeightReader:
                 tensor: Tensor = file.get_tensor(name)
         else:
             tensor = self._unpickled(path)[name].detach().contiguous()
-        if tensor.dtype not in ((torch.uint8,) if name.endswith((CODES, SCALES)) else _FLOATS):
+        others = [dtype for endings, dtype in _INTEGERS.items() if name.endswith(endings)]
+        if tensor.dtype not in (others or _FLOATS):
             dtype = str(tensor.dtype).removeprefix("torch.")
             raise ModelError(f"{path} stores {name} as {dtype}; convert the model's 16-bit checkpoint.")
         return tensor

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import count, takewhile
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ CODES, SCALES = "_blocks", "_scales"  # suffixes of the two tensors of an MXFP4 
 class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
+    shards: tuple["LazyTensor", ...] = ()
 
 
 def language_model_name(stored: str) -> str:
@@ -32,13 +34,41 @@ def stack_experts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     joined, counts = dict(tensors), dict[tuple[str, str], int]()
     for match in filter(None, map(ONE_EXPERT.fullmatch, tensors)):
         counts[match[1], match[2]] = counts.get((match[1], match[2]), 0) + 1
-    for (before, after), count in counts.items():
-        names = [f"{before}.{expert}{after}" for expert in range(count)]
+    for (before, after), number in counts.items():
+        names = [f"{before}.{expert}{after}" for expert in range(number)]
         for name in names:
             if name not in tensors or tensors[name].shape != tensors[names[0]].shape:
                 raise _damaged(name)
         experts = [joined.pop(name) for name in names]
-        joined[before + after] = LazyTensor((count, *experts[0].shape), partial(_read_stack, experts))
+        joined[before + after] = LazyTensor((number, *experts[0].shape), partial(_read_stack, experts))
+    return joined
+
+
+def join_shards(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Join the rows of `X.shard_0.weight`, `X.shard_1.weight`, ... into `X.weight`."""
+    joined = dict(tensors)
+    for stem in [
+        name.removesuffix(".shard_0.weight") for name in tensors if name.endswith(".shard_0.weight")
+    ]:
+        names = takewhile(joined.__contains__, (f"{stem}.shard_{number}.weight" for number in count()))
+        shards = tuple(map(joined.pop, names))
+        if any(len(x.shape) != 2 or x.shape[1] != shards[0].shape[1] for x in shards):
+            raise _damaged(f"a shard of {stem}")
+        shape = sum(x.shape[0] for x in shards), shards[0].shape[1]
+        joined[f"{stem}.weight"] = LazyTensor(shape, partial(_read_joined, shards, 0), shards)
+    return joined
+
+
+def join_mtp_inputs(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Join an MTP block's two input matrices into the one that other checkpoints have."""
+    joined, names = dict(tensors), ["mtp.fc_embedding.weight", "mtp.fc_hidden.weight"]
+    if all(name in tensors for name in names):
+        first, last = pair = [joined.pop(name) for name in names]
+        if first.shape != last.shape or len(first.shape) != 2:
+            raise _damaged(names[1])
+        joined["mtp.fc.weight"] = LazyTensor(
+            (first.shape[0], 2 * first.shape[1]), partial(_read_joined, pair, 1)
+        )
     return joined
 
 
@@ -57,6 +87,10 @@ def join_mxfp4(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 def _read_stack(experts: Sequence[LazyTensor]) -> Tensor:
     return torch.stack([expert.read() for expert in experts])
+
+
+def _read_joined(parts: Sequence[LazyTensor], axis: int) -> Tensor:
+    return torch.cat([part.read() for part in parts], axis)
 
 
 def _read_mxfp4(codes: LazyTensor, scales: LazyTensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ringlet.convert import (
     deepseek2,
@@ -26,6 +27,7 @@ from ringlet.convert import (
     nemotron_h,
     phi3,
     qwen,
+    qwen4exp,
     qwen35,
 )
 from ringlet.convert.chat_keys import sampling_keys, template_keys
@@ -77,6 +79,8 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "qwen3_5_text": qwen35.recipe,
     "qwen3_moe": qwen.qwen3moe,
     "qwen3_next": qwen35.qwen3next,
+    "qwen4_exp": qwen4exp.recipe,
+    "qwen4_exp_text": qwen4exp.recipe,
     "smollm3": llama.smollm3,
 }
 
@@ -88,7 +92,7 @@ def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) ->
     if type not in FILE_TYPES:
         raise InputError(f"Ringlet cannot convert to {type}; choose one of {', '.join(FILE_TYPES)}.")
     checkpoint = Checkpoint(source)
-    recipe = _with_mtp_block(checkpoint, _recipe(checkpoint))
+    recipe = _with_stored_keys(checkpoint, _with_mtp_block(checkpoint, _recipe(checkpoint)))
     sources = _checked_sources(checkpoint, recipe)
     shapes = {name: origin.shape for name, origin in sources.items()}
     metadata = _metadata(checkpoint, recipe, type)
@@ -134,10 +138,21 @@ def _with_mtp_block(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
     )
 
 
+def _with_stored_keys(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
+    if missing := [name for name in recipe.stored_keys.values() if name not in checkpoint.shapes]:
+        raise ModelError(f"{checkpoint.folder} lacks {missing[0]}; download the checkpoint again.")
+    keys = {
+        key: checkpoint.tensor(name).long().numpy().view("u8") for key, name in recipe.stored_keys.items()
+    }
+    return replace(recipe, hyperparameters=recipe.hyperparameters | keys)
+
+
 def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
     """Return the recipe's tensors without a tied output. Raise if one is missing or misshapen."""
     sources = {name: origin.resolve(checkpoint.shapes) for name, origin in recipe.sources.items()}
-    _check_unused(checkpoint, recipe, {origin.name for origin in sources.values()})
+    _check_unused(
+        checkpoint, recipe, {origin.name for origin in sources.values()} | {*recipe.stored_keys.values()}
+    )
     if _is_tied(checkpoint, sources[EMBEDDING].name, sources[OUTPUT].name):
         output = sources.pop(OUTPUT)
         # Of two tied tensors, safetensors' own `save_model` keeps the head.
@@ -207,12 +222,19 @@ def _chunks(
     advance: Callable[[float], None],
 ) -> Iterator[NDArray[np.uint8]]:
     width = origin.shape[-1]
-    tensor = origin.transform(checkpoint.tensor(origin.name).view(origin.stored_shape or origin.shape))
-    if origin.packed_as:
-        yield tensor.contiguous().numpy()
-        advance(math.prod(origin.shape))
-        return
-    for rows in torch.split(tensor.reshape(-1, width), math.ceil(CHUNK_WEIGHTS / width)):
+    tensors: Iterable[Tensor]
+    if shards := checkpoint.shards(origin.name):
+        tensors = (shard.read() for shard in shards)
+    else:
+        whole = origin.transform(checkpoint.tensor(origin.name).view(origin.stored_shape or origin.shape))
+        if origin.packed_as:
+            yield whole.contiguous().numpy()
+            advance(math.prod(origin.shape))
+            return
+        tensors = [whole]
+    for rows in (
+        x for each in tensors for x in torch.split(each.reshape(-1, width), math.ceil(CHUNK_WEIGHTS / width))
+    ):
         # The rotation R is orthogonal, so w·x = R(w)·R(x): folding is the input's own transform, on each row.
         values = rotation.forward(rows.float()) if rotation else rows
         yield quantize(values, weight_type.name).blocks.numpy()

@@ -1,7 +1,7 @@
 """Converts Qwen3.5 and Qwen3-Next: Gated DeltaNet layers, with gated attention at a fixed interval."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,38 +28,46 @@ def with_experts(config: Metadata) -> Recipe:
     return _recipe("qwen35moe", SharedExpertDecoder(config), DeltaNet.of(config))
 
 
-def _recipe(architecture: str, model: Decoder, delta: "DeltaNet") -> Recipe:
+def hyperparameters(model: Decoder, delta: "DeltaNet") -> dict[str, Any]:
     config = model.config
     interval = full_attention_period(model, size(config, "full_attention_interval", 4))
     # M-RoPE's sections only matter for images, but llama.cpp wants four.
     sections = [*model.rope.array("mrope_section", [11, 11, 10]), 0][:4]
-    hyperparameters = model.hyperparameters() | model.rope_scaling()
-    hyperparameters |= {
-        "rope.dimension_count": int(model.head_size * model.rope.number("partial_rotary_factor", 0.25)),
-        "rope.dimension_sections": np.array(sections, np.int32),
-        "full_attention_interval": interval,
-        "ssm.conv_kernel": delta.taps,
-        "ssm.state_size": delta.head_size,
-        "ssm.group_count": delta.key_heads,
-        "ssm.time_step_rank": delta.value_heads,
-        "ssm.inner_size": delta.value_heads * delta.head_size,
-    }
+    return (
+        model.hyperparameters()
+        | model.rope_scaling()
+        | {
+            "rope.dimension_count": int(model.head_size * model.rope.number("partial_rotary_factor", 0.25)),
+            "rope.dimension_sections": np.array(sections, np.int32),
+            "full_attention_interval": interval,
+            "ssm.conv_kernel": delta.taps,
+            "ssm.state_size": delta.head_size,
+            "ssm.group_count": delta.key_heads,
+            "ssm.time_step_rank": delta.value_heads,
+            "ssm.inner_size": delta.value_heads * delta.head_size,
+        }
+    )
+
+
+def _recipe(architecture: str, model: Decoder, delta: "DeltaNet") -> Recipe:
+    keys = hyperparameters(model, delta)
+    interval = keys["full_attention_interval"]
     norms = {  # these multiply by 1 + w; only the delta rule's gated norm multiplies by plain w
         "attn_norm.weight": Source("input_layernorm.weight", (model.width,), plus_one),
         "post_attention_norm.weight": Source("post_attention_layernorm.weight", (model.width,), plus_one),
     }
     layers = [
         norms
-        | (delta.sources(model.width) if (index + 1) % interval else _attention(model))
+        | (delta.sources(model.width) if (index + 1) % interval else attention(model))
         | model.feed_forward()
         for index in range(model.layers)
     ]
     return Recipe(
         architecture,
-        hyperparameters,
+        keys,
         model.sources(layers, norm=plus_one),
         skipped=("model.visual.*", "mtp.*"),
-        mtp_block=_mtp_block(model, norms | _attention(model) | model.feed_forward()),
+        mtp_block=_mtp_block(model, norms | attention(model) | model.feed_forward()),
     )
 
 
@@ -74,7 +82,7 @@ def _mtp_block(model: Decoder, layer: dict[str, Source]) -> dict[str, Source]:
     return {f"blk.{model.layers}.{name}": source.under("mtp.") for name, source in sources.items()}
 
 
-def _attention(model: Decoder) -> dict[str, Source]:
+def attention(model: Decoder) -> dict[str, Source]:
     width, queries, keys = model.width, model.heads * model.head_size, model.kv_heads * model.head_size
     return {
         "attn_q.weight": Source("self_attn.q_proj.weight", (2 * queries, width)),  # queries and gates

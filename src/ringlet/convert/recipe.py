@@ -59,7 +59,8 @@ class Recipe:
     computed: dict[str, Tensor] = field(default_factory=dict)  # tensors computed from the config
     skipped: tuple[str, ...] = ()  # glob patterns of checkpoint tensors that text generation does not use
     mtp_block: dict[str, Source] = field(default_factory=dict)  # optional: many fine-tunes drop it
-    mtp_keys: dict[str, Any] = field(default_factory=dict)  # the hyperparameters that this block changes
+    mtp_keys: dict[str, Any] = field(default_factory=dict)  # the keys that change with that block
+    stored_keys: dict[str, str] = field(default_factory=dict)  # keys that are integer tensors, by name
 
 
 def size(config: Metadata, key: str, default: int | None = None) -> int:
@@ -244,7 +245,7 @@ def full_attention_period(model: Decoder, default: int) -> int:
     """Return n such that every n-th layer uses full attention."""
     if "layer_types" not in model.config:
         return default
-    attends = [kind == "full_attention" for kind in model.config.array("layer_types")]
+    attends = [kind in ("full_attention", "indexed_attention") for kind in model.config.array("layer_types")]
     period = [*attends, True].index(True) + 1
     if attends != [(index + 1) % period == 0 for index in range(model.layers)]:
         raise ModelError(

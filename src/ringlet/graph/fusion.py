@@ -58,7 +58,7 @@ def head_norm_into_attention(graph: Graph, node: Node) -> Rewrite:
     """Attention normalizes each head of q, k and v as it loads them."""
     if not isinstance(op := node.op, Attention):
         return None
-    for i, value in enumerate(node.inputs):
+    for i, value in enumerate(node.inputs[:3]):
         source = graph.producer.get(value)
         gain = _plain_norm(source) if source and not op.norms[i] and op.biases[i] is None else None
         if source and gain and gain.width == op.dim:
@@ -71,7 +71,7 @@ def bias_into_attention(graph: Graph, node: Node) -> Rewrite:
     """Attention adds the biases of q, k and v as it loads them."""
     if not isinstance(op := node.op, Attention):
         return None
-    for i, value in enumerate(node.inputs):
+    for i, value in enumerate(node.inputs[:3]):
         add = graph.producer.get(value)
         if not add or not isinstance(add.op, Elementwise) or not (bias := add.op.fixed):
             continue

@@ -20,6 +20,7 @@ from ringlet.models.nemotron_h import NemotronH, NemotronHMoe
 from ringlet.models.phi3 import Phi3
 from ringlet.models.qwen import Qwen2, Qwen3
 from ringlet.models.qwen3next import Qwen3Next
+from ringlet.models.qwen4exp import Qwen4Exp
 from ringlet.models.qwen35 import Qwen35
 from ringlet.models.smollm3 import SmolLM3
 from ringlet.weights import WeightFile
@@ -62,6 +63,7 @@ ARCHITECTURES: dict[str, Opener] = {
     "qwen3next": Qwen3Next,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
+    "qwen4exp": Qwen4Exp,
     "smollm3": SmolLM3,
 }
 

@@ -13,6 +13,7 @@ from ringlet.weights import WeightFile
 class Qwen35(Decoder):
     qk_norm = has_mtp_layer = True
     grouped_heads = False  # whether the value heads of a key head are neighbours
+    delta_gate: Callable[[Rows, Rows], Rows] = staticmethod(swiglu)
 
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         super().__init__(file, context)
@@ -34,7 +35,7 @@ class Qwen35(Decoder):
     def mtp_layer(self, w: Tensors, x: Rows) -> Rows:
         return self.block(self.attention, w, x)
 
-    def attention(self, w: Tensors, x: Rows) -> Rows:
+    def attention(self, w: Tensors, x: Rows, listed: Rows | None = None) -> Rows:
         d = self.head_dim
         wide, narrow = self.heads * d, self.kv_heads * d
         heights = {"attn_q": 2 * wide, "attn_k": narrow, "attn_v": narrow}
@@ -42,7 +43,7 @@ class Qwen35(Decoder):
         heads = [range(row, row + d) for row in range(0, 2 * wide, d)]  # Queries and gates alternate.
         projections = both.take(heads[::2]), both.take(heads[1::2]), *others
         q, gate, k, v = (project(x, each) for each in projections)
-        gated = sigmoid_gate(gate, self.attend(w, q, k, v, self.rope))
+        gated = sigmoid_gate(gate, self.attend(w, q, k, v, self.rope, listed))
         return project(gated, w.projection("attn_output", self.width, wide))
 
     def delta_net(self, w: Tensors, x: Rows) -> Rows:
@@ -56,7 +57,7 @@ class Qwen35(Decoder):
         sizes = self.key_heads, heads, d
         rule = DeltaRule(f"{w.prefix}delta", *sizes, rates, bias, w.eps, grouped=self.grouped_heads)
         read = norm(apply(rule, apply(conv, mixed), alpha, beta), w.gain("ssm_norm", d))
-        return project(swiglu(z, read), w.projection("ssm_out", self.width, heads * d))
+        return project(self.delta_gate(z, read), w.projection("ssm_out", self.width, heads * d))
 
     def qkv_and_gate(self, w: Tensors) -> list[Projection]:
         keys, values = self.key_heads * self.delta_dim, self.value_heads * self.delta_dim

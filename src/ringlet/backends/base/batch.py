@@ -58,7 +58,7 @@ class Batch:
         self.sliding = Batch(bucket, backend, max_pages=max_pages, latest=latest) if swa_pages else None
         self.bucket, self._backend, self._swa_pages = bucket, backend, swa_pages
         self.latest = latest  # the token last sampled into each slot
-        self.live_rows = bucket.rows
+        self.live_rows, self.max_pages = bucket.rows, max_pages
         self.seqs: list[tuple[slice, ScheduledSeq]] = []  # each sequence, with its rows
         prefills = MAX_PREFILLS if bucket.prefill else 0
         sizes = [4, *[aligned(bucket.rows)] * 3, bucket.decodes * SPAN_FIELDS, prefills * SPAN_FIELDS]

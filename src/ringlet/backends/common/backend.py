@@ -16,7 +16,7 @@ from ringlet.backends.common import limits
 from ringlet.backends.common.buffers import TorchBuffers
 from ringlet.backends.common.context import Context, Store
 from ringlet.backends.common.device import HOST
-from ringlet.backends.common.host_call import HostCall
+from ringlet.backends.common.host_call import HostLaunch
 from ringlet.backends.common.lowering import Lowerings
 from ringlet.config import KernelConfig
 from ringlet.errors import DeviceError
@@ -148,7 +148,7 @@ def run_each(launches: Iterable[Launch]) -> None:
 def link_around_host_calls(launches: Sequence[Launch], link: Callable[[list[Launch]], Launch]) -> Launch:
     """Link each run of launches between two host calls, which must stay in Python."""
     runs: list[Launch] = []
-    for on_host, group in groupby(launches, lambda launch: isinstance(launch, HostCall)):
+    for on_host, group in groupby(launches, lambda launch: isinstance(launch, HostLaunch)):
         run = list(group)
         runs += run if on_host else [link(run)]
     return runs[0] if len(runs) == 1 else partial(run_each, runs)

@@ -9,10 +9,14 @@ from ringlet.backends.common.context import Context, TensorList
 from ringlet.graph.offload import Offload
 
 
-class HostCall:
-    """A launch that runs the host's program. It waits for the device, so a CUDA graph cannot capture it."""
+class HostLaunch:
+    """A launch that the host computes. It waits for the device, so a CUDA graph cannot capture it."""
 
     name = "CPU"
+
+
+class HostCall(HostLaunch):
+    """A launch that runs the host's program."""
 
     def __init__(self, op: Offload, context: Context, inputs: TensorList, outputs: TensorList) -> None:
         self._op, self._context, self._inputs, self._outputs = op, context, inputs, outputs

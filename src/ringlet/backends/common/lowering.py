@@ -10,10 +10,12 @@ from ringlet.backends.base import Launch
 from ringlet.backends.common.context import Context
 from ringlet.backends.common.device import Device
 from ringlet.backends.common.host_call import lower_offload
+from ringlet.backends.common.ngram import lower_ngram
 from ringlet.errors import DeviceError
 from ringlet.graph.memory import Needs
 from ringlet.graph.offload import Offload
 from ringlet.graph.ops.base import Op
+from ringlet.graph.ops.ngram import NgramEmbed
 
 Lowering = Callable[[Any, Context, Sequence[Any], Sequence[Any]], list[Launch]]  # op, context, in, out
 NeedsOf = Callable[[Any, int, Device], Needs]  # op, rows, device
@@ -34,7 +36,7 @@ class Lowerings:
 
     def __init__(self, package: str) -> None:
         self._package = package
-        self._entries: dict[type[Op], Entry] = {Offload: Entry(lower_offload)}
+        self._entries: dict[type[Op], Entry] = {Offload: Entry(lower_offload), NgramEmbed: Entry(lower_ngram)}
 
     def __call__(self, op: type[Op], *, needs: NeedsOf | None = None) -> Callable[[F], F]:
         def register(lower: F) -> F:

@@ -49,7 +49,13 @@ def _(op: Attention, context: Context, *inputs: Tensor) -> list[Tensor]:
         # The pages before the window may be gone.
         oldest = max(seq.num_computed_tokens + 1 - op.window, 0) if op.window else 0
         seen = hadamard(queries, keys.block), all_keys[oldest:], all_values[oldest:]
-        attended = attend(*(x.transpose(0, 1)[None] for x in seen), scoring=Scoring.of(op, context))
+        scoring = Scoring.of(op, context)
+        if op.listed:
+            pages, offsets = _places(seq)
+            slots = (pages * PAGE + offsets).to(q)
+            mask = torch.stack([torch.isin(slots, listed) for listed in inputs[3][rows]])
+            scoring = scoring._replace(mask=mask[None, None])
+        attended = attend(*(x.transpose(0, 1)[None] for x in seen), scoring=scoring)
         out[rows] = attended[0].transpose(0, 1)
     return [hadamard(out, values.block).flatten(1)]
 

@@ -12,6 +12,7 @@ from ringlet.check.cases import (
     rowwise,
     sample,
     selective_scan,
+    sparse_attention,
 )
 from ringlet.check.harness.case import Case
 from ringlet.errors import InputError
@@ -26,6 +27,7 @@ CASES: dict[str, Case] = {
         latent_attention,
         delta,
         selective_scan,
+        sparse_attention,
         sample,
         public,
     )

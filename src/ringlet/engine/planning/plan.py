@@ -117,7 +117,7 @@ class Plan:
 
         backends = [*(each for each, _ in ahead), backend]
         runs = [range(*ends) for ends in pairwise([0, *accumulate(n for _, n in ahead), model.depth])]
-        self.head = backend.optimize(trace(model.head, Type(model.width, rows=RowKind.OUTPUTS)))
+        self.head = backend.optimize(trace(model.head, Type(model.hidden_width, rows=RowKind.OUTPUTS)))
         traced = (self._trace(model, layers, first=i == 0) for i, layers in enumerate(runs))
         backbones = [each.optimize(graph) for each, graph in zip(backends, traced, strict=True)]
         offloads = [op.graph for graph in backbones[1:] for op in graph.ops() if isinstance(op, Offload)]
@@ -168,7 +168,7 @@ class Plan:
         self.spec_method, self.mtp_cost = spec_method(self.config, has_mtp=block is not None), 0.0
         if not (block and self.spec_method == "mtp"):
             return None
-        mtp = self.backend.optimize(trace(block, model.width))
+        mtp = self.backend.optimize(trace(block, model.hidden_width))
         self.mtp_cost = MTP_SLOWNESS * weights_read(mtp.ops(), 1) / self.token_bytes
         if self.config.spec_type == "mtp" or can_pay(self.verify_costs, self.mtp_cost):
             return mtp
@@ -177,7 +177,9 @@ class Plan:
 
     def _with_mtp_cache(self, backbone: Graph, model: Decoder, mtp: Graph) -> Graph:
         """Extend the backbone as far as the MTP block's attention, so that every step fills its KV cache."""
-        shift = trace(lambda x: apply(Shift(MTP_STATE, model.width), model.final_norm(x)), model.width)
-        (attention,) = (node for node in mtp.schedule() if (state := node.op.state()) and state.paged)
+        shift = trace(
+            lambda x: apply(Shift(MTP_STATE, model.hidden_width), model.mtp_state(x)), model.hidden_width
+        )
+        *_, attention = (node for node in mtp.schedule() if (state := node.op.state()) and state.paged)
         extended = backbone.then(self.backend.optimize(shift)).then(mtp.up_to(attention))
         return extended.with_outputs(backbone.outputs)

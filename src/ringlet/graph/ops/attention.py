@@ -41,6 +41,7 @@ class Attention(Op):
     """Appends k and v to the KV cache, then attends. Head `h` reads KV head `h // (heads / kv_heads)`.
 
     Given only q it appends nothing, and reads the cache that an earlier op of the step has written.
+    With `listed`, a fourth input has the cache's slots of the only keys that a query sees, then -1.
     Graph passes, not models, set the fields from `key_type` on. The last three are a fused prologue, which
     applies the biases, then the norms, then RoPE.
     """
@@ -53,6 +54,7 @@ class Attention(Op):
     window: int | None = None  # A query sees this many keys, its own included.
     sinks: np.ndarray | None = None  # [heads]: attention sinks, each a score that has no value
     query_scale: QueryScale | None = None
+    listed: int = 0  # the width of an `Indexer`'s output
     key_type: str | None = None
     value_type: str | None = None
     biases: tuple[np.ndarray | None, ...] = (None, None, None)  # for q, k and v
@@ -70,7 +72,9 @@ class Attention(Op):
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
         counts = [self.heads] + [self.kv_heads] * (2 if len(inputs) > 1 else 0)
-        self.expect(inputs, *(Type(heads * self.dim) for heads in counts))
+        self.expect(
+            inputs, *(Type(heads * self.dim) for heads in counts), *[Type(self.listed)] * bool(self.listed)
+        )
         return inputs[:1]
 
     @cached_property
@@ -83,7 +87,7 @@ class Attention(Op):
         return _paged(self.cache, self.kv_heads, self.cache_types, self.dims, self.window or 0)
 
     def work(self, batch: BatchShape) -> Work:
-        window, lengths = self.window or math.inf, list(zip(*batch, strict=True))
+        window, lengths = self.window or self.listed or math.inf, list(zip(*batch, strict=True))
         cached = sum(min(computed, window - 1) + new for computed, new in lengths)
         pairs = sum(min(computed + 1 + row, window) for computed, new in lengths for row in range(new))
         return Work(cached * self.state().entry_bytes / PAGE, 4 * pairs * self.heads * self.dim)

@@ -60,9 +60,14 @@ class Decoder(ABC):
         return self.size("feed_forward_length")
 
     @property
+    def hidden_width(self) -> int:
+        """The width of the last layer's output."""
+        return self.width
+
+    @property
     def stage_width(self) -> int:
         """The width of what one pipeline stage hands to the next."""
-        return self.width
+        return self.hidden_width
 
     @abstractmethod
     def layer(self, index: int, w: Tensors, x: Rows) -> Rows: ...
@@ -98,13 +103,20 @@ class Decoder(ABC):
 
     def predict_next(self, state: Rows) -> tuple[Rows, Rows]:
         w, width, words = self.tensors.of_layer(self.depth), self.width, self.vocabulary
-        table = w.table("nextn.embed_tokens", words, width) if "nextn.embed_tokens" in w else self.table
-        token = norm(look_up(state.tracer, table), w.gain("nextn.enorm", width))
-        state = norm(state, w.gain("nextn.hnorm", width))
+        token, state = self.mtp_token(w, state.tracer), norm(state, w.gain("nextn.hnorm", width))
         x = self.mtp_layer(w, project_pair(token, state, w.projection("nextn.eh_proj", width, 2 * width)))
         own_norm, own_head = "nextn.shared_head_norm", "nextn.shared_head_head"
         x = norm(x, w.gain(own_norm, width)) if own_norm in w else self.final_norm(x)
         return x, project(x, w.projection(own_head, words, width) if own_head in w else self.output)
+
+    def mtp_state(self, x: Rows) -> Rows:
+        """Return the state from which the MTP block drafts, given the last layer's output."""
+        return self.final_norm(x)
+
+    def mtp_token(self, w: Tensors, tokens: Tracer) -> Rows:
+        own = "nextn.embed_tokens"
+        table = w.table(own, self.vocabulary, self.width) if own in w else self.table
+        return norm(look_up(tokens, table), w.gain("nextn.enorm", self.width))
 
     def mtp_layer(self, w: Tensors, x: Rows) -> Rows:
         return self.layer(self.depth, w, x)
@@ -119,7 +131,16 @@ class Decoder(ABC):
         q, k, v = (project(x, each) for each in qkv)
         return q, k, v
 
-    def attend(self, w: Tensors, q: Rows, k: Rows, v: Rows, rope: Rope | None, **options: Any) -> Rows:
+    def attend(
+        self,
+        w: Tensors,
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        rope: Rope | None,
+        listed: Rows | None = None,
+        **options: Any,
+    ) -> Rows:
         """Apply the QK norm and RoPE, where the layer has them, then `Attention` with these options."""
         if self.qk_norm:
             q = norm(q, w.gain("attn_q_norm", self.head_dim))
@@ -127,6 +148,8 @@ class Decoder(ABC):
         if rope:
             q, k = apply(rope, q), apply(rope, k)
         attention = Attention(f"{w.prefix}kv", self.heads, self.kv_heads, self.head_dim, **options)
+        if listed:
+            return apply(replace(attention, listed=listed.width), q, k, v, listed)
         return apply(attention, q, k, v)
 
     def unit_gain(self, width: int) -> RMSNormWeight:

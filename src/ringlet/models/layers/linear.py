@@ -35,10 +35,15 @@ class Projection:
         return replace(self, matrix=taken(self.matrix), loras=loras, bias=bias)
 
 
+def halves(w: Projection) -> list[Projection]:
+    """Return the projections of the first and of the last half of the input. Neither has the bias."""
+    loras = [tuple(LoraWeights(a.halves()[i], b) for a, b in w.loras) for i in (0, 1)]
+    return [Projection(half, w.scale, loras[i]) for i, half in enumerate(w.matrix.halves())]
+
+
 def project_pair(left: Rows, right: Rows, w: Projection) -> Rows:
     """Project the concatenation of `left` and `right`, without forming it."""
-    loras = [tuple(LoraWeights(a.halves()[i], b) for a, b in w.loras) for i in (0, 1)]
-    first, second = (Projection(half, w.scale, loras[i]) for i, half in enumerate(w.matrix.halves()))
+    first, second = halves(w)
     return add_bias(project(left, first) + project(right, second), w.bias)
 
 

@@ -24,6 +24,10 @@ class Tensors:
     def of_layer(self, index: int) -> "Tensors":
         return replace(self, prefix=f"blk.{index}.")
 
+    @property
+    def layer(self) -> int:
+        return int(self.prefix.split(".")[1])
+
     def __contains__(self, name: str) -> bool:
         return self.has(f"{name}.weight")
 

@@ -56,7 +56,7 @@ def _fetch(source: Source, row: int, first: int, x: Pointer, dim: int) -> None:
 
 
 @jit
-def _fill_angles(angles: Pointer, rope: RopeArgs, position: int) -> None:
+def fill_angles(angles: Pointer, rope: RopeArgs, position: int) -> None:
     """Write the cosine and the sine of each pair side by side."""
     for i in range(rope.pairs):
         angle = np.float32(position) * rope.frequencies[i]
@@ -64,7 +64,7 @@ def _fill_angles(angles: Pointer, rope: RopeArgs, position: int) -> None:
 
 
 @jit
-def _norm_and_rope(x: Pointer, dim: int, norm: HeadNorm, rope: RopeArgs, angles: Pointer) -> None:
+def norm_and_rope(x: Pointer, dim: int, norm: HeadNorm, rope: RopeArgs, angles: Pointer) -> None:
     if norm.present:
         normalize(x, norm.weight, dim, norm.eps)
     step, apart = (2, 1) if rope.adjacent else (1, rope.pairs)
@@ -80,10 +80,10 @@ def rope_token(
 ) -> None:  # fmt: skip
     """Apply a RoPE that was not fused into attention."""
     if row < live[0]:
-        _fill_angles(angles, rope, positions[row])
+        fill_angles(angles, rope, positions[row])
         copy(x.start + row * x.stride, out.start + row * out.stride, out.stride)
         for first in range(0, out.stride, dim):
-            _norm_and_rope(out.start + row * out.stride + first, dim, norm, rope, angles)
+            norm_and_rope(out.start + row * out.stride + first, dim, norm, rope, angles)
 
 
 @jit
@@ -95,11 +95,11 @@ def append_token(
     if slot_mapping[row] < 0:
         return
     dim, angles = keys.dim, x + whole_vectors(keys.dim)
-    _fill_angles(angles, rope, positions[row])
+    fill_angles(angles, rope, positions[row])
     factor = 1 + query_scale.rate * math.log1p(positions[row] // query_scale.period)
     for first in range(0, queries.stride, dim):
         _fetch(q, row, first, x, dim)
-        _norm_and_rope(x, dim, q_norm, rope, angles)
+        norm_and_rope(x, dim, q_norm, rope, angles)
         for i in range(dim if factor != 1 else 0):
             x[i] *= factor
         rotate(x, keys)
@@ -107,7 +107,7 @@ def append_token(
     page, offset = divmod(slot_mapping[row], PAGE)
     for head in range(kv_heads):
         _fetch(k, row, head * dim, x, dim)
-        _norm_and_rope(x, dim, k_norm, rope, angles)
+        norm_and_rope(x, dim, k_norm, rope, angles)
         encode(x, keys, index_of(keys, page, head, offset))
         _fetch(v, row, head * dim, x, dim)
         if v_norm.present:
@@ -126,16 +126,16 @@ def append_latent(
     if slot < 0:
         return
     angles, second = x + dim, x + keys.dim
-    _fill_angles(angles, rope, positions[row])
+    fill_angles(angles, rope, positions[row])
     for head in range(queries.stride // dim):
         _fetch(q, row, head * keys.dim, x, keys.dim)
-        _norm_and_rope(x, keys.dim, absent, rope, angles)
+        norm_and_rope(x, keys.dim, absent, rope, angles)
         rotate(x, keys)
         _fetch(q_latent, row, head * latents.dim, second, latents.dim)
         rotate(second, latents)
         copy(x, queries.start + row * queries.stride + head * dim, dim)
     _fetch(k, row, 0, x, keys.dim)
-    _norm_and_rope(x, keys.dim, absent, rope, angles)
+    norm_and_rope(x, keys.dim, absent, rope, angles)
     encode(x, keys, slot)
     _fetch(latent, row, 0, x, latents.dim)
     normalize(x, norm.weight, latents.dim, norm.eps)

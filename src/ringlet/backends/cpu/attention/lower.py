@@ -19,6 +19,7 @@ from ringlet.backends.cpu.attention.append import (
     rope_token,
 )
 from ringlet.backends.cpu.attention.flash import Problem, ScoringArgs
+from ringlet.backends.cpu.attention.sparse import attend_listed, listed_scratch
 from ringlet.backends.cpu.attention.vectors import Vectors
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, padded
@@ -96,6 +97,10 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
     append = CpuLaunch(append_token, len(out), device, *arguments, scratch=2 * padded(op.dim))
     tensors = queries, out, keys, values
     p = Problem(*tensors, op.heads, op.kv_heads, scoring.scale, None, batch.page_table, True)
+    if op.listed:
+        listing = p._replace(spans=batch.spans), Rows.of(inputs[3]), op.listed, batch.slot_mapping
+        scratch = listed_scratch(op.heads // op.kv_heads, op.dim, op.listed)
+        return [append, CpuLaunch(attend_listed, len(out) * op.kv_heads, device, *listing, scratch=scratch)]
     return [append, *_bind_step(device, batch, p, scoring)]
 
 

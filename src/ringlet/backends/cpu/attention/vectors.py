@@ -66,21 +66,26 @@ def _decode_half_block(cache: Vectors, block: int, half: int, out: Pointer) -> N
     store(out, values + sides[1] if cache.has_min else values)
 
 
+@inline
+def decode_one(cache: Vectors, index: int, row: Pointer) -> None:
+    dim = cache.dim
+    if cache.bits == F16:
+        _widen(view(cache.codes, "float16") + index * dim, row, dim)
+    elif cache.bits == BF16:
+        _widen(view(cache.codes, "bfloat16") + index * dim, row, dim)
+    elif cache.bits == F32:
+        _widen(view(cache.codes, "float32") + index * dim, row, dim)
+    else:
+        for i in range(dim // LANES):
+            _decode_half_block(cache, index * (dim // BLOCK) + i // 2, i % 2, row + i * LANES)
+
+
 @jit
 def decode(cache: Vectors, first: int, count: int, out: Pointer) -> None:
     """Widen `count` cached vectors into `out`, fp32 `[LANES, padded dim]`, and zero the rest of it."""
-    dim, width = cache.dim, whole_vectors(cache.dim)
+    width = whole_vectors(cache.dim)
     for key in range(count):
-        index, row = first + key * cache.strides[2], out + key * width
-        if cache.bits == F16:
-            _widen(view(cache.codes, "float16") + index * dim, row, dim)
-        elif cache.bits == BF16:
-            _widen(view(cache.codes, "bfloat16") + index * dim, row, dim)
-        elif cache.bits == F32:
-            _widen(view(cache.codes, "float32") + index * dim, row, dim)
-        else:
-            for i in range(dim // LANES):
-                _decode_half_block(cache, index * (dim // BLOCK) + i // 2, i % 2, row + i * LANES)
+        decode_one(cache, first + key * cache.strides[2], out + key * width)
     fill(out + count * width, (LANES - count) * width, 0.0)
 
 

@@ -85,6 +85,14 @@ def sum_of_squares(x: Pointer, count: int) -> Any:
 
 
 @jit
+def dot(a: Pointer, b: Pointer, count: int) -> Any:
+    products = zeros(1)
+    for i in range(0, count, LANES):
+        products += load_some(a + i, count - i) * load_some(b + i, count - i)
+    return total(products)
+
+
+@jit
 def normalize(x: Pointer, weight: Pointer, count: int, eps: Any) -> None:
     """Apply RMSNorm to `x` in place."""
     shrink = 1 / np.sqrt(sum_of_squares(x, count) / count + eps)

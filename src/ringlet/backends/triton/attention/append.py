@@ -53,7 +53,7 @@ def _norm_and_rope(
 
 
 @triton.jit
-def _rope_table(
+def rope_table(
     position: tl.tensor, dims: tl.tensor, Frequencies: tl.tensor, magnitude: tl.tensor,
     PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
@@ -78,7 +78,7 @@ def rope(
     """Apply a RoPE that was not fused into attention. A program takes one head of a token."""
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
     pdl_launch_dependents()
-    partners, cos, sin = _rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    partners, cos, sin = rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
     pdl_wait()
     roped = _norm_and_rope(x, row, head, dims, partners, row >= 0, cos, sin)
     store_row(out, row, head * x.DIM + dims, roped, dims < x.DIM)
@@ -95,7 +95,7 @@ def rope_and_append(
     row, kv_head = tl.program_id(0), tl.program_id(1)
     pdl_launch_dependents()
     dims, slot = tl.arange(0, keys.PADDED_DIM)[None, :], tl.load(SlotMapping + row)
-    partners, cos, sin = _rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    partners, cos, sin = rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
     pdl_wait()
 
     members, live = tl.arange(0, PADDED_GROUP)[:, None], slot >= 0
@@ -127,7 +127,7 @@ def append_latent(
     row, head = tl.program_id(0), tl.program_id(1)
     pdl_launch_dependents()
     dims, wide = tl.arange(0, keys.PADDED_DIM)[None, :], tl.arange(0, latents.PADDED_DIM)[None, :]
-    partners, cos, sin = _rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    partners, cos, sin = rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
     slot = tl.load(SlotMapping + row)
     pdl_wait()
     live, inside = slot >= 0, wide < latent.DIM

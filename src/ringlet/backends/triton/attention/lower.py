@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.language import constexpr
 
-from ringlet.backends.base import Launch
+from ringlet.backends.base import Batch, Launch
 from ringlet.backends.common.context import Context, TensorList, torch_dtype
 from ringlet.backends.common.device import Device
 from ringlet.backends.common.kv_cache import KVPool, kv_pools
@@ -18,6 +18,7 @@ from ringlet.backends.triton.attention import tiles
 from ringlet.backends.triton.attention.append import Heads, rope, rope_and_append
 from ringlet.backends.triton.attention.flash import attend_prefill
 from ringlet.backends.triton.attention.softmax import ScoringArgs, bind_rule
+from ringlet.backends.triton.attention.sparse import attend_listed
 from ringlet.backends.triton.attention.split_kv import KVSplits, attend_decode, attend_short, merge_splits
 from ringlet.backends.triton.attention.vectors import Vectors, bind_vectors
 from ringlet.backends.triton.core import lowers
@@ -105,6 +106,9 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
         *(op.query_scale or (0, 1)), len(inputs) > 1, num_warps=max(next_power_of_2(op.dim) // 256, 1),
     )  # fmt: skip
     launches: list[Launch] = [append]
+    if op.listed:
+        launches.append(_bind_listed(p, inputs[3], batch))
+        decodes = short = prefill = 0
     if decodes:
         launches += _bind_slices(p, batch.decodes, buffers[0], buffers[1])
     if short:
@@ -157,6 +161,16 @@ def _bind_slices(
     grid = rows * heads, cdiv(dim, tiles.MERGED_DIMS)
     merging = slices, p.out, p.rule, spans, p.keys, tiles.MERGED_DIMS
     return [attending, KernelLaunch(merge_splits, grid, p.device, *merging)]
+
+
+def _bind_listed(p: Problem, listed: Tensor, batch: Batch) -> Launch:
+    (rows, width), heads, group = listed.shape, p.rule.HEADS.value, p.rule.GROUP.value
+    tile = tiles.decode_tile(group, p.q, p.k, p.v, p.device)
+    return KernelLaunch(
+        attend_listed, (rows, heads // group), p.device, p.q, p.k, p.v, p.out, p.rule, Strided.of(listed),
+        batch.slot_mapping, batch.positions, width, tile.queries, tile.keys,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
 
 
 def _bind_prefill(p: Problem, spans: Tensor | None, tile: tiles.Tile, count: int) -> list[Launch]:

@@ -78,7 +78,7 @@ def _multiplies_bf16() -> bool:
 
 
 @triton.jit
-def _as_operand(stored: tl.tensor) -> tl.tensor:
+def as_operand(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.bfloat16 and not _multiplies_bf16():
         stored = stored.to(tl.float32)
     return stored
@@ -132,7 +132,7 @@ def page_of(Pages: tl.tensor, span: Span, key: tl.tensor, stop: tl.tensor) -> tl
 @triton.jit
 def load_tile(x: Vectors, page: tl.tensor, head: tl.tensor, token: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     offsets = tl.arange(0, wanted.shape[0])[:, None] * x.token_stride
-    return _as_operand(load_vectors(x, index_of(x, page, head, token), offsets, wanted))
+    return as_operand(load_vectors(x, index_of(x, page, head, token), offsets, wanted))
 
 
 @triton.jit
