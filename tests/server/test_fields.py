@@ -8,7 +8,9 @@ import pytest
 from ringlet.llm.driver import Driver
 from ringlet.server.dialects import DIALECTS, unused_fields
 from ringlet.server.dialects.completions import TextOffsets
+from ringlet.server.dialects.messages import Message
 from ringlet.server.dialects.request import schema_format
+from ringlet.server.dialects.responses_body import ResponsesBody
 from tests.support.scripted import CONTEXT, SENTENCE
 from tests.support.serving import HELLO, events, serving
 from tests.support.vocabularies import END, START
@@ -79,6 +81,20 @@ def test_other_unused_fields_and_hosted_tools_are_logged_once(served, logged):
     served.post("/v1/messages", messages=HELLO, max_tokens=0, tools=[{"type": "bash_1", "name": "bash"}])
     served.post("/v1/responses", input=[*HELLO, {"type": "web_search_call"}], tools=[{"type": "web_search"}])
     assert sorted(logged()) == ["bash", "browser", "dry_multiplier", "web_search", "web_search_call"]
+
+
+def test_what_other_services_write_in_a_known_field_is_logged(served, logged):
+    listing = {"type": "mcp_list_tools", "tools": [{"name": "f", "input_schema": {}}]}
+    assert served.post("/v1/responses", input=[listing, *HELLO], max_output_tokens=0).status_code == 200
+    assert served.post(CHAT, messages=HELLO, max_tokens=0, reasoning_format="parsed").status_code == 200
+    assert logged() == ["mcp", "parsed"]
+
+
+def test_no_part_of_a_history_is_lost():
+    result = Message(role="user", content=[{"type": "tool_result", "content": {"sky": "blue"}}])
+    assert [turn["content"] for turn in result.to_template()] == ['{"sky": "blue"}']
+    thoughts = [{"type": "reasoning", "content": [{"text": text}]} for text in "AB"]
+    assert ResponsesBody(input=thoughts).messages()[0]["reasoning_content"] == "A\n\nB"
 
 
 def test_no_field_that_a_dialect_reads_is_called_harmless():

@@ -94,6 +94,24 @@ def test_a_template_that_reads_parts_gets_parts(content):
     )
 
 
+def test_a_template_that_always_loops_over_its_tools_serves_a_chat_without_any():
+    assert Model("{% for tool in tools %}Has one.{% endfor %}" + CHATML).text() == Model().text()
+    assert Model("{{ tools is none }}" + CHATML).text().startswith("True")
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ("{{ m.content | upper }}", "EN:HI"),
+        ("{{ m.content.partition(':')[2] }}", "hi"),
+        ("{{ m.content if m.content.startswith('en:') else raise_exception('No language.') }}", "en:hi"),
+        ("{{ m.content if m.content.endswith('hi') else raise_exception('No greeting.') }}", "en:hi"),
+    ],
+)
+def test_a_template_that_looks_into_a_message_does_not_lose_it(body, text):
+    assert Model(each(body)).text(said("user en:hi")) == text
+
+
 def test_a_late_system_message_erases_no_earlier_one():
     last = "{% set n = namespace() %}" + each(
         "{% if m.role == 'system' %}{% set n.said = m.content %}{% endif %}"

@@ -7,6 +7,7 @@ import copy
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from ringlet.errors import InputError, ModelError
@@ -113,8 +114,18 @@ class ChatFormat:
             self._takes_parts[role] = not shows(turns[at]) and shows(_as_parts(turns[at]))
         return self._takes_parts[role]
 
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """None, as in `transformers`, or an empty list for a template that always loops over its tools."""
+        variables = {"messages": probe("user"), "add_generation_prompt": True, **self._token_variables}
+        for tools in None, list[Any]():
+            with suppress(InputError):
+                render(self.source, variables | {"tools": tools})
+                return tools
+        return None
+
     def _render(self, turns: list[Any], variables: Mapping[str, object]) -> str:
-        tools = [TOOL] if self.needs_tools else None  # A request gives its own, so only probes see this one.
+        tools = [TOOL] if self.needs_tools else self._no_tools  # A request's own tools replace the probe's.
         defaults = {"tools": tools, "documents": None, "add_generation_prompt": True, **self._token_variables}
         return render(self.source, defaults | _escaped(variables, self._controls) | {"messages": turns})
 

@@ -29,7 +29,7 @@ def marker(index: int) -> str:
 
 
 def markers_in(text: str) -> set[int]:
-    return set(map(int, re.findall(r"probe([0-9]{1,9})text", text)))
+    return set(map(int, re.findall(r"probe([0-9]{1,9})text", text, re.IGNORECASE)))
 
 
 def probe(*roles: str) -> list[dict[str, Any]]:

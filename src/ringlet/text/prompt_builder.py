@@ -158,17 +158,27 @@ def _repairs(turns: list[Turn]) -> Iterator[list[Turn]]:
 def _render_checked(chat_format: ChatFormat, turns: list[Turn], variables: dict[str, Any]) -> str:
     """Render twice, once with a marker for each text, since templates trim and quote the real ones.
 
-    Some templates leave out the text beside a call by design.
+    For a template that looks into the texts, the markers follow them instead. Some templates leave out the
+    text beside a call by design.
     """
     text = chat_format.render(turns, **variables)
     said = {i for i, turn in enumerate(turns) if turn["content"].strip() and "tool_calls" not in turn}
-    marked = [turn | {"content": marker(i)} if i in said else turn for i, turn in enumerate(turns)]
-    if lost := sorted(said - markers_in(chat_format.render(marked, **variables))):
-        raise InputError(
-            f"The chat template leaves out a message of the role {turns[lost[0]]['role'][:40]!r}. "
-            "Change its role or place, or use another template."
-        )
-    return text
+    lost = set(said)
+    for keeps_text in False, True:
+        marked = [
+            turn | {"content": turn["content"] * keeps_text + marker(i)} if i in said else turn
+            for i, turn in enumerate(turns)
+        ]
+        try:
+            lost -= markers_in(chat_format.render(marked, **variables))
+        except InputError:  # It takes only the very texts, so they must show as they are.
+            lost -= {i for i in lost if keeps_text and turns[i]["content"].strip() in text}
+        if not lost:
+            return text
+    raise InputError(
+        f"The chat template leaves out a message of the role {turns[min(lost)]['role'][:40]!r}. "
+        "Change its role or place, or use another template."
+    )
 
 
 def _resolve_thinking(

@@ -55,7 +55,10 @@ class Message(StrictModel):
         parts = [Part(text=self.content)] if isinstance(self.content, str) else self.content
         results = [part for part in parts if part.type == "tool_result"]
         for result in results:
-            text = "" if isinstance(result.content, dict) else flattened(result.content, "\n")
+            given = result.content
+            text = (
+                json.dumps(given, ensure_ascii=False) if isinstance(given, dict) else flattened(given, "\n")
+            )
             content = "Error: " * bool(result.is_error) + text
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
         if len(results) < len(parts) or not results:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from ringlet.engine.core.params import MAX_BIAS
 from ringlet.errors import InputError
@@ -77,6 +77,15 @@ class RequestBody(StrictModel):
     response_format: Json | None = None
     json_schema: Json | None = None
     grammar: str | None = None
+
+    @field_validator("reasoning_format", mode="before")
+    @classmethod
+    def _without_other_formats(cls, value: object) -> object:
+        """Leave out the values that other APIs give this field, such as Groq's `parsed`."""
+        if isinstance(value, str) and value not in get_args(ReasoningFormat):
+            log_left_out("reasoning_format", [value])
+            return None
+        return value
 
     def options(self, max_tokens: int | None = None, stop: list[str] | None = None) -> Options:
         """Collect the sampling options; the arguments take precedence. A limit or seed of -1 means none."""

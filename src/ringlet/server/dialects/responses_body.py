@@ -49,6 +49,10 @@ class Tool(StrictModel):
         return function_tool(name, "\n".join(filter(None, lines)), _TEXT_INPUT)
 
 
+class AddedTool(Tool):
+    type: str = "mcp"  # Those of an `mcp_list_tools` item name no type.
+
+
 class Item(StrictModel):
     type: str | None = None
     id: str | None = None
@@ -61,7 +65,7 @@ class Item(StrictModel):
     arguments: Any = None
     input: Any = None
     output: Content | Json = None
-    tools: Items[Tool] | None = None  # those that the item adds to the request's
+    tools: Items[AddedTool] | None = None  # those that the item adds to the request's
 
     @property
     def kind(self) -> str:
@@ -129,7 +133,8 @@ def _add(item: Item, messages: list[Json]) -> None:
         case "message":
             messages.append({"role": item.role, "content": flattened(item.content, "\n")})
         case "reasoning":
-            turn()["reasoning_content"] = flattened(item.content or item.summary)
+            thoughts = turn().get("reasoning_content"), flattened(item.content or item.summary)
+            turn()["reasoning_content"] = "\n\n".join(filter(None, thoughts))
         case "function_call" | "custom_tool_call":
             arguments = item.arguments if item.input is None else {"input": item.input}
             name = flat_name(item.namespace, item.name)

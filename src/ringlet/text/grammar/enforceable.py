@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from ringlet.errors import InputError
 from ringlet.text.grammar import schemas
+from ringlet.text.grammar.identifiers import resolve_identifiers
 from ringlet.text.grammar.lark import json_value
 from ringlet.text.grammar.schemas import Schema
 
@@ -74,9 +75,12 @@ def enforceable(
     A malformed keyword is an error if `strict`. If `solvable`, a keyword that contradicts others is dropped.
     """
     try:
-        schema, root = json.loads(json.dumps([schema, root]))
+        schema, root = json.loads(text := json.dumps([schema, root]))
     except (TypeError, ValueError):
         raise InputError("The schema is not JSON. Use only strings, numbers, lists and dicts.") from None
+    if '"$id"' in text or '"$anchor"' in text:
+        resolve_identifiers(schema)
+        resolve_identifiers(root)
     return _Rewriter(root or schema, dropped, strict, solvable).whole(schema)
 
 
@@ -108,7 +112,10 @@ class _Rewriter:
         own = {}
         for word in filter(given.__contains__, _KEYWORDS):
             if not _well_formed(word, value := given[word]):
-                self._malformed(path, word)
+                if schema_error({key: given[key] for key in ("type", word) if key in given}):
+                    self._malformed(path, word)
+                else:  # It belongs to another type, as does a date's `minimum`.
+                    self._dropped.append(_place(path, word))
             elif _would_be_rounded(value) and (word, value, given.get("type")) != _INT64_MAXIMUM:
                 self._dropped.append(_place(path, word))
             else:
@@ -224,8 +231,8 @@ def _shallow(word: str, value: Any) -> Any:
 
 
 def _modern(schema: Schema, root: Schema) -> dict[str, Any]:
-    """Respell the keywords of older drafts, and those that others can express."""
-    own = dict(schema)
+    """Respell the keywords of older drafts, and those that others can express. A null is no keyword."""
+    own = {word: value for word, value in schema.items() if value is not None or word == "const"}
     if isinstance(own.get("items"), list):
         own["prefixItems"], own["items"] = own["items"], own.get("additionalItems", True)
     for bound, flag in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
