@@ -97,10 +97,9 @@ def test_no_part_of_a_history_is_lost():
     assert ResponsesBody(input=thoughts).messages()[0]["reasoning_content"] == "A\n\nB"
 
 
-def test_no_field_that_a_dialect_reads_is_called_harmless():
-    assert not unused_fields.HARMLESS & {
-        name for each in DIALECTS.values() for name in each.body_model.model_fields
-    }
+def test_a_field_that_a_dialect_reads_is_harmless_only_if_the_others_need_not():
+    read = {name for each in DIALECTS.values() for name in each.body_model.model_fields}
+    assert unused_fields.HARMLESS & read == {"model", "store"}
 
 
 @pytest.mark.parametrize("item", [{"type": "item_reference", "id": "msg_1"}, {"id": "msg_1"}])

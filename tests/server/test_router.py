@@ -4,7 +4,10 @@ import json
 
 import psutil
 import pytest
+from ollama import ResponseError
 
+from ringlet.cli.models import ps
+from tests.support import mock_hub
 from tests.support.routing import add_to_ollama, routing, write_speaker
 from tests.support.serving import HELLO, events, wait_until
 
@@ -69,6 +72,23 @@ def test_the_guards_hold_through_the_router(routed):
     assert routed.http.get(f"http://127.0.0.1:{port}/v1/models").status_code == 401
 
 
+def test_ollamas_client_lists_and_chats(routed, capsys):
+    client = routed.ollama
+    assert {model.model: model.details.family for model in client.list().models} == {
+        "one": "llama", "two:latest": "llama", "broken": ""
+    }  # fmt: skip
+    assert "".join(line.message.content for line in client.chat("two", HELLO, stream=True)) == "Two quick"
+    assert client.generate("one:latest", keep_alive="2h").done_reason == "load"
+    assert client.show("one").modelinfo["llama.context_length"] == 256
+    ps(routed.url, "secret")
+    rows = {line.split()[0]: line.split()[4:] for line in capsys.readouterr().out.splitlines()}
+    assert rows["two:latest"] == ["512", "evicted"] and rows["one"][1] != "evicted"
+    for ask, status in (lambda: client.chat("three", HELLO), 404), (lambda: client.delete("two"), 400):
+        with pytest.raises(ResponseError) as caught:
+            ask()
+        assert caught.value.status_code == status
+
+
 def test_a_disconnect_aborts_the_reply(routed):
     body = {"model": "two", "prompt": "a", "stream": True, "n": 128}
     with routed.http.stream("POST", "/v1/completions", json=body) as reply:
@@ -87,6 +107,7 @@ def test_a_killed_model_ends_its_stream_with_an_error_and_harms_no_other(routed)
         lambda: routed.statuses()["two:latest"] == {"value": "unloaded", "failed": True, "exit_code": -9}
     )
     assert text_from(routed, "one").startswith("One")
+    assert routed.ollama.generate("one", keep_alive=0).done_reason == "unload" and not routed.loaded()
 
 
 @pytest.mark.targets
@@ -98,6 +119,24 @@ def test_a_failed_load_gives_its_cause_and_models_load_and_unload_by_hand(routed
     assert "one" not in routed.loaded()
     assert [routed.post("/models/load", model="one").status_code for _ in range(2)] == [200, 400]
     wait_until(lambda: "one" in routed.loaded())
+
+
+@pytest.mark.targets
+def test_this_machine_may_pull_and_delete(tmp_path):
+    with mock_hub.serving() as hub, routing(tmp_path, HF_ENDPOINT=hub.url, HF_HUB_OFFLINE="0") as routed:
+        hub.publish("o/r", {"m-Q8_0.gguf": (data := write_speaker(tmp_path / "m", "One").read_bytes())})
+        remote = {"x-forwarded-for": "192.0.2.1"}  # as a proxy on this machine reports another
+        for method, path in ("POST", "/api/pull"), ("DELETE", "/api/delete"):
+            assert routed.http.request(method, path, json={"model": "o/r"}, headers=remote).status_code == 403
+        assert "not a hub name" in routed.post("/api/pull", model=str(tmp_path / "m")).json()["error"]
+        *_, whole, last = routed.ollama.pull("hf.co/o/r", stream=True)
+        assert (whole.completed, last.status) == (len(data), "success")
+        with routed.http.stream("POST", "/api/generate", json={"model": "o/r", "prompt": "Hi"}) as reply:
+            assert json.loads(next(reply.iter_lines()))["response"].startswith("One")
+        assert routed.ollama.delete("o/r").status == "success" and not routed.statuses()
+        hub.withheld.add("m-Q8_0.gguf")
+        with pytest.raises(ResponseError, match="does not serve it"):
+            routed.ollama.pull("o/r")
 
 
 @pytest.mark.targets

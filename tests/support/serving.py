@@ -46,6 +46,12 @@ class Served(ExitStack):
         http = DefaultHttpxClient(**_LOOPBACK)
         return self.enter_context(Anthropic(base_url=self.url, http_client=http, **_STRICT))
 
+    @cached_property
+    def ollama(self):
+        from ollama import Client
+
+        return self.enter_context(Client(self.url, headers=dict(self.http.headers), **_LOOPBACK))
+
     def post(self, path, **body):
         return self.http.post(path, json=body)
 

@@ -12,6 +12,7 @@ from ringlet.cli.check import check
 from ringlet.cli.convert import convert
 from ringlet.cli.explain import explain
 from ringlet.cli.info import info
+from ringlet.cli.models import list_, ps, pull, rm
 from ringlet.cli.perplexity import perplexity
 from ringlet.cli.run import run
 from ringlet.cli.serve import ServeCommand, serve
@@ -25,9 +26,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, info, convert, perplexity, bench, check, explain, serve):
+for command in (run, info, convert, perplexity, bench, check, explain, serve, pull, list_, rm, ps):
     summary = (command.__doc__ or "").partition("\n")[0]  # given explicitly, or Click would truncate it
-    app.command(cls=ServeCommand if command is serve else None, short_help=summary)(command)
+    name = command.__name__.removesuffix("_")
+    app.command(name, cls=ServeCommand if command is serve else None, short_help=summary)(command)
 
 
 def _show_version(wanted: bool) -> None:

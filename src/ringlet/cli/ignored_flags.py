@@ -55,9 +55,9 @@ GROUPS = (
     ),
     Ignored(
         "They open or close features that Ringlet lacks, so nothing is left open.",
-        """-ag -no-ag --agent --no-agent --allow-unauthenticated-tools --connect --props --slots --no-slots
+        """-ag -no-ag --agent --no-agent --allow-unauthenticated-tools --connect --props
         --ui-mcp-proxy --no-ui-mcp-proxy --webui-mcp-proxy --no-webui-mcp-proxy
-        --ui-mcp-proxy-allow-private-urls --cors-credentials --no-cors-credentials --reuse-port --spm-infill
+        --ui-mcp-proxy-allow-private-urls --cors-credentials --no-cors-credentials --reuse-port
         --tts-use-guide-tokens""",
         """--connect-code --mcp-servers-config --mcp-servers-json --tools --tools-runtime --slot-save-path
         --path --ui-config --ui-config-file --webui-config --webui-config-file -mv --model-vocoder -hfv -hfrv
@@ -89,6 +89,8 @@ GROUPS = (
         "--keep",
         explained=True,
     ),
+    Ignored("/slots is always served, and shows no prompt.", "--no-slots", explained=True),
+    Ignored("An infill's prefix always comes before its suffix.", "--spm-infill", explained=True),
     Ignored("The model's Jinja template is always used.", "--no-jinja", explained=True),
     Ignored("Control tokens show only in a reply's logprobs.", "-sp --special", explained=True),
     Ignored(

@@ -109,7 +109,7 @@ _SPELLINGS = {
     "--control-vector --control-vector-scaled": _unsafe_to_ignore("control vectors"),
     "--control-vector-layer-range": Flag(2),
     # Ringlet always behaves as these flags ask.
-    "--jinja --metrics -cb --cont-batching -kvu --kv-unified --no-context-shift": Flag(0, list),
+    "--jinja --metrics --slots -cb --cont-batching -kvu --kv-unified --no-context-shift": Flag(0, list),
     **{
         name: Flag(arguments, explanation=group.why if group.explained else "")
         for group in GROUPS

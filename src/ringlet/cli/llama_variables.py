@@ -17,6 +17,7 @@ _IRREGULAR = {  # Every other variable is named after its long flag.
     "SPEC_DRAFT_HF_REPO": "--spec-draft-hf",
     "HFD_REPO": "--spec-draft-hf",
     "ENDPOINT_METRICS": "--metrics",
+    "ENDPOINT_SLOTS": "--slots",
 }
 BOOLEANS = {
     **dict.fromkeys(["1", "true", "on", "enabled"], True),

@@ -108,7 +108,7 @@ def serve(
     split: Split = 1,
     config: EngineConfig,
 ) -> None:
-    """Serve one model or all of them over the OpenAI and Anthropic APIs, with a chat page.
+    """Serve one model or all of them over the OpenAI, Anthropic and Ollama APIs, with a chat page.
 
     llama-server's flags and LLAMA_ARG_* variables are accepted; a note lists those that have no effect. A
     request's own sampling and reasoning fields override the defaults given here.

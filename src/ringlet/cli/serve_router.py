@@ -66,6 +66,7 @@ def serve_all(settings: RouterSettings, http: HttpSettings, line: LaunchLine, co
     from ringlet.hub.catalog import find_model, list_models
     from ringlet.server.errors import log_to_stderr
     from ringlet.server.launcher import bind_socket, server_for, url_of
+    from ringlet.server.router.ollama_routes import OllamaRoutes
     from ringlet.server.router.pool import ModelPool
     from ringlet.server.router.registry import Registry
     from ringlet.server.router.routes import Router
@@ -87,7 +88,8 @@ def serve_all(settings: RouterSettings, http: HttpSettings, line: LaunchLine, co
             note(f"The preset [{name}] names no model on this machine. Give it a `model` or an `hf-repo`.")
     router = Router(registry, ModelPool(command, settings.max_models), settings.autoload)
     access = replace(http.access, origins=http.access.origins or ("localhost", "apps"))
-    server = server_for([*router.routes()], access, prefix=http.prefix, page=http.page)
+    routes = [*OllamaRoutes(router, bool(access.keys)).routes(), *router.routes()]
+    server = server_for(routes, access, prefix=http.prefix, page=http.page)
     log_to_stderr()
     _raise_file_limit()
 
@@ -110,7 +112,7 @@ def serve_all(settings: RouterSettings, http: HttpSettings, line: LaunchLine, co
     ):
         socket.listen()
         if not registry.models:
-            note("There is no model on this machine yet. Name one, or give --models-dir.")
+            note("There is no model on this machine yet. Run `ringlet pull`, or give --models-dir.")
         note(f"Serving {len(registry.models)} models at {url_of(socket)}{http.prefix}")
         asyncio.run(run())
 

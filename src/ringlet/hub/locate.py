@@ -9,6 +9,7 @@ from ringlet.convert.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES
 from ringlet.errors import ModelError
 from ringlet.hub.choice import choose_gguf, has_gguf
 from ringlet.hub.conversions import DEFAULT_TYPE, converted
+from ringlet.hub.names import plain_name
 from ringlet.hub.repository import Repository
 
 _HUB_NAME = re.compile(
@@ -27,10 +28,27 @@ def locate_model(name: str | os.PathLike[str]) -> Path:
     folder, _, quant = str(path).rpartition(":")
     if folder and Path(folder, CONFIG).is_file():
         return converted(_checked_checkpoint(Path(folder)), str(Path(folder).resolve()), _file_type(quant))
-    parts = _HUB_NAME.fullmatch(name) if isinstance(name, str) else None
+    parts = _HUB_NAME.fullmatch(plain_name(name)) if isinstance(name, str) else None
     if parts is None or _is_mistyped_file(path, parts):
         raise ModelError(f"{path} does not exist. Check the path, or name a hub model as owner/repo[:QUANT].")
-    repository = Repository(parts["repository"], typed_as=parts[0])
+    return download_model(parts[0])
+
+
+def hub_name(name: str) -> str:
+    """Return a name in its plain form, or raise if it is none of the hub's."""
+    if not _HUB_NAME.fullmatch(plain := plain_name(name)):
+        raise ModelError(
+            f"{name} is not a hub name. Give owner/repo[:QUANT]. "
+            "For a model of Ollama's library run `ollama pull`, and Ringlet will find it."
+        )
+    return plain
+
+
+def download_model(name: str, bar: type | None = None) -> Path:
+    """Return the GGUF file for a hub name, which is never taken as a path. `bar` is as for `Repository`."""
+    parts = _HUB_NAME.fullmatch(hub_name(name))
+    assert parts
+    repository = Repository(parts["repository"], typed_as=parts[0], bar=bar)
     if parts["file"]:
         return repository.fetch_model(parts["file"])
     converts = repository.has_checkpoint and (parts["quant"] or "").upper() in FILE_TYPES

@@ -20,8 +20,9 @@ _INCOMPLETE = "Name a repository that holds a complete model to run or convert."
 
 
 class Repository:
-    def __init__(self, name: str, *, typed_as: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *, typed_as: str, bar: type | None = None) -> None:
+        """`bar` is a subclass of `tqdm` that shows the downloads."""
+        self.name, self._bar = name, bar
         self._downloads: dict[str, Path] | None = None  # set only when the hub is unreachable
         try:
             listing = huggingface_hub.HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
@@ -52,7 +53,7 @@ class Repository:
             return Path(cached)
         note(f"Downloading {self.name}/{file}...")
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file))
+            return Path(huggingface_hub.hf_hub_download(self.name, file, tqdm_class=self._bar))
         except GatedRepoError as error:
             raise _hub_error(error, self.name) from error
         except RemoteEntryNotFoundError as error:

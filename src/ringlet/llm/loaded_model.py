@@ -1,6 +1,7 @@
 """A model that is ready to answer: its file, tokenizer, chat template and engine."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -40,6 +41,8 @@ class LoadedModel:
         self.config, self._adapters = config, open_adapters(lora)
         file = WeightFile(locate_model(model), self._adapters, config)
         self.path = file.path
+        scales = lora.values() if isinstance(lora, Mapping) else [1.0]
+        self.adapter_scales = {each.path: scale for each, scale in zip(self._adapters, scales, strict=False)}
         self.sees_pictures = False  # /props and the terminal chat tell the user.
         self.tokenizer = Tokenizer(file.metadata)
         self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
@@ -57,7 +60,7 @@ class LoadedModel:
         )
         engine = self._make_engine(file, config=config)
         self.context, self.hardware = engine.context, engine.hardware
-        self._slots, self._gpu_layers = engine.occupancy().slots, engine.gpu_layers
+        self._slots, self.gpu_layers = engine.occupancy().slots, engine.gpu_layers
         self.driver = Driver(engine, vocabulary)
 
     def reload(self) -> None:
@@ -68,7 +71,7 @@ class LoadedModel:
         file = WeightFile(self.path, self._adapters, self.config)
         config = replace(self.config, context=self.context)
         with suppress(DeviceError):  # Left to choose, a full context would get an eighth of the slots.
-            as_before = replace(config, max_num_seqs=self._slots, gpu_layers=self._gpu_layers)
+            as_before = replace(config, max_num_seqs=self._slots, gpu_layers=self.gpu_layers)
             return self.driver.reopen(self._make_engine(file, config=as_before))
         self.driver.reopen(self._make_engine(file, config=config))
 

@@ -22,6 +22,7 @@ from ringlet.server.engine_client import EngineClient
 from ringlet.server.errors import as_http_error, error_response
 from ringlet.server.markdown.route import markdown
 from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
+from ringlet.server.refused_routes import REFUSED
 from ringlet.server.static import FILES, page_file
 from ringlet.server.uploads import Uploads
 
@@ -46,7 +47,14 @@ def model_routes(client: EngineClient) -> list[Route]:
     async def metrics(request: Request, body: bytes) -> Response:
         return Response(generate_latest(await client.metrics()), media_type=CONTENT_TYPE_LATEST)
 
+    async def slots(request: Request, body: bytes) -> Response:
+        answer = await client.query("/slots", body)
+        if request.query_params.get("fail_on_no_slot") and b'"is_processing":false' not in answer.body:
+            raise HttpError(503, "No slot is idle; try again shortly.")
+        return answer
+
     return [
+        Route("GET", "/slots", slots),
         *(Route("GET", path, partial(query, path)) for path in GETS),
         *(Route("POST", path, partial(query, path)) for path in POSTS),
         *(Route("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),
@@ -57,7 +65,10 @@ def model_routes(client: EngineClient) -> list[Route]:
 def make_app(
     routes: Sequence[Route], access: AccessPolicy, *, prefix: str = "", page: bool = True
 ) -> FastAPI:
-    """Serve every route under `prefix`, which is empty or like `/llm`."""
+    """Serve the routes under `prefix`, which is empty or like `/llm`. Of two for a path, the first wins."""
+
+    async def refuse(route: str, reason: str, request: Request, body: bytes) -> Response:
+        raise HttpError(501, f"{route} is not supported: {reason}.")
 
     async def file(path: str, request: Request, body: bytes) -> Response:
         return page_file(path)
@@ -66,6 +77,7 @@ def make_app(
     files, uploads = [*FILES] if page else [], Uploads()
     routes = [
         *routes,
+        *(Route(*route, partial(refuse, " ".join(route), reason)) for route, reason in REFUSED.items()),
         *(Route("GET", path, partial(file, path)) for path in files),
         *([Route("POST", "/markdown", lambda request, body: markdown(body))] if page else []),
     ]

@@ -1,5 +1,6 @@
 """`EngineClient`, through which the routes reach a model, and its in-process implementation."""
 
+import asyncio
 import gc
 import sys
 from collections.abc import Callable, Iterator
@@ -35,6 +36,8 @@ class InprocClient:
         self.service, self.name = service, service.name
 
     async def query(self, route: str, body: bytes) -> Response:
+        if route in ("/api/tags", "/api/ps"):  # The first call reads the file's header.
+            return JSONResponse(await asyncio.to_thread(GETS[route], self.service))
         if route in GETS:
             return JSONResponse(GETS[route](self.service))
         fields = await run_parser(lambda: parse_body(body), len(body))

@@ -1,14 +1,17 @@
 """Maps exceptions to HTTP error responses."""
 
 import logging
+import re
 
 from pydantic import ValidationError
 from starlette.responses import JSONResponse
 
 from ringlet.errors import ContextError, DeviceError, RingletError
-from ringlet.server.dialects.errors import HttpError, anthropic_error, openai_error
+from ringlet.server.dialects.errors import HttpError, anthropic_error, ollama_error, openai_error
 
 log = logging.getLogger("ringlet.server")
+# It lists the names, since `--api-prefix /api` puts the other routes under /api too.
+_OLLAMA_PATH = re.compile(r"/api/(chat|generate|embed\w*|tags|show|ps|version|pull|push|create|copy|delete)$")
 _HEADERS = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
 
@@ -35,5 +38,6 @@ def as_http_error(error: Exception) -> HttpError:
 
 
 def error_response(error: HttpError, path: str) -> JSONResponse:
-    body = anthropic_error(error) if "/v1/messages" in path else openai_error(error)
+    shape = anthropic_error if "/v1/messages" in path else openai_error
+    body = ollama_error(error) if _OLLAMA_PATH.search(path) else shape(error)
     return JSONResponse(body, error.status, _HEADERS.get(error.status))

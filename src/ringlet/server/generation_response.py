@@ -37,6 +37,8 @@ class GenerationResponse(Response):
         try:
             service.check_capacity()
             dialect, request = await run_parser(self._read, self._body_size)
+            if answer := dialect.immediate_response():
+                return await JSONResponse(answer)(scope, receive, send)
             tasks = await run_prompter(lambda: service.tasks(request), self._body_size)
             await service.compile_grammars(tasks)
             with service.running(tasks) as job:
@@ -60,6 +62,7 @@ class GenerationResponse(Response):
 
     def _read(self) -> tuple[Dialect, GenerationRequest]:
         dialect = self._parse()
+        dialect.store = self._service.responses
         return dialect, dialect.to_request()
 
     async def _stream(self, dialect: Dialect, job: Job, send: Send) -> None:

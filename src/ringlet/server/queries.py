@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
 
+from ringlet.hub.catalog import Entry
+from ringlet.server import ollama_models
 from ringlet.server.dialects import Chat, Dialect, Messages
 from ringlet.server.dialects.request import Integer, Items, Json, StrictModel
 from ringlet.server.service import ModelService
@@ -87,17 +89,57 @@ def props(service: ModelService) -> Json:
     }
 
 
+def slots(service: ModelService) -> list[Json]:
+    """Requests share one KV cache and own no slot, so the first slots stand for those that are running."""
+    running, context = service.occupancy().requests_running, service.model.context
+    return [{"id": id, "n_ctx": context, "is_processing": id < running} for id in range(service.slots)]
+
+
+def lora_adapters(service: ModelService) -> list[Json]:
+    return [
+        {"id": id, "path": path.name.encode(errors="replace").decode(), "scale": scale}
+        for id, (path, scale) in enumerate(service.model.adapter_scales.items())
+    ]
+
+
+def ollama_version(service: ModelService) -> Json:
+    return {"version": ollama_models.API_VERSION}
+
+
+def ollama_tags(service: ModelService) -> Json:
+    return {"models": [ollama_models.listing(_entry(service))]}
+
+
+def ollama_ps(service: ModelService) -> Json:
+    running = ollama_models.running(_entry(service), service.model.context, service.model.gpu_layers)
+    return {"models": [] if service.worker.asleep else [running]}
+
+
+def ollama_show(service: ModelService, body: Json) -> Json:
+    return ollama_models.show(_entry(service), service.model.context)
+
+
+def _entry(service: ModelService) -> Entry:
+    return Entry(service.name, "preset", service.model.path)
+
+
 HEALTH_ROUTES = "/health", "/v1/health"
-GETS: dict[str, Callable[[ModelService], Json]] = {
+GETS: dict[str, Callable[[ModelService], Json | list[Json]]] = {
     **dict.fromkeys(HEALTH_ROUTES, health),
     "/v1/models": models,
     "/models": models,
     "/v1/models/{name:path}": model,
     "/props": props,
+    "/slots": slots,
+    "/lora-adapters": lora_adapters,
+    "/api/version": ollama_version,
+    "/api/tags": ollama_tags,
+    "/api/ps": ollama_ps,
 }
 POSTS: dict[str, Callable[[ModelService, Json], Json]] = {
     "/tokenize": tokenize,
     "/detokenize": detokenize,
     "/apply-template": apply_template,
+    "/api/show": ollama_show,
     "/v1/messages/count_tokens": count_tokens,
 }

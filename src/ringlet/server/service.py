@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from ringlet.engine import Occupancy
 from ringlet.errors import InputError, RingletError
@@ -12,10 +13,14 @@ from ringlet.llm.generation import GenerationTask
 from ringlet.llm.loaded_model import LoadedModel
 from ringlet.llm.options import Options
 from ringlet.server.dialects.errors import HttpError
-from ringlet.server.dialects.request import GenerationRequest, ReasoningFormat
+from ringlet.server.dialects.request import GenerationRequest, Infill, RawPrompt, ReasoningFormat
+from ringlet.server.dialects.response_store import ResponseStore
+from ringlet.server.infill import fim_tokens, infill_ids
 from ringlet.server.metrics import Metrics
+from ringlet.server.truncation import truncated
 from ringlet.server.worker import EngineWorker, Job
-from ringlet.text import ChatOptions, TokenLimit, resolve_chat_params
+from ringlet.text import ChatOptions, Prompt, TokenLimit, resolve_chat_params
+from ringlet.text.chat_params import ChatParams
 
 MAX_REPLIES = 512  # running and waiting
 MAX_CHOICES = 128  # replies per request
@@ -43,6 +48,7 @@ class ModelService:
         self.model, self.config = model, config
         self.name, self.started = config.alias or model.path.stem, int(time.time())
         self._replies = 0
+        self.responses: ResponseStore | None = ResponseStore()
         self._check_defaults()
         self._warm_up()
         self.slots = self.occupancy().slots
@@ -61,20 +67,16 @@ class ModelService:
             raise InputError(f"A request's replies may bias {MAX_BIASES:,} tokens in all; split it.")
         limit = limit or TokenLimit.of_context(model.context)
         constraint = ChatOptions() if request.is_constrained else config.constraint
+        # A prompt that may be cut leaves the reply its limit, or else an eighth of the context.
+        room = model.context - max(min(base.max_tokens or model.context, model.context // 8), 1)
         if request.messages is not None:
-            params = resolve_chat_params(config.chat, request.chat, constraint)
-            prefill = request.continue_final_message and config.prefill_assistant
-            messages = request.messages
-            if config.system and messages and messages[0]["role"] not in ("system", "developer"):
-                messages = [{"role": "system", "content": config.system}, *messages]
-            prompts = [prompter.chat(messages, params, continue_final_message=prefill, limit=limit)]
-            if not config.parse_replies:
-                prompts = [prompt._replace(parser=None) for prompt in prompts]
-        else:
-            params, encode = resolve_chat_params(request.chat, constraint), model.tokenizer.encode
             prompts = [
-                prompter.completion(encode(p, limit) if isinstance(p, str) else p, params)
-                for p in request.prompts
+                self._chat(request, resolve_chat_params(config.chat, request.chat, constraint), room, limit)
+            ]
+        else:
+            params = resolve_chat_params(request.chat, constraint)
+            prompts = [
+                prompter.completion(self._encode(each, room, limit), params) for each in request.prompts
             ]
         seed = base.sampling.seed
         samplings = [
@@ -87,6 +89,38 @@ class ModelService:
             for prompt in prompts
             for sampling in samplings
         ]
+
+    def _chat(self, request: GenerationRequest, params: ChatParams, room: int, limit: TokenLimit) -> Prompt:
+        config, prompter, messages = self.config, self.model.prompter, request.messages or []
+        if request.needs_thinking and not prompter.may_think:
+            raise InputError(f"{self.name} does not support thinking; leave out think.")
+        if config.system and messages and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": config.system}, *messages]
+        prefill = request.continue_final_message and config.prefill_assistant
+        build = partial(prompter.chat, params=params, continue_final_message=prefill, limit=limit)
+        prompt = truncated(messages, build, room) if request.truncate else build(messages)
+        return prompt if config.parse_replies else prompt._replace(parser=None)
+
+    def _encode(self, prompt: RawPrompt, room: int, limit: TokenLimit) -> list[int]:
+        """BOS is added only to a prompt that starts with text."""
+        tokenizer, ids = self.model.tokenizer, list[int]()
+        if isinstance(prompt, Infill):
+            return infill_ids(prompt, tokenizer, self._fim_tokens, room, limit)
+        for index, piece in enumerate([prompt] if isinstance(prompt, str) else prompt):
+            if isinstance(piece, int):
+                ids.append(piece)
+                continue
+            limit.check(max(len(ids), index))
+            ids += (
+                tokenizer.encode_without_bos(piece, controls=True, limit=limit)
+                if index
+                else tokenizer.encode(piece, limit)
+            )
+        return ids
+
+    @cached_property
+    def _fim_tokens(self) -> dict[str, int]:
+        return fim_tokens(self.model.tokenizer.metadata)
 
     def check_capacity(self, replies: int = 1) -> None:
         if self._replies + replies > MAX_REPLIES:

@@ -19,15 +19,15 @@ def list_models(folder: Path | None = None) -> dict[str, Entry]:
     return {entry.name: entry for entry in sorted(found, key=lambda entry: entry.name.lower())}
 
 
-def find_model(models: Mapping[str, Entry], name: str) -> Entry | None:
-    """Find a listed model by any spelling of its name. `owner/repo` picks a file as a download does."""
+def find_model(models: Mapping[str, Entry], name: str, *, guess: bool = True) -> Entry | None:
+    """Find a model by any spelling. With `guess`, `owner/repo` picks among files as a download does."""
     if name in models:
         return models[name]
     wanted = plain_name(name).lower()
     spellings: dict[str, Entry] = {}
     for entry in sorted(models.values(), key=lambda entry: entry.source == "cache"):
         spellings |= {plain_name(each).lower(): entry for each in (entry.name, *entry.aliases)}
-    for spelling in wanted, *(f"{wanted}:{quant.lower()}" for quant in DEFAULT_QUANTS):
+    for spelling in wanted, *(f"{wanted}:{quant.lower()}" for quant in DEFAULT_QUANTS if guess):
         if spelling in spellings:
             return spellings[spelling]
     files = [

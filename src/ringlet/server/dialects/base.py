@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ringlet.engine import Logprob
 from ringlet.llm.generation import Generation
 from ringlet.server.dialects.errors import HttpError, openai_error
 from ringlet.server.dialects.request import GenerationRequest, Json, ReasoningFormat, RequestBody
+from ringlet.server.dialects.response_store import ResponseStore
 from ringlet.server.dialects.unused_fields import check_unused
 from ringlet.text import Block, Tokenizer
 
@@ -45,6 +47,7 @@ class Dialect(ABC):
     body_model: ClassVar[type[RequestBody]]
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
     body: RequestBody
+    store: ResponseStore | None = None  # set by the service that answers, if it keeps responses
 
     def __init__(self, body: Json, model: str) -> None:
         self.body, self.model = self.body_model.model_validate(body), model
@@ -63,7 +66,11 @@ class Dialect(ABC):
     def to_request(self) -> GenerationRequest: ...
 
     @abstractmethod
-    def full_response(self) -> Json: ...
+    def full_response(self) -> Json | list[Json]: ...
+
+    def immediate_response(self) -> Json | None:
+        """Return the answer to a request that asks for no reply."""
+        return None
 
     def encode(self, events: Iterable[Event]) -> str:
         return format_sse(events)
@@ -93,6 +100,34 @@ class Dialect(ABC):
 
     def error_event(self, error: HttpError) -> Event:
         return openai_error(error)
+
+    def new_logprobs(self, choice: Choice) -> list[tuple[int, Logprob]]:
+        """Return the tokens not yet reported, with their logprobs, and mark them as reported."""
+        start, generation = choice.logprobs, choice.generation
+        fresh = list(
+            zip(generation.tokens[start:], (generation.request.logprobs or [])[start:], strict=False)
+        )
+        choice.logprobs += len(fresh)
+        return fresh
+
+    def bytes_of(self, token: int) -> bytes:
+        """Return a token's bytes, or b"" for an id that the LM head has but the vocabulary lacks."""
+        vocabulary = self.tokenizer.vocabulary
+        return vocabulary.bytes_of(token) if token < len(vocabulary) else b""
+
+    def new_token_logprobs(self, choice: Choice, top: int, *, ids: bool = False) -> list[Json]:
+        """Format `new_logprobs` as OpenAI's chat API does, each with its `top` likeliest alternatives."""
+
+        def entry(token: int, logprob: float) -> Json:
+            spelling = self.bytes_of(token)
+            fields = {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+            return fields | {"id": token} if ids else fields
+
+        return [
+            entry(token, score.logprob)
+            | {"top_logprobs": [entry(*each) for each in score.top_logprobs[:top]]}
+            for token, score in self.new_logprobs(choice)
+        ]
 
     def new_events(self) -> Iterator[Event]:
         """Yield the events since the last call. Completion is read before text, since blocks still grow."""

@@ -134,19 +134,9 @@ class Chat(ChoicesDialect):
         return block.text if block.kind == "text" else ""
 
     def _logprobs(self, choice: Choice) -> Json | None:
-        def entry(token: int, logprob: float) -> Json:
-            spelling = self.bytes_of(token)
-            return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
-
         if not self.body.logprobs:
             return None
-        count = self.body.top_logprobs or 0
-        content = [
-            entry(token, score.logprob)
-            | {"top_logprobs": [entry(*each) for each in score.top_logprobs[:count]]}
-            for token, score in self.new_logprobs(choice)
-        ]
-        return {"content": content}
+        return {"content": self.new_token_logprobs(choice, self.body.top_logprobs or 0)}
 
 
 def _call_delta(choice: Choice, fields: Json) -> Json:

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from pydantic import AliasChoices, Field
 
-from ringlet.engine import Logprob
 from ringlet.llm.generation import Generation
 from ringlet.server.dialects.base import Choice, Dialect, Event
 from ringlet.server.dialects.request import Integer, Json, RequestBody, StrictModel
@@ -46,7 +45,7 @@ class ChoicesDialect(Dialect):
 
     def chunk(self, choice: Choice, fields: Json) -> Json:
         chunk = self._envelope(self.chunk_object, [{"index": choice.index, "finish_reason": None, **fields}])
-        return chunk | {"timings": _timings(choice.generation)} if self.body.timings_per_token else chunk
+        return chunk | {"timings": timings(choice.generation)} if self.body.timings_per_token else chunk
 
     def new_events(self) -> Iterator[Event]:
         if self.body.return_progress:
@@ -70,24 +69,10 @@ class ChoicesDialect(Dialect):
     def stream_end(self) -> Iterator[Event]:
         for choice in self.choices:
             fields = self.last_fields(choice) | {"finish_reason": choice.generation.finish_reason}
-            yield self.chunk(choice, fields) | {"timings": _timings(choice.generation)}
+            yield self.chunk(choice, fields) | {"timings": timings(choice.generation)}
         if self.body.stream_options and self.body.stream_options.include_usage:
             yield self._envelope(self.chunk_object, []) | self._totals()
         yield "[DONE]"
-
-    def new_logprobs(self, choice: Choice) -> list[tuple[int, Logprob]]:
-        """Return the tokens not yet reported, with their logprobs, and mark them as reported."""
-        start, generation = choice.logprobs, choice.generation
-        fresh = list(
-            zip(generation.tokens[start:], (generation.request.logprobs or [])[start:], strict=False)
-        )
-        choice.logprobs += len(fresh)
-        return fresh
-
-    def bytes_of(self, token: int) -> bytes:
-        """Return a token's bytes, or b"" for an id that the LM head has but the vocabulary lacks."""
-        vocabulary = self.tokenizer.vocabulary
-        return vocabulary.bytes_of(token) if token < len(vocabulary) else b""
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         id = f"{self.id_prefix}-{self.id}"
@@ -103,10 +88,10 @@ class ChoicesDialect(Dialect):
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens for g in prompts)},
         }
-        return {"usage": usage, "timings": _timings(self.first)}
+        return {"usage": usage, "timings": timings(self.first)}
 
 
-def _timings(generation: Generation) -> Json:
+def timings(generation: Generation) -> Json:
     """Return llama-server's `timings`. The first token comes from prefill, so the decode rate omits it."""
     read, written = generation.prompt_tokens - generation.cached_tokens, len(generation.tokens)
     prefill, decode = generation.prefill_seconds, generation.decode_seconds

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from ringlet.engine import MAX_LOGPROBS, Logprob
+from ringlet.errors import InputError
 from ringlet.server.dialects.base import Choice, Event
 from ringlet.server.dialects.choices import ChoicesBody, ChoicesDialect
-from ringlet.server.dialects.request import GenerationRequest, Integer, Items, Json
+from ringlet.server.dialects.request import GenerationRequest, Infill, Integer, Items, Json
 from ringlet.text import Block
 
 
@@ -17,6 +18,7 @@ class CompletionsBody(ChoicesBody):
     prompt: str | Items[Integer] | Items[str | Items[Integer]]
     logprobs: Integer | None = Field(None, ge=0, le=MAX_LOGPROBS)
     echo: bool | None = None
+    suffix: str | None = None
 
 
 class TextOffsets:
@@ -50,12 +52,17 @@ class Completions(ChoicesDialect):
         body = self.body
         prompt: Any = body.prompt
         is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        prompts = prompt if is_batch else [prompt]
+        if body.suffix:
+            if body.echo or len(prompts) > 1 or not isinstance(prompts[0], str):
+                raise InputError("suffix works only with one prompt of text, and without echo.")
+            prompts = [Infill(prompts[0], body.suffix)]
         logprobs = body.logprobs is not None
         self._offsets: dict[int, TextOffsets] = {}  # for each choice that has started
         return GenerationRequest(
             body.options(),
             chat=body.chat_options(),
-            prompts=prompt if is_batch else [prompt],
+            prompts=prompts,
             n=body.n or 1,
             logprobs=logprobs,
             prompt_logprobs=logprobs and bool(body.echo),

@@ -11,6 +11,7 @@ _TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     500: "api_error",
+    501: "not_supported_error",
     503: "api_error",
 }
 
@@ -34,6 +35,10 @@ def openai_error(error: HttpError) -> Json:
             "n_ctx": overflow.context,
         }
     return {"error": body}
+
+
+def ollama_error(error: HttpError) -> Json:
+    return {"error": str(error)}
 
 
 def anthropic_error(error: HttpError) -> Json:

@@ -20,6 +20,19 @@ Integer = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float
 ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
 
 
+@dataclass(frozen=True)
+class Infill:
+    """A prompt for the text between `prefix` and `suffix`, which begins with `middle`."""
+
+    prefix: str
+    suffix: str
+    middle: str = ""
+    files: tuple[tuple[str, str], ...] = ()  # the names and texts of other files
+
+
+RawPrompt = str | Sequence[int | str] | Infill  # A sequence mixes token ids and texts.
+
+
 @dataclass
 class GenerationRequest:
     """A request for a chat reply to `messages`, or else for a completion of each of `prompts`."""
@@ -28,10 +41,12 @@ class GenerationRequest:
     messages: list[Json] | None = None
     chat: ChatOptions = field(default_factory=ChatOptions)
     continue_final_message: bool = False  # continue a final assistant message
-    prompts: list[str | list[int]] = field(default_factory=list)
+    prompts: list[RawPrompt] = field(default_factory=list)
     n: int = 1  # replies per prompt
     logprobs: bool = False
     prompt_logprobs: bool = False
+    truncate: bool = False  # drop the oldest messages of a chat that does not fit
+    needs_thinking: bool = False  # refuse a model that cannot think
 
     @property
     def is_constrained(self) -> bool:

@@ -1,13 +1,14 @@
-"""OpenAI's Responses API. Nothing is stored, so each request must carry its whole history."""
+"""OpenAI's Responses API."""
 
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ringlet.errors import InputError
 from ringlet.server.dialects.base import Choice, Dialect, Event
 from ringlet.server.dialects.errors import HttpError, openai_error
 from ringlet.server.dialects.request import GenerationRequest, Json, named_choice
-from ringlet.server.dialects.responses_body import ResponsesBody, ToolChoice, flat_name
+from ringlet.server.dialects.responses_body import Item, ResponsesBody, ToolChoice, flat_name
 from ringlet.text import Block
 
 _STREAMS = {"text": "output_text", "thinking": "reasoning_text", "call": "function_call_arguments"}
@@ -19,6 +20,12 @@ class Responses(Dialect):
 
     def to_request(self) -> GenerationRequest:
         body = self.body
+        if body.previous_response_id:
+            if not self.store:
+                raise InputError(
+                    "previous_response_id does not work with --replicas; send the whole history."
+                )
+            body.input = [*map(Item.model_validate, self.store.get(body.previous_response_id)), *body.items]
         self._tools = {flat_name(space, tool.name): (space, tool) for space, tool in body.callable_tools()}
         choice = body.tool_choice
         chat = body.chat_options(
@@ -34,8 +41,12 @@ class Responses(Dialect):
 
     def full_response(self) -> Json:
         first, cut = self.first, self.first.finish_reason == "length"
+        output = [self._item(block) for block in first.blocks]
+        if self.store and self._is_stored:
+            history = [item.model_dump(exclude_defaults=True) for item in self.body.items]
+            self.store.put(f"resp_{self.id}", history + output)
         return self._response("incomplete" if cut else "completed") | {
-            "output": [self._item(block) for block in first.blocks],
+            "output": output,
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {
                 "input_tokens": first.prompt_tokens,
@@ -102,8 +113,13 @@ class Responses(Dialect):
             "tools": [],
             "tool_choice": "auto",
             "parallel_tool_calls": True,
-            "store": False,
+            "previous_response_id": self.body.previous_response_id,
+            "store": self._is_stored,
         }
+
+    @property
+    def _is_stored(self) -> bool:
+        return self.store is not None and self.body.store is not False
 
     def _item(self, block: Block, begun: bool = False) -> Json:
         cut = self.first.finish_reason == "length" and block is self.first.blocks[-1]

@@ -88,6 +88,8 @@ class Text(StrictModel):
 class ResponsesBody(RequestBody):
     input: str | Items[Item]
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
     max_output_tokens: Integer | None = None
     tools: Items[Tool] | None = None
     tool_choice: str | ToolChoice | None = None
@@ -145,8 +147,6 @@ def _add(item: Item, messages: list[Json]) -> None:
             )
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         case "item_reference" | "compaction":
-            raise InputError(
-                f"No item is stored, so {item.kind} is not supported; send the items themselves."
-            )
+            raise InputError(f"{item.kind} is not supported; send the items themselves.")
         case kind if item.tools is None:
             log_left_out("item of type", [kind])

@@ -11,9 +11,9 @@ from ringlet.errors import InputError
 MAX_LOGGED = 32  # lines for one list of names
 
 _HARMLESS = {
-    "One model is served": "model",
+    "The router reads it, or one model is served": "model",
     "They are labels": "user metadata safety_identifier service_tier speed inference_geo client_metadata",
-    "Nothing is stored": "store",
+    "Only /v1/responses stores anything": "store",
     "The prefix cache needs no hints": "cache_control prompt_cache_key prompt_cache_options "
     "prompt_cache_retention id_slot n_cache_reuse",
     "A full context is an error, and never shifts": "n_keep n_discard",
@@ -32,14 +32,15 @@ _REFUSALS = {
     "function_call": Refusal("send tool_choice", lambda value, body: value not in ("auto", "none")),
     "audio": Refusal("this model writes only text"),
     "modalities": Refusal("this model writes only text", lambda value, body: value != ["text"]),
-    "suffix": Refusal("put the model's fill-in-the-middle tokens in the prompt"),
+    "suffix": Refusal("send it to /v1/completions"),
     "best_of": Refusal(
         "ask for n replies with logprobs", lambda value, body: value not in (1, body.get("n"))
     ),
     "use_beam_search": Refusal("ask for n replies with logprobs"),
-    "previous_response_id conversation": Refusal("no response is stored, so send the history"),
+    "previous_response_id": Refusal("send it to /v1/responses"),
+    "conversation": Refusal("send the history, or previous_response_id"),
     "prompt": Refusal("no prompt is stored, so send its text", lambda value, body: isinstance(value, dict)),
-    "background": Refusal("no response is stored, so wait for it or stream it"),
+    "background": Refusal("wait for the response, or stream it"),
     "guided_json guided_choice guided_regex guided_grammar structured_outputs": Refusal(
         "send response_format or grammar"
     ),

@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Sequence
 
-from ringlet.server.dialects.request import GenerationRequest
+from ringlet.server.dialects.request import GenerationRequest, Infill
 
 _BLOCK = 256  # characters or tokens of a raw prompt that count as a message
 _ALPHABET = range(0x10000, 0x110000)  # wide, so that collisions are rare; holds no surrogates
@@ -23,5 +23,6 @@ def fingerprint(request: GenerationRequest) -> str:
         length = next((at + 1 for at, (role, _) in enumerate(said) if role == "user"), 1)
         parts = [said[:length], *said[length:]]
     else:
-        parts = [p[at : at + _BLOCK] for p in request.prompts[:1] for at in range(0, len(p), _BLOCK)]
+        prompts = [p.prefix if isinstance(p, Infill) else p for p in request.prompts[:1]]
+        parts = [p[at : at + _BLOCK] for p in prompts for at in range(0, len(p), _BLOCK)]
     return "".join(chr(_ALPHABET[zlib.crc32(json.dumps(part).encode()) % len(_ALPHABET)]) for part in parts)

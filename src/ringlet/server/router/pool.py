@@ -48,7 +48,7 @@ class ModelPool:
         self.instances: dict[str, Instance] = {}
         self.exit_statuses: dict[str, int] = {}  # of the models whose last process failed
         self.max_models, self.requests = max_models, 0
-        self._command, self._turn, self._change = command, asyncio.Lock(), asyncio.Event()
+        self.command, self._turn, self._change = command, asyncio.Lock(), asyncio.Event()
         self._draining: Instance | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -136,7 +136,7 @@ class ModelPool:
             log.info("Loading %s.", name)
             self.exit_statuses.pop(name, None)
             others, deadline = len(self._resident()), time.monotonic() + LOAD_SECONDS
-            command = self._command(instance.entry, others > 0)
+            command = self.command(instance.entry, others > 0)
             instance.process = process = await ModelProcess.start(name, command, self._notify)
             while process.status is None and process.port is None:
                 if instance.leaving and not instance.users:

@@ -9,6 +9,12 @@ from ringlet.server.dialects.errors import HttpError
 MAX_NAME_LENGTH = 1024
 
 
+def checked_name(name: object) -> str:
+    if not (name and isinstance(name, str) and len(name) <= MAX_NAME_LENGTH and "\0" not in name):
+        raise HttpError(400, "model is required; give a name from /v1/models.")
+    return name
+
+
 class Registry:
     """Scans the disk for each listing, and for a name that the last scan did not have."""
 
@@ -23,8 +29,7 @@ class Registry:
         return [*self.models.values()]
 
     async def find(self, name: object, missing_status: int = 400) -> Entry:
-        if not (name and isinstance(name, str) and len(name) <= MAX_NAME_LENGTH):
-            raise HttpError(400, "model is required; give a name from /v1/models.")
+        name = checked_name(name)
         entry = find_model(self.models, name)
         if not entry or not all(part.exists() for part in entry.parts):
             await self.entries()

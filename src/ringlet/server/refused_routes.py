@@ -1,0 +1,17 @@
+"""The routes of llama-server and Ollama that Ringlet lacks. Each gets a 501 that names the cause."""
+
+_REASONS = {
+    "POST /api/embed /api/embeddings /v1/embeddings /embedding /embeddings": "Ringlet computes no embeddings",
+    "POST /rerank /reranking /v1/rerank /v1/reranking": "Ringlet does no reranking",
+    "POST /api/create /api/copy": "define a model in --models-preset",
+    "POST /api/push /api/blobs/{digest}": "Ringlet uploads and receives no model files",
+    "POST /api/pull": "start the server with no model, or run `ringlet pull`",
+    "DELETE /api/delete": "start the server with no model, or run `ringlet rm`",
+    "POST /slots/{id}": "the prefix cache keeps prompts by itself, in memory",
+    "POST /lora-adapters": "adapters are fixed at the start, by --lora",
+    "POST /props": "settings are fixed at the start",
+    "POST /models": "use /api/pull or `ringlet pull`",
+    "DELETE /models": "use /api/delete or `ringlet rm`",
+    "GET /models/sse": "poll /models",
+}
+REFUSED = {(key.split()[0], path): reason for key, reason in _REASONS.items() for path in key.split()[1:]}

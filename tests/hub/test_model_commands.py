@@ -1,0 +1,48 @@
+"""`ringlet pull`, `list` and `rm`. tests/server/test_router.py has `ps`."""
+
+import json
+from pathlib import Path
+
+from tests.cli.conftest import ringlet  # noqa: F401
+from tests.support.routing import add_to_ollama
+
+# ruff: noqa: F811
+
+
+def names(outcome):
+    return [line.split()[0] for line in outcome.out.splitlines()[1:]]
+
+
+def test_a_pulled_model_is_listed_until_it_is_removed(ringlet, hub, tmp_path):
+    parts = {f"m-Q8_0-0000{n}-of-00002.gguf": bytes([n]) * 600_000 for n in (1, 2)}
+    hub.publish("o/r", parts | {"m-Q4_K_M.gguf": b"small"})
+    assert Path(ringlet("pull", "hf.co/o/r:latest").out.strip()).read_bytes() == b"small"
+    first, *progress, last = map(json.loads, ringlet("pull", "o/r:Q8_0", "--json").out.splitlines())
+    assert (first["status"], last["status"]) == ("pulling manifest", "success")
+    assert [*{line["digest"]: line["completed"] for line in progress}.values()] == [600_000] * 2
+    assert names(ringlet("list")) == ["o/r:Q4_K_M", "o/r:Q8_0"]
+    assert "no single model" in ringlet("rm", "o/r").complaint
+    assert ringlet("rm", "O/R:q8_0").out == "Deleted o/r:Q8_0, which frees 1.2 MB.\n"
+    assert names(ringlet("list")) == ["o/r:Q4_K_M"]
+    assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file()) < 10_000
+
+
+def test_only_the_hubs_models_are_pulled_and_removed(ringlet, hub, tmp_path):
+    hub.publish("o/r", ["m.gguf"])
+    ringlet("pull", "o/r")
+    add_to_ollama(tmp_path / "ollama", "ollama.test/library/a/latest", model=b"A")
+    (tmp_path / "mine.gguf").write_text("mine")
+    assert "ollama rm" in ringlet("rm", "o/r", "a").complaint
+    assert "no single model" in ringlet("rm", "mine.gguf").complaint
+    assert names(ringlet("list", "--models-dir", tmp_path)) == ["a:latest", "mine", "o/r/m.gguf"]
+    for name in "llama3:8b", tmp_path / "mine.gguf":
+        assert "not a hub name" in ringlet("pull", name).complaint
+
+
+def test_removing_keeps_a_blob_that_another_file_or_the_user_has(ringlet, hub, tmp_path):
+    hub.publish("o/r", {"m-Q4_0.gguf": b"same", "m-Q8_0.gguf": b"same"})
+    first, second = (Path(ringlet("pull", f"o/r:{quant}").out.strip()) for quant in ("Q4_0", "Q8_0"))
+    (mine := tmp_path / "mine.gguf").write_text("mine")
+    first.with_name("m-F16.gguf").symlink_to(mine)
+    ringlet("rm", "o/r:Q4_0", "o/r:F16")
+    assert (names(ringlet("list")), second.read_text(), mine.read_text()) == (["o/r:Q8_0"], "same", "mine")
