@@ -102,6 +102,24 @@ def test_sentencepiece_keeps_its_ids(folder, prefixed):
     assert ours.encode(text) == theirs.encode(text).ids
 
 
+def test_gemma4_keeps_its_merges_its_visible_tags_and_its_suppressed_ids(tmp_path):
+    folder, merges = save_checkpoint(tiny_model("gemma4"), tmp_path / "gemma4"), [("b", "c"), ("a", "b")]
+    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab = {text: token for token, text in enumerate([*pieces, *"▁abc\n", "ab", "bc"])}
+    theirs = transformers.GemmaTokenizer(vocab=vocab, merges=merges)
+    theirs.add_tokens(["<|turn>", "<|tool_call>"], special_tokens=True)
+    theirs.save_pretrained(folder)
+    update_json(folder / "generation_config.json", suppress_tokens=[4])
+    ours, text = OurTokenizer(written := keys(folder, "")), "abc ab\né c"
+    assert written["tokenizer.ggml.model"] == "gemma4" and ours.encode(text) == theirs.encode(text)
+    vocabulary = ours.vocabulary
+    assert [vocabulary.is_control(vocabulary.special_tokens[x]) for x in ("<|turn>", "<|tool_call>")] == [
+        1,
+        0,
+    ]
+    assert vocabulary.allowed_token_mask()[3:6] == [True, False, True]
+
+
 def test_more_tokens_than_rows_are_refused(folder):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens([f"<{n}>" for n in range(60)])

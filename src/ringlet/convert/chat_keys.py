@@ -25,7 +25,7 @@ _NEUTRAL: dict[str, object] = {
     "typical_p": 1,
     "no_repeat_ngram_size": 0,
     "min_new_tokens": 0,
-    **{key: [] for key in ("suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")},
+    **{key: [] for key in ("bad_words_ids", "sequence_bias", "stop_strings")},
 }
 
 

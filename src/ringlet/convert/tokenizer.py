@@ -40,6 +40,10 @@ def tokenizer_keys(checkpoint: Checkpoint, size: int, template: str) -> dict[str
     describe = _sentencepiece if is_sentencepiece else _byte_level
     own = describe(tokenizer, *_vocabulary(tokenizer, size, template)) | _stripping(tokenizer, size)
     own |= _special_ids(checkpoint, settings, own["tokens"])
+    if suppressed := [
+        token for token in checkpoint.generation.array("suppress_tokens", []) if token in range(size)
+    ]:
+        own["suppress_tokens"] = np.array(suppressed, np.int32)
     leading = _leading_ids(tokenizer)
     own |= {"add_bos_token": bool(leading)} | ({"bos_token_id": leading[0]} if leading else {})
 

@@ -93,7 +93,21 @@ class ChatFormat:
         if "reasoning_content" in fields and not fields["content"]:  # gpt-oss refuses the two together
             fields.setdefault("thinking", fields["reasoning_content"])
         writes_tags = fields["role"] in _ROLES_THAT_WRITE_TAGS
-        return self._shaped(_escaped(fields, self._controls if writes_tags else self._controls_and_tags))
+        turn = _escaped(fields, self._controls if writes_tags else self._controls_and_tags)
+        thought = turn.get("reasoning_content") if turn["role"] == "assistant" else None
+        if thought and isinstance(thought, str) and self._wants_thinking_part():
+            return _with_thinking_part(turn, thought)
+        return self._shaped(turn)
+
+    def _wants_thinking_part(self) -> bool:
+        """Return whether the template reads earlier reasoning as a part of the content, as Mistral's do."""
+        if "thinking" not in self._takes_parts:
+            asked, answer, again = map(self._shaped, probe("user", "assistant", "user"))
+            parts, text = _with_thinking_part(answer | {"content": ""}, marker(3)), ""
+            with suppress(InputError, ModelError):
+                text = self._render([asked, parts, again], {})
+            self._takes_parts["thinking"] = f"[THINK]{marker(3)}" in text
+        return self._takes_parts["thinking"]
 
     def _shaped(self, turn: dict[str, Any]) -> dict[str, Any]:
         return _as_parts(turn) if self._wants_parts(turn["role"]) else turn
@@ -132,6 +146,10 @@ class ChatFormat:
 
 def _as_parts(turn: dict[str, Any]) -> dict[str, Any]:
     return turn | {"content": [{"type": "text", "text": turn["content"]}]}
+
+
+def _with_thinking_part(turn: dict[str, Any], thought: str) -> dict[str, Any]:
+    return turn | {"content": [{"type": "thinking", "thinking": thought}, *_as_parts(turn)["content"]]}
 
 
 def checked_messages(messages: Sequence[Message]) -> Sequence[Message]:

@@ -3,6 +3,7 @@
 A client resends its history on every turn, so one rejected message would end the whole conversation.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -43,11 +44,32 @@ def repaired_histories(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
     yield without_orphans(turns)
 
 
-def with_thinking_and_text_joined(turns: Sequence[Turn]) -> list[Turn]:
-    """Move the text beside a call into its reasoning, for a template that has one place for either."""
+def with_short_ids(turns: Sequence[Turn], length: int) -> list[Turn]:
+    """Give calls and their results ids of one length. Those without an id are paired by their order."""
+
+    def short(given: object, place: tuple[int, int]) -> str:
+        if isinstance(given, str) and len(given) == length and given.isalnum():
+            return given
+        return hashlib.sha256(ascii(given or place).encode()).hexdigest()[:length]
+
+    renamed, caller, ids = [], -1, list[str]()
+    for index, turn in enumerate(turns):
+        if calls := turn.get("tool_calls"):
+            caller, ids = index, [short(call.get("id"), (index, i)) for i, call in enumerate(calls)]
+            turn = turn | {"tool_calls": [call | {"id": x} for call, x in zip(calls, ids, strict=True)]}
+        elif turn["role"] == "tool":
+            in_order = ids[index - caller - 1 :][:1] or [""]
+            turn = turn | {"tool_call_id": short(turn.get("tool_call_id") or in_order[0], (index, 0))}
+        renamed.append(turn)
+    return renamed
+
+
+def with_thinking_and_text_joined(turns: Sequence[Turn], *, always: bool = False) -> list[Turn]:
+    """Move the text beside a call into its reasoning: if it has any, or `always`."""
     joined = []
     for turn in turns:
         thought = turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking")
+        thought = thought or ("" if always else None)
         if "tool_calls" in turn and turn["content"] and isinstance(thought, str):
             both = f"{thought}\n\n{turn['content']}".strip()
             turn = turn | {"content": "", "reasoning_content": both, "thinking": both}

@@ -123,8 +123,9 @@ def _render(
         turns, tools = with_tool_prompt(turns, tools), tools * template.format.needs_tools
     elif not template.keeps_calls:
         turns = with_tool_prompt(turns, [])
-    elif template.keeps_thinking_only_alone:
-        turns = history.with_thinking_and_text_joined(turns)
+    elif template.keeps_thinking_only_alone or template.puts_text_after_results:
+        turns = history.with_thinking_and_text_joined(turns, always=template.puts_text_after_results)
+    turns = history.with_short_ids(turns, parser.id_length) if parser.id_length else turns
     turns = history.one_call_each(turns) if template.parser.single_call else turns
     variables |= {"tools": tools} if tools else {}
     try:

@@ -76,6 +76,13 @@ class TemplateFeatures:
         return _THOUGHT in alone and _THOUGHT not in beside
 
     @cached_property
+    def puts_text_after_results(self) -> bool:
+        """Whether the text beside a call follows the result and ends the turn there, as in Gemma 4's."""
+        asked, call, result = _CALLING
+        text = self._text([asked, call | {"content": marker(1)}, result], tools=[TOOL])
+        return 0 <= text.find(marker(2)) < text.find(marker(1))
+
+    @cached_property
     def end_tokens(self) -> frozenset[int]:
         """The special token that closes an assistant's turn, if the file does not call it an end."""
         special, after = self._vocabulary.special_tokens, self._text(_ANSWERED).partition(marker(1))[2]
@@ -105,6 +112,7 @@ class TemplateFeatures:
         thoughtful = answer | {"reasoning_content": _THOUGHT}
         shown = self._calling + self._text([asked, thoughtful], add_generation_prompt=False)
         shown += "".join(self._text(_ASKED, enable_thinking=switch) for switch in (True, False))
+        shown += self._text(_ASKED, thinking=True)  # Granite 3's switch
         for tags in THINKING_TAGS:
             if any(tag in shown for tag in tags):
                 return tags

@@ -64,6 +64,7 @@ class Vocabulary:
             ends.pop("<|end|>", None)  # in gpt-oss it closes one message of a reply that goes on
         named = [self.special_ids[role] for role in _END_ROLES if role in self.special_ids]
         listed = metadata.numbers("eos_token_ids", np.empty(0)).tolist()  # as Ollama writes them
+        self._suppressed = set(metadata.numbers("suppress_tokens", np.empty(0)).tolist())
         self.end_tokens = frozenset([*ends.values(), *named, *(int(t) for t in listed if 0 <= t < len(self))])
 
     def __len__(self) -> int:
@@ -71,7 +72,9 @@ class Vocabulary:
 
     def allowed_token_mask(self) -> list[bool]:
         """Return the allowed-token mask: for each id, whether it may be sampled."""
-        return [kind != TokenType.UNUSED or token in self.end_tokens for token, kind in enumerate(self.types)]
+        unused = {token for token, kind in enumerate(self.types) if kind == TokenType.UNUSED}
+        banned = (unused | self._suppressed) - self.end_tokens
+        return [token not in banned for token in range(len(self))]
 
     def matches(self, other: "Vocabulary") -> bool:
         """Return whether both vocabularies give each id the same text, ignoring padding tokens."""

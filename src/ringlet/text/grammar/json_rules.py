@@ -5,6 +5,7 @@ llguidance's `%json` enforces the schema's order, so a model that skips a key ca
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from ringlet.text.grammar.lark import MAX_TRACKED, Item, all_but, any_order, json_value, literal
 from ringlet.text.grammar.schema_graph import Array, Choice, Constants, Leaf, Object, SchemaGraph
@@ -17,12 +18,31 @@ _OPEN_LIST, _CLOSE_LIST = rf"/\[{_GAP}?/", rf"/{_GAP}?\]/"
 _KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u000[0-7bef]|\\u001[0-9a-f])*"/'
 
 
+class Spelling:
+    """How values are written. This is JSON's way, and its attributes are Lark."""
+
+    open, close, open_list, close_list, comma, colon = _OPEN, CLOSE, _OPEN_LIST, _CLOSE_LIST, COMMA, COLON
+    any_key = _KEY
+
+    def key(self, name: str) -> str:
+        return self.constant(name)
+
+    def constant(self, value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    def leaf(self, rule: str, leaf: Leaf, graph: SchemaGraph) -> list[str]:
+        return [f"{rule}: {json_value(leaf.schema)}"]
+
+
+JSON = Spelling()
+
+
 def json_rules(rule: str, graph: SchemaGraph) -> str:
     """Return Lark that defines `rule` as the graph's root."""
     return f"{rule}: {graph.rule(graph.root)}\n{definitions(graph, [graph.root])}"
 
 
-def definitions(graph: SchemaGraph, nodes: Iterable[str]) -> str:
+def definitions(graph: SchemaGraph, nodes: Iterable[str], signs: Spelling = JSON) -> str:
     """Return the rules of `nodes`, and of all that they use."""
     used = list(dict.fromkeys(nodes))
     seen = set(used)
@@ -33,38 +53,40 @@ def definitions(graph: SchemaGraph, nodes: Iterable[str]) -> str:
             used.append(node)
         return graph.rule(node)
 
-    lines = []
+    lines: list[str] = []
     for node in used:
         rule = graph.rule(node)
         match graph.forms[node]:
             case Choice():
                 lines.append(f"{rule}: {' | '.join(map(use, graph.alternatives(node)))}")
-            case Leaf(schema=schema):
-                lines.append(f"{rule}: {json_value(schema)}")
+            case Leaf() as leaf:
+                lines += signs.leaf(rule, leaf, graph)
             case Constants(values):
-                texts = (literal(json.dumps(value, ensure_ascii=False)) for value in values)
+                texts = (literal(signs.constant(value)) for value in values)
                 lines += [f"{rule}: {rule.upper()}", f"{rule.upper()}: {' | '.join(texts)}"]
             case Array(item, low, high):
                 items = ""
                 if high != 0 and graph.admits(item):
-                    further = f"({COMMA} {use(item)}){{{max(low - 1, 0)},{high - 1 if high else ''}}}"
+                    further = f"({signs.comma} {use(item)}){{{max(low - 1, 0)},{high - 1 if high else ''}}}"
                     items = f"({use(item)} {further * (high != 1)}){'?' * (not low)}"
-                lines.append(f"{rule}: {_OPEN_LIST} {items} {_CLOSE_LIST}")
+                lines.append(f"{rule}: {signs.open_list} {items} {signs.close_list}")
             case Object(members, required, others):
-                keys = {key: json.dumps(key, ensure_ascii=False) for key in members}
+                keys = {key: signs.key(key) for key in members}
                 once = [
-                    Item(f"{literal(keys[k])} {COLON} {use(v)}")
+                    Item(f"{literal(keys[k])} {signs.colon} {use(v)}")
                     for k, v in members.items()
                     if graph.admits(v)
                 ]
                 repeatable = []
                 if graph.admits(others):
-                    lines.append(f"{rule.upper()}_KEY: {all_but(_KEY, keys.values())}")
-                    repeatable.append(Item(f"{rule.upper()}_KEY {COLON} {use(others)}"))
-                lines.append(f"{rule}: {_OPEN} {rule}_keys")
+                    lines.append(f"{rule.upper()}_KEY: {all_but(signs.any_key, keys.values())}")
+                    repeatable.append(Item(f"{rule.upper()}_KEY {signs.colon} {use(others)}"))
+                lines.append(f"{rule}: {signs.open} {rule}_keys")
                 needed = tracked(graph, required)
                 lines.append(
-                    any_order(f"{rule}_keys", once, repeatable, needed=needed, between=COMMA, end=CLOSE)
+                    any_order(
+                        f"{rule}_keys", once, repeatable, needed=needed, between=signs.comma, end=signs.close
+                    )
                 )
     return "\n".join(lines)
 

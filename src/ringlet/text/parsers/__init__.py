@@ -3,8 +3,10 @@
 from ringlet.text.parsers.base import ReplyParser, ReplyStart
 from ringlet.text.parsers.call_lists import CallListParser, NemotronParser
 from ringlet.text.parsers.deepseek import DeepSeekParser, DeepSeekR1Parser, DsmlParser
+from ringlet.text.parsers.gemma import GemmaParser
 from ringlet.text.parsers.harmony import HarmonyParser
 from ringlet.text.parsers.json_calls import HermesParser, Llama3Parser
+from ringlet.text.parsers.mistral import GraniteParser, MistralParser, NemoParser
 from ringlet.text.parsers.pythonic import PythonicParser
 from ringlet.text.parsers.xml_calls import GlmParser, QwenXmlParser
 
@@ -32,6 +34,11 @@ PARSERS = [
     DsmlParser("tool_calls"),
     PythonicParser(),
     NemotronParser(),
+    GemmaParser(),
+    MistralParser(with_ids=True),
+    MistralParser(with_ids=False),
+    NemoParser(),
+    GraniteParser(),
     FALLBACK,
 ]  # in order
 # Some vocabularies make controls of these. They start no turn, so they are tags as <tool_call> is.

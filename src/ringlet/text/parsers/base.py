@@ -30,6 +30,7 @@ class ReplyParser(ABC):
     calls_anywhere = True  # if False, a call may only start the answer
     max_opening = 256  # bytes that `begun_call` needs to see
     single_call = False  # at most one call per message
+    id_length = 0  # of the ids of calls, if the template takes no other
     other_markers: tuple[str, ...] = ()
     controls: tuple[str, ...] = ()  # the control tokens among the markers, which are read as text
 
