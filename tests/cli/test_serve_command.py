@@ -168,6 +168,11 @@ def test_variables_stand_for_flags_and_the_line_overrides_them(variables, line, 
     assert resolve(line.split(), **variables) == (ours.split(), [f"LLAMA_ARG_{x}" for x in ignored.split()])
 
 
+def test_older_variables_are_read_too():
+    line, _ = translate([], {"LLAMA_OFFLINE": "1", "LLAMA_CHAT_TEMPLATE_KWARGS": "{}"}, OWN_FLAGS)
+    assert line.arguments == ["--chat-template-kwargs={}", "--offline"]
+
+
 def test_a_compose_files_variables_reach_the_server(launch, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "ringlet.server.launcher.bind_socket", lambda *_: socket.create_server(("127.0.0.1", 0))

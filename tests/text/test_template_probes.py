@@ -260,6 +260,10 @@ def test_a_template_from_an_editor_is_the_clean_one(ending):
     assert Model(source=saved).text() == "user:\nHello\nbot: "
 
 
+def test_spaces_after_a_templates_last_tag_do_not_end_the_prompt():
+    assert Model(source=CHATML + "  \n").text() == Model().text()
+
+
 def test_a_file_with_no_template_gets_a_plain_one_and_a_note(capsys):
     model = Model(None)
     assert model.text() == model.text() == Model().text()

@@ -19,6 +19,7 @@ _IRREGULAR = {  # Every other variable is named after its long flag.
     "ENDPOINT_METRICS": "--metrics",
     "ENDPOINT_SLOTS": "--slots",
 }
+_OLDER = {"LLAMA_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs", "LLAMA_OFFLINE": "--offline"}
 BOOLEANS = {
     **dict.fromkeys(["1", "true", "on", "enabled"], True),
     **dict.fromkeys(["0", "false", "off", "disabled"], False),
@@ -41,7 +42,7 @@ def translate(
     given = {name if name.startswith("-") else _MODEL for name, _ in line}
     # LLAMA_ARG_NO_X comes last, since it beats LLAMA_ARG_X.
     names = sorted((name for name in environment if name.startswith(PREFIX)), key=lambda n: ("_NO_" in n, n))
-    for variable in names:
+    for variable in [*filter(environment.__contains__, _OLDER), *names]:
         flag, value = flag_of(variable), environment[variable].strip("\r")
         if flag not in _KEYS and (_is_overridden(flag, given) or not (value or flag.startswith("--no-"))):
             continue
@@ -54,7 +55,7 @@ def translate(
 
 def flag_of(variable: str) -> str:
     suffix = variable.removeprefix(PREFIX)
-    return _IRREGULAR.get(suffix) or "--" + suffix.lower().replace("_", "-")
+    return _OLDER.get(variable) or _IRREGULAR.get(suffix) or "--" + suffix.lower().replace("_", "-")
 
 
 def add_setting(line: Translation, flag: str, value: str, counts: Mapping[str, int], given_as: str) -> None:

@@ -27,6 +27,7 @@ _ROLES_THAT_WRITE_TAGS = ("system", "assistant")
 _TOKEN_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _KEY = "tokenizer.chat_template"
+_TRAILING_BLANKS = re.compile(r"(?:(?<![\r\n])[\r\n]|(?<=[%#]\}))\s*+\Z")  # lines, or spaces after a tag
 # For each role, a chat that has it, and the index of its turn.
 _ROLE_PROBES = {
     "user": (probe("user"), 0),
@@ -53,7 +54,7 @@ class ChatFormat:
             if role in vocabulary.special_ids
         }
         self._takes_parts: dict[str, bool] = {}
-        given = re.sub(r"(?<![\r\n])[\r\n]\s*+\Z", "", (source or "").removeprefix("\ufeff"))
+        given = _TRAILING_BLANKS.sub("", (source or "").removeprefix("\ufeff"))
         for_tools = "" if given else metadata.text(f"{_KEY}.tool_use", "")
         self.source = given or metadata.text(_KEY, "") or metadata.text(f"{_KEY}.default", "") or for_tools
         self._guessed = None if self.source else default_layout(special)
