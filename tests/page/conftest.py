@@ -3,13 +3,13 @@ import pytest
 from tests.support.browser import DESKTOP, Tab, chromium
 from tests.support.proxy import Proxy
 from tests.support.scripted import write_scripted
-from tests.support.serving import serving, wait_until
+from tests.support.serving import HELLO, serving
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     with serving(write_scripted(tmp_path_factory.mktemp("page") / "model.gguf"), context=512) as served:
-        wait_until(lambda: served.server.started)
+        served.post("/v1/chat/completions", messages=HELLO)  # This compiles the kernels.
         served.proxy = Proxy(served.server)
         yield served
 

@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from ringlet.server.access import AccessPolicy
 from tests.support.browser import Tab
 from tests.support.puppet import make_it_say
+from tests.support.routing import routing, write_speaker
 from tests.support.scripted import write_scripted
 from tests.support.serving import serving
 from tests.support.templates import QWEN_XML
@@ -51,6 +52,19 @@ def test_a_thinking_model_behind_a_key_and_a_prefix(browser, tmp_path, monkeypat
         tab.find("summary").click()
         expect(tab.find("details em")).to_have_text("Hm.")
         assert served.post("/llm/markdown", texts=["a"]).status_code == 401
+
+
+def test_one_of_a_routers_models_answers(browser, tmp_path):
+    for name in "one", "two":
+        write_speaker(tmp_path / f"models/{name}.gguf", name.title())
+    with routing(tmp_path, "--models-dir", tmp_path / "models") as routed, browser.new_page() as page:
+        tab = Tab(page, None).open(routed.url)
+        expect(tab.find("#model option")).to_have_text(["one", "two"])
+        tab.find("#model").select_option("two")
+        tab.send("Hi")
+        expect(tab.reply.locator("p", has_text="Two quick brown")).to_be_visible()
+        expect(tab.find("#context")).to_have_text("30 of 2,048 tokens")
+        assert routed.loaded() == {"two"}
 
 
 def test_any_message_can_be_edited_into_a_branch(tab, proxy):

@@ -17,8 +17,9 @@ export async function refreshModel(loud = false) {
   const own = ++latest;
   try {
     const { data } = await getJson("v1/models");
-    const entry = data.find(({ id }) => id === settings().model) ?? data.find(isLoaded) ?? data[0];
-    if (!entry) throw new Error("The server has no model. Give it one, then retry.");
+    const named = (name) => data.find(({ id }) => id === name);
+    const entry = named(settings().model) ?? named(model.id) ?? data.find(isLoaded) ?? data[0];
+    if (!entry) throw new Error("The server has no model. Start it with one, or with --models-dir.");
     const query = new URLSearchParams({ model: entry.id, autoload: false });
     const props = isLoaded(entry) ? await getJson(`props?${query}`).catch(() => ({})) : {};
     if (own !== latest) return;

@@ -27,8 +27,7 @@ export async function answer(conversation, question) {
   } catch (error) {
     reply.status = controller.signal.aborted ? "stopped" : "interrupted";
     if (!controller.signal.aborted) conversation.problem = Object.assign(error, { question });
-    // Every later request would fail too if it carried this message.
-    if ([400, 413].includes(error.status)) save(conversation, {}, [Object.assign(question, { refused: true })]);
+    if (isAtFault(question, error)) save(conversation, {}, [Object.assign(question, { refused: true })]);
   }
   if (hasText(reply) || ["complete", "length"].includes(reply.status)) {
     save(conversation, { leaf: conversation.leaf }, [reply]);
@@ -40,6 +39,11 @@ export async function answer(conversation, question) {
   emit("change", conversation);
   flush();
   refreshModel();
+}
+
+// Every later request would fail too if it carried such a message.
+function isAtFault({ attachments = [] }, { status, details }) {
+  return status === 413 || (status === 400 && Boolean(details.n_ctx || attachments.some(({ url }) => url)));
 }
 
 const hasText = (reply) => Boolean(reply.content || reply.reasoning_content);
