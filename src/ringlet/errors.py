@@ -22,3 +22,7 @@ class ContextError(InputError):
 
 class DeviceError(RingletError):
     """The device is unusable, or has too little memory."""
+
+
+class DeviceMemoryError(DeviceError):
+    """The memory budget does not fit. The router then unloads another model, and tries again."""

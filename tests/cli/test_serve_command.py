@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers
 from typer.main import get_command
 
-from ringlet.cli.app import app
+from ringlet.cli.app import app, run_app
 from ringlet.cli.ignored_flags import GROUPS
 from ringlet.cli.llama_variables import translate
 from ringlet.text.default_template import template_source
@@ -125,6 +125,18 @@ def test_the_flags_that_shape_replies_reach_the_server(launch):
     seen = launch("--reasoning-format", "none", "--no-prefill-assistant")
     assert (seen.config.reasoning_format, seen.config.prefill_assistant) == ("none", False)
     assert "no effect" not in seen.err
+
+
+@pytest.mark.parametrize(("flag", "status"), [("--context=1000000000", 75), ("--device=abacus", 1)])
+def test_only_a_lack_of_memory_has_the_status_for_which_the_router_evicts(
+    scripted_file, monkeypatch, flag, status
+):
+    monkeypatch.setattr(
+        "sys.argv", ["ringlet", "serve", str(scripted_file), "--port=0", "--device=cpu", flag]
+    )
+    with pytest.raises(SystemExit) as ending:
+        run_app(memory_error_status=75)
+    assert ending.value.code == status
 
 
 def test_a_taken_port_is_named_before_loading(ringlet):

@@ -5,6 +5,8 @@ import pytest
 
 from ringlet.errors import ModelError
 from ringlet.hub import locate_checkpoint, locate_model
+from ringlet.hub.catalog import find_model, list_models
+from ringlet.hub.catalog.removal import remove_model
 
 CHECKPOINT = {"config.json": b"{}", "model.safetensors": b"weights", "tokenizer.json": b"[]"}
 
@@ -132,3 +134,12 @@ def test_a_checkpoint_is_converted_once_to_each_type_that_is_named(hub, conversi
     paths = [locate_model(f"{name}:{quant}") for quant in ("Q4_K_M", "Q6_K", "q4_k_m")]
     assert (conversions, paths[0]) == (["Q4_K_M", "Q6_K"], paths[2])
     assert locate_model("owner/repo:F16").read_bytes() == b"published"
+
+
+def test_a_conversion_is_listed_and_removed_without_its_checkpoint(hub, conversions):
+    hub.publish("owner/my-repo", CHECKPOINT)
+    path = locate_model("owner/my-repo:q4_k_m")
+    assert {name: entry.path for name, entry in list_models().items()} == {"owner/my-repo:Q4_K_M": path}
+    assert remove_model(find_model(list_models(), "owner/my-repo")) == len(b"weights") and not list_models()
+    hub.go_down()
+    assert locate_model("owner/my-repo").read_bytes() == b"weights"

@@ -9,7 +9,7 @@ import pytest
 from ringlet.hub.catalog import Entry
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.router import pool as pools
-from ringlet.server.router.process import DEVICE_ERROR_STATUS
+from ringlet.server.router.process import MEMORY_ERROR_STATUS
 
 READY = "import sys; print('Serving it at http://127.0.0.1:0', file=sys.stderr); sys.stdin.read()"
 A, B, C, LARGE, BAD, STUCK = (
@@ -19,7 +19,7 @@ A, B, C, LARGE, BAD, STUCK = (
 
 def command(entry, beside_others):
     code = {
-        "large": f"raise SystemExit({DEVICE_ERROR_STATUS})" if beside_others else READY,
+        "large": f"raise SystemExit({MEMORY_ERROR_STATUS})" if beside_others else READY,
         "bad": "raise SystemExit('error: It is damaged.')",
         "stuck": "input()",
     }.get(entry.name, READY)

@@ -17,7 +17,7 @@ from ringlet.cli.perplexity import perplexity
 from ringlet.cli.run import run
 from ringlet.cli.serve import ServeCommand, serve
 from ringlet.cli.terminal import print_error
-from ringlet.errors import DeviceError, RingletError
+from ringlet.errors import DeviceMemoryError, RingletError
 
 app = typer.Typer(
     add_completion=False,
@@ -48,7 +48,7 @@ def _root(
     """Run quantized language models (GGUF files) on a GPU or CPU."""
 
 
-def run_app(*, device_error_status: int = 1) -> None:
+def run_app(*, memory_error_status: int = 1) -> None:
     """Run the command line. Typer itself handles usage errors and a closed pipe."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file's name may be any bytes
@@ -56,8 +56,8 @@ def run_app(*, device_error_status: int = 1) -> None:
         app(prog_name="ringlet")
     except RingletError as error:
         print_error(str(error))
-        if isinstance(error, DeviceError):
-            sys.exit(device_error_status)
+        if isinstance(error, DeviceMemoryError):
+            sys.exit(memory_error_status)
     except MemoryError:
         print_error("Out of memory. Close other programs, or use a smaller model or context.")
     except OSError as error:

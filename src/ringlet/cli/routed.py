@@ -5,7 +5,7 @@ import signal
 import threading
 
 from ringlet.cli.app import run_app
-from ringlet.server.router.process import DEVICE_ERROR_STATUS
+from ringlet.server.router.process import MEMORY_ERROR_STATUS
 
 
 def _end_with_router() -> None:
@@ -15,4 +15,4 @@ def _end_with_router() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_router, daemon=True).start()
-    run_app(device_error_status=DEVICE_ERROR_STATUS)
+    run_app(memory_error_status=MEMORY_ERROR_STATUS)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ringlet.engine.kv_cache.sliding_window import count_swa_pages
 from ringlet.engine.planning.plan import Plan, Stage
 from ringlet.engine.planning.spec_costs import MAX_VERIFY_ROWS
-from ringlet.errors import DeviceError
+from ringlet.errors import DeviceMemoryError
 from ringlet.graph.ops.state import PAGE, count_pages
 
 MAX_NUM_SEQS = 32
@@ -131,14 +131,14 @@ def _largest_context(plan: Plan, limit: int, sequences: int | None) -> int:
 
 def _refusal(
     plan: Plan, stage: Stage, usage: Usage, context: int, fitting: int, remedies: Sequence[str]
-) -> DeviceError:
+) -> DeviceMemoryError:
     config = stage.backend.config
     own = [f"ask for a context of {fitting} tokens or less (-c)" if fitting else "choose a smaller file"]
     if fitting and not (config.cache_type_k or config.cache_type_v):
         own.append("quantize the cache (-ctk q8_0 -ctv q8_0)")
     whose = f" of {len(stage.layers)} layers in {plan.depth}" * (len(plan.stages) > 1)
     rest = sum(usage) - usage.weights - usage.kv_cache
-    return DeviceError(
+    return DeviceMemoryError(
         f"Too little memory: the weights{whose} take {_gb(usage.weights)} GB, a context of {context} takes "
         f"{_gb(usage.kv_cache)} and the rest {_gb(rest)}, but the {stage.name} has "
         f"{_gb(stage.free_bytes)} GB free; {', or '.join([*own, *remedies])}."

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from ringlet.hub.catalog import Entry
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.errors import log
-from ringlet.server.router.process import DEVICE_ERROR_STATUS, ModelProcess
+from ringlet.server.router.process import MEMORY_ERROR_STATUS, ModelProcess
 from ringlet.server.service import MAX_REPLIES
 
 LOAD_SECONDS = 1800  # A load may download and convert, but one that hangs must not block the others for ever.
@@ -147,7 +147,7 @@ class ModelPool:
             if process.status is None:
                 instance.loaded, instance.used_at = True, time.monotonic()
                 return self._notify()
-            if process.status != DEVICE_ERROR_STATUS or not others:
+            if process.status != MEMORY_ERROR_STATUS or not others:
                 raise HttpError(503, process.last_error or f"Its process ended with status {process.status}.")
             most, instance.process = others, None
 

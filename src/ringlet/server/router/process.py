@@ -13,7 +13,7 @@ from typing import Self
 
 from ringlet.server.errors import log
 
-DEVICE_ERROR_STATUS = 75  # the exit status of a model that found too little memory
+MEMORY_ERROR_STATUS = 75  # the exit status of a model that found too little memory
 STOP_SECONDS = 10
 
 _READY = re.compile(r"Serving .* at http://127\.0\.0\.1:([0-9]+)")
