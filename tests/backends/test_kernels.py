@@ -22,7 +22,12 @@ SLOW = {
     "dp4a, tiny activations",
     "gemm IQ2_S",
     "gemm IQ4_XS",
+    "latent attention",
+    "latent attention, q8_0 keys, q4_1 latents",
+    "latent attention, rank 512",
     "ops.matmul, 4 tokens",
+    "selective scan",
+    "selective scan, heads of 48",
 }
 
 

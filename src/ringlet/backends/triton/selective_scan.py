@@ -154,7 +154,8 @@ def lower(op: SelectiveScan, context: Context, inputs: TensorList, outputs: Tens
         stages = 2 if device.shared_memory > 150 << 10 else 1
         scanning = KernelLaunch(
             selective_scan_chunks, (op.width // values, min(prefill, MAX_PREFILLS.value)), device,
-            Strided.of(convolved), scan, batch.prefills, values, chunk, num_stages=stages,
+            Strided.of(convolved), scan, batch.prefills, values, chunk,
+            num_warps=8 if values == 64 else 4, num_stages=stages,
         )  # fmt: skip
         launches += [launch_conv(context, conv, convolved, decodes=False), scanning]
     if decodes:

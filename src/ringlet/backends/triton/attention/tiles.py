@@ -38,10 +38,11 @@ def decode_tile(members: int, q: Vectors, k: Vectors, v: Vectors, device: Device
 
 
 def latent_tile(queries: int, k: Vectors, v: Vectors, device: Device) -> Tile:
-    """Choose latent attention's tile, of at most `queries`. The sums of 64 queries take eight warps."""
+    """Choose latent attention's tile, of at most `queries`. Its wide sums fill the registers."""
     if not device.target.matrix_instruction:  # Its operands are staged in fp32.
         return Tile(8, 16, 8, 1)
-    tiles = [Tile(64, 32, 8, 2), Tile(32, 32, 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 1)]
+    tiles = [Tile(64, 32, 8, 2), Tile(32, 32, 8, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 1)]
+    queries = min(queries, 32) if v.BITS else queries  # Dequantizing needs registers too.
     itemsize = 2 if v.BITS else int(v.data.element_size())
     vectors = device.shared_memory // (itemsize * (k.PADDED_DIM.value + v.PADDED_DIM.value))
     fitting = (t for t in tiles if t.queries <= queries and t.queries + (t.stages + 1) * t.keys <= vectors)
