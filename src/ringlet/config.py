@@ -259,6 +259,13 @@ class EngineConfig(KernelConfig):
         "--yarn-orig-ctx N",
         variable=False,
     )
+    pooling: str | None = _option(
+        None,
+        _one_of(["none", "mean", "cls", "last", "rank"]),
+        "Pooling of an embedding model: mean, cls or last.  [default: the file's]",
+        "--pooling METHOD",
+        variable=False,
+    )
     override_kv: Mapping[str, object] | None = _option(
         None,
         Parser(_overrides, "KEY=TYPE:VALUE, where TYPE is int, float, bool or str"),

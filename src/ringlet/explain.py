@@ -20,13 +20,15 @@ from ringlet.weights import WeightFile
 def explain(file: WeightFile, backend: Backend, config: EngineConfig, *, tokens: int) -> Iterator[str]:
     """Yield the report's lines for a step of `tokens`: a decode step for one, or else a prefill."""
     placement = Placement(file, backend, config)
-    plan, bucket = placement.plan, bucket_for(1, 0) if tokens == 1 else bucket_for(0, tokens)
-    step = "a decode step" if tokens == 1 else f"a prefill step of {bucket.prefill} tokens"
+    plan = placement.plan
+    bucket = bucket_for(1, 0) if tokens == 1 and not plan.pooling else bucket_for(0, tokens)
+    step = "a decode step" if bucket.decodes else f"a prefill step of {bucket.prefill} tokens"
     yield f"{file.path.name} on {plan.hardware}"
     for stage in plan.stages:
         graphs = zip(stage.graphs, (bucket, Bucket(1, 0)), strict=False)
         steps = [launch for graph, rows in graphs for launch in list_launches(graph, rows, stage.backend)]
-        count, ending = sum(len(kernels) for _, kernels in steps), ", then sampling" if stage.head else ""
+        count = sum(len(kernels) for _, kernels in steps)
+        ending = ", then sampling" if stage.head and not plan.pooling else ""
         yield f"\nLaunches of {step}{_where(stage, plan)}: {count}{ending}"
         yield from _table((f"{n} x", work, _runs(kernels)) for (work, kernels), n in Counter(steps).items())
     yield "\nFused"

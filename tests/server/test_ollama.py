@@ -84,8 +84,8 @@ def test_the_model_is_described(served):
 @pytest.mark.parametrize(
     ("ask", "status", "cause"),
     [
-        (lambda client: client.embed("any", "a"), 501, "no embeddings"),
-        (lambda client: client.embeddings("any", "a"), 501, "no embeddings"),
+        (lambda client: client.embed("any", "a"), 400, "cannot embed"),
+        (lambda client: client.embeddings("any", "a"), 400, "cannot embed"),
         (lambda client: client.pull("a/b"), 501, "with no model"),
         (lambda client: client.generate("any", "a", images=[b"png"]), 400, "images is not supported"),
         (lambda client: client.chat("any", [HELLO[0] | {"images": [b"png"]}]), 400, "images is not"),

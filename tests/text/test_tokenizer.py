@@ -142,7 +142,7 @@ def test_a_very_long_run_is_encoded(character):
     ("keys", "cause"),
     [
         ({"pre": "viking"}, "'viking' is not supported.*qwen35"),
-        ({"model": "t5"}, "'t5' is not supported"),
+        ({"model": "rwkv"}, "'rwkv' is not supported"),
         ({"tokens": np.arange(261)}, "tokens, which must be an array of strings"),
         ({"token_type": ["normal"] * 261}, "token_type, which must be an array of numbers"),
         ({"merges": [("<|im_start|>", "<|im_start|>")]}, "merges do not fit"),

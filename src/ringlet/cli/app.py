@@ -10,6 +10,7 @@ import ringlet
 from ringlet.cli.bench import bench
 from ringlet.cli.check import check
 from ringlet.cli.convert import convert
+from ringlet.cli.embed import embed
 from ringlet.cli.explain import explain
 from ringlet.cli.info import info
 from ringlet.cli.models import list_, ps, pull, rm
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, info, convert, perplexity, bench, check, explain, serve, pull, list_, rm, ps):
+for command in (run, embed, info, convert, perplexity, bench, check, explain, serve, pull, list_, rm, ps):
     summary = (command.__doc__ or "").partition("\n")[0]  # given explicitly, or Click would truncate it
     name = command.__name__.removesuffix("_")
     app.command(name, cls=ServeCommand if command is serve else None, short_help=summary)(command)

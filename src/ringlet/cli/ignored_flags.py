@@ -107,9 +107,13 @@ GROUPS = (
         --mtmd-batch-max-tokens --media-path --video-ffmpeg-dir --video-fps --video-timestamp-interval""",
     ),
     Ignored(
-        "Ringlet serves no embeddings.",
+        "The file says whether a model embeds or reranks.",
         "--embedding --embeddings --rerank --reranking",
-        "--pooling --embd-normalize",
+    ),
+    Ignored(
+        "Vectors have a length of 1, unless a request to /embedding sets embd_normalize.",
+        value_flags="--embd-normalize",
+        explained=True,
     ),
     Ignored(
         "A model that finds too little memory evicts idle ones, with no margin.",

@@ -12,7 +12,8 @@ ModelName = Annotated[
     Argument(
         metavar="MODEL",
         help="A GGUF file; owner/repo[:QUANT] or owner/repo/FILE.gguf on the Hugging Face hub; "
-        "or a transformers checkpoint (folder or hub name), converted once to Q8_0, or to :QUANT.",
+        "or a transformers checkpoint (folder or hub name), converted once to Q8_0 (a BERT to F16), "
+        "or to :QUANT.",
     ),
 ]
 TargetName = Annotated[

@@ -43,6 +43,11 @@ _GRANITE = _COMMON | {
     "attention_bias": False,
 }
 _GRANITE_MOE = _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 2}
+_BERT = {
+    **{"vocab_size": 30_522, "num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072},
+    **{"num_attention_heads": 12, "max_position_embeddings": 512, "type_vocab_size": 2},
+    **{"hidden_act": "gelu", "layer_norm_eps": 1e-12},
+}
 # fmt: off
 _LATENT = {
     "hidden_act": "silu", "attention_bias": False, "kv_lora_rank": 512, "qk_rope_head_dim": 64,
@@ -53,6 +58,7 @@ _LFM2 = {
     "max_position_embeddings": 128_000, "norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3,
 }
 DEFAULTS: dict[str, dict[str, Any]] = {
+    "bert": _BERT,
     "deepseek_v2": _COMMON | _LATENT | {
         "vocab_size": 102_400, "intermediate_size": 11_008, "max_position_embeddings": 2048,
         "mlp_bias": False, "n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407,
@@ -129,6 +135,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "mixtral": _MISTRAL | {
         "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2,
     },
+    "modernbert": {
+        "vocab_size": 50_368, "num_hidden_layers": 22, "hidden_size": 768, "intermediate_size": 1152,
+        "num_attention_heads": 12, "max_position_embeddings": 8192, "hidden_activation": "gelu",
+        "norm_eps": 1e-5, "local_attention": 128, "attention_bias": False, "mlp_bias": False,
+        "rope_theta": 16e4,
+    },
     "muse_glimmer_text": {
         "vocab_size": 202_048, "num_hidden_layers": 52, "hidden_size": 6656, "intermediate_size": 19_968,
         "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1e-5,
@@ -143,6 +155,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "ssm_state_size": 128, "conv_kernel": 4, "use_conv_bias": True, "use_bias": False,
         "n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1, "n_group": 1, "topk_group": 1,
         "routed_scaling_factor": 1.0, "norm_topk_prob": True,
+    },
+    "nomic_bert": _BERT | {
+        "vocab_size": 30_528, "max_position_embeddings": 2048, "hidden_act": "silu", "rope_theta": 1e3,
     },
     "phi3": _COMMON | {
         "vocab_size": 32_064, "hidden_size": 3072, "intermediate_size": 8192, "rms_norm_eps": 1e-5,
@@ -172,12 +187,14 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "ple_conv_kernel_size": 4, "ngram_vocab_size_base": 20_000_000,
         "make_ngram_vocab_size_divisible_by": 128,
     },
+    "roberta": _BERT | {"vocab_size": 50_265},
     "smollm3": _COMMON | {
         "vocab_size": 128_256, "num_hidden_layers": 36, "hidden_size": 2048, "intermediate_size": 11_008,
         "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 32_768,
         "rope_theta": 2e6, "use_sliding_window": False, "attention_bias": False, "mlp_bias": False,
         "tie_word_embeddings": True,
     },
+    "xlm-roberta": _BERT,
 }
 # fmt: on
 

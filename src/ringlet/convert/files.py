@@ -25,6 +25,7 @@ WEIGHT_FILES = (
 )
 ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 MORE_TEMPLATES = "additional_chat_templates"
+MODULES = "modules.json"  # the steps of a sentence-transformers model
 # The converter reads these beside the config, the weights and the vocabulary.
 _OPTIONAL_FILES = (
     "generation_config.json",
@@ -34,6 +35,10 @@ _OPTIONAL_FILES = (
     "chat_template.json",
     "chat_template.jinja",
     f"{MORE_TEMPLATES}/*.jinja",
+    MODULES,
+    "*_Pooling/config.json",
+    "*_Dense/config.json",
+    "*_Dense/model.safetensors",
     ADAPTER_CONFIG,
     *ADAPTER_FILES,
 )
@@ -77,13 +82,16 @@ def _inside(name: object, source: str) -> str:
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     if not (required or path.exists()):
         return {}
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise _unreadable(path, error) from None
-    if not isinstance(value, dict):
+    if not isinstance(value := parse_json(path), dict):
         raise _unreadable(path, "it holds no JSON object")
     return value
+
+
+def parse_json(path: Path) -> object:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise _unreadable(path, error) from None
 
 
 def read_text(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Converts Gemma 3, which has four norms per layer and a separate RoPE for its sliding-window layers."""
+"""Converts Gemma 3 and EmbeddingGemma, which have four norms per layer and two kinds of RoPE."""
 
 from ringlet.convert.recipe import Decoder, Recipe, full_attention_period, plus_one, require, size
 from ringlet.gguf import Metadata
@@ -9,11 +9,7 @@ def recipe(config: Metadata) -> Recipe:
     sliding = config.under("rope_parameters.sliding_attention.")
     model = Decoder(config, "gelu_pytorch_tanh")
     divisor = score_divisor(model.layers, model.width, model.heads, model.head_size)
-    implied = {
-        "query_pre_attn_scalar": divisor,
-        "attn_logit_softcapping": 0,
-        "use_bidirectional_attention": False,
-    }
+    implied = {"query_pre_attn_scalar": divisor, "attn_logit_softcapping": 0}
     require(config, "gemma3", **implied, **{"rope_parameters.sliding_attention.rope_type": "default"})
     period = full_attention_period(model, size(config, "sliding_window_pattern", 6))
     hyperparameters = model.hyperparameters() | model.rope_scaling()
@@ -27,4 +23,7 @@ def recipe(config: Metadata) -> Recipe:
         model.sandwich_norms(plus_one) | model.attention() | model.head_norms(plus_one) | model.feed_forward()
     )
     sources = model.sources([layer] * model.layers, norm=plus_one)
+    if config.flag("use_bidirectional_attention", False):
+        del sources["output.weight"]
+        return Recipe("gemma-embedding", hyperparameters | {"attention.causal": False}, sources)
     return Recipe("gemma3", hyperparameters, sources, skipped=("*vision_tower.*", "*multi_modal_projector.*"))

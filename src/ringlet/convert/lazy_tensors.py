@@ -14,6 +14,7 @@ from ringlet.quant.bits import pack, unpack
 
 ONE_EXPERT = re.compile(r"(.*\.experts)\.[0-9]+(\..*)")
 CODES, SCALES = "_blocks", "_scales"  # suffixes of the two tensors of an MXFP4 matrix
+_BACKBONE = "embed_tokens", "layers", "norm", "embeddings", "encoder", "pooler", "emb_ln", "final_norm"
 
 
 class LazyTensor(NamedTuple):
@@ -26,7 +27,9 @@ def language_model_name(stored: str) -> str:
     """Return a tensor's name in a text-only causal model. A multimodal or headless one nests it."""
     name = stored.removeprefix("language_model.").replace("backbone.", "model.", 1)
     name = name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
-    return f"model.{name}" if name.split(".")[0] in ("embed_tokens", "layers", "norm") else name
+    name = re.sub(r"^(?:ro)?berta?\.", "model.", name)
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    return f"model.{name}" if name.split(".")[0] in _BACKBONE else name
 
 
 def stack_experts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:

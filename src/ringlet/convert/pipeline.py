@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringlet.convert import (
+    bert,
     deepseek2,
     gemma3,
     gemma4,
@@ -33,6 +34,7 @@ from ringlet.convert import (
 from ringlet.convert.chat_keys import sampling_keys, template_keys
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.convert.mixes import FILE_TYPES, choose_types
+from ringlet.convert.pooling import rerank_keys, with_pooling
 from ringlet.convert.recipe import Recipe, Source
 from ringlet.convert.rotation import rotation_keys
 from ringlet.convert.tokenizer import tokenizer_keys
@@ -46,6 +48,7 @@ from ringlet.weights.rotation import EMBEDDING, OUTPUT, read_rotations
 
 # Keyed by `model_type` in config.json.
 RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
+    "bert": bert.bert,
     "deepseek_v2": deepseek2.v2,
     "deepseek_v3": deepseek2.recipe,
     "gemma3": gemma3.recipe,
@@ -67,9 +70,11 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "ministral3": llama.ministral3,
     "mistral": llama.recipe,
     "mixtral": llama.mixtral,
+    "modernbert": bert.modern,
     "muse_glimmer": muse_glimmer.recipe,
     "muse_glimmer_text": muse_glimmer.recipe,
     "nemotron_h": nemotron_h.recipe,
+    "nomic_bert": bert.nomic,
     "phi3": phi3.recipe,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
@@ -81,7 +86,9 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "qwen3_next": qwen35.qwen3next,
     "qwen4_exp": qwen4exp.recipe,
     "qwen4_exp_text": qwen4exp.recipe,
+    "roberta": bert.roberta,
     "smollm3": llama.smollm3,
+    "xlm-roberta": bert.roberta,
 }
 
 CHUNK_WEIGHTS = 1 << 20  # weights converted to fp32 at a time
@@ -92,7 +99,8 @@ def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) ->
     if type not in FILE_TYPES:
         raise InputError(f"Ringlet cannot convert to {type}; choose one of {', '.join(FILE_TYPES)}.")
     checkpoint = Checkpoint(source)
-    recipe = _with_stored_keys(checkpoint, _with_mtp_block(checkpoint, _recipe(checkpoint)))
+    recipe = _with_mtp_block(checkpoint, with_pooling(checkpoint, _recipe(checkpoint)))
+    recipe = _with_stored_keys(checkpoint, recipe)
     sources = _checked_sources(checkpoint, recipe)
     shapes = {name: origin.shape for name, origin in sources.items()}
     metadata = _metadata(checkpoint, recipe, type)
@@ -153,7 +161,7 @@ def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source
     _check_unused(
         checkpoint, recipe, {origin.name for origin in sources.values()} | {*recipe.stored_keys.values()}
     )
-    if _is_tied(checkpoint, sources[EMBEDDING].name, sources[OUTPUT].name):
+    if OUTPUT in sources and _is_tied(checkpoint, sources[EMBEDDING].name, sources[OUTPUT].name):
         output = sources.pop(OUTPUT)
         # Of two tied tensors, safetensors' own `save_model` keeps the head.
         sources[EMBEDDING] = replace(sources[EMBEDDING], alternative=output).resolve(checkpoint.shapes)
@@ -202,8 +210,12 @@ def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, An
         **sampling_keys(checkpoint),
         **{f"{recipe.architecture}.{key}": value for key, value in recipe.hyperparameters.items()},
         **tokenizer_keys(
-            checkpoint, recipe.hyperparameters["vocab_size"], templates.get("tokenizer.chat_template", "")
+            checkpoint,
+            recipe.hyperparameters["vocab_size"],
+            templates.get("tokenizer.chat_template", ""),
+            pools=OUTPUT not in recipe.sources,
         ),
+        **rerank_keys(recipe),
         **templates,
     }
 

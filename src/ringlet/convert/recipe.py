@@ -139,7 +139,7 @@ class Decoder:
         if window < trained and self.config.flag("use_sliding_window", True):
             note(f"GGUF drops this model's sliding window, so its results differ past {window} tokens.")
 
-    def hyperparameters(self) -> dict[str, Any]:
+    def sizes(self) -> dict[str, Any]:
         return {
             "block_count": self.layers,
             "context_length": size(self.config, "max_position_embeddings"),
@@ -147,6 +147,10 @@ class Decoder:
             "embedding_length": self.width,
             "feed_forward_length": self.ffn,
             "attention.head_count": self.heads,
+        }
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return self.sizes() | {
             "attention.head_count_kv": self.kv_heads,
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,

@@ -6,6 +6,7 @@ import numpy as np
 
 from ringlet.convert.added_tokens import load_tokenizer, token_text, tokenizer_settings
 from ringlet.convert.checkpoint import Checkpoint
+from ringlet.convert.encoder_tokenizers import enclosing_keys, unigram, wordpiece
 from ringlet.errors import ModelError
 from ringlet.progress import note
 from ringlet.text.pre_tokenizers import NORMAL_FORMS, PRE_TOKENIZERS
@@ -28,24 +29,33 @@ PRE_TOKENIZER_NAMES: dict[tuple[str | None, ...], str] = {
     },
 }
 
+_OTHER_MODELS = {"WordPiece": wordpiece, "Unigram": unigram}
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' name -> GGUF's
 # llama.cpp's parser must see these special tokens in a reply.
 _GEMMA4_TAGS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 
 
-def tokenizer_keys(checkpoint: Checkpoint, size: int, template: str) -> dict[str, Any]:
+def tokenizer_keys(
+    checkpoint: Checkpoint, size: int, template: str, *, pools: bool = False
+) -> dict[str, Any]:
+    """Return the keys. A model that `pools` also takes the token that ends a text."""
     settings = tokenizer_settings(checkpoint)
     tokenizer = load_tokenizer(checkpoint, settings)
     is_sentencepiece = tokenizer["model"].get("byte_fallback") and "merges" in tokenizer["model"]
     describe = _sentencepiece if is_sentencepiece else _byte_level
+    describe = _OTHER_MODELS.get(tokenizer["model"]["type"], describe)
     own = describe(tokenizer, *_vocabulary(tokenizer, size, template)) | _stripping(tokenizer, size)
-    own |= _special_ids(checkpoint, settings, own["tokens"])
+    own |= _special_ids(checkpoint, settings, own["tokens"]) | own
     if suppressed := [
         token for token in checkpoint.generation.array("suppress_tokens", []) if token in range(size)
     ]:
         own["suppress_tokens"] = np.array(suppressed, np.int32)
     leading = _leading_ids(tokenizer)
     own |= {"add_bos_token": bool(leading)} | ({"bos_token_id": leading[0]} if leading else {})
+    if pools:
+        own |= enclosing_keys(tokenizer) | {
+            "token_type_count": checkpoint.config.integer("type_vocab_size", 1)
+        }
 
     keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     if is_sentencepiece and checkpoint.config.text("model_type").startswith("gemma4"):
@@ -156,11 +166,11 @@ def _leading_ids(tokenizer: dict[str, Any]) -> list[int]:
 
 def _vocabulary(tokenizer: dict[str, Any], size: int, template: str) -> tuple[list[str], list[TokenType]]:
     """Return the text and type of `size` tokens, padding the vocabulary to the embedding's row count."""
-    if tokenizer["model"]["type"] != "BPE":
-        raise ModelError(
-            f"Ringlet cannot convert a {tokenizer['model']['type']} tokenizer; use one with BPE."
-        )
-    entries = {token: (text, TokenType.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
+    kind, listed = tokenizer["model"]["type"], tokenizer["model"]["vocab"]
+    if kind not in ("BPE", *_OTHER_MODELS):
+        raise ModelError(f"Ringlet cannot convert a {kind} tokenizer; use BPE, WordPiece or Unigram.")
+    ids = {text: token for token, (text, _) in enumerate(listed)} if kind == "Unigram" else listed
+    entries = {token: (text, TokenType.NORMAL) for text, token in ids.items()}
     for added in tokenizer.get("added_tokens", []):
         if added["special"] and added["id"] >= size:
             continue  # such as an image placeholder in a text-only model

@@ -2,8 +2,8 @@
 
 from ringlet.engine.core.grammar import Grammar
 from ringlet.engine.core.logprobs import MAX_LOGPROBS, Logprob
-from ringlet.engine.core.params import LogitsParams, SamplingParams
-from ringlet.engine.core.request import LogitsRequest, Request, SamplingRequest
+from ringlet.engine.core.params import LogitsParams, PoolingParams, SamplingParams
+from ringlet.engine.core.request import LogitsRequest, PoolingRequest, Request, SamplingRequest
 from ringlet.engine.engine import Engine, Occupancy
 
 __all__ = [
@@ -14,6 +14,8 @@ __all__ = [
     "LogitsRequest",
     "Logprob",
     "Occupancy",
+    "PoolingParams",
+    "PoolingRequest",
     "Request",
     "SamplingParams",
     "SamplingRequest",

@@ -9,10 +9,11 @@ import numpy as np
 from ringlet.backends.base import Backend, Bucket
 from ringlet.config import EngineConfig
 from ringlet.engine.core.grammar import Grammar
-from ringlet.engine.core.params import LogitsParams, SamplingParams
-from ringlet.engine.core.request import LogitsRequest, Request, SamplingRequest
+from ringlet.engine.core.params import LogitsParams, PoolingParams, SamplingParams
+from ringlet.engine.core.request import LogitsRequest, PoolingRequest, Request, SamplingRequest
 from ringlet.engine.core.scheduler import Scheduler
 from ringlet.engine.distributed.pipeline_group import PipelineGroup
+from ringlet.engine.planning.buckets import round_up
 from ringlet.engine.planning.host_cache import HostCacheConfig
 from ringlet.engine.planning.placement import Placement
 from ringlet.engine.planning.spec_costs import can_pay
@@ -22,7 +23,9 @@ from ringlet.engine.spec_decode.methods import METHODS
 from ringlet.engine.spec_decode.proposer import DraftPlanner
 from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.engine.worker.output_processor import OutputProcessor, PendingTokens
+from ringlet.engine.worker.pooler import Pooler
 from ringlet.errors import ContextError, InputError
+from ringlet.models import Task
 from ringlet.progress import note, progress
 from ringlet.weights import WeightFile
 
@@ -70,7 +73,13 @@ class Engine:
             placement = Placement(file, backend, config)
             placement.announce(budget := placement.budget())
             plan = placement.plan
-        plan, budget = plan.for_context(budget.context), budget.capped(config.max_prefill_tokens)
+        if pipeline and plan.pooling:
+            raise InputError("A model that embeds or reranks runs in one process; leave out --split.")
+        cap = config.max_prefill_tokens
+        if cap and not plan.causal and cap < (whole := round_up(budget.context)):
+            note(f"An encoder reads a text in one step, so a step takes {whole} tokens and not {cap}.")
+            cap = whole
+        plan, budget = plan.for_context(budget.context), budget.capped(cap)
         with plan.backend.in_use():
             stages = plan.stages[-1:] if pipeline else ()
             self.runner = ModelRunner(plan, budget, allowed_token_mask, stages=stages)
@@ -91,6 +100,8 @@ class Engine:
             stages=pipeline.size if pipeline else 1,
         )
         self._outputs, self._speculation = OutputProcessor(self.runner, self._scheduler), None
+        self.task, self.output_width = plan.task, plan.head.outputs[0].width
+        self._pooler = Pooler(self.runner, self._scheduler)
         if plan.spec_method:
             method = METHODS[plan.spec_method](self.runner, self._draft)
             if method.cost and not can_pay(plan.verify_costs, method.cost):
@@ -116,6 +127,9 @@ class Engine:
         )  # fmt: skip
 
     def warm_up(self) -> None:
+        if self.task != Task.GENERATE:
+            self._pooler.warm_up()
+            return self.run_until_done(self.submit_pooling([0], PoolingParams()))
         if self._pipeline:
             self._pipeline.warm_up(self._host_cache.pinned_states)
         with progress("Warming up", 1) as advance:
@@ -139,6 +153,7 @@ class Engine:
         prompt_logprobs: bool = False,
     ) -> SamplingRequest:
         """Queue a request for a reply. With `boundaries`, its messages' ends, it uses the prefix cache."""
+        self.task.require(Task.GENERATE)
         self._check(prompt, room=self.context - 1)
         if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 0):
             raise InputError(f"max_tokens cannot be {max_tokens!r}; give a whole number, 0 or more.")
@@ -156,9 +171,20 @@ class Engine:
 
     def submit_logits(self, prompt: Sequence[int], params: LogitsParams) -> LogitsRequest:
         """Queue a request for a prompt's logits. It takes its turn among the others, and preempts none."""
+        self.task.require(Task.GENERATE)
         self._check(prompt, room=self.context)
         assert 0 <= params.first < len(prompt)
         self._scheduler.waiting.append(request := LogitsRequest(prompt, params, self.vocabulary))
+        return request
+
+    def submit_pooling(self, prompt: Sequence[int], params: PoolingParams) -> PoolingRequest:
+        """Queue a request for a prompt's embedding, or for a reranker's logits."""
+        plan = self.runner.plan
+        if not plan.pooling:
+            self.task.require(Task.EMBED)
+        self._check(prompt, room=self.context)
+        request = PoolingRequest(prompt, params, plan.pooling, causal=plan.causal)
+        self._scheduler.waiting.append(request)
         return request
 
     def step(self) -> list[Request]:
@@ -208,7 +234,7 @@ class Engine:
         for request in [*self._scheduler.running, *self._scheduler.waiting]:
             self.cancel(request)
         self._backend.synchronize()  # The last stage finishes last, so this waits for all.
-        for holder in "runner", "_outputs", "_speculation":
+        for holder in "runner", "_outputs", "_pooler", "_speculation":
             self.__dict__.pop(holder, None)
         if self._draft:
             self._draft.close()
@@ -221,6 +247,9 @@ class Engine:
             step, hidden = self._pipeline.pull(self._scheduler.schedule)
         else:
             step, hidden = self._scheduler.schedule(), None
+        if step and self.task != Task.GENERATE:
+            self._pooler.process(step, self.runner.execute(step, hidden), advanced)
+            return None
         return self._outputs.process(step, self.runner.execute(step, hidden), advanced) if step else None
 
     def _check(self, ids: Sequence[int], *, room: int) -> None:

@@ -8,14 +8,15 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from ringlet.convert import convert
-from ringlet.convert.files import CONFIG, files_in, is_optional, vocabulary_files, weight_files
+from ringlet.convert.files import CONFIG, files_in, is_optional, read_json, vocabulary_files, weight_files
 
-DEFAULT_TYPE = "Q8_0"
+_BERTS = "bert", "roberta", "xlm-roberta", "nomic_bert", "modernbert"
 _REVISION = 2  # Raise this when the converter writes another file for the same checkpoint.
 
 
-def converted(checkpoint: Path, origin: str, file_type: str = DEFAULT_TYPE) -> Path:
+def converted(checkpoint: Path, origin: str, file_type: str | None = None) -> Path:
     """Return the cached conversion. An `origin` (hub name or absolute path) keeps its latest of each type."""
+    file_type = file_type or _default_type(checkpoint)
     label = re.sub(r"[^\w.-]", "-", Path(origin).name)
     folder = _folder(origin)
     stem = f"{label}-{_fingerprint(checkpoint)}"
@@ -31,6 +32,11 @@ def converted(checkpoint: Path, origin: str, file_type: str = DEFAULT_TYPE) -> P
 def conversions_of(origin: str) -> dict[str, Path]:
     """Map each type to the cached conversion of a hub name or an absolute path."""
     return {file.stem.rpartition("-")[2]: file for file in _folder(origin).glob("[!.]*.gguf")}
+
+
+def _default_type(checkpoint: Path) -> str:
+    """BERTs are small, and Q8_0 would move their vectors away from those that other programs have stored."""
+    return "F16" if read_json(checkpoint / CONFIG).get("model_type") in _BERTS else "Q8_0"
 
 
 def _folder(origin: str) -> Path:

@@ -8,7 +8,7 @@ from ringlet.convert import FILE_TYPES
 from ringlet.convert.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES
 from ringlet.errors import ModelError
 from ringlet.hub.choice import choose_gguf, has_gguf
-from ringlet.hub.conversions import DEFAULT_TYPE, converted
+from ringlet.hub.conversions import converted
 from ringlet.hub.names import plain_name
 from ringlet.hub.repository import Repository
 
@@ -55,7 +55,7 @@ def download_model(name: str, bar: type | None = None) -> Path:
     if has_gguf(repository, parts["quant"] if converts else None):
         return repository.fetch_model(choose_gguf(repository, parts["quant"]))
     repository.require_checkpoint()
-    file_type = _file_type(parts["quant"] or DEFAULT_TYPE)
+    file_type = parts["quant"] and _file_type(parts["quant"])
     return converted(repository.fetch_checkpoint(), repository.name, file_type)
 
 

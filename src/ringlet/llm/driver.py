@@ -15,6 +15,7 @@ from ringlet.errors import InputError
 from ringlet.llm.exclusive import Exclusive
 from ringlet.llm.generation import Generation, GenerationTask
 from ringlet.llm.options import GenerationParams, banning
+from ringlet.llm.pooling import PoolingBatch
 from ringlet.text import Prompt, Vocabulary
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Driver:
         self._engine: Engine | None = engine
         self._vocabulary = vocabulary
         self._running: list[Generation] = []
+        self._batches: list[PoolingBatch] = []
         self._exclusive = Exclusive()
 
     @contextmanager
@@ -47,7 +49,7 @@ class Driver:
         return self._locked(lambda: self._submit(task))
 
     def advance(self) -> None:
-        self._locked(lambda: self._step() if self._running else None)
+        self._locked(lambda: self._step() if self._running or self._batches else None)
 
     def pieces(self, generation: Generation) -> Iterator[str]:
         def step_if_needed() -> None:
@@ -80,6 +82,25 @@ class Driver:
             raise InputError(_CLOSED)
         return request.logits
 
+    def submit_pooling(self, batch: PoolingBatch) -> None:
+        """Submit a batch. The caller runs steps with `advance`, and sets `aborted` to cancel."""
+
+        def submit() -> None:
+            self._batches.append(batch)
+            batch.update(self.open_engine())
+
+        self._locked(submit)
+
+    def pool(self, batch: PoolingBatch) -> np.ndarray:
+        """Return a batch's outputs. Its steps also advance the batches of other threads."""
+        try:
+            self.submit_pooling(batch)
+            while not batch.finished:
+                self._locked(self._step)
+        finally:
+            batch.aborted = True
+        return batch.outputs
+
     def close(self) -> None:
         if not self._is_orphaned():
             self._locked(self._close)
@@ -92,7 +113,10 @@ class Driver:
             raise InputError("This process was forked while the model was in use. Load the model in it.")
 
     def _is_orphaned(self) -> bool:
-        return self._exclusive.is_orphaned(lambda: any(not each.aborted for each in self._running))
+        return self._exclusive.is_orphaned(self._is_in_use)
+
+    def _is_in_use(self) -> bool:
+        return any(not each.aborted for work in (self._running, self._batches) for each in work)
 
     def _locked(self, action: Callable[[], T]) -> T:
         self.check_process()
@@ -102,6 +126,7 @@ class Driver:
         engine, self._engine = self._engine, None  # cleared first: `open_engine` takes no lock
         if engine is not None:
             self._running.clear()
+            self._batches.clear()
             engine.close()
 
     def open_engine(self) -> Engine:
@@ -143,9 +168,14 @@ class Driver:
         seconds = time.perf_counter() - engine.compile_seconds - started
         for generation in self._running:
             generation.update(seconds)
+        for batch in self._batches:
+            batch.update(engine)
         self._remove_finished()
 
     def _remove_finished(self) -> None:
+        for batch in [batch for batch in self._batches if batch.finished or batch.aborted]:
+            batch.cancel(self.open_engine())
+            self._batches.remove(batch)
         for generation in list(self._running):
             if generation.finish_reason or generation.aborted:
                 self.open_engine().cancel(generation.request)

@@ -1,7 +1,7 @@
 """A model that is ready to answer: its file, tokenizer, chat template and engine."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,8 +16,11 @@ from ringlet.errors import DeviceError, InputError, ModelError
 from ringlet.hub import locate_model, open_adapters
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import GenerationParams, Options, recommended_options, resolve_options
+from ringlet.llm.pooling import PoolingBatch
+from ringlet.models import Task
 from ringlet.progress import note
 from ringlet.text import ChatFormat, PromptBuilder, Tokenizer
+from ringlet.text.pooling_prompts import PoolingPromptBuilder
 from ringlet.weights import AdapterScales, WeightFile
 
 if TYPE_CHECKING:
@@ -60,6 +63,8 @@ class LoadedModel:
         )
         engine = self._make_engine(file, config=config)
         self.context, self.hardware = engine.context, engine.hardware
+        self.task, self.output_width = engine.task, engine.output_width
+        self._vocabulary_size = engine.vocabulary
         self._slots, self.gpu_layers = engine.occupancy().slots, engine.gpu_layers
         self.driver = Driver(engine, vocabulary)
 
@@ -78,6 +83,22 @@ class LoadedModel:
     def generation_params(self, *layers: Options) -> GenerationParams:
         """Resolve options over those that the file recommends. Later layers override earlier ones."""
         return resolve_options(self._recommended, *layers, end_tokens=self.tokenizer.vocabulary.end_tokens)
+
+    def embedding_batch(self, inputs: Sequence[str | Sequence[int]], *, truncate: bool) -> PoolingBatch:
+        self.task.require(Task.EMBED)
+        prompts = PoolingPromptBuilder(self.tokenizer, self.context, truncate=truncate).texts(inputs)
+        for index, (ids, _) in enumerate(prompts):
+            if not 0 <= min(ids) <= max(ids) < (size := self._vocabulary_size):
+                raise InputError(
+                    f"Input {index} has an id outside 0 to {size - 1}; give text, or this model's ids."
+                )
+        return PoolingBatch(prompts, self.output_width)
+
+    def reranking_batch(self, query: str, documents: Sequence[str], *, truncate: bool) -> PoolingBatch:
+        self.task.require(Task.RERANK)
+        builder = PoolingPromptBuilder(self.tokenizer, self.context, truncate=truncate)
+        answers_yes_or_no = self.output_width == 2
+        return PoolingBatch(builder.pairs(query, documents, templated=answers_yes_or_no), self.output_width)
 
     def _open_draft_model(self) -> WeightFile | None:
         if self.config.spec_type == "unsupported":

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack, overload
 
 import torch
@@ -13,6 +13,8 @@ from ringlet.errors import InputError
 from ringlet.llm.generation import Reply
 from ringlet.llm.loaded_model import LoadedModel
 from ringlet.llm.options import ChatCallOptions, EngineOptions, Options, split_options
+from ringlet.llm.pooling import check_dimensions, normalized, relevance
+from ringlet.models import Task
 from ringlet.text import Message, TokenLimit, resolve_chat_params
 from ringlet.text import Prompt as Encoded
 from ringlet.weights import AdapterScales
@@ -82,6 +84,33 @@ class Model:
         next(pieces)  # submits now, so that a bad call fails here rather than at the first read
         return pieces
 
+    def embed(
+        self,
+        texts: str | Iterable[Prompt],
+        *,
+        dimensions: int | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+    ) -> Tensor:
+        """Return float32 embeddings `[len(texts), width]` on the CPU, or `[width]` for one string.
+
+        Each has a length of 1, unless `normalize` is false. `dimensions` keeps only the first so many.
+        A text longer than the context is an error, unless `truncate` is set.
+        """
+        model = self._model
+        check_dimensions(dimensions, model.output_width)
+        inputs = [each if isinstance(each, str) else _as_ids(each) for each in _as_list(texts)]
+        vectors = model.driver.pool(model.embedding_batch(inputs, truncate=truncate))[:, :dimensions]
+        rows = torch.from_numpy(normalized(vectors) if normalize else vectors.copy())
+        return rows[0] if isinstance(texts, str) else rows
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[float]:
+        """Return each document's relevance to the query, in the documents' order. Higher is better."""
+        model, listed = self._model, _as_list(documents)
+        if not all(isinstance(text, str) for text in (query, *listed)):
+            raise InputError("The query and each document must be a string.")
+        return relevance(model.driver.pool(model.reranking_batch(query, listed, truncate=truncate)))
+
     def tokenize(self, text: str) -> list[int]:
         """Return the ids that `generate` would use for this text, including BOS if the model adds one."""
         if not isinstance(text, str):
@@ -117,6 +146,7 @@ class Model:
     def _chat_prompt(self, messages: Sequence[Message], options: ChatCallOptions) -> tuple[Encoded, Options]:
         """Build the prompt. A seed turns prefix caching off by default, since caching changes rounding."""
         self._model.driver.check_process()
+        self._model.task.require(Task.GENERATE)
         sampling, chat = split_options(options)
         if sampling.get("cache_prompt") is None:
             sampling["cache_prompt"] = sampling.get("seed") is None
@@ -136,6 +166,12 @@ class Model:
         with driver.generating([prompt], self._model.generation_params(options)) as (generation,):
             yield ""
             yield from driver.pieces(generation)
+
+
+def _as_list(texts: Any) -> list[Any]:
+    if not isinstance(texts, Iterable):
+        raise InputError(f"Cannot read texts from a {type(texts).__name__}. Give a list of strings.")
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def _is_id(value: object) -> bool:

@@ -36,6 +36,7 @@ class EngineOptions(TypedDict, total=False):
     rope_scale: float | None
     rope_freq_base: float | None
     yarn_orig_ctx: int | None
+    pooling: str | None
     override_kv: str | Mapping[str, object] | None
 
 

@@ -3,17 +3,21 @@
 from collections.abc import Callable
 
 from ringlet.errors import ModelError
+from ringlet.models.bert import Bert, NomicBert
 from ringlet.models.deepseek2 import DeepSeek2
 from ringlet.models.gemma3 import Gemma3
 from ringlet.models.gemma4 import Gemma4, Gemma4Moe
+from ringlet.models.gemma_embedding import GemmaEmbedding
 from ringlet.models.glm4moe import Glm4Moe
 from ringlet.models.gpt_oss import GptOss
 from ringlet.models.granite import Granite, GraniteMoe
 from ringlet.models.granite_hybrid import granite_hybrid
 from ringlet.models.layers.decoder import Decoder
+from ringlet.models.layers.pooling import Pooling, Task
 from ringlet.models.lfm2 import Lfm2, Lfm2Moe
 from ringlet.models.llama import Llama
 from ringlet.models.mistral3 import Mistral3
+from ringlet.models.modern_bert import ModernBert
 from ringlet.models.moe import Mixtral, Qwen3Moe, Qwen35Moe
 from ringlet.models.muse_glimmer import MuseGlimmer
 from ringlet.models.nemotron_h import NemotronH, NemotronHMoe
@@ -25,7 +29,7 @@ from ringlet.models.qwen35 import Qwen35
 from ringlet.models.smollm3 import SmolLM3
 from ringlet.weights import WeightFile
 
-__all__ = ["Decoder", "open_model"]
+__all__ = ["Decoder", "Pooling", "Task", "open_model"]
 
 Opener = Callable[[WeightFile, int | None], Decoder]
 
@@ -41,7 +45,9 @@ def _by_experts(dense: Opener, mixture: Opener) -> Opener:
 
 
 ARCHITECTURES: dict[str, Opener] = {
+    "bert": Bert,
     "deepseek2": DeepSeek2,
+    "gemma-embedding": GemmaEmbedding,
     "gemma3": Gemma3,
     "gemma4": _by_experts(Gemma4, Gemma4Moe),
     "glm4moe": Glm4Moe,
@@ -53,9 +59,11 @@ ARCHITECTURES: dict[str, Opener] = {
     "lfm2moe": Lfm2Moe,
     "llama": _by_experts(Llama, Mixtral),
     "mistral3": Mistral3,
+    "modern-bert": ModernBert,
     "muse-glimmer": MuseGlimmer,
     "nemotron_h": NemotronH,
     "nemotron_h_moe": NemotronHMoe,
+    "nomic-bert": NomicBert,
     "phi3": Phi3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,

@@ -21,6 +21,7 @@ from ringlet.server.dialects.errors import HttpError
 from ringlet.server.engine_client import EngineClient
 from ringlet.server.errors import as_http_error, error_response
 from ringlet.server.markdown.route import markdown
+from ringlet.server.pooling import POOLING_ROUTES
 from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
 from ringlet.server.refused_routes import REFUSED
 from ringlet.server.static import FILES, page_file
@@ -56,7 +57,7 @@ def model_routes(client: EngineClient) -> list[Route]:
     return [
         Route("GET", "/slots", slots),
         *(Route("GET", path, partial(query, path)) for path in GETS),
-        *(Route("POST", path, partial(query, path)) for path in POSTS),
+        *(Route("POST", path, partial(query, path)) for path in (*POSTS, *POOLING_ROUTES)),
         *(Route("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),
         Route("GET", "/metrics", metrics),
     ]

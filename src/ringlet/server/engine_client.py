@@ -15,6 +15,7 @@ from ringlet.server.body import parse_body
 from ringlet.server.dialects import Dialect
 from ringlet.server.errors import log_to_stderr
 from ringlet.server.generation_response import GenerationResponse
+from ringlet.server.pooling import POOLING_ROUTES, prepare
 from ringlet.server.queries import GETS, POSTS
 from ringlet.server.service import ModelService, ServerConfig
 from ringlet.server.threads import run_parser, run_prompter
@@ -24,7 +25,7 @@ class EngineClient(Protocol):
     name: str  # the model's name in responses
 
     async def query(self, route: str, body: bytes) -> Response:
-        """Answer a route that does not run the model. `route` is a key of `GETS` or `POSTS`."""
+        """Answer a route that generates nothing: a key of `GETS`, `POSTS` or `POOLING_ROUTES`."""
 
     def generate(self, parse: Callable[[], Dialect], body_size: int) -> Response: ...
 
@@ -41,6 +42,10 @@ class InprocClient:
         if route in GETS:
             return JSONResponse(GETS[route](self.service))
         fields = await run_parser(lambda: parse_body(body), len(body))
+        if route in POOLING_ROUTES:
+            call = await run_prompter(lambda: prepare(route, self.service, fields), len(body))
+            await self.service.pool(call.batch)
+            return await run_prompter(call.response, call.batch.outputs.nbytes)
         return await run_prompter(lambda: JSONResponse(POSTS[route](self.service, fields)), len(body))
 
     def generate(self, parse: Callable[[], Dialect], body_size: int) -> Response:

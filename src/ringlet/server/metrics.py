@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 
 from ringlet.engine import Occupancy
 from ringlet.llm.generation import Generation
+from ringlet.llm.pooling import PoolingBatch
 from ringlet.server.errors import log
 
 _COUNTERS: dict[str, tuple[str, Callable[[Generation], float]]] = {
@@ -29,12 +30,19 @@ class Metrics:
             (Counter(f"ringlet_{name}", meaning, registry=registry), measure)
             for name, (meaning, measure) in _COUNTERS.items()
         ]
+        self._pooled_texts = Counter("ringlet_pooled_texts", "Texts embedded or reranked", registry=registry)
+        self._pooled_tokens = Counter("ringlet_pooled_tokens", "Tokens in those texts", registry=registry)
         gauges: dict[str, Callable[[], float]] = {
             name: partial(lambda field: getattr(occupancy(), field), name) for name in Occupancy._fields
         }
         for name, read in {**gauges, "compile_seconds": compile_seconds}.items():
             gauge = Gauge(f"ringlet_{name}", name.replace("_", " ").capitalize(), registry=registry)
             gauge.set_function(read)
+
+    def record_batch(self, batch: PoolingBatch) -> None:
+        self._pooled_texts.inc(len(batch.prompts))
+        self._pooled_tokens.inc(batch.tokens)
+        log.info("pooled: %d texts, %d tokens", len(batch.prompts), batch.tokens)
 
     def record(self, generation: Generation) -> None:
         for counter, measure in self._counters:

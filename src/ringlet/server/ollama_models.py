@@ -13,6 +13,7 @@ from gguf import LlamaFileType
 from ringlet.errors import ModelError
 from ringlet.gguf import open_parts
 from ringlet.hub.catalog import Entry
+from ringlet.models import Pooling
 from ringlet.server.dialects.request import Json
 from ringlet.server.infill import fim_tokens
 from ringlet.text.parsers import THINKING_TAGS
@@ -98,6 +99,10 @@ def _read_header(path: Path | None, size: int, modified: float) -> Header:
             }
             shapes = (tensor.shape for part in parts for tensor in part.tensors.values())
             info["general.parameter_count"] = sum(map(math.prod, shapes))
+            keys = metadata.under(f"{metadata.text('general.architecture', '')}.")
+            if (pooling := keys.integer("pooling_type", 0)) or not keys.flag("attention.causal", True):
+                reranks = pooling == Pooling.RANK or "classifier.output_labels" in keys
+                return Header(info, "", [] if reranks else ["embedding"])
             template = metadata.text("tokenizer.chat_template", "")
             thinks = any(mark in template for mark in _THINKING_MARKS)
             optional = ["thinking"] * thinks + ["insert"] * bool(fim_tokens(metadata))

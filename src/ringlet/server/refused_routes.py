@@ -1,8 +1,6 @@
 """The routes of llama-server and Ollama that Ringlet lacks. Each gets a 501 that names the cause."""
 
 _REASONS = {
-    "POST /api/embed /api/embeddings /v1/embeddings /embedding /embeddings": "Ringlet computes no embeddings",
-    "POST /rerank /reranking /v1/rerank /v1/reranking": "Ringlet does no reranking",
     "POST /api/create /api/copy": "define a model in --models-preset",
     "POST /api/push /api/blobs/{digest}": "Ringlet uploads and receives no model files",
     "POST /api/pull": "start the server with no model, or run `ringlet pull`",

@@ -12,6 +12,8 @@ from ringlet.errors import InputError, RingletError
 from ringlet.llm.generation import GenerationTask
 from ringlet.llm.loaded_model import LoadedModel
 from ringlet.llm.options import Options
+from ringlet.llm.pooling import PoolingBatch
+from ringlet.models import Task
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.dialects.request import GenerationRequest, Infill, RawPrompt, ReasoningFormat
 from ringlet.server.dialects.response_store import ResponseStore
@@ -58,6 +60,7 @@ class ModelService:
     def tasks(self, request: GenerationRequest, limit: TokenLimit | None = None) -> list[GenerationTask]:
         """Render and tokenize a request; call it off the event loop. `limit` defaults to the context."""
         model, config, prompter = self.model, self.config, self.model.prompter
+        model.task.require(Task.GENERATE)
         if (replies := request.n * max(len(request.prompts), 1)) > MAX_CHOICES:
             raise InputError(f"A request may ask for {MAX_CHOICES} replies at most; split it.")
         base = model.generation_params(Options(cache_prompt=True), config.options, request.options)
@@ -150,6 +153,22 @@ class ModelService:
             for generation in job.generations:
                 self.metrics.record(generation)
 
+    async def pool(self, batch: PoolingBatch) -> None:
+        """Fill a batch's outputs. It takes one place in the queue, and cancelling aborts it."""
+        self.check_capacity()
+        self._replies += 1
+        self.worker.submit(job := Job((), batch=batch))
+        try:
+            while not (job.error or batch.finished):
+                await job.changed.wait()
+                job.changed.clear()
+        finally:
+            job.aborted = True
+            self._replies -= 1
+        if job.error:
+            raise job.error
+        self.metrics.record_batch(batch)
+
     def occupancy(self) -> Occupancy:
         with suppress(InputError):  # asleep
             return self.model.driver.open_engine().occupancy()
@@ -174,6 +193,7 @@ class ModelService:
     def _warm_up(self) -> None:
         if self.config.warm_up:
             self.model.driver.open_engine().warm_up()
+        if self.config.warm_up and self.model.task == Task.GENERATE:
             with suppress(RingletError):  # a request that hits the same error will report it
                 params = resolve_chat_params({"response_format": {"type": "json_object"}})
                 prompt = self.model.prompter.chat([{"role": "user", "content": ""}], params)

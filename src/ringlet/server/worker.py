@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from ringlet.errors import RingletError
 from ringlet.llm.generation import Generation, GenerationTask
 from ringlet.llm.loaded_model import LoadedModel
+from ringlet.llm.pooling import PoolingBatch
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.errors import log
 
@@ -20,6 +21,7 @@ class Job:
 
     tasks: Sequence[GenerationTask]
     generations: list[Generation] = field(default_factory=list)
+    batch: PoolingBatch | None = None  # texts to embed or rerank, in place of tasks
     error: Exception | None = None
     aborted: bool = False
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -28,6 +30,8 @@ class Job:
 
     @property
     def finished(self) -> bool:
+        if self.batch:
+            return self.batch.finished
         return all(generation.finish_reason for generation in self.generations)
 
 
@@ -74,6 +78,8 @@ class EngineWorker:
             if self.asleep:
                 self._wake_up()
                 self.asleep = False
+            if job.batch:
+                self._driver.submit_pooling(job.batch)
             for task in job.tasks:
                 job.generations.append(self._driver.submit(task))
         except Exception as error:
@@ -105,7 +111,7 @@ class EngineWorker:
             progress = sum(
                 g.processed_tokens + len(g.tokens) + bool(g.finish_reason) for g in job.generations
             )
-            if job.error or progress != job.progress:
+            if job.error or job.finished or progress != job.progress:
                 job.progress = progress
                 changed.append(job)
         _notify(changed)
@@ -114,6 +120,8 @@ class EngineWorker:
     def _drop_aborted(self) -> None:
         for job in [job for job in self._jobs if job.aborted or job.error]:
             self._jobs.remove(job)
+            if job.batch:
+                job.batch.aborted = True
             for generation in job.generations:
                 generation.aborted = True
 

@@ -95,6 +95,8 @@ _BY_NAMES = {
         "trillion",
         "granite-docling",
     ): PreTokenizer((_GPT2_WORDS,)),
+    ("roberta-bpe",): PreTokenizer((_GPT2_WORDS,)),
+    ("modern-bert",): PreTokenizer((_GPT2_WORDS,), normal_form="NFC"),
     ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"): PreTokenizer(
         (_DIGIT, _GPT2_WORDS)
     ),

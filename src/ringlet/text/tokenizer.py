@@ -12,6 +12,7 @@ from ringlet.text.sentencepiece import SentencePiece
 from ringlet.text.spacing import Spacing
 from ringlet.text.special_tokens import SpecialTokens, checked
 from ringlet.text.token_limit import MAX_WORD_CHARS, TokenLimit
+from ringlet.text.unigram import Unigram
 from ringlet.text.vocabulary import Vocabulary
 from ringlet.text.wordpiece import WordPiece
 
@@ -36,6 +37,7 @@ MODELS: dict[str, Callable[[Metadata], TextModel]] = {
     "llama": SentencePiece,
     "gemma4": GemmaBpe,
     "bert": WordPiece,
+    "t5": Unigram,
 }
 
 _CHUNK = 1 << 16  # characters encoded at once under a limit: `tokenizers` takes 700 bytes a word

@@ -1,8 +1,10 @@
-"""Applies `override_kv` and the RoPE options to a file's metadata."""
+"""Applies `override_kv`, `pooling` and the RoPE options to a file's metadata."""
 
 from ringlet.config import EngineConfig
 from ringlet.gguf import Metadata
 from ringlet.progress import note
+
+POOLING_TYPES = {"mean": 1, "cls": 2, "last": 3, "rank": 4}  # GGUF's values for llama.cpp's names
 
 
 def overridden(metadata: Metadata, config: EngineConfig) -> Metadata:
@@ -11,8 +13,20 @@ def overridden(metadata: Metadata, config: EngineConfig) -> Metadata:
         note(f"The file has no {', '.join(added)} to override, so that is added.")
     metadata = Metadata({**metadata, **given}, source="The overridden metadata") if given else metadata
     prefix = f"{metadata.text('general.architecture')}."
-    rope = {prefix + key: value for key, value in _rope_keys(metadata.under(prefix), config).items()}
-    return Metadata({**metadata, **rope}) if rope else metadata
+    keys = metadata.under(prefix)
+    changes = {prefix + key: x for key, x in (_rope_keys(keys, config) | _pooling_key(keys, config)).items()}
+    return Metadata({**metadata, **changes}) if changes else metadata
+
+
+def _pooling_key(keys: Metadata, config: EngineConfig) -> dict[str, object]:
+    if not config.pooling:
+        return {}
+    pools = keys.integer("pooling_type", 0) or not keys.flag("attention.causal", True)
+    if pools and config.pooling in POOLING_TYPES:
+        return {"pooling_type": POOLING_TYPES[config.pooling]}
+    cause = "Ringlet gives one vector for each text" if pools else "This model generates text"
+    note(f"{cause}, so --pooling {config.pooling} has no effect.")
+    return {}
 
 
 def _rope_keys(keys: Metadata, config: EngineConfig) -> dict[str, object]:

@@ -35,6 +35,7 @@ class ScheduledSeq(NamedTuple):
     read_slot: int  # The recurrent state is read from this slot, and written to `write_slot`.
     write_slot: int
     swa_pages: Sequence[int] = ()  # the sequence's pages in the sliding-window (SWA) pool
+    second_segment: int = 0  # the position at which a pair's second text starts; 0 for a single text
 
 
 class Bucket(NamedTuple):
@@ -61,7 +62,7 @@ class Batch:
         self.live_rows, self.max_pages = bucket.rows, max_pages
         self.seqs: list[tuple[slice, ScheduledSeq]] = []  # each sequence, with its rows
         prefills = MAX_PREFILLS if bucket.prefill else 0
-        sizes = [4, *[aligned(bucket.rows)] * 3, bucket.decodes * SPAN_FIELDS, prefills * SPAN_FIELDS]
+        sizes = [4, *[aligned(bucket.rows)] * 4, bucket.decodes * SPAN_FIELDS, prefills * SPAN_FIELDS]
         self._bounds = list(accumulate(sizes))
         empty = np.zeros(self._bounds[-1] + (bucket.decodes + prefills) * max_pages, np.int32)
         empty[0] = bucket.rows
@@ -69,9 +70,9 @@ class Batch:
         views: list[Any] = [table[start:stop] for start, stop in pairwise([0, *self._bounds, len(empty)])]
         self.live = views[0]  # Rows from `live[0]` on are padding.
         # A row's slot is page * PAGE + its offset in the KV cache, or -1 for padding.
-        self.tokens, self.positions, self.slot_mapping = views[1:4]
-        self.decodes, self.prefills, self.page_table = views[4:]
-        self.spans = table[self._bounds[3] : self._bounds[5]]  # the decodes, then the prefills
+        self.tokens, self.positions, self.slot_mapping, self.segments = views[1:5]
+        self.decodes, self.prefills, self.page_table = views[5:]
+        self.spans = table[self._bounds[4] : self._bounds[6]]  # the decodes, then the prefills
         self._table = table
 
     def load(
@@ -81,7 +82,7 @@ class Batch:
         listed = list(chain.from_iterable(seq.pages for seq in chain(decodes, prefills)))
         table = np.zeros(self._bounds[-1] + len(listed), np.int32)
         parts = np.split(table, self._bounds)
-        live, tokens, positions, slot_mapping, decode_spans, prefill_spans, pages = parts
+        live, tokens, positions, slot_mapping, segments, decode_spans, prefill_spans, pages = parts
         pages[:], slot_mapping[:] = listed, -1
         self.seqs, first_page = [], 0
         for seqs, spans, row in (decodes, decode_spans, 0), (prefills, prefill_spans, self.bucket.decodes):
@@ -93,6 +94,8 @@ class Batch:
                 rows, at = slice(row, row + count), np.arange(past, past + count)
                 tokens[rows], positions[rows] = seq.tokens, at
                 slot_mapping[rows] = pages[first_page + at // PAGE] * PAGE + at % PAGE
+                if seq.second_segment:
+                    segments[rows] = at >= seq.second_segment
                 self.seqs.append((rows, seq))
                 row, first_page = rows.stop, first_page + len(seq.pages)
         live[0] = self.live_rows = self.seqs[-1][0].stop

@@ -22,7 +22,7 @@ class Scoring(NamedTuple):
 
     @classmethod
     def of(cls, op: Attention, context: Context) -> Self:
-        return cls(op.scale or op.dim**-0.5, window=op.window, sinks=context.constant(op.sinks))
+        return cls(op.scale or op.dim**-0.5, op.causal, window=op.window, sinks=context.constant(op.sinks))
 
     def weigh(self, products: Tensor, queries: slice, past: int) -> Tensor:
         """Turn q·k, `[batch, heads, queries, keys]`, into each key's weight. Query 0 stands at `past`."""

@@ -54,5 +54,5 @@ def look_up_floats(
 def lower(op: Embed, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     table, (out,) = op.table, outputs
     batch, kernel = context.batch, look_up if table.type.dtype is None else look_up_floats
-    arguments = bind_weights(context, table), batch.tokens, batch.latest, out, batch.live
+    arguments = bind_weights(context, table), getattr(batch, op.by), batch.latest, out, batch.live
     return [CpuLaunch(kernel, len(out), context.device, *arguments, scratch=SCRATCH)]

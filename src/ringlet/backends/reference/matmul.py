@@ -36,5 +36,5 @@ def _(op: BatchedMatmul, context: Context, x: Tensor) -> list[Tensor]:
 @computes(Embed)
 def _(op: Embed, context: Context) -> list[Tensor]:
     batch, (table,) = context.batch, op.table.pieces
-    tokens = resolve_tokens(batch.tokens[: batch.live_rows], batch.latest)
+    tokens = resolve_tokens(getattr(batch, op.by)[: batch.live_rows], batch.latest)
     return [in_torch(table)[tokens.to("cpu", torch.int64)].dequantize().to(tokens.device)]

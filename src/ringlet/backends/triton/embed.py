@@ -43,4 +43,4 @@ def embed(
 def lower(op: Embed, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     w, batch, (out,) = decode.bind_weights(context, op.table), context.batch, outputs
     grid = len(out), triton.cdiv(w.UNITS.value, UNITS)
-    return [KernelLaunch(embed, grid, context.device, w, batch.tokens, batch.latest, out, UNITS)]
+    return [KernelLaunch(embed, grid, context.device, w, getattr(batch, op.by), batch.latest, out, UNITS)]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ringlet.check.cases import (
     attention,
     delta,
+    encoder,
     experts,
     latent_attention,
     matmul,
@@ -29,6 +30,7 @@ CASES: dict[str, Case] = {
         selective_scan,
         sparse_attention,
         sample,
+        encoder,
         public,
     )
     for name, case in module.cases()

@@ -67,3 +67,10 @@ class LogitsParams:
 
     first: int = 0
     consume: Callable[[np.ndarray], object] | None = None
+
+
+@dataclass(frozen=True)
+class PoolingParams:
+    """Asks for one row for the whole prompt, an embedding or a classifier's logits, and samples nothing."""
+
+    second_segment: int = 0  # the position at which a pair's second text starts; 0 for a single text

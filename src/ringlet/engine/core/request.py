@@ -11,13 +11,16 @@ import numpy as np
 from ringlet.backends.base import Buffer, BufferOps, SamplingMetadata, ScheduledSeq, pending_token
 from ringlet.engine.core.grammar import Grammar
 from ringlet.engine.core.logprobs import Logprob, queue_logprobs
-from ringlet.engine.core.params import LogitsParams, SamplingParams
+from ringlet.engine.core.params import LogitsParams, PoolingParams, SamplingParams
 from ringlet.engine.kv_cache.sequence import SequenceState
+from ringlet.models import Pooling
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
 class Request(SequenceState, ABC):
+    may_be_chunked = True
+
     def __init__(self, prompt: Sequence[int], boundaries: Sequence[int] | None) -> None:
         super().__init__(prompt, boundaries)
         self.prompt_length = len(prompt)
@@ -37,9 +40,14 @@ class Request(SequenceState, ABC):
     def wanted_positions(self) -> range:
         """The prompt's positions whose logits are still wanted. After a preemption none comes twice."""
 
-    @abstractmethod
     def read_logits(self, backend: BufferOps, logits: Buffer) -> None:
-        """Take the logits of the first `len(logits)` wanted positions."""
+        """Take the logits of the first `len(logits)` wanted positions, if this kind of request has any."""
+        raise NotImplementedError
+
+    def wanted_rows(self, first_row: int, seq: ScheduledSeq) -> range:
+        """Return the rows of the wanted positions in a step, whose chunk `seq` starts at `first_row`."""
+        wanted, start = self.wanted_positions, seq.num_computed_tokens
+        return range(first_row + wanted.start - start, first_row + min(wanted.stop - start, len(seq.tokens)))
 
     def schedule(self, count: int) -> ScheduledSeq:
         """Take the next `count` tokens into a step."""
@@ -76,6 +84,34 @@ class LogitsRequest(Request):
         self._next += len(logits)
         if not self.wanted_positions:
             self.finish_reason = "length"
+
+
+class PoolingRequest(Request):
+    """A request for the mean of some hidden states, which the model's head then turns into `output`."""
+
+    def __init__(
+        self, prompt: Sequence[int], params: PoolingParams, pooling: Pooling, *, causal: bool
+    ) -> None:
+        super().__init__(prompt, boundaries=None)
+        self.params, self.may_be_chunked = params, causal
+        self._pooled = self._wanted = pooling.positions(len(prompt))
+        self.mean = self.output = np.zeros((), np.float32)
+
+    @property
+    def wants_more(self) -> bool:
+        return self.num_computed_tokens < self.prompt_length
+
+    @property
+    def wanted_positions(self) -> range:
+        return self._wanted
+
+    def schedule(self, count: int) -> ScheduledSeq:
+        return super().schedule(count)._replace(second_segment=self.params.second_segment)
+
+    def read_hidden_states(self, rows: np.ndarray) -> None:
+        """Take the hidden states of the first `len(rows)` wanted positions."""
+        self.mean = self.mean + rows.sum(0) / len(self._pooled)
+        self._wanted = self._wanted[len(rows) :]
 
 
 class SamplingRequest(Request):

@@ -120,6 +120,8 @@ class Scheduler:
         """Add a chunk of the prompt, which ends at its next checkpoint at the latest. Return its length."""
         stop = request.checkpoints[-1] if request.checkpoints else request.length
         count = min(stop - request.num_computed_tokens, room)
+        if count < request.length and not request.may_be_chunked:
+            return 0  # It is the oldest of some later step, which then has room.
         step.prefills.append(self._take(request, count))
         step.prefill_requests.append(request)
         if request.checkpoints[-1:] == [request.num_computed_tokens]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ringlet.engine.kv_cache.sliding_window import count_swa_pages
+from ringlet.engine.planning.buckets import bucket_for
 from ringlet.engine.planning.plan import Plan, Stage
 from ringlet.engine.planning.spec_costs import MAX_VERIFY_ROWS
 from ringlet.errors import DeviceMemoryError
@@ -66,11 +67,15 @@ class Usage(NamedTuple):
 
 def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequence[str] = ()) -> Budget:
     """Budget for `context`, or the largest that fits up to the trained one. A refusal lists `remedies`."""
+    sizes = min(stage.backend.info.prefill_sizes for stage in plan.stages)
+    if not plan.causal:  # An encoder reads a text in one step, and has only its trained positions.
+        context = min(context or plan.trained_context, plan.trained_context)
+        sizes = tuple(max(size, bucket_for(0, context).prefill) for size in sizes)
     wanted, least = context or plan.trained_context, context or min(plan.trained_context, MIN_CONTEXT)
     if plan.window and not sequences and all(has_room(s, wanted, MAX_NUM_SEQS) for s in plan.stages):
         sequences = MAX_NUM_SEQS  # The sequences' sliding windows then cost no context.
     slots = sequences or min(_count_slots(stage, least) for stage in plan.stages)
-    for prefill_tokens in min(stage.backend.info.prefill_sizes for stage in plan.stages):
+    for prefill_tokens in sizes:
         room = {stage: _count_spare_pages(stage, slots, prefill_tokens) for stage in plan.stages}
         pages = min(room.values())
         if pages * PAGE >= (context or min(wanted, AMPLE_CONTEXT)):
@@ -81,7 +86,7 @@ def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequen
         raise _refusal(plan, tightest, usage, least, _largest_context(plan, least, sequences), remedies)
     context = min(wanted, pages * PAGE)
     # Where there is room, each further sequence gets a part-filled page.
-    pages = min(count_pages(context) + slots - 1, pages)
+    pages = min(count_pages(context if plan.causal else prefill_tokens) + slots - 1, pages)
     swa_pages = count_swa_pages(plan.window, slots, prefill_tokens)
     has_swa_pool = plan.window and swa_pages < pages
     return Budget(context, pages, slots, prefill_tokens, swa_pages if has_swa_pool else 0)

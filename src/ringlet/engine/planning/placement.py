@@ -21,6 +21,8 @@ def announce_budget(plan: Plan, budget: Budget) -> None:
     note(summarize(plan, budget))
     if budget.context > plan.trained_context:
         note(f"The model was trained on {plan.trained_context} tokens; its text will suffer past them.")
+    elif (plan.config.context or 0) > budget.context and not plan.causal:
+        note(f"An encoder reads no more tokens than it was trained on, so the context is {budget.context}.")
 
 
 class Placement:

@@ -113,11 +113,13 @@ class Plan:
         model = open_model(file, self.config.context)
         self.depth, self.vocabulary = model.depth, model.vocabulary
         self.trained_context, self.last_stage_layers = model.trained_context, model.last_stage_layers
+        self.task, self.pooling, self.causal = model.task, model.pooling, model.causal
         self._rope_context = model.context if model.rope_follows_context else None
 
         backends = [*(each for each, _ in ahead), backend]
         runs = [range(*ends) for ends in pairwise([0, *accumulate(n for _, n in ahead), model.depth])]
-        self.head = backend.optimize(trace(model.head, Type(model.hidden_width, rows=RowKind.OUTPUTS)))
+        head, width = (model.pooled_head, model.width) if model.pooling else (model.head, model.hidden_width)
+        self.head = backend.optimize(trace(head, Type(width, rows=RowKind.OUTPUTS)))
         traced = (self._trace(model, layers, first=i == 0) for i, layers in enumerate(runs))
         backbones = [each.optimize(graph) for each, graph in zip(backends, traced, strict=True)]
         offloads = [op.graph for graph in backbones[1:] for op in graph.ops() if isinstance(op, Offload)]
@@ -166,6 +168,8 @@ class Plan:
         """Return the MTP block's graph if it is to draft: when asked for, or else where it can pay."""
         block = model.mtp_block()
         self.spec_method, self.mtp_cost = spec_method(self.config, has_mtp=block is not None), 0.0
+        if model.pooling:
+            self.spec_method = None
         if not (block and self.spec_method == "mtp"):
             return None
         mtp = self.backend.optimize(trace(block, model.hidden_width))

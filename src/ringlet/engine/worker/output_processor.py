@@ -144,8 +144,7 @@ class OutputProcessor:
     def _read_prompt_logits(
         self, request: Request, backbone: Program, first_row: int, seq: ScheduledSeq, advanced: list[Request]
     ) -> None:
-        wanted, start = request.wanted_positions, seq.num_computed_tokens
-        rows = range(first_row + wanted.start - start, first_row + min(wanted.stop - start, len(seq.tokens)))
+        rows = request.wanted_rows(first_row, seq)
         if rows and not request.finish_reason:
             for logits in self._runner.logits(backbone, rows):
                 request.read_logits(self._runner.backend, logits)

@@ -1,4 +1,4 @@
-"""Rotary position embedding (RoPE), and causal attention over the paged KV cache."""
+"""Rotary position embedding (RoPE), and attention over the paged KV cache."""
 
 import math
 from collections.abc import Sequence
@@ -42,6 +42,7 @@ class Attention(Op):
 
     Given only q it appends nothing, and reads the cache that an earlier op of the step has written.
     With `listed`, a fourth input has the cache's slots of the only keys that a query sees, then -1.
+    Unless it is `causal`, a step must hold each of its sequences whole, and a window reaches both ways.
     Graph passes, not models, set the fields from `key_type` on. The last three are a fused prologue, which
     applies the biases, then the norms, then RoPE.
     """
@@ -55,6 +56,7 @@ class Attention(Op):
     sinks: np.ndarray | None = None  # [heads]: attention sinks, each a score that has no value
     query_scale: QueryScale | None = None
     listed: int = 0  # the width of an `Indexer`'s output
+    causal: bool = True
     key_type: str | None = None
     value_type: str | None = None
     biases: tuple[np.ndarray | None, ...] = (None, None, None)  # for q, k and v
@@ -84,12 +86,15 @@ class Attention(Op):
 
     def state(self) -> StateSpec:
         """Describe the KV cache: the planes of the keys, then of the values, with widths in fp16 elements."""
-        return _paged(self.cache, self.kv_heads, self.cache_types, self.dims, self.window or 0)
+        window = self.window if self.window and self.causal else 0
+        return _paged(self.cache, self.kv_heads, self.cache_types, self.dims, window)
 
     def work(self, batch: BatchShape) -> Work:
         window, lengths = self.window or self.listed or math.inf, list(zip(*batch, strict=True))
         cached = sum(min(computed, window - 1) + new for computed, new in lengths)
         pairs = sum(min(computed + 1 + row, window) for computed, new in lengths for row in range(new))
+        if not self.causal:
+            pairs = 2 * pairs - batch.rows
         return Work(cached * self.state().entry_bytes / PAGE, 4 * pairs * self.heads * self.dim)
 
 

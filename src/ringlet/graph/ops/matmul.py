@@ -1,6 +1,7 @@
 """The ops that read a packed matrix: matmuls, and the embedding lookup."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ringlet.graph.ops.base import BatchShape, Layout, Op, Type, Work
 from ringlet.weights import Matrix
@@ -63,9 +64,10 @@ class BatchedMatmul(Op):
 
 @dataclass(frozen=True)
 class Embed(Op):
-    """Looks up the step's tokens in `table`."""
+    """Looks up the step's tokens in `table`, or else their positions or segments."""
 
     table: Matrix
+    by: Literal["tokens", "positions", "segments"] = "tokens"  # a field of the step's `Batch`
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
         self.expect(inputs)

@@ -14,13 +14,17 @@ from ringlet.graph.ops.norm import RMSNormWeight
 from ringlet.graph.trace import Rows, Tracer, apply, norm, swiglu
 from ringlet.models.layers import ollama
 from ringlet.models.layers.linear import Projection, look_up, project, project_pair
+from ringlet.models.layers.pooling import Pooling, Task
 from ringlet.models.layers.rope import inverse_frequencies, yarn_magnitude, yarn_scaling
 from ringlet.models.layers.tensors import Tensors
 from ringlet.weights import WeightFile
 
 MAX_HEAD_DIM = 1 << 16  # RoPE's table is made before any tensor's shape can expose a damaged size.
 MAX_WINDOW = 1 << 30  # Positions are int32.
-EPSILON_KEYS = "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"  # The last is Nemotron's.
+EPSILON_KEYS = (
+    "attention.layer_norm_rms_epsilon",
+    "attention.layer_norm_epsilon",
+)  # The last is Nemotron's and BERT's.
 CALIBRATIONS = (".input_scale", ".k_scale", ".v_scale")  # unused scales for fp4 or fp8 activations and caches
 
 
@@ -29,6 +33,7 @@ class Decoder(ABC):
     listed_keys: tuple[str, ...] = ()  # the head counts that may differ by layer
     has_mtp_layer = False  # whether the architecture defines `mtp_layer`
     last_stage_layers = 1  # The last so many layers share caches, so one device must run them all.
+    causal = True
 
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         """Read the metadata. `context` is the requested length, by which some models choose their RoPE."""
@@ -49,6 +54,7 @@ class Decoder(ABC):
         self.require(self.heads % self.kv_heads == 0, "heads that its KV heads do not divide")
         self.vocabulary = file.packed("token_embd.weight").rows
         self.table = self.tensors.table("token_embd", self.vocabulary, self.width)
+        self.task, self.pooling = self.read_task()
 
     @property
     def rope_follows_context(self) -> bool:
@@ -78,10 +84,38 @@ class Decoder(ABC):
     def layers(self, x: Rows, indices: range) -> Rows:
         for index in indices:
             x = self.layer(index, self.tensors.of_layer(index), x)
-        return x
+        return self.final_norm(x) if self.pooling and self.depth - 1 in indices else x
 
     def head(self, x: Rows) -> Rows:
         return project(self.final_norm(x), self.output)
+
+    def pooled_head(self, x: Rows) -> Rows:
+        """Turn a pooled row into an embedding, by sentence-transformers' dense layers, or into logits."""
+        self.tensors.skip("output")
+        if self.task == Task.RERANK:
+            return self.classify(x)
+        for name in "dense_2", "dense_3":
+            if name in self.tensors:
+                x = project(x, self.tensors.projection(name, self.rows_of(name), x.width))
+        return x
+
+    def classify(self, x: Rows) -> Rows:
+        """Return the logits of "yes" and "no"."""
+        return project(x, self.tensors.projection("cls.output", 2, self.width))
+
+    def read_task(self) -> tuple[Task, Pooling]:
+        pooling = self.read_pooling("pooling_type", Pooling.NONE)
+        if pooling == Pooling.RANK:
+            return Task.RERANK, Pooling.LAST
+        return Task.EMBED if pooling else Task.GENERATE, pooling
+
+    def read_pooling(self, key: str, default: Pooling) -> Pooling:
+        number = self.keys.integer(key, default)
+        self.require(0 <= number <= Pooling.RANK, f"{number} for {key}")
+        return Pooling(number)
+
+    def rows_of(self, name: str) -> int:
+        return self.file.packed(f"{name}.weight").rows
 
     def final_norm(self, x: Rows) -> Rows:
         return norm(x, self.tensors.gain("output_norm", self.width))
@@ -147,7 +181,9 @@ class Decoder(ABC):
             k = norm(k, w.gain("attn_k_norm", self.head_dim))
         if rope:
             q, k = apply(rope, q), apply(rope, k)
-        attention = Attention(f"{w.prefix}kv", self.heads, self.kv_heads, self.head_dim, **options)
+        # An encoder reads no key in a later step, so its layers take turns in one cache.
+        cache = f"{w.prefix}kv" if self.causal else "kv"
+        attention = Attention(cache, self.heads, self.kv_heads, self.head_dim, causal=self.causal, **options)
         if listed:
             return apply(replace(attention, listed=listed.width), q, k, v, listed)
         return apply(attention, q, k, v)

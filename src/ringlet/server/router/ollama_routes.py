@@ -20,6 +20,7 @@ from ringlet.server.dialects.errors import HttpError
 from ringlet.server.dialects.ollama import OllamaChat, OllamaDialect, OllamaGenerate
 from ringlet.server.dialects.ollama_body import keep_alive_seconds
 from ringlet.server.dialects.request import Json
+from ringlet.server.pooling import OLLAMA_EMBEDDING_ROUTES
 from ringlet.server.router.pool import Instance
 from ringlet.server.router.pull import Downloads
 from ringlet.server.router.relay import RelayResponse
@@ -39,6 +40,7 @@ class OllamaRoutes:
     def routes(self) -> Iterator[Route]:
         yield Route("POST", "/api/chat", partial(self._generate, "/api/chat", OllamaChat))
         yield Route("POST", "/api/generate", partial(self._generate, "/api/generate", OllamaGenerate))
+        yield from (Route("POST", path, partial(self._embed, path)) for path in OLLAMA_EMBEDDING_ROUTES)
         yield Route("GET", "/api/version", self._version)
         yield Route("GET", "/api/tags", self._tags)
         yield Route("GET", "/api/ps", self._ps)
@@ -59,6 +61,13 @@ class OllamaRoutes:
         if is_empty and keep_alive == 0:
             await self.router.pool.unload(entry.name)
             return JSONResponse(dialect({"model": name}, entry.name).done_without_reply("unload"))
+        self.router.check_autoload(request, entry)
+        return RelayResponse(self.router.pool.using(entry, keep_alive), "POST", path, body)
+
+    async def _embed(self, path: str, request: Request, body: bytes) -> Response:
+        fields = await run_parser(lambda: parse_body(body), len(body))
+        keep_alive = keep_alive_seconds(fields.get("keep_alive"))
+        entry = await self.router.registry.find(fields.get("model"), 404)
         self.router.check_autoload(request, entry)
         return RelayResponse(self.router.pool.using(entry, keep_alive), "POST", path, body)
 

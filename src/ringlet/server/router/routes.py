@@ -15,6 +15,7 @@ from ringlet.server.body import parse_body
 from ringlet.server.dialects import DIALECTS
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.dialects.request import Json
+from ringlet.server.pooling import POOLING_ROUTES
 from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
 from ringlet.server.router.pool import ModelPool
 from ringlet.server.router.registry import Registry
@@ -31,7 +32,10 @@ class Router:
     def routes(self) -> Iterator[Route]:
         relayed: dict[tuple[str, str], Handler] = {
             **{("GET", path): partial(self._relay_get, path) for path in GETS},
-            **{("POST", path): partial(self._relay_post, path) for path in (*POSTS, *DIALECTS)},
+            **{
+                ("POST", path): partial(self._relay_post, path)
+                for path in (*POSTS, *POOLING_ROUTES, *DIALECTS)
+            },
         }
         own: dict[tuple[str, str], Handler] = {
             **{("GET", path): self._health for path in HEALTH_ROUTES},

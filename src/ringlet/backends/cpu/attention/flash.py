@@ -171,6 +171,7 @@ def _attend_lanes(
     if rules.causal:
         stop = span.past + (first_query + live - 1) // group + 1
     if rules.window:
+        stop = min(stop, span.past + (first_query + live - 1) // group + rules.window)
         start = max(span.past + first_query // group - rules.window + 1, 0) // LANES * LANES
     for first in range(start, stop, LANES):
         count = min(stop - first, LANES)
