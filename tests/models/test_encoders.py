@@ -78,12 +78,23 @@ def test_scores_agree_with_transformers(name, made, load, capsys):
         assert theirs == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["bert", "gemma-embedding"])
-def test_the_kernels_agree_with_transformers(name, made):
+@pytest.mark.targets
+@pytest.mark.parametrize("name", ["modern-bert", "gemma-embedding"])
+def test_the_cpu_s_kernels_agree_with_transformers(name, made):
     model, folder = made(name)
     expected = torch.stack([encoders.expected_embedding(name, model, folder, text) for text in TEXTS])
-    with ringlet.load(folder / "ours.gguf") as loaded:
+    with ringlet.load(folder / "ours.gguf", device="cpu") as loaded:
         assert relative_error(expected, loaded.embed(TEXTS, normalize=False)) < FLOAT_TOLERANCE
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("name", ["bert-reranker", "modern-bert-reranker"])
+def test_triton_s_kernels_agree_with_transformers(name, made, model_backend, monkeypatch):
+    monkeypatch.setattr("ringlet.llm.loaded_model.open_backend", lambda config: model_backend)
+    (model, folder), documents = made(name), TEXTS[:2]
+    expected = [encoders.expected_score(name, model, "cat", text, "") for text in documents]
+    with ringlet.load(folder / "ours.gguf") as loaded:
+        assert loaded.rerank("cat", documents) == pytest.approx(expected, abs=5e-3)
 
 
 def test_an_encoder_s_texts_are_never_cut_between_steps(made, load):
