@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.support.adapters import Lora
-from tests.support.model_files import Synthetic
+from tests.support.model_files import Converted, Synthetic
 
 PATIENCE = 180  # seconds, after which a hang is a failure
 GREEDY = "Once upon a time", "--temp", 0, "-n", 12, "-c", 256, "--spec-type", "none"
@@ -63,6 +63,14 @@ def test_two_ranks_write_the_text_of_one_process(ringlet, path):
     text, notes = printed("-m", "ringlet", "run", path, *GREEDY, "--split", 2)
     assert text == ringlet("run", path, *GREEDY).out and len(text) > 12
     assert "2 + 2 layers on 2 ranks" in notes
+
+
+@slow
+def test_per_layer_embeddings_cross_between_ranks(ringlet, tmp_path):
+    path = Converted("gemma4-small").write(tmp_path)
+    text, notes = printed("-m", "ringlet", "run", path, *GREEDY, "--split", 2)
+    assert text == ringlet("run", path, *GREEDY).out and len(text) > 1
+    assert "2 + 4 layers on 2 ranks" in notes
 
 
 @slow

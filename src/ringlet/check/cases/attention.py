@@ -103,5 +103,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     for types in ("q8_0", "q8_0"), ("q5_1", "q4_0"):
         large = attention(6, 1, 256, 32, DRAFTED, llama=False, types=types, gpu_only=True)
         yield "attention, heads of 256, {} keys, {} values".format(*types), large
+    wide = attention(16, 1, 512, 64, DRAFTED, llama=False, gpu_only=True, demanding=True)
+    yield "attention, 16 heads of 512", wide
     far = attention(6, 2, 64, 32, RAGGED, llama=True, far=True, gpu_only=True, memory=10 << 30)
     yield "attention, past 32-bit offsets", far

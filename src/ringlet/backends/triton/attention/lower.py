@@ -85,7 +85,8 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
     device, batch, store = context.device, context.batch, context.store
     (decodes, prefill), group = batch.bucket, op.heads // op.kv_heads
     keys, values = kv_pools(op, context)
-    short = prefill if prefill <= SHORT_PREFILL and op.causal else 0
+    may_be_short = op.causal and tiles.takes_short_tiles(group, op.dim, device)
+    short = prefill if prefill <= SHORT_PREFILL and may_be_short else 0
     queries, rotated, *buffers = store.scratch(
         (out.shape, torch_dtype(keys.kind.dtype or DType.F16)),
         (out.shape if values.block > 1 else (0,), torch.float32),

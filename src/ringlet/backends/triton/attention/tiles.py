@@ -55,6 +55,11 @@ def short_tokens(tokens: int, group: int, device: Device) -> int:
     return max(min(next_power_of_2(tokens), queries // next_power_of_2(group)), 2)
 
 
+def takes_short_tiles(group: int, dim: int, device: Device) -> bool:
+    """Tell whether two tokens' heads fit in a tile. Without a matrix instruction it is staged in fp32."""
+    return bool(device.target.matrix_instruction) or dim <= 256 or group <= 8
+
+
 def decode_splits(programs: int, device: Device) -> int:
     return min(next_power_of_2(cdiv(device.processors, programs)), 64)
 
