@@ -71,7 +71,7 @@ def test_routes_guards_and_errors_are_those_of_one_process(two, endless_file):
         *(("GET", path, {}) for path in ["/health", "/v1/models", "/v1/models/a/b", "/nothing"]),
         ("POST", "/v1/chat/completions", {"json": {"messages": HELLO, "n": 2, **short}}),
         ("POST", "/v1/completions", {"json": {"prompt": [[10], [97]], "echo": True, **short}}),
-        ("POST", "/v1/responses", {"json": {"input": "Hello", **short}}),
+        ("POST", "/v1/responses", {"json": {"input": "Hello", "store": False, **short}}),
         ("POST", "/v1/messages", {"json": {"messages": HELLO, **short}}),
         ("POST", "/v1/messages/count_tokens", {"json": {"messages": HELLO}}),
         ("POST", "/v1/messages/count_tokens", {"json": {}}),
@@ -99,6 +99,12 @@ def test_routes_guards_and_errors_are_those_of_one_process(two, endless_file):
     assert answers(two) == expected
     with two.anthropic.messages.stream(model="test", messages=HELLO, max_tokens=99) as stream:
         assert stream.get_final_text() == SENTENCE
+
+
+def test_no_response_is_stored_since_the_next_request_may_reach_another_replica(two):
+    first = two.post("/v1/responses", input="Hello", max_tokens=1).json()
+    second = two.post("/v1/responses", input="Hello", previous_response_id=first["id"])
+    assert first["store"] is False and "does not work with --replicas" in second.text
 
 
 def test_conversations_spread_and_each_returns_to_its_prefix(two):
