@@ -149,8 +149,10 @@ class KernelConfig:
         f"Type of the values in the KV cache: {_CACHE_TYPE.expected}.  [default: f16]",
         "-ctv --cache-type-v TYPE",
     )
-    matmul: Literal["auto", "packed", "blas"] = _option(
-        "auto", _one_of(["auto", "packed", "blas"]), "Whether a GPU unpacks the weights for BLAS."
+    matmul: Literal["auto", "packed", "blas", "int8", "all-int8"] = _option(
+        "auto",
+        _one_of(["auto", "packed", "blas", "int8", "all-int8"]),
+        "The methods of a GPU's matmul.",
     )
     blas_min_batch: int | None = _option(None, _TOKENS, "Tokens from which a GPU's matmul uses BLAS.")
     blas_scratch_mib: int = _option(

@@ -15,7 +15,10 @@ pytest.importorskip("triton")
 ON_MATRIX_CORES = {
     "gemm",
     "grouped_gemm",
-    "thin_gemm",
+    "int8_gemm",
+    "int8_wgmma",
+    "dense_int8_gemm",
+    "rotate_and_round",
     "attend_prefill",
     "attend_decode",
     "attend_short",

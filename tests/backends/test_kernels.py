@@ -56,6 +56,8 @@ def test_the_choices_of_other_cards_agree_too(target, name, kernel_backend):
 
 @pytest.mark.parametrize("kernel", [*sorted(KERNELS), "blas"])
 def test_a_doubled_kernel_fails_the_smallest_case_that_it_serves(kernel, cases_by_size, kernel_backend):
+    if kernel == "int8_wgmma" and not kernel_backend.is_cuda:
+        pytest.skip("The interpreter runs no Gluon.")
     launching = (case for case, kernels in cases_by_size if kernel in kernels)
     outcomes = (attempt(case, kernel_backend, kernel.__eq__) for case in launching)
     assert not next(outcome for outcome in outcomes if outcome.doubled).passed

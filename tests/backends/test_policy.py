@@ -18,7 +18,7 @@ from ringlet.quant import TYPES
 from ringlet.weights import WeightFile
 from tests.support.engines import absent_gpu, configured, new_plan, set_free_memory
 
-GEMV, DP4A, THIN, GEMM, BLAS = Method
+GEMV, DP4A, INT8, GEMM, BLAS, UNPACKED_INT8 = Method
 
 
 def gpu(target, **options):
@@ -33,6 +33,12 @@ def gpu(target, **options):
         (gpu("sm_75", matmul="packed"), "Q2_0", [GEMV, DP4A, DP4A, DP4A, DP4A]),
         (gpu("sm_75", blas_min_batch=1024), "Q2_0", [GEMV, DP4A, DP4A, DP4A, BLAS]),
         (gpu("sm_90"), "Q4_K", [GEMV, DP4A, GEMM, GEMM, BLAS]),
+        (gpu("sm_90", matmul="int8"), "Q4_K", [GEMV, DP4A, GEMM, GEMM, UNPACKED_INT8]),
+        (gpu("sm_90", matmul="int8"), "Q5_K", [GEMV, DP4A, GEMM, GEMM, BLAS]),
+        (gpu("sm_90", matmul="all-int8"), "Q8_0", [GEMV, DP4A, GEMM, GEMM, UNPACKED_INT8]),
+        (gpu("sm_90"), "Q2_0", [GEMV, DP4A, GEMM, GEMM, BLAS]),
+        (gpu("sm_89", matmul="int8"), "Q2_0", [GEMV, GEMM, INT8, INT8, UNPACKED_INT8]),
+        (gpu("sm_89", matmul="int8", blas_min_batch=64), "Q2_0", [GEMV, GEMM, INT8, BLAS, BLAS]),
         (gpu("gfx1100"), "Q4_K", [GEMV, GEMM, GEMM, GEMM, GEMM]),
         (gpu("sm_86", blas_min_batch=63), "Q4_K", [GEMV, GEMM, BLAS, BLAS, BLAS]),
         (gpu("sm_86", matmul="packed", blas_min_batch=2), "Q4_K", [GEMV, GEMM, GEMM, GEMM, GEMM]),
@@ -44,9 +50,21 @@ def test_methods_by_token_count(device, type_name, methods):
     assert chosen == methods
 
 
-def test_only_two_bit_weights_with_a_scale_for_each_unit_take_thin_tiles():
-    thin = {name for name, kind in TYPES.items() if choose(gpu("sm_90"), kind, 8, 64, 512).method == THIN}
-    assert thin == {"Q2_0", "PQ2_0", "TQ2_0"}
+def test_only_two_bit_weights_with_a_scale_for_each_unit_take_int8_tiles():
+    taking = {
+        name
+        for name, kind in TYPES.items()
+        if choose(gpu("sm_90", matmul="int8"), kind, 8, 64, 512).method == INT8
+    }
+    assert taking == {"Q2_0", "PQ2_0", "TQ2_0"}
+
+
+def test_one_scale_for_a_token_needs_a_wide_rotation():
+    chosen = [
+        choose(gpu("sm_90", matmul="int8"), TYPES["Q2_0"], 300, 12288, 4096, block).method
+        for block in (1, 256, 1024)
+    ]
+    assert chosen == [GEMM, GEMM, INT8]
 
 
 def test_ternary_weights_stay_packed_for_longer_on_the_h100():
@@ -59,7 +77,7 @@ def test_ternary_weights_stay_packed_for_longer_on_the_h100():
     st.builds(
         gpu,
         st.sampled_from(list(TARGETS)),
-        matmul=st.sampled_from(["auto", "packed", "blas"]),
+        matmul=st.sampled_from(["auto", "int8", "all-int8", "packed", "blas"]),
         blas_scratch_mib=st.sampled_from([1, 3, 64, 512]),
     ),
     st.sampled_from(list(TYPES.values())),
@@ -77,8 +95,11 @@ def test_the_bound_is_never_passed_and_the_operand_suits_the_method(device, kind
             kind.name == "F16" or 2 * m * width <= scratch_bytes(device, kind, 100_000, rows, width) <= bound
         )
     if kind.dtype is None:
-        assert takes_int8(device, tokens, width) == (method in (GEMV, DP4A))
-        assert (method == THIN) == (kind.has_two_bit_units and takes_swizzled(device, tokens, width))
+        swizzled = kind.has_two_bit_units and takes_swizzled(device, tokens, width)
+        assert (method == INT8) == swizzled
+        assert (takes_int8(device, tokens, width) and not swizzled) == (method in (GEMV, DP4A))
+    if method == UNPACKED_INT8:
+        assert (rows + tokens) * width < scratch_bytes(device, kind, tokens, rows, width) <= bound
 
 
 def test_slices_cover_the_product_within_the_bound_and_are_traced(kernel_backend, capsys):

@@ -221,7 +221,7 @@ def test_drafts_grow_with_the_match_and_yield_to_load(cpu_backend):
 
 
 def test_a_gpu_compiles_only_the_steps_that_save_time():
-    h100, other = (absent_gpu(name) for name in ("sm_90", "sm_86"))
+    h100, other = configured(absent_gpu("sm_90"), matmul="int8"), absent_gpu("sm_86")
     assert [h100.verify_sizes(TYPES[name], MAX_VERIFY_ROWS) for name in ("Q2_0", "Q4_K")] == [
         [2, 8, 16],
         [2, 4, 16],

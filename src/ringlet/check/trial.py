@@ -7,7 +7,7 @@ from ringlet.backends.common.backend import TorchBackend
 from ringlet.check.harness.case import Case, relative_error
 from ringlet.check.harness.watch import poisoning, run_doubled, watching
 
-IN_INT8 = {"dp4a_gemm", "packed_tiles", "packed_batches"}
+IN_INT8 = {"dp4a_gemm", "int8_gemm", "int8_wgmma", "dense_int8_gemm", "packed_tiles", "packed_batches"}
 
 
 class Outcome(NamedTuple):

@@ -14,7 +14,7 @@ class Target(NamedTuple):
     lanes: int = 32
     blas_min_batch: int | None = None  # tokens from which unpacking for cuBLAS beats the packed kernels
     dp4a_max_batch: int = 1  # tokens up to which dp4a beats the matrix cores
-    thin_gemm: bool = False  # whether the `thin_gemm` kernel beats the packed tiles
+    int8_cores: bool = False  # whether the matmuls on the int8 matrix cores are taken
 
     @property
     def capability(self) -> int:
@@ -24,11 +24,11 @@ class Target(NamedTuple):
 
 _KNOWN = (
     Target("sm_75", 40, 64 << 10, None, blas_min_batch=64),
-    Target("sm_80", 108, 163 << 10, "mma.sync"),
-    Target("sm_86", 82, 99 << 10, "mma.sync"),
-    Target("sm_89", 128, 99 << 10, "mma.sync"),
-    Target("sm_90", 132, 227 << 10, "mma", blas_min_batch=512, dp4a_max_batch=4, thin_gemm=True),
-    Target("sm_120", 170, 99 << 10, "mma.sync"),
+    Target("sm_80", 108, 163 << 10, "mma.sync", int8_cores=True),
+    Target("sm_86", 82, 99 << 10, "mma.sync", int8_cores=True),
+    Target("sm_89", 128, 99 << 10, "mma.sync", int8_cores=True),
+    Target("sm_90", 132, 227 << 10, "mma", blas_min_batch=512, dp4a_max_batch=4, int8_cores=True),
+    Target("sm_120", 170, 99 << 10, "mma.sync", int8_cores=True),
     Target("gfx90a", 104, 64 << 10, "v_mfma", lanes=64),
     Target("gfx942", 304, 64 << 10, "v_mfma", lanes=64),
     Target("gfx1100", 48, 64 << 10, "v_wmma"),

@@ -15,7 +15,7 @@ from ringlet.backends.common.device import HOST, Device
 from ringlet.backends.common.targets import Target
 from ringlet.backends.cpu.backend import CpuBackend
 from ringlet.backends.triton.core import lowers
-from ringlet.backends.triton.core.operands import THIN_SLICE, Operand
+from ringlet.backends.triton.core.operands import SLICE, Operand
 from ringlet.backends.triton.discovery import find_gpu
 from ringlet.backends.triton.matmul import layout
 from ringlet.backends.triton.matmul.policy import Method, choose
@@ -102,9 +102,9 @@ class TritonBackend(TorchBackend):
 
     def _verify_cost(self, kind: WeightType, rows: int) -> float:
         """Estimate the decode steps that verifying `rows` costs. The figures are an H100's, and err high."""
-        match choose(self.device, kind, rows, 1 << 12, THIN_SLICE).method:
-            case Method.THIN:
-                return 1.65
+        match choose(self.device, kind, rows, 1 << 12, SLICE).method:
+            case Method.INT8:
+                return 1.6 if rows <= 8 else 2.0
             case Method.DP4A:
                 return 1.1 + 0.32 * rows / min(kind.bits_per_weight, 4.5)
         return 2.45 * max(2.25 / kind.bits_per_weight, 1)

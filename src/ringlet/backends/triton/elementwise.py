@@ -20,7 +20,7 @@ from ringlet.backends.triton.core.epilogue import (
     half_scale,
     tile_rows,
 )
-from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.operands import Operand
 from ringlet.backends.triton.core.strided import Strided, load_row
@@ -143,6 +143,11 @@ def elementwise(
     row = tl.program_id(0).to(tl.int64)
     pdl_launch_dependents()
     live = tl.load(Live)
+    if PROGRAMS > 1:
+        prefetch(source.gain, source.HEAD, source.HEAD)
+        if epilogue.signs is not None:
+            first = tl.program_id(1) * COLUMNS
+            prefetch(epilogue.signs + first, source.WIDTH - first, COLUMNS)
     pdl_wait()
     if row < live:
         scale = tl.full([], 1.0, tl.float32)

@@ -1,5 +1,6 @@
 """The functions of `ringlet.ops` on a GPU. Past a kernel's limit they run plain PyTorch, and say so once."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -14,6 +15,7 @@ from ringlet.backends.reference.library import KernelLibrary, Library
 from ringlet.backends.triton import fwht, norm, solve
 from ringlet.backends.triton.attention.lower import bind_dense
 from ringlet.backends.triton.core import MAX_SYSTEM
+from ringlet.backends.triton.core.operands import INT8_SETTINGS
 from ringlet.backends.triton.delta import sequences
 from ringlet.graph.ops.matmul import Embed
 from ringlet.progress import note
@@ -36,6 +38,8 @@ class TritonLibrary(KernelLibrary):
 
     def __init__(self, backend: TorchBackend) -> None:
         """Turn PDL off: kernels prefetch weights, which a caller's previous launch may still be writing."""
+        if backend.config.matmul in INT8_SETTINGS:  # The library promises fp16 for many tokens.
+            backend = backend.configured(replace(backend.config, matmul="auto"))
         super().__init__(backend.with_device(overlaps_launches=False))
 
     def _within(self, within_limit: bool, limit: str) -> type[Library]:

@@ -20,7 +20,7 @@ from ringlet.backends.triton.core.epilogue import (
     half_scale,
     tile_rows,
 )
-from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.strided import Strided, load_row, store_row
 from ringlet.graph.memory import Needs
@@ -49,6 +49,10 @@ def add_rms_norm(
     row = tl.program_id(0).to(tl.int64)
     pdl_launch_dependents()
     live = tl.num_programs(0) if Live is None else tl.load(Live)
+    if PROGRAMS > 1:
+        prefetch(Weight, WIDTH, WIDTH)
+        for i in tl.static_range(EPILOGUES):
+            prefetch(epilogues[i].signs, WIDTH, WIDTH)
     pdl_wait()
     if row < live:
         squares, peaks = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
@@ -72,7 +76,7 @@ def add_rms_norm(
 
 
 def tiling(op: RMSNorm, rows: int, device: Device) -> RowTiling:
-    return tile_rows(rows, op.gain.width, (epilogue.block for epilogue in op.epilogues), device)
+    return tile_rows(rows, op.gain.width, [epilogue.block for epilogue in op.epilogues], device)
 
 
 def _needs(op: RMSNorm, rows: int, device: Device) -> Needs:

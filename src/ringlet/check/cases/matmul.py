@@ -18,7 +18,8 @@ BLAS: dict[str, Any] = {"settings": {"matmul": "blas"}}
 PACKED: dict[str, Any] = {"settings": {"matmul": "packed"}}
 SLICED: dict[str, Any] = {"settings": {"matmul": "blas", "blas_scratch_mib": 1}}
 DP4A: dict[str, Any] = {"settings": {"matmul": "packed"}, "target": "sm_75"}
-THIN = Bucket(0, 8)
+IN_INT8: dict[str, Any] = {"settings": {"matmul": "all-int8"}}
+EIGHT_ROWS = Bucket(0, 8)
 # These types cover each layout of codes, and each kind of scale.
 SAMPLE = "F16", "Q4_K", "Q2_0", "Q8_0", "Q6_K", "IQ4_XS", "IQ2_S", "PTQ1_0"
 
@@ -43,10 +44,17 @@ def tiny(index: int, x: Tensor) -> Tensor:
     return x * 1e-9
 
 
-def product(type_name: str, height: int, width: int, tokens: int, **options: Any) -> StepCase:
+def product(
+    type_name: str, height: int, width: int, tokens: int, *, block: int = 0, **options: Any
+) -> StepCase:
+    """Multiply by a random matrix, which is rotated if there is a `block`."""
     options.setdefault("tolerance", INT8 if tokens == 1 else FP16)
+    rotation = random_rotation(width, block) if block else None
     return StepCase(
-        lambda x: linear(x, random_matrix(type_name, height, width)), [width], rows(tokens), **options
+        lambda x: linear(x, random_matrix(type_name, height, width, rotation)),
+        [width],
+        rows(tokens),
+        **options,
     )
 
 
@@ -77,7 +85,7 @@ def cases() -> Iterator[tuple[str, Case]]:
         width = max(kind.block, 32) * 9  # This ends inside a tile and, for blocks of 32, inside a unit.
         methods = {
             "gemv": product(name, 13, width, 1, **exact),
-            "gemm": product(name, 70, width, 5),
+            "gemm": product(name, 70, width, 5, **PACKED),
             "blas": product(name, 19, width, 3, **BLAS),
             "embed": lookup(name, width),
         }
@@ -89,13 +97,18 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "embed, rotated", lookup("Q2_0", 384, random_rotation(384, 128))
     yield "gemv, long rows", product("Q2_0", 9, 64 * 150, 1)
     yield "gemv, many float rows", product("F16", 67, 1100, 1, tolerance=FP32)
-    yield "gemv, floats by a few tokens", product("BF16", 3, 300, 3, bucket=THIN, make_input=huge)
+    yield "gemv, floats by a few tokens", product("BF16", 3, 300, 3, bucket=EIGHT_ROWS, make_input=huge)
     yield "gemm, ragged tiles", product("Q4_K", 131, 512, 130, demanding=True)
     yield "gemm, split", product("Q2_0", 20, 64 * 50, 20, **PACKED)
     yield "gemm, tiles capped at 96", product("Q4_0", 20, 128, 70, settings={"max_tile": 96})
-    for name in "Q2_0", "PQ2_0", "TQ2_0":  # At these widths, some warps have no work in the last step.
-        depth, repeats = (1280, False) if name == "Q2_0" else (6400, True)
-        yield f"thin {name}", product(name, 21, depth, 5, bucket=THIN, repeats=repeats)
+    for name in "Q2_0", "PQ2_0", "TQ2_0":
+        repeats = name == "PQ2_0"  # On sm_90, only TQ2_0 takes the plain kernel.
+        yield f"int8 {name}", product(name, 70, 2304, 5, bucket=EIGHT_ROWS, repeats=repeats, **IN_INT8)
+        yield (
+            f"int8 {name}, many tokens",
+            product(name, 70, 1024, 65, block=1024, repeats=repeats, demanding=True, **IN_INT8),
+        )
+    yield "int8, unpacked", product("Q4_K", 99, 1792, 65, bucket=Bucket(0, 66), **IN_INT8)
     yield "dp4a, ragged tiles", product("Q4_K", 3, 2304, 11, **exact, **DP4A)
     yield "blas, in slices", product("F16", 150, 2112, 65, **SLICED)
     yield "blas, unpacked in slices", product("F32", 130, 4096, 2, **SLICED)
@@ -103,6 +116,10 @@ def cases() -> Iterator[tuple[str, Case]]:
         for size in huge, tiny:
             case = product("Q4_0", 9, 1088, tokens, make_input=size, **options)
             yield f"{method}, {size.__name__} activations", case
+    for size in huge, tiny:
+        yield f"int8, {size.__name__} activations", product("Q2_0", 9, 512, 3, make_input=size, **IN_INT8)
+        unpacked = product("Q4_0", 200, 1024, 65, make_input=size, gpu_only=True, **IN_INT8)
+        yield f"int8, unpacked, {size.__name__} activations", unpacked
     # With so few rows several programs share each, and must leave its tally clear for the next launch.
     for size in huge, one_outlier:
         case = product("Q4_0", 9, 2112, 9, make_input=size, replays=2)
@@ -115,8 +132,14 @@ def cases() -> Iterator[tuple[str, Case]]:
             yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm)
         yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
     yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)
-    yield "warm thin", product("Q2_0", 2100, 17408, 8, bucket=THIN, **warm)
-    yield "warm and tall thin", product("PQ2_0", 26003, 1024, 6, bucket=THIN, **warm)
+    for tokens in 4, 32, 33, 130, 1100:
+        for name, height, width in ("Q2_0", 2112, 17408), ("PQ2_0", 26003, 1024):
+            yield (
+                f"warm int8 {name}, {tokens} tokens",
+                product(name, height, width, tokens, block=1024, **warm, **IN_INT8),
+            )
+    for name in SAMPLE:
+        yield f"warm int8, unpacked {name}", product(name, 2100, 3840, 600, **warm, **IN_INT8)
     yield "warm dp4a", product("Q4_K", 2100, 4096, 30, **warm, **DP4A)
     for method, options in ("gemm", PACKED), ("dp4a", DP4A), ("blas", BLAS):
         yield f"{method}, past 32-bit offsets", wide_logits(**options)

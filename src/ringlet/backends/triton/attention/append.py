@@ -8,7 +8,7 @@ import triton.language as tl
 from ringlet.backends.triton.attention.vectors import Vectors, index_of, store_floats, store_vector
 from ringlet.backends.triton.core.batch import PAGE
 from ringlet.backends.triton.core.epilogue import hadamard
-from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch
 from ringlet.backends.triton.core.strided import Strided, load_row, store_row
 
 
@@ -96,8 +96,9 @@ def rope_and_append(
     pdl_launch_dependents()
     dims, slot = tl.arange(0, keys.PADDED_DIM)[None, :], tl.load(SlotMapping + row)
     partners, cos, sin = rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    prefetch(q.gain, q.DIM, q.DIM)
+    prefetch(k.gain, k.DIM, k.DIM)
     pdl_wait()
-
     members, live = tl.arange(0, PADDED_GROUP)[:, None], slot >= 0
     heads, ours = kv_head * GROUP + members, live & (members < GROUP)
     roped = _norm_and_rope(q, row, heads, dims, partners, ours, cos, sin)

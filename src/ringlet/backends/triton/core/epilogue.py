@@ -1,6 +1,6 @@
 """The epilogue of the row-wise kernels: signs, a Hadamard transform, and rounding into a matmul's operand."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import triton
@@ -9,19 +9,16 @@ from torch import Tensor
 
 from ringlet.backends.common.context import Context
 from ringlet.backends.common.device import Device
-from ringlet.backends.triton.core import operands
 from ringlet.backends.triton.core.inverse import log2
 from ringlet.backends.triton.core.operands import Operand
 from ringlet.graph.ops.epilogue import Epilogue
-
-SWIZZLED_ROWS = tl.constexpr(operands.SWIZZLED_ROWS)
 
 
 class EpilogueArgs(NamedTuple):
     """An epilogue as a kernel's argument. With `scales` it writes a matmul operand, in the type of `data`."""
 
     data: Any
-    stride: Any  # elements from one row to the next
+    stride: Any  # elements from one row to the next; if swizzled, scales from one slice to the next
     scales: Any
     signs: Any
     BLOCK: tl.constexpr  # the Hadamard transform's block size
@@ -34,18 +31,19 @@ class EpilogueArgs(NamedTuple):
 
 
 @triton.jit
-def swizzled(row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Index `[slices, 8 per unit, rows, 4 units, 8]`, so that `thin_gemm`'s loads touch few cache lines."""
-    return (
-        ((column // 256 * 8 + column // 8 % 8) * SWIZZLED_ROWS + row) * 32 + column // 64 % 4 * 8 + column % 8
-    )
+def swizzled(column: tl.tensor) -> tl.tensor:
+    """Return a column's place among its 256, in the order in which `folding.expand` yields the weights."""
+    unit, half, odd = column >> 6, column >> 5 & 1, column >> 4 & 1
+    pair, word = column >> 3 & 1, column >> 1 & 3
+    return word * 64 + pair * 32 + odd * 16 + unit * 4 + (column & 1) * 2 + half
 
 
 def bind_epilogue(context: Context, epilogue: Epilogue, out: Tensor | Operand) -> EpilogueArgs:
-    data, scales, (_, width), is_swizzled = out if isinstance(out, Operand) else Operand(out, None, out.shape)
+    operand = out if isinstance(out, Operand) else Operand(out, None, out.shape)
+    data, scales, (rows, width), is_swizzled = operand
     facts = map(tl.constexpr, (epilogue.block, epilogue.inverse, is_swizzled))
-    stride = width if isinstance(out, Operand) else out.stride(0)
-    return EpilogueArgs(data, tl.constexpr(stride), scales, context.store.signs(epilogue.rotation), *facts)
+    stride = rows if is_swizzled else tl.constexpr(width if isinstance(out, Operand) else out.stride(0))
+    return EpilogueArgs(data, stride, scales, context.store.signs(epilogue.rotation), *facts)
 
 
 class RowTiling(NamedTuple):
@@ -54,12 +52,13 @@ class RowTiling(NamedTuple):
     warps: int
 
 
-def tile_rows(rows: int, width: int, blocks: Iterable[int], device: Device) -> RowTiling:
+def tile_rows(rows: int, width: int, blocks: Sequence[int], device: Device) -> RowTiling:
     """Tile the rows without cutting a block. Few rows are latency-bound, so each gets many programs."""
     columns = max(min(triton.next_power_of_2(width), 1024), 128, *blocks)
     tiles = triton.cdiv(width, columns)
-    programs = tiles if rows <= 16 else min(tiles, 4) if rows <= device.processors else 1
-    return RowTiling(columns, programs, min(columns // 128, 8 if programs > 1 or columns > 1024 else 4))
+    programs = tiles if rows <= 64 else min(tiles, 4) if rows <= device.processors else 1
+    few_warps = programs == 1 and columns == max(blocks) == 1024  # Warps cost a transform barriers.
+    return RowTiling(columns, programs, min(columns // 128, 4 if few_warps else 8))
 
 
 @triton.jit
@@ -112,6 +111,19 @@ def _store_int8(
 
 
 @triton.jit
+def _store_swizzled(
+    epilogue: EpilogueArgs, x: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    slices = start // 256 + tl.arange(0, x.shape[0] // 256)[:, None]
+    x = tl.reshape(x, [slices.shape[0], 256])
+    scale = tl.max(tl.abs(x), 1, keep_dims=True) / 127.0
+    codes = tl.floor(x / tl.maximum(scale, 1e-30) + 0.5).to(tl.int8)
+    at = row * WIDTH + slices * 256 + swizzled(tl.arange(0, 256)[None, :])
+    tl.store(epilogue.data + at, codes, slices < WIDTH // 256)
+    tl.store(epilogue.scales + slices * epilogue.stride + row, scale, slices < WIDTH // 256)
+
+
+@triton.jit
 def apply_epilogue(
     epilogue: EpilogueArgs,
     x: tl.tensor,
@@ -123,11 +135,12 @@ def apply_epilogue(
     """Rotate, round and store columns from `start` on. `x` is zero past the row's end; `scale` is fp16's."""
     columns = start + tl.arange(0, x.shape[0])
     x = rotate(x, epilogue.signs, columns, WIDTH, epilogue.BLOCK, epilogue.INVERSE) * epilogue.BLOCK**-0.5
-    if epilogue.data.dtype.element_ty == tl.int8:
+    if epilogue.SWIZZLED:
+        _store_swizzled(epilogue, x, row, start, WIDTH)
+    elif epilogue.data.dtype.element_ty == tl.int8:
         _store_int8(epilogue, x, row, start, WIDTH)
     else:
         if epilogue.scales is not None:
             x *= 1.0 / scale
             tl.store(epilogue.scales + row, scale, start == 0)
-        at = swizzled(row, columns) if epilogue.SWIZZLED else row * epilogue.stride + columns
-        tl.store(epilogue.data + at, x, columns < WIDTH)
+        tl.store(epilogue.data + row * epilogue.stride + columns, x, columns < WIDTH)

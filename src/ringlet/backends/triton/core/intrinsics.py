@@ -44,7 +44,8 @@ def wait_for_dot(product: tl.tensor) -> tl.tensor:
     Triton 3.6 otherwise leaves `wgmma` reading those registers while the next iteration overwrites them.
     """
     if _compiles_for(9):
-        product = tl.inline_asm_elementwise("", "=f,0", [product], tl.float32, True, 1)
+        REGISTER: tl.constexpr = "=f,0" if product.dtype == tl.float32 else "=r,0"
+        product = tl.inline_asm_elementwise("", REGISTER, [product], product.dtype, True, 1)
     return product
 
 
@@ -85,8 +86,12 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
 
 
 @triton.constexpr_function
-def _loading_ptx(bits: int) -> str:
-    return f"ld.global.nc.{'b' if bits == 32 else 'u'}{bits} $0, [$1];"
+def _loading_ptx(bits: int, evicts_first: bool) -> str:
+    kind = f"{'b' if bits == 32 else 'u'}{bits}"
+    if not evicts_first:
+        return f"ld.global.nc.{kind} $0, [$1];"
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+    return f"{{{policy} ld.global.nc.L2::cache_hint.{kind} $0, [$1], policy;}}"
 
 
 # tl.load gives a scale a layout of its own, and converting it puts barriers in the inner loop. A load
@@ -96,10 +101,21 @@ def load_weight(pointer: tl.tensor) -> tl.tensor:
     """Load up to 32 bits as int32. The load may move above `pdl_wait`, so use it for weights only."""
     if has_ptx():
         bits: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
-        code: tl.constexpr = _loading_ptx(bits)
+        code: tl.constexpr = _loading_ptx(bits, has_ptx(8))
         return tl.inline_asm_elementwise(code, "=r,l", [pointer], tl.int32, True, 1)
     else:
         return tl.load(pointer).to(tl.int32)
+
+
+@triton.jit
+def prefetch(Start: tl.tensor, count: tl.tensor, MAX_COUNT: tl.constexpr) -> None:
+    """Bring `count` constants into the L2 cache while a kernel waits. A step's weights flush them out."""
+    if has_ptx(9) and Start is not None:
+        SECTOR: tl.constexpr = 256 // Start.dtype.element_ty.primitive_bitwidth
+        at = tl.minimum(
+            tl.arange(0, triton.next_power_of_2(triton.cdiv(MAX_COUNT, SECTOR))) * SECTOR, count - 1
+        )
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [Start + at], tl.int32, False, 1)
 
 
 @triton.constexpr_function

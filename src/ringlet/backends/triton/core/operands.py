@@ -10,9 +10,10 @@ from ringlet.graph.ops.base import Layout
 from ringlet.quant import Coding, WeightType
 
 UNIT = 64  # The layouts of weights and of int8 operands both repeat after this many columns.
-SWIZZLED_ROWS = 8
-THIN_TOKENS = range(5, SWIZZLED_ROWS + 1)  # Fewer rows would leave no room for a swizzled operand.
-THIN_SLICE = 4 * UNIT
+SLICE = 4 * UNIT  # columns that the int8 matrix cores take together from 2-bit weights
+MIN_SWIZZLED_TOKENS = 3
+MAX_SWIZZLED_TOKENS = 64  # With more, a scale for each slice costs too many registers.
+INT8_SETTINGS = "int8", "all-int8"  # These values of `matmul` allow the int8 matrix cores.
 
 
 def count_units(width: int) -> int:
@@ -22,8 +23,8 @@ def count_units(width: int) -> int:
 class Operand(NamedTuple):
     """A typed view of a value's fp32 place.
 
-    `data` is fp32 with no scales; or fp16 with a scale for each row, perhaps swizzled; or int8
-    `[rows, 4 runs, units, 16]`, in the weights' order, with a scale for every 32 columns.
+    `data` is one of: fp32, with no scales; fp16, with a scale for each row; int8 `[rows, 4 runs, units, 16]`
+    for `dp4a`, with a scale for every 32 columns; or swizzled int8, with scales `[slices, rows]`.
     """
 
     data: Tensor
@@ -37,23 +38,21 @@ class Operand(NamedTuple):
         if layout == Layout.DENSE or (layout == Layout.FLOAT_OPERAND and rows == 1):
             return cls(place, None, place.shape)
         words = place.view(-1)
+        if layout == Layout.TWO_BIT_OPERAND and takes_swizzled(device, rows, width):
+            codes, scales = words.tensor_split([rows * width // 4])
+            scales = scales[: width // SLICE * rows].view(-1, rows)
+            return cls(codes.view(torch.int8).view(rows, width), scales, place.shape, swizzled=True)
         if layout.is_packed and takes_int8(device, rows, width):
             units = rows * count_units(width)
-            return cls(
-                words[: units * UNIT // 4].view(torch.int8),
-                words[units * UNIT // 4 :][: 2 * units],
-                place.shape,
-            )
-        swizzled = layout == Layout.TWO_BIT_OPERAND and takes_swizzled(device, rows, width)
-        halves = (SWIZZLED_ROWS if swizzled else rows) * width
-        return cls(
-            words.view(torch.float16)[:halves], words[-(-halves // 8) * 4 :][:rows], place.shape, swizzled
-        )
+            codes, scales = words.tensor_split([units * UNIT // 4])
+            return cls(codes.view(torch.int8), scales[: 2 * units], place.shape)
+        halves = rows * width
+        return cls(words.view(torch.float16)[:halves], words[-(-halves // 8) * 4 :][:rows], place.shape)
 
     @property
     def words(self) -> Tensor:
-        """The data as the kernels load it: int8 and swizzled fp16 come in words of 32 bits."""
-        return self.data.view(torch.int32) if self.swizzled or self.data.dtype == torch.int8 else self.data
+        """The data as the `dp4a` kernels load it: int8 comes in words of 32 bits."""
+        return self.data.view(torch.int32) if self.data.dtype == torch.int8 else self.data
 
 
 def takes_int8(device: Device, tokens: int, width: int) -> bool:
@@ -63,9 +62,16 @@ def takes_int8(device: Device, tokens: int, width: int) -> bool:
 
 
 def takes_swizzled(device: Device, tokens: int, width: int) -> bool:
-    """Tell whether 2-bit weights take fp16 activations in the order of `epilogue.swizzled`."""
-    suits = device.target.thin_gemm and tokens in THIN_TOKENS and width % THIN_SLICE == 0
-    return suits and not takes_blas(device, tokens, width)
+    """Tell whether 2-bit weights take int8 activations in the order of `epilogue.swizzled`."""
+    suits = MIN_SWIZZLED_TOKENS <= tokens <= MAX_SWIZZLED_TOKENS and width % SLICE == 0
+    return suits and may_take_int8_cores(device, tokens)
+
+
+def may_take_int8_cores(device: Device, tokens: int) -> bool:
+    """A user's threshold for BLAS beats the int8 matrix cores, and a target's own does not."""
+    config = device.config
+    asks_for_blas = config.blas_min_batch is not None and tokens >= config.blas_min_batch
+    return device.target.int8_cores and config.matmul in INT8_SETTINGS and not asks_for_blas
 
 
 def takes_blas(device: Device, tokens: int, width: int, kind: WeightType | None = None) -> bool:

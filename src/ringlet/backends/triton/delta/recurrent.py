@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ringlet.backends.triton.core.batch import count_tiles, load_span
-from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch
 from ringlet.backends.triton.delta import inputs
 from ringlet.backends.triton.delta.inputs import Convolution, Gates, Shape
 
@@ -34,20 +34,26 @@ def delta_step(
     keys = tl.arange(0, shape.DIM)[None, :]
     values = head * shape.DIM + tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
     SLOT: tl.constexpr = shape.VALUE_HEADS * shape.DIM * shape.DIM
-    state = tl.load(States + span.read_slot * SLOT + values * shape.DIM + keys, span.past > 0, 0.0)
+    own = values * shape.DIM + keys
+    state = tl.load(States + span.read_slot * SLOT + own, span.past > 0, 0.0, eviction_policy="evict_first")
+    q_channels = head // shape.GROUP % shape.KEY_HEADS * shape.DIM + keys
+    k_channels = q_channels + shape.KEY_HEADS * shape.DIM
+    v_channels = values + 2 * shape.KEY_HEADS * shape.DIM
+    q_before = inputs.load_conv_state(conv, span, 0, q_channels)
+    k_before = inputs.load_conv_state(conv, span, 0, k_channels)
+    v_before = inputs.load_conv_state(conv, span, 0, v_channels)
+    prefetch(gates.rate + head, 1, 1)
+    prefetch(gates.bias + head, 1, 1)
     pdl_wait()
     if span.tokens > 0:
-        q_channels = head // shape.GROUP % shape.KEY_HEADS * shape.DIM + keys
-        k_channels = q_channels + shape.KEY_HEADS * shape.DIM
-        v_channels = values + 2 * shape.KEY_HEADS * shape.DIM
-        q = inputs.convolve(conv, span, 0, q_channels, inputs.load_conv_state(conv, span, 0, q_channels))
-        k = inputs.convolve(conv, span, 0, k_channels, inputs.load_conv_state(conv, span, 0, k_channels))
-        v = inputs.convolve(conv, span, 0, v_channels, inputs.load_conv_state(conv, span, 0, v_channels))
+        q = inputs.convolve(conv, span, 0, q_channels, q_before)
+        k = inputs.convolve(conv, span, 0, k_channels, k_before)
+        v = inputs.convolve(conv, span, 0, v_channels, v_before)
         decay, beta = inputs.load_gates(gates, row, head, True)
         q, k = inputs.unit_length(q, conv.eps) * shape.DIM**-0.5, inputs.unit_length(k, conv.eps)
         state = _advance(state, k, v, decay, beta)
         tl.store(Out + row * shape.VALUE_HEADS * shape.DIM + values, tl.sum(state * q, 1, keep_dims=True))
-        tl.store(States + span.write_slot * SLOT + values * shape.DIM + keys, state)
+        tl.store(States + span.write_slot * SLOT + own, state, eviction_policy="evict_first")
         inputs.store_conv_state(conv, span, v_channels)
         first_reader = head < shape.KEY_HEADS if shape.GROUP == 1 else head % shape.GROUP == 0
         if first_reader and tl.program_id(0) == 0:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ringlet.backends.common.context import Context
 from ringlet.backends.common.grid_words import count_words, grid_table
@@ -21,7 +22,7 @@ from ringlet.backends.triton.matmul.decoders import (
 )
 from ringlet.backends.triton.matmul.layout import make_resident
 from ringlet.backends.triton.matmul.orders import NIBBLES
-from ringlet.quant import Coding, DType, ScaleFormat, WeightType
+from ringlet.quant import TYPES, Coding, DType, ScaleFormat, WeightType
 from ringlet.weights import Matrix
 
 LEVELS, TRITS, GRID = (tl.constexpr(coding.value) for coding in (Coding.LEVELS, Coding.TRITS, Coding.GRID))
@@ -80,6 +81,13 @@ def bind_weights(context: Context, matrix: Matrix) -> Weights:
     return Weights(codes, blocks, groups, grid, matrix.rows, *map(tl.constexpr, constants))
 
 
+def bind_halves(x: Tensor) -> Weights:
+    """Present contiguous fp16 rows as a matrix of the type F16."""
+    rows, width = x.shape
+    constants = width, count_units(width), width, *_facts(TYPES["F16"])
+    return Weights(x, None, None, None, rows, *map(tl.constexpr, constants))
+
+
 @triton.jit
 def _widen_e4m3(byte: tl.tensor) -> tl.tensor:
     """Widen fp8 bytes to fp32. Their bits, placed in an fp16 number, read 256 times too small."""
@@ -111,7 +119,7 @@ def load_parts(
     elif w.CODING == TRITS:
         return load_words(w, row, unit, 3, 8, BY_ASSEMBLY)
     else:
-        return load_whole_parts(w, row, unit, 4 if w.CODING == LEVELS else w.BITS)
+        return load_whole_parts(w, row, unit, 4 if w.CODING == LEVELS else w.BITS, BY_ASSEMBLY)
 
 
 @triton.jit

@@ -22,12 +22,16 @@ def load_word(pointer: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_whole_parts(w: tl.tuple, row: tl.tensor, unit: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+def load_whole_parts(
+    w: tl.tuple, row: tl.tensor, unit: tl.tensor, BITS: tl.constexpr, ONCE: tl.constexpr
+) -> tl.tuple:
+    """Load a unit's parts. Weights that are read `ONCE` leave the caches first, which spares the rest."""
+    POLICY: tl.constexpr = "evict_first" if ONCE else ""
     lanes, start = tl.arange(0, 4)[None, None, :], row.to(tl.int64) * (w.ROW_WORDS // 4)
     first = (start + unit)[:, :, None] * 4 + lanes
     parts: tl.tuple = ()
     for part in tl.static_range(BITS // 2):
-        parts += (tl.load(w.codes + first + part * w.UNITS * 4),)
+        parts += (tl.load(w.codes + first + part * w.UNITS * 4, eviction_policy=POLICY),)
     if BITS % 2:  # Take this unit's half of a part that two units share, with run `r` at bit `r + 1`.
         shared = tl.load(w.codes + (start + BITS // 2 * w.UNITS + unit // 2)[:, :, None] * 4 + lanes)
         parts += (tl.where(unit[:, :, None] % 2 == 0, shared << 1, shared >> 3),)

@@ -1,6 +1,7 @@
 """The GEMM for many tokens. Weights are unpacked in registers, into the matrix cores' left operand."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -122,10 +123,10 @@ def pick_tile(w: Weights, all_tokens: int, device: Device) -> Tile:
     if w.BITS == 0:
         tile = tile._replace(depth=64, stages=min(tile.stages, 3))
     programs = triton.cdiv(w.rows, tile.rows) * triton.cdiv(all_tokens, tile.tokens)
-    return tile._replace(splits=_count_splits(tile, programs, w.WIDTH.value, device))
+    return tile._replace(splits=count_splits(tile, programs, w.WIDTH.value, device))
 
 
-def _count_splits(tile: Tile, programs: int, width: int, device: Device) -> int:
+def count_splits(tile: Tile, programs: int, width: int, device: Device) -> int:
     """Choose the split-K factor. Small tiles are latency-bound; large ones want their last wave full."""
     most = min(max(width // (4 * tile.depth), 1), 16)
     if tile.tokens <= 64:
@@ -142,15 +143,26 @@ def _count_splits(tile: Tile, programs: int, width: int, device: Device) -> int:
 def bind(context: Context, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
     device, tokens = context.device, len(y)
     tile = pick_tile(w, tokens, device)
-    (out,) = [y] if tile.splits == 1 else context.store.scratch(((tile.splits, *y.shape), torch.float32))
     grid = triton.cdiv(tokens, tile.tokens) * triton.cdiv(w.rows, tile.rows), tile.splits
-    product = KernelLaunch(
-        gemm, grid, device, w, x, scales, out, context.batch.live, tokens,
-        tile.rows, tile.tokens, tile.depth, tile.splits, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
-    if tile.splits == 1:
-        return [product]
+
+    def product(out: Tensor) -> Launch:
+        return KernelLaunch(
+            gemm, grid, device, w, x, scales, out, context.batch.live, tokens,
+            tile.rows, tile.tokens, tile.depth, tile.splits, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+    return launch_in_splits(context, product, y, tile.splits)
+
+
+def launch_in_splits(
+    context: Context, product: Callable[[Tensor], Launch], y: Tensor, splits: int
+) -> list[Launch]:
+    """Bind `product` to `y` or, with split-K, to partial sums in scratch that one more launch adds up."""
+    if splits == 1:
+        return [product(y)]
+    (partial,) = context.store.scratch(((splits, *y.shape), torch.float32))
+    grid = (triton.cdiv(y.numel(), 512),)
     return [
-        product,
-        KernelLaunch(add_splits, (triton.cdiv(y.numel(), 512),), device, out, y, y.numel(), tile.splits, 512),
+        product(partial),
+        KernelLaunch(add_splits, grid, context.device, partial, y, y.numel(), splits, 512),
     ]
