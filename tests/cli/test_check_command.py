@@ -20,7 +20,7 @@ def own_variables():
 
 
 def test_a_report_names_the_kernels_and_counts_the_cases(ringlet):
-    done = ringlet("check", "GEMV q4_0", "sigmoid")
+    done = ringlet("check", "GEMV q4_0", "sigmoid gate")
     assert done.status == 0
     assert re.search(r"^ok +gemv Q4_0 .* elementwise, packed_gemv$", done.out, re.MULTILINE)
     assert done.out.endswith("\n2 passed, 0 failed, 0 skipped\n")
@@ -28,7 +28,7 @@ def test_a_report_names_the_kernels_and_counts_the_cases(ringlet):
 
 def test_the_cpu_is_served_by_its_own_kernels(ringlet):
     assert re.search(
-        r"ok +sigmoid gate .* elementwise_rows", ringlet("check", "sigmoid", "--device", "cpu").out
+        r"ok +sigmoid gate .* elementwise_rows", ringlet("check", "sigmoid gate", "--device", "cpu").out
     )
 
 
@@ -38,16 +38,16 @@ def test_the_cpu_is_served_by_its_own_kernels(ringlet):
 def test_a_miss_or_an_error_fails_the_check_but_not_the_other_cases(ringlet, monkeypatch, spoilt, remark):
     for name, value in spoilt.items():
         monkeypatch.setattr(CASES["sigmoid gate"], name, value)
-    done = ringlet("check", "sigmoid", "embed F32")
+    done = ringlet("check", "sigmoid gate", "embed F32")
     assert done.status == 1 and "1 passed, 1 failed" in done.out
     assert re.search(f"FAIL +sigmoid gate .*{remark}", done.out)
 
 
 def test_mutation_fails_a_case_that_cannot_notice(ringlet, monkeypatch):
-    done = ringlet("check", "sigmoid", "--mutate")
+    done = ringlet("check", "sigmoid gate", "--mutate")
     assert done.status == 0 and re.search(r"^elementwise +1 +1$", done.out, re.MULTILINE)
     monkeypatch.setattr(CASES["sigmoid gate"], "tolerance", 10)
-    done = ringlet("check", "sigmoid", "--mutate")
+    done = ringlet("check", "sigmoid gate", "--mutate")
     assert done.status == 1 and "does not notice elementwise" in done.out
 
 

@@ -36,7 +36,7 @@ def test_a_template_renders_as_in_transformers():
     messages = [
         {"role": "system", "content": "Be brief."},
         *HELLO,
-        {"role": "assistant", "content": "One", "reasoning": "first"},
+        {"role": "assistant", "content": "One", "reasoning_content": "first"},
         {"role": "assistant", "content": "Two", "reasoning_content": "second"},
     ]
     (expected,), _ = render_jinja_template(
@@ -48,6 +48,7 @@ def test_a_template_renders_as_in_transformers():
         eos_token="<|im_end|>",
     )
     assert "first|One" in expected
+    messages[-2]["reasoning"] = messages[-2].pop("reasoning_content")  # vLLM's clients send this name.
     assert TOKENIZER.decode(encode(messages, DIALECT, tools=tools)) == expected
 
 
