@@ -20,7 +20,8 @@ def interrupted(call, moment):
     moments = count()
 
     def profile(frame, event, argument):
-        if next(moments) == moment:
+        # Python runs no signal handler between entering a C call, such as a lock's `__exit__`, and the call.
+        if event != "c_call" and next(moments) == moment:
             signal.raise_signal(signal.SIGINT)
 
     sys.setprofile(profile)
