@@ -14,7 +14,7 @@ from ringlet.backends.common.backend import TorchBackend, run_each
 from ringlet.backends.common.context import torch_dtype
 from ringlet.backends.reference.backend import REFERENCE
 from ringlet.check.harness.case import Case
-from ringlet.check.harness.inputs import PAGES_EACH, SLOTS, Step, normal
+from ringlet.check.harness.inputs import SLOTS, Step, normal
 from ringlet.engine.planning.buckets import bucket_for
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
@@ -56,7 +56,11 @@ class StepCase(Case):
         store, place, states = backend.new_store(), backend.device.place, graph.states()
         sizes = [math.prod(shape) for state in states.values() for shape in state.shapes]
         skipped = 2**31 // max(sizes) + 1 if self.far else 0
-        caches = {name: _poisoned(state, skipped, place, dtype) for name, state in states.items()}
+        pages = 1 + max(max(chunk.pages) for step in self.steps for chunks in step for chunk in chunks)
+        caches = {
+            name: _poisoned(state, skipped + (pages if state.paged else SLOTS), place, dtype)
+            for name, state in states.items()
+        }
         latest = torch.arange(SLOTS, dtype=torch.int32, device=place)
         for step in self.steps:
             decodes, prefills = ([_moved(chunk, skipped) for chunk in chunks] for chunks in step)
@@ -90,8 +94,7 @@ class StepCase(Case):
         return torch.cat(outputs, 1)
 
 
-def _poisoned(state: StateSpec, skipped: int, place: torch.device, precision: torch.dtype) -> list[Tensor]:
-    count = skipped + (SLOTS * PAGES_EACH if state.paged else SLOTS)
+def _poisoned(state: StateSpec, count: int, place: torch.device, precision: torch.dtype) -> list[Tensor]:
     dtype = precision if state.dtype == DType.F32 else torch_dtype(state.dtype)
     return [torch.full((count, *shape), torch.nan, dtype=dtype, device=place) for shape in state.shapes]
 
