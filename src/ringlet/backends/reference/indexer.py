@@ -13,18 +13,22 @@ from ringlet.graph.ops.state import PAGE
 
 @computes(Indexer)
 def _(op: Indexer, context: Context, q: Tensor, k: Tensor) -> list[Tensor]:
-    cached, out = context.caches[op.cache][0].flatten(0, 1), q.new_full((len(q), op.width), -1)
+    cached, pooled = (cache.flatten(0, 1) for cache in context.caches[op.cache])
+    out = q.new_full((len(q), op.width), -1)
     for rows, seq in context.batch.seqs:
         past = seq.num_computed_tokens
         at = torch.arange(past + len(seq.tokens))
         slots = torch.tensor(seq.pages)[at // PAGE] * PAGE + at % PAGE
         cached[slots[past:]] = k[rows]
         blocks = slots[: len(at) // op.block * op.block].view(-1, op.block)
+        if len(blocks):
+            means = apply_norm(op.norm, cached[blocks].mean(1))
+            starts = torch.arange(len(blocks)) * op.block
+            pooled[blocks[:, 0] // op.block] = apply_rope(op.rope, means, starts)[:, 0]
         for row, length in enumerate(range(past + 1, len(at) + 1), rows.start):
             whole = chosen = blocks[: length // op.block]
             if len(whole) > op.count:
-                means = apply_norm(op.norm, cached[whole].mean(1))
-                keys = apply_rope(op.rope, means, torch.arange(len(whole)) * op.block)[:, 0]
+                keys = pooled[whole[:, 0] // op.block]
                 scores = (keys @ q[row].view(op.heads, -1).T).relu().sum(1).cpu()
                 chosen = whole[scores.argsort(descending=True, stable=True)[: op.count].sort().values]
             listed = torch.cat([chosen.flatten(), slots[whole.numel() : length]])

@@ -25,7 +25,9 @@ def indexer(heads: int, dim: int, count: int, block: int = 4) -> Indexer:
 
 
 def choice(op: Indexer, steps: Sequence[Step], **options: Any) -> StepCase:
-    return StepCase(partial(apply, op), [op.heads * op.rope.dim, op.rope.dim], steps, **options)
+    """The choice is the same for keys of any scale, so the cached keys are compared too."""
+    widths = [op.heads * op.rope.dim, op.rope.dim]
+    return StepCase(partial(apply, op), widths, steps, with_caches=True, **options)
 
 
 def sparse(

@@ -8,6 +8,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ringlet.backends.base import Batch, Bindings, Bucket, ScheduledSeq
 from ringlet.backends.common.backend import TorchBackend, run_each
@@ -39,6 +40,7 @@ class StepCase(Case):
     replays: int = 1  # runs of each step; more than 1 needs a graph that keeps no state
     far: bool = False  # If true, slots and pages lie beyond the reach of 32-bit offsets.
     bucket: Bucket | None = None  # a bucket to use in place of the engine's usual one
+    with_caches: bool = False  # If true, what the steps leave in fp32 caches is compared too.
     simplified: Callable[..., Rows] | None = None  # a cheaper `function` for the reference to run
 
     def run(self, backend: TorchBackend, *, eagerly: bool = False) -> Tensor:
@@ -91,6 +93,11 @@ class StepCase(Case):
                 run()
                 results.append(out[live])
             outputs.append(torch.stack(results).cpu())
+            if self.with_caches:
+                cached = torch.cat([x[~x.isnan()] for cache in bindings.caches.values() for x in cache]).cpu()
+                outputs.append(
+                    pad(cached, (0, -len(cached) % out.shape[1]), value=1).view(1, -1, out.shape[1])
+                )
         return torch.cat(outputs, 1)
 
 
