@@ -15,6 +15,14 @@ from ringlet.engine.worker.model_runner import ModelRunner
 from tests.support.scripted import SENTENCE
 
 
+@pytest.fixture(autouse=True)
+def default_handler():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def interrupted(call, moment):
     """Send Ctrl-C at the given call or return of a function inside `call`. Return how many there were."""
     moments = count()

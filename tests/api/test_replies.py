@@ -15,7 +15,7 @@ def test_the_public_names_are_these_and_no_others(model):
     others = {"load_tokenizer", "Tokenizer", "nn", "ops", "quantize", "PackedTensor"}
     assert set(ringlet.__all__) == {"load", "Model", "Reply", "__version__", *errors, *others}
     assert all(getattr(ringlet, name) for name in ringlet.__all__)
-    methods = {"generate", "chat", "stream", "tokenize", "detokenize", "logits", "close"}
+    methods = {"generate", "chat", "stream", "tokenize", "detokenize", "logits", "embed", "rerank", "close"}
     assert {name for name in dir(model) if not name.startswith("_")} == methods
 
 

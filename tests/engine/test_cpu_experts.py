@@ -8,7 +8,7 @@ from ringlet.backends.base import ScheduledSeq
 from ringlet.backends.common.backend import link_around_host_calls
 from ringlet.backends.common.host_call import HostCall
 from ringlet.backends.reference.backend import REFERENCE
-from ringlet.cli.llama_flags import resolve
+from ringlet.cli.llama_variables import translate
 from ringlet.engine.planning.budget import Usage
 from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.explain import explain
@@ -115,4 +115,5 @@ def test_no_host_call_is_captured(monkeypatch):
 
 
 def test_llama_servers_flags_are_heeded():
-    assert resolve(["-ncmoe", "7", "--cpu-moe"]) == (["--n-cpu-moe=7", "--n-cpu-moe=9999"], [])
+    line, _ = translate(["-ncmoe", "7", "--cpu-moe"], {}, {})
+    assert (line.arguments, line.ignored) == (["--n-cpu-moe=7", "--n-cpu-moe=9999"], [])
