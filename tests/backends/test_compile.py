@@ -22,6 +22,7 @@ ON_MATRIX_CORES = {
     "attend_prefill",
     "attend_decode",
     "attend_short",
+    "attend_listed",
     "solve_chunks",
     "scan_chunks",
     "selective_scan_chunks",

@@ -60,10 +60,10 @@ def test_targets_are_compiled_and_a_kernel_that_does_not_fit_fails(ringlet, monk
 
 
 @pytest.mark.targets
-def test_an_imitation_gets_the_plain_twins_and_never_the_cached_ptx():
+def test_an_imitation_gets_the_portable_fallbacks_and_never_the_cached_ptx():
     script = """
+from ringlet.backends.common.targets import TARGETS
 from ringlet.check import compiling
-from ringlet.targets import TARGETS
 job = compiling.Job(*compiling.pretend(TARGETS["sm_90"]), ["gemv Q4_0"])
 print(*(fault for build in compiling._do(job) for fault in build.faults))
 """

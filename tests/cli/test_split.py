@@ -1,5 +1,6 @@
 """`--split`, with real processes on loopback."""
 
+import os
 import re
 import signal
 import subprocess
@@ -129,7 +130,11 @@ def test_a_rank_that_raises_ends_the_server_with_its_reason(path):
     with served(path, "--split", 3, "--no-warmup", "--lora", adapter, "--sleep-idle-seconds", 0.1) as serving:
         process, _, client = serving
         next(line for line in process.stderr if "Idle" in line)
-        adapter.unlink()  # which only the other ranks open again
+        # Only the other ranks open the adapter again. Rank 0 goes by its size and time, which stay.
+        facts = adapter.stat()
+        with adapter.open("r+b") as file:
+            file.write(b"none")
+        os.utime(adapter, ns=(facts.st_atime_ns, facts.st_mtime_ns))
         reply = complete(client, "Hi")
         assert reply.status_code == 503 and "Rank 1 of the split has failed" in reply.text
         assert process.wait(PATIENCE) == 1 and adapter.name in process.stderr.read()

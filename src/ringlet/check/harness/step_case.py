@@ -94,7 +94,8 @@ class StepCase(Case):
                 results.append(out[live])
             outputs.append(torch.stack(results).cpu())
             if self.with_caches:
-                cached = torch.cat([x[~x.isnan()] for cache in bindings.caches.values() for x in cache]).cpu()
+                planes = [cast(Tensor, x) for cache in bindings.caches.values() for x in cache]
+                cached = torch.cat([x[~x.isnan()] for x in planes]).cpu()
                 outputs.append(
                     pad(cached, (0, -len(cached) % out.shape[1]), value=1).view(1, -1, out.shape[1])
                 )
