@@ -237,6 +237,20 @@ class EngineConfig(KernelConfig):
     kv_offload: bool = _option(
         False, _BOOLEAN, "Keep evicted pages of the KV cache in host memory.", variable=False
     )
+    cache_dir: str | None = _option(
+        None,
+        Parser(os.fspath, "a folder's path"),
+        "A folder in which the prefix cache outlives the process.",
+        "--cache-dir DIR",
+        variable=False,
+    )
+    cache_disk: int = _option(
+        16384,
+        _integer(1, "a positive whole number of MiB"),
+        "Disk space for --cache-dir.",
+        "--cache-disk MIB",
+        variable=False,
+    )
     rope_scaling: str | None = _option(
         None,
         _one_of(["none", "linear", "yarn"]),

@@ -67,10 +67,11 @@ class Served(ExitStack):
 
 
 @contextmanager
-def serving(path, *, access=None, context=None, sequences=4, template=None, routes=None, **config):
-    model = LoadedModel(
-        path, EngineConfig(device="cpu", context=context, max_num_seqs=sequences), template=template
-    )
+def serving(
+    path, *, access=None, context=None, sequences=4, template=None, routes=None, engine=None, lora=None, **config
+):
+    options = EngineConfig(device="cpu", context=context, max_num_seqs=sequences, **engine or {})
+    model = LoadedModel(path, options, template=template, lora=lora)
     service = ModelService(model, ServerConfig(**{"alias": "test", "warm_up": False} | config))
     with closing(service.worker), closing(bind_socket("127.0.0.1", 0)) as socket:
         socket.listen()

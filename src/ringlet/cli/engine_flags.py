@@ -12,6 +12,7 @@ from ringlet.config import OPTIONS, EngineConfig
 Command = Callable[..., None]
 SPECULATIVE = ("spec_type", "spec_draft_n_max", "model_draft")
 BATCHING = ("max_num_seqs", "cache_ram")
+DISK_CACHE = ("cache_dir", "cache_disk")
 
 
 def engine_flags(

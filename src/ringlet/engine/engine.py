@@ -12,6 +12,8 @@ from ringlet.engine.core.grammar import Grammar
 from ringlet.engine.core.params import LogitsParams, PoolingParams, SamplingParams
 from ringlet.engine.core.request import LogitsRequest, PoolingRequest, Request, SamplingRequest
 from ringlet.engine.core.scheduler import Scheduler
+from ringlet.engine.disk_cache import DiskLoader, DiskSaver, DiskStore
+from ringlet.engine.disk_cache.keys import fingerprint
 from ringlet.engine.distributed.pipeline_group import PipelineGroup
 from ringlet.engine.planning.buckets import round_up
 from ringlet.engine.planning.host_cache import HostCacheConfig
@@ -63,6 +65,9 @@ class Engine:
         pipeline: PipelineGroup | None = None,
     ) -> None:
         self._draft, self._pipeline = None, pipeline
+        store = DiskStore(config.cache_dir, config.cache_disk << 20) if config.cache_dir else None
+        if store and pipeline:
+            raise InputError("--cache-dir needs all layers in one process; leave out it or --split.")
         if draft_file:  # The draft model loads first, so that the budget below counts its memory.
             context = min(config.context or DRAFT_CONTEXT, DRAFT_CONTEXT)
             small = EngineConfig(context=context, spec_type="none", max_num_seqs=3, cache_ram=0)
@@ -89,6 +94,7 @@ class Engine:
         self.hardware, self.gpu_layers = plan.hardware, plan.gpu_layers
         self._runs_ahead = not pipeline and all(stage.backend.info.is_async for stage in plan.stages)
         self._host_cache = HostCacheConfig.of(plan, budget, config)
+        model = fingerprint(self.runner) if store else b""
         self._scheduler = Scheduler(
             pages=budget.pages,
             slots=budget.slots,
@@ -98,7 +104,9 @@ class Engine:
             window=plan.window,
             swa_pages=budget.swa_pages,
             stages=pipeline.size if pipeline else 1,
+            restore=DiskLoader(store, model, self.runner) if store else None,
         )
+        self._saver = DiskSaver(store, model, self.runner, self._scheduler) if store else None
         self._outputs, self._speculation = OutputProcessor(self.runner, self._scheduler), None
         self.task, self.output_width = plan.task, plan.head.outputs[0].width
         self._pooler = Pooler(self.runner, self._scheduler)
@@ -196,6 +204,8 @@ class Engine:
         try:
             advanced: list[Request] = []
             with self._backend.in_use():
+                if self._saver:
+                    self._saver.advance()
                 self._outputs.sample_held(advanced)
                 if self._speculation and self._speculation.step(advanced):
                     return advanced
@@ -212,6 +222,11 @@ class Engine:
             if self._pipeline:
                 self._pipeline.forget()
             raise
+
+    def save_while_idle(self) -> bool:
+        """Write a little of the prefix cache to disk, and return whether more is to be written."""
+        with self._backend.in_use():
+            return bool(self._saver and self._saver.advance(idle=True))
 
     def run_until_done(self, request: Request) -> None:
         """Take steps until the request has finished. An error cancels it."""
@@ -233,6 +248,10 @@ class Engine:
     def close(self) -> None:
         for request in [*self._scheduler.running, *self._scheduler.waiting]:
             self.cancel(request)
+        if self._saver:
+            with self._backend.in_use():
+                self._saver.close()
+        self._saver = self._scheduler.restore = None
         self._backend.synchronize()  # The last stage finishes last, so this waits for all.
         for holder in "runner", "_outputs", "_pooler", "_speculation":
             self.__dict__.pop(holder, None)

@@ -51,6 +51,10 @@ class Driver:
     def advance(self) -> None:
         self._locked(lambda: self._step() if self._running or self._batches else None)
 
+    def save_while_idle(self) -> bool:
+        """Write a little of the prefix cache to disk, and return whether more is to be written."""
+        return self._locked(lambda: bool(self._engine and self._engine.save_while_idle()))
+
     def pieces(self, generation: Generation) -> Iterator[str]:
         def step_if_needed() -> None:
             if not generation.finish_reason and sent == len(generation.pieces):

@@ -32,6 +32,8 @@ class EngineOptions(TypedDict, total=False):
     max_prefill_tokens: int | None
     cache_ram: int | None
     kv_offload: bool | None
+    cache_dir: str | os.PathLike[str] | None
+    cache_disk: int | None
     rope_scaling: str | None
     rope_scale: float | None
     rope_freq_base: float | None

@@ -61,6 +61,7 @@ class EngineWorker:
     def _work(self) -> None:
         while True:
             while not (self._jobs and self._inbox.empty()):
+                self._save_until_a_job_comes()
                 try:
                     job = self._inbox.get(timeout=None if self.asleep else self._idle_seconds)
                 except queue.Empty:
@@ -72,6 +73,13 @@ class EngineWorker:
                     return
                 self._start(job)
             self._step()
+
+    def _save_until_a_job_comes(self) -> None:
+        try:
+            while self._inbox.empty() and not self._jobs and self._driver.save_while_idle():
+                pass
+        except Exception:  # This thread must live on.
+            log.exception("Saving the prefix cache failed.")
 
     def _start(self, job: Job) -> None:
         try:

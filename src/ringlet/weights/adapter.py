@@ -1,5 +1,6 @@
 """LoRA adapters: what every format shares, and the GGUF format that llama.cpp's converter writes."""
 
+import hashlib
 import math
 import os
 from abc import ABC, abstractmethod
@@ -50,6 +51,15 @@ class BaseAdapter(ABC):
                 )
             self._factors[target] = _as_f32(_padded(a) if is_table else _padded(a.T).T), _as_f32(_padded(b))
         return self._factors[target]
+
+    def digest(self) -> str:
+        """Hash the factors that a model has read."""
+        digest = hashlib.sha256()
+        for target, factors in sorted(self._factors.items()):
+            digest.update(target.encode())
+            for factor in factors:
+                digest.update(np.asarray(factor.blocks).data)
+        return digest.hexdigest()
 
     def refusal(
         self, cause: str, remedy: str = "use an adapter that was trained on this model"

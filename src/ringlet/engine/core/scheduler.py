@@ -1,7 +1,7 @@
 """The scheduler: continuous batching with chunked prefill. It decides what each step holds."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ringlet.backends.base import SamplingMetadata, ScheduledSeq
@@ -30,6 +30,7 @@ class Scheduler:
     `host_pages` is how many pages of the KV cache it may hold.
     With `swa_pages`, layers with a sliding `window` have a pool of that many pages.
     With pipeline `stages`, the decodes are dealt among as many steps, and each waits for its last token.
+    `restore` may fill more of an admitted request's caches, and returns whether it wrote to them.
     """
 
     def __init__(
@@ -43,12 +44,13 @@ class Scheduler:
         window: int = 0,
         swa_pages: int = 0,
         stages: int = 1,
+        restore: Callable[["Scheduler", Request], bool] | None = None,
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self._pages, self._slots, self._prefill_tokens = pages, slots, prefill_tokens
         self._host_states, self._window, self._swa_pages = host_states, window, swa_pages
-        self._host_pages, self._stages = host_pages, stages
+        self._host_pages, self._stages, self.restore = host_pages, stages, restore
         self.reset()
 
     def reset(self) -> None:
@@ -70,7 +72,7 @@ class Scheduler:
                 if self.cache.grow(request, request.length):
                     break
                 self._preempt_youngest()
-        self._hold_windows()
+        self.hold_windows()
         while self.waiting and len(self.running) < self._slots and self._admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
 
@@ -101,7 +103,7 @@ class Scheduler:
 
     def schedule_drafts(self, drafts: Mapping[SamplingRequest, list[int]]) -> list[ScheduledSeq]:
         """Make a step that verifies all running requests' drafts. Their pages must already have room."""
-        self._hold_windows()
+        self.hold_windows()
         return self._with_swa_pages([request.schedule_drafts(tokens) for request, tokens in drafts.items()])
 
     def remove(self, request: Request) -> None:
@@ -135,7 +137,7 @@ class Scheduler:
             self.cache.grow(request, request.num_computed_tokens + count)
         return request.schedule(count)
 
-    def _hold_windows(self) -> None:
+    def hold_windows(self) -> None:
         if swa := self.cache.swa:
             for request in self.running:
                 swa.hold(request.pages, request.num_computed_tokens)
@@ -152,7 +154,11 @@ class Scheduler:
         # The pending token of a preempted request lies in a slot that it no longer has.
         if request.num_pending_tokens or request is self._refused:
             return False
-        if not self.cache.admit(request):
+        admitted = self.cache.admit(request)
+        if admitted and self.restore and self.restore(self, request):
+            self.cache.release(request)  # What was restored becomes a prefix, which others can share too.
+            admitted = self.cache.admit(request)
+        if not admitted:
             self._refused = request
             return False
         if request.num_cached_tokens is None:

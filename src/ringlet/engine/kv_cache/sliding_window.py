@@ -6,6 +6,7 @@ has room for all that running sequences can still see, so only what lies behind 
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import count
 
 from ringlet.backends.base import ScheduledSeq
 from ringlet.graph.ops.state import PAGE, count_pages
@@ -20,10 +21,11 @@ class SlidingWindowPool:
     def __init__(self, window: int, size: int) -> None:
         self._window, self._size = window, size
         self.mapping = OrderedDict[int, int]()  # from page to SWA page, the most recently used last
+        self._spare_keys = count(-1, -1)  # These stand for no page.
 
     def hold(self, pages: Sequence[int], length: int) -> None:
         """Protect from eviction, until the next step, what the token after the first `length` will see."""
-        seen = self._seen(length, length)
+        seen = self.seen(length, length)
         for page in pages[seen.start : seen.stop]:
             self.mapping.move_to_end(page)
 
@@ -34,17 +36,24 @@ class SlidingWindowPool:
         self.mapping.move_to_end(page)
         return self.mapping[page]
 
+    def forget(self, pages: Sequence[int]) -> None:
+        """Unmap pages that a sequence took without writing them, so that they pass for no one's window."""
+        for page in pages:
+            if page in self.mapping:
+                self.mapping[spare := next(self._spare_keys)] = self.mapping.pop(page)
+                self.mapping.move_to_end(spare, last=False)
+
     def map_pages(self, seq: ScheduledSeq) -> ScheduledSeq:
         """Fill in `swa_pages`. Those behind the window are never read, and are left as 0."""
-        seen = self._seen(seq.num_computed_tokens, seq.num_computed_tokens + len(seq.tokens))
+        seen = self.seen(seq.num_computed_tokens, seq.num_computed_tokens + len(seq.tokens))
         return seq._replace(swa_pages=[0] * seen.start + [self.swa_page(seq.pages[index]) for index in seen])
 
     def resumable(self, pages: Sequence[int], length: int) -> int:
         """Return the longest prefix, up to `length` tokens, whose last window is still whole."""
-        while lost := [index for index in self._seen(length, length) if pages[index] not in self.mapping]:
+        while lost := [index for index in self.seen(length, length) if pages[index] not in self.mapping]:
             length = lost[0] * PAGE
         return length
 
-    def _seen(self, start: int, stop: int) -> range:
+    def seen(self, start: int, stop: int) -> range:
         """Return the indices of the pages that the tokens from `start` to `stop` attend to."""
         return range(max(start + 1 - self._window, 0) // PAGE, count_pages(stop))

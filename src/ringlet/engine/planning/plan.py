@@ -114,7 +114,7 @@ class Plan:
         self.depth, self.vocabulary = model.depth, model.vocabulary
         self.trained_context, self.last_stage_layers = model.trained_context, model.last_stage_layers
         self.task, self.pooling, self.causal = model.task, model.pooling, model.causal
-        self._rope_context = model.context if model.rope_follows_context else None
+        self.rope_context = model.context if model.rope_follows_context else None
 
         backends = [*(each for each, _ in ahead), backend]
         runs = [range(*ends) for ends in pairwise([0, *accumulate(n for _, n in ahead), model.depth])]
@@ -140,7 +140,7 @@ class Plan:
 
     def for_context(self, context: int) -> "Plan":
         """Return the plan for the context that was found to fit, by which some models choose their RoPE."""
-        if self._rope_context in (None, context):
+        if self.rope_context in (None, context):
             return self
         plan = Plan(self.file, self.backend, replace(self.config, context=context), ahead=self._ahead)
         plan.hardware = self.hardware

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from ringlet.backends.base import Backend, Bucket, Buffer, Program, ScheduledSeq
 from ringlet.backends.base.sampling import SamplingMetadata, SamplingTable
 from ringlet.engine.core.scheduler import SchedulerOutput
-from ringlet.engine.kv_cache.prefix_cache import Copy
+from ringlet.engine.kv_cache.prefix_cache import Copy, CopyKind
 from ringlet.engine.planning.buckets import MIN_HEAD_ROWS, bucket_for, max_head_rows, round_up
 from ringlet.engine.planning.budget import Budget
 from ringlet.engine.planning.plan import Plan, Stage
-from ringlet.engine.worker.workspace import Workspace
+from ringlet.engine.worker.workspace import Plane, Workspace
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.ops.sample import Sample
 from ringlet.graph.ops.state import PAGE
@@ -93,6 +93,13 @@ class ModelRunner:
             for workspace in self.workspaces if copy.source != copy.target else ():
                 with workspace.backend.in_use():
                     workspace.copy(copy)
+
+    def planes(self, kind: CopyKind) -> list[Plane]:
+        return [plane for workspace in self.workspaces for plane in workspace.planes(kind)]
+
+    def download(self, kind: CopyKind, index: int) -> list[Callable[[], np.ndarray]]:
+        """Queue the download of one page or slot, as a piece for each of `planes(kind)`."""
+        return [read for workspace in self.workspaces for read in workspace.download(kind, index)]
 
     def logits(self, backbone: Program, rows: Sequence[int]) -> Iterator[Buffer]:
         """Yield the logits of these rows, a few at a time. Each buffer holds until the next is asked for."""

@@ -1,10 +1,12 @@
 """One stage's memory on its device: weights, the KV cache, recurrent states and arenas."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ringlet.backends.base import Batch, Bindings, Bucket, Buffer, Program, SamplingTable
+from ringlet.backends.base import Backend, Batch, Bindings, Bucket, Buffer, Program, SamplingTable
 from ringlet.engine.kv_cache.prefix_cache import Copy, CopyKind
 from ringlet.engine.planning.budget import Budget
 from ringlet.engine.planning.host_cache import PAGES_AT_ONCE
@@ -17,6 +19,20 @@ from ringlet.graph.ops.state import StateSpec, count_pages
 from ringlet.progress import progress
 from ringlet.quant import DType
 from ringlet.weights import WeightFile
+
+
+class Plane(NamedTuple):
+    """One of a layer's cache buffers. `pool` is `[pages or slots, *shape]`."""
+
+    backend: Backend
+    pool: Buffer
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of one page, or of one slot."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Workspace:
@@ -36,7 +52,7 @@ class Workspace:
             counts = {"page": budget.pages, "swa_page": budget.swa_pages, "state": slots}
             self.caches: dict[str, list[Buffer]] = {}
             for name, state in stage.states.items():
-                count = counts[self._kind(state)]
+                count = counts[self.kind(state)]
                 self.caches[name] = [backend.alloc((count, *shape), state.dtype) for shape in state.shapes]
             sizes = stage.arena_sizes(budget.slots, budget.prefill_tokens)
             self._arenas = {graph: backend.alloc((size,), DType.F32) for graph, size in sizes.items()}
@@ -82,6 +98,23 @@ class Workspace:
         for source, target in zip(sources, targets, strict=True):
             self.backend.copy(source, target)
 
+    def planes(self, kind: CopyKind) -> list[Plane]:
+        return [
+            Plane(self.backend, pool, shape, state.dtype)
+            for state in self.stage.states.values()
+            if self.kind(state) == kind
+            for pool, shape in zip(self.caches[state.name], state.shapes, strict=True)
+        ]
+
+    def download(self, kind: CopyKind, index: int) -> list[Callable[[], np.ndarray]]:
+        """Queue the download of one page or slot of every layer. One in host memory goes by the device."""
+        reads = []
+        for plane, source in zip(self.planes(kind), self._entry(kind, index), strict=True):
+            if index >= (self._slots if kind == "state" else self._pages):
+                self.backend.copy(source, source := self.backend.alloc(plane.shape, plane.dtype))
+            reads.append(self.backend.download(source))
+        return reads
+
     def pin_host_states(self, count: int) -> None:
         """Allocate the host's states now, because pinning one takes longer than a short prompt does."""
         for index in range(0 if self.backend.info.shares_host_memory else count):
@@ -107,12 +140,12 @@ class Workspace:
         arena = self._arenas[owner]
         return {value: self.backend.view(arena, place) for value, place in memory.places.items()}
 
-    def _kind(self, state: StateSpec) -> CopyKind:
+    def kind(self, state: StateSpec) -> CopyKind:
         return "swa_page" if state.window and self._swa_pages else "page" if state.paged else "state"
 
     def _entry(self, kind: CopyKind, index: int) -> list[Buffer]:
         """Return one page or slot of every layer. Those past the device's are host memory, made lazily."""
-        states = [state for state in self.stage.states.values() if self._kind(state) == kind]
+        states = [state for state in self.stage.states.values() if self.kind(state) == kind]
         on_device, at_once = (self._slots, 1) if kind == "state" else (self._pages, PAGES_AT_ONCE)
         if index < on_device:
             return [pool[index] for state in states for pool in self.caches[state.name]]
