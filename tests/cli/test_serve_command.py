@@ -232,6 +232,19 @@ def test_defaults_for_requests_reach_the_server(launch, tmp_path):
         assert launch(*flag).config.constraint["response_format"]["schema"] == {"const": 1}
 
 
+def test_the_further_samplers_flags_reach_the_server(launch):
+    words = """--sampler-seq dxat --typical-p 0.9 --top-nsigma 2 --dynatemp-exp 3 --mirostat-ent 4
+    --mirostat-lr 5 --dry-sequence-breaker \\n --dry-sequence-breaker ; --dry-penalty-last-n -1 --temp 0.5"""
+    seen = launch(*words.split())
+    assert seen.config.options.items() >= {
+        "samplers": ["dry", "xtc", "temperature"], "typical_p": 0.9, "top_n_sigma": 2, "dynatemp_exponent": 3,
+        "mirostat_tau": 4, "mirostat_eta": 5, "dry_sequence_breakers": ["\n", ";"], "dry_penalty_last_n": -1,
+        "temperature": 0.5,
+    }.items()  # fmt: skip
+    assert "no sampler 'a'" in seen.err and "no effect" not in seen.err
+    assert launch("--dry-sequence-breaker", "none").config.options["dry_sequence_breakers"] == []
+
+
 def test_the_models_flags_reach_the_loader(launch, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)

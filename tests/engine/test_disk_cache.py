@@ -44,7 +44,9 @@ def start(path, folder, backend=REFERENCE, adapters=(), **options):
 def ask(engine, prompt, cached=True):
     boundaries = [len(prompt) - 1] if cached else None
     params = SamplingParams(temperature=0)
-    engine.run_until_done(r := engine.submit(prompt, params, max_tokens=1, boundaries=boundaries, logprobs=True))
+    engine.run_until_done(
+        r := engine.submit(prompt, params, max_tokens=1, boundaries=boundaries, logprobs=True)
+    )
     return r
 
 
@@ -133,7 +135,9 @@ def test_a_damaged_entry_is_a_miss_and_is_deleted(tmp_path, damage):
     assert (store.read(entries[1], 200) == data).all()
 
 
-@pytest.mark.parametrize(("name", "kind"), [("llama", "page"), ("qwen35", "state"), ("gemma3-capped", "swa_page")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama", "page"), ("qwen35", "state"), ("gemma3-capped", "swa_page")]
+)
 def test_a_damaged_prompt_is_read_anew_and_saved_again(paths, tmp_path, name, kind):
     save(paths[name], tmp_path, CHAT[:300])
     sound = (victim := files(tmp_path, kind)[-1]).read_bytes()
@@ -147,7 +151,9 @@ def test_a_damaged_prompt_is_read_anew_and_saved_again(paths, tmp_path, name, ki
 
 def test_an_entry_is_tied_to_the_model_its_adapters_and_its_settings(paths, tmp_path):
     path, prompt = paths["llama"], CHAT[:70]
-    twin = rewritten(path, tmp_path / "twin.gguf", {}, edits={"blk.0.attn_k.weight": lambda data: data.fill(0)})
+    twin = rewritten(
+        path, tmp_path / "twin.gguf", {}, edits={"blk.0.attn_k.weight": lambda data: data.fill(0)}
+    )
     os.utime(twin, ns=(0, path.stat().st_mtime_ns))
     assert twin.stat().st_size == path.stat().st_size
     lora = Lora().write(path)

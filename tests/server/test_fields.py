@@ -50,6 +50,35 @@ def test_other_servers_names_work(served):
     assert served.prompt_for(begun, continue_final_message=False).endswith("assistant\n")
 
 
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {"messages": HELLO}),
+        ("/v1/messages", {"messages": HELLO}),
+        ("/v1/responses", {"input": HELLO}),
+        ("/v1/completions", {"prompt": "\n"}),
+        ("/completion", {"prompt": "\n"}),
+        ("/api/chat", {"messages": HELLO, "stream": False}),
+    ],
+)
+def test_every_dialect_takes_the_further_samplers(served, logged, path, body):
+    """The bias makes "!" a second choice, which only XTC takes. A full stop follows it."""
+    fields = {"logit_bias": {str(ord("!")): 39}, "temperature": 0, "xtc_probability": 1, "max_tokens": 1}
+    for order, wanted in (["top_k", "adaptive_p", "xtc", "temperature"], True), ("kt", False):
+        given = fields | {"samplers": order}
+        reply = served.post(path, **body, **{"options": given} if path == "/api/chat" else given)
+        assert ('"!"' in reply.raise_for_status().text) == wanted
+    assert logged() == ["adaptive_p"]
+
+
+def test_dry_reads_its_breakers_in_the_text(served):
+    def completed(**fields):
+        body = {"prompt": "aba", "max_tokens": 4, "temperature": 0, "dry_multiplier": 99}
+        return text_of(served.post("/v1/completions", **body, **fields))
+
+    assert completed(dry_sequence_breakers=["b"]) == "baba" != completed()
+
+
 def test_a_whole_number_may_have_a_point(served):
     reply = served.post("/v1/completions", prompt=[97.0], max_tokens=4.0, top_k=1.0, seed=1.0, n=1.0)
     assert text_of(reply) == "baba"
@@ -72,15 +101,15 @@ def test_other_unused_fields_and_hosted_tools_are_logged_once(served, logged):
         "user": "u",
         "best_of": 1,
         "modalities": ["text"],
-        "mirostat": 0,
+        "top_a": 0,
         "max_tokens": 0,
     }
     for _ in range(2):
-        assert served.post(CHAT, messages=HELLO, dry_multiplier=0.8, **harmless).status_code == 200
+        assert served.post(CHAT, messages=HELLO, tfs_z=0.8, **harmless).status_code == 200
     served.post(CHAT, messages=HELLO, max_tokens=0, tools=[{"type": "browser"}])
     served.post("/v1/messages", messages=HELLO, max_tokens=0, tools=[{"type": "bash_1", "name": "bash"}])
     served.post("/v1/responses", input=[*HELLO, {"type": "web_search_call"}], tools=[{"type": "web_search"}])
-    assert sorted(logged()) == ["bash", "browser", "dry_multiplier", "web_search", "web_search_call"]
+    assert sorted(logged()) == ["bash", "browser", "tfs_z", "web_search", "web_search_call"]
 
 
 def test_what_other_services_write_in_a_known_field_is_logged(served, logged):

@@ -68,7 +68,16 @@ class Served(ExitStack):
 
 @contextmanager
 def serving(
-    path, *, access=None, context=None, sequences=4, template=None, routes=None, engine=None, lora=None, **config
+    path,
+    *,
+    access=None,
+    context=None,
+    sequences=4,
+    template=None,
+    routes=None,
+    engine=None,
+    lora=None,
+    **config,
 ):
     options = EngineConfig(device="cpu", context=context, max_num_seqs=sequences, **engine or {})
     model = LoadedModel(path, options, template=template, lora=lora)

@@ -65,7 +65,7 @@ def sampling_flags(
         repeat_penalty=repeat_penalty, presence_penalty=presence_penalty, frequency_penalty=frequency_penalty,
         repeat_last_n=repeat_last_n, cache_prompt=cache_prompt, ignore_eos=ignore_eos,
         logit_bias=dict(map(_bias, logit_bias or ())),
-        stop=[_unescaped(each) if escape else each for each in stop or () if each],
+        stop=[unescaped(each) if escape else each for each in stop or () if each],
     )  # fmt: skip
     resolve_options(options)  # refuses a bad option before any download
     return options
@@ -119,7 +119,7 @@ def _bias(text: str) -> tuple[int, float]:
     return int(parts[1]), min(max(float(parts[2]), -MAX_BIAS), MAX_BIAS)
 
 
-def _unescaped(text: str) -> str:
+def unescaped(text: str) -> str:
     return re.sub(r"""\\([nrt'"\\])""", lambda found: _ESCAPES.get(found[1], found[1]), text)
 
 

@@ -121,11 +121,8 @@ GROUPS = (
         explained=True,
     ),
     Ignored(
-        "The only samplers are the penalties, top-k, top-p, min-p and the temperature, in that order.",
-        value_flags="""--samplers --sampler-seq --sampling-seq --adaptive-decay --adaptive-target --dry-base
-        --dry-allowed-length --dry-multiplier --dry-penalty-last-n --dry-sequence-breaker --dynatemp-exp
-        --dynatemp-range --mirostat --mirostat-ent --mirostat-lr --top-n-sigma --top-nsigma --typical
-        --typical-p --xtc-probability --xtc-threshold""",
+        "Ringlet has no adaptive-p sampler.",
+        value_flags="--adaptive-decay --adaptive-target",
         explained=True,
     ),
 )

@@ -11,6 +11,7 @@ from ringlet.cli.engine_flags import BATCHING, engine_flags
 from ringlet.cli.flag_groups import flag_groups
 from ringlet.cli.generation_flags import constraint_flags, reasoning_flags, sampling_flags, template_flags
 from ringlet.cli.parameters import ModelName
+from ringlet.cli.sampler_flags import sampler_flags
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.split import Split, run_if_follower, start_ranks
 from ringlet.cli.terminal import piped_text, stdin_is_tty
@@ -24,7 +25,11 @@ if TYPE_CHECKING:
 
 @engine_flags(without=BATCHING)
 @flag_groups(
-    options=sampling_flags, template=template_flags, reasoning=reasoning_flags, constraint=constraint_flags
+    options=sampling_flags,
+    samplers=sampler_flags,
+    template=template_flags,
+    reasoning=reasoning_flags,
+    constraint=constraint_flags,
 )
 def run(
     model: ModelName,
@@ -38,6 +43,7 @@ def run(
     history: Annotated[bool, Option(help="Keep the lines typed in a chat, for Up in later chats.")] = True,
     *,
     options: "Options",
+    samplers: "Options",
     template: str | None,
     reasoning: "ChatOptions",
     constraint: "ChatOptions",
@@ -54,6 +60,7 @@ def run(
     if raw and (template or any(value not in (None, {}) for value in reasoning.values())):
         raise InputError("--raw skips the chat template, so leave out the flags for it and for reasoning.")
     run_if_follower(split)
+    options |= samplers
     prompt = "\n\n".join(filter(None, [prompt, piped_text()]))
     if not prompt and (raw or not stdin_is_tty()):
         raise InputError("There is no prompt. Give one after MODEL, or pipe one in.")

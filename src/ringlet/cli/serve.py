@@ -14,6 +14,7 @@ from ringlet.cli.engine_flags import engine_flags
 from ringlet.cli.flag_groups import flag_groups, option
 from ringlet.cli.generation_flags import constraint_flags, reasoning_flags, sampling_flags
 from ringlet.cli.llama_variables import translate
+from ringlet.cli.sampler_flags import sampler_flags
 from ringlet.cli.serve_http import HttpSettings, http_flags
 from ringlet.cli.serve_model import ModelSource, model_flags
 from ringlet.cli.serve_router import LaunchLine, RouterSettings, router_flags, serve_all
@@ -58,6 +59,7 @@ class ServeCommand(TyperCommand):
     router=router_flags,
     http=http_flags,
     options=sampling_flags,
+    samplers=sampler_flags,
     chat=reasoning_flags,
     constraint=constraint_flags,
 )
@@ -86,6 +88,7 @@ def serve(
         str | None, option(metavar="TEXT", help="System message for chats that begin with none.")
     ] = None,
     options: "Options",
+    samplers: "Options",
     constraint: "ChatOptions",
     chat: "ChatOptions",
     reasoning_format: Annotated[
@@ -114,6 +117,7 @@ def serve(
     request's own sampling and reasoning fields override the defaults given here.
     """
     run_if_follower(split)
+    options |= samplers
     if ray_address is not None and not replicas:
         raise InputError("--ray-address works only with --replicas. Add --replicas N.")
     _warn_if_exposed(http.access)

@@ -1,6 +1,6 @@
 """The engine's loop, which joins the scheduler to the model runner."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from ringlet.engine.planning.buckets import round_up
 from ringlet.engine.planning.host_cache import HostCacheConfig
 from ringlet.engine.planning.placement import Placement
 from ringlet.engine.planning.spec_costs import can_pay
+from ringlet.engine.sampling import SamplerChain
 from ringlet.engine.spec_decode.decoder import SpeculativeDecoder
 from ringlet.engine.spec_decode.draft_model import DRAFT_CONTEXT
 from ringlet.engine.spec_decode.methods import METHODS
@@ -159,8 +160,12 @@ class Engine:
         grammar: Grammar | None = None,
         logprobs: bool = False,
         prompt_logprobs: bool = False,
+        token_bytes: Callable[[int], bytes] = lambda token: b"",
     ) -> SamplingRequest:
-        """Queue a request for a reply. With `boundaries`, its messages' ends, it uses the prefix cache."""
+        """Queue a request for a reply. With `boundaries`, its messages' ends, it uses the prefix cache.
+
+        `token_bytes` gives a token's text to the samplers that read it.
+        """
         self.task.require(Task.GENERATE)
         self._check(prompt, room=self.context - 1)
         if max_tokens is not None and not (isinstance(max_tokens, Integral) and max_tokens >= 0):
@@ -172,6 +177,8 @@ class Engine:
             self.runner.backbones(Bucket(1, 0))
         request = SamplingRequest(prompt, params, limit, end_tokens, None if prompt_logprobs else boundaries)
         request.grammar = grammar
+        if not params.runs_on_device:
+            request.host_sampler = SamplerChain(params, self.runner.allowed, token_bytes, end_tokens).sample
         request.logprobs, request.prompt_logprobs = [] if logprobs else None, [] if prompt_logprobs else None
         if not request.finish_reason:
             self._scheduler.waiting.append(request)

@@ -157,11 +157,16 @@ class Driver:
             grammar=matcher,
             logprobs=task.logprobs,
             prompt_logprobs=task.prompt_logprobs,
+            token_bytes=self._token_bytes,
         )
         text = task.prompt.new_detokenizer(self._vocabulary, params.stops)
         generation = Generation(request, text, params.max_tokens, matcher)
         self._running.append(generation)
         return generation
+
+    def _token_bytes(self, token: int) -> bytes:
+        """A prompt of ids may hold one that only pads the embedding."""
+        return self._vocabulary.bytes_of(token) if token < len(self._vocabulary) else b""
 
     def _step(self) -> None:
         """Run one engine step. An error or Ctrl-C reaches only this caller; the other replies resume."""

@@ -48,9 +48,9 @@ class Model:
 
     `generate`, `chat` and `stream` take the options `max_tokens`, `stop`, `temperature`, `top_k`, `top_p`,
     `min_p`, `repeat_penalty`, `presence_penalty`, `frequency_penalty`, `repeat_last_n`, `seed`, `logit_bias`,
-    `ignore_eos`, `stop_token_ids` and `cache_prompt`. A chat also takes `tools`, `tool_choice`,
-    `parallel_tool_calls`, `response_format`, `grammar`, `thinking`, `reasoning_effort`, `reasoning_budget`
-    and `chat_template_kwargs`.
+    `ignore_eos`, `stop_token_ids`, `cache_prompt`, and those of the further samplers in docs/python.md.
+    A chat also takes `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`, `grammar`, `thinking`,
+    `reasoning_effort`, `reasoning_budget` and `chat_template_kwargs`.
     Sampling settings that a call leaves out come from the file, else from llama.cpp's defaults.
     """
 

@@ -7,8 +7,10 @@ from typing import Any, TypedDict, cast
 
 from ringlet.engine import SamplingParams
 from ringlet.engine.core.params import MAX_BIAS
+from ringlet.engine.core.sampler_names import known_samplers, parse_samplers
 from ringlet.errors import InputError
 from ringlet.gguf import Metadata
+from ringlet.progress import note
 from ringlet.text import ChatOptions
 
 
@@ -60,6 +62,22 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     stop_token_ids: Sequence[int] | None
     cache_prompt: bool | None
+    typical_p: float | None
+    top_n_sigma: float | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    dynatemp_range: float | None
+    dynatemp_exponent: float | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_penalty_last_n: int | None
+    dry_sequence_breakers: Sequence[str] | None
+    mirostat: int | None
+    mirostat_tau: float | None
+    mirostat_eta: float | None
+    min_keep: int | None
+    samplers: str | Sequence[str] | None
 
 
 class ChatCallOptions(Options, ChatOptions, total=False):
@@ -84,11 +102,22 @@ def recommended_options(metadata: Metadata) -> Options:
         "top_p": "top_p",
         "min_p": "min_p",
         "penalty_repeat": "repeat_penalty",
+        **{name: name for name in ("xtc_probability", "xtc_threshold", "mirostat_tau", "mirostat_eta")},
     }
-    counts = {"top_k": "top_k", "penalty_last_n": "repeat_last_n"}
-    options = {option: own.number(key) for key, option in fractions.items() if key in own}
+    counts = {"top_k": "top_k", "penalty_last_n": "repeat_last_n", "mirostat": "mirostat"}
+    options: dict[str, object] = {option: own.number(key) for key, option in fractions.items() if key in own}
     options |= {option: own.integer(key) for key, option in counts.items() if key in own}
+    if "sequence" in own:
+        options["samplers"] = supported_samplers(own.text("sequence"))
     return cast(Options, options)
+
+
+def supported_samplers(order: str) -> list[str]:
+    """Parse an order from a file or a flag, which may name samplers that only llama.cpp has."""
+    known, unknown = known_samplers(order)
+    if unknown:
+        note(f"Warning: Ringlet has no sampler {', '.join(map(repr, unknown))}, so it is left out.")
+    return known
 
 
 def resolve_options(*layers: Options, end_tokens: Iterable[int] = ()) -> GenerationParams:
@@ -103,6 +132,8 @@ def resolve_options(*layers: Options, end_tokens: Iterable[int] = ()) -> Generat
     ignore_eos, stop_ids = chosen.pop("ignore_eos", False), chosen.pop("stop_token_ids", ())
     if not isinstance(stop_ids, Sequence) or not all(isinstance(token, int) for token in stop_ids):
         raise InputError("stop_token_ids must be a list of token ids.")
+    if isinstance(chosen.get("samplers"), str | list | tuple):
+        chosen["samplers"] = parse_samplers(chosen["samplers"])
     sampling = banning(SamplingParams(**chosen), end_tokens if ignore_eos else ())
     return GenerationParams(sampling, max_tokens, stops, cache_prompt, frozenset(stop_ids), bool(ignore_eos))
 

@@ -15,7 +15,7 @@ from ringlet.text.chat_params import EFFORTS
 _TYPES = {
     name: kind
     for name, kind in get_type_hints(Options).items()
-    if name not in ("logit_bias", "stop_token_ids")
+    if name not in ("logit_bias", "stop_token_ids", "dry_sequence_breakers")
 }
 _ALIASES = {"temp": "temperature", "n": "max_tokens", "num_predict": "max_tokens"}  # the flags' and Ollama's
 THINKING: dict[str, ChatOptions] = {
@@ -43,6 +43,7 @@ def parse_option(text: str) -> Options:
 
 def describe(params: GenerationParams, names: Iterable[str] = _TYPES) -> str:
     values = asdict(params.sampling) | vars(params) | {"stop": [*params.stops] or None}
+    values["samplers"] = ";".join(params.sampling.samplers)
     shown = {name: values.get(name) for name in names}
     return "\n".join(
         f"{name:<19}{'not set' if value is None else f'{value:g}' if isinstance(value, float) else value}"

@@ -1,9 +1,9 @@
 """The kinds of request. Each names the rows of logits that it needs, and one scheduler serves all."""
 
-import random
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from random import Random
 from typing import Literal
 
 import numpy as np
@@ -16,6 +16,7 @@ from ringlet.engine.kv_cache.sequence import SequenceState
 from ringlet.models import Pooling
 
 FinishReason = Literal["stop", "length", "cancelled"]
+HostSampler = Callable[[np.ndarray, Sequence[int], Random], int]  # from logits and the history to a token
 
 
 class Request(SequenceState, ABC):
@@ -131,6 +132,16 @@ class SamplingRequest(Request):
         self.prompt_logprobs: list[Logprob] | None = None  # if wanted, for the prompt from its second token
         self.drafted = self.accepted = 0  # draft tokens of speculative decoding
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.host_sampler: HostSampler | None = None  # If it is set, the device does not sample.
+
+    @property
+    def reads_last_token(self) -> bool:
+        """Whether the host must know the last token before the next is sampled."""
+        return bool(self.grammar or self.host_sampler)
+
+    def random(self, length: int) -> Random:
+        """Return the random numbers for the token after `length` others. They depend on nothing else."""
+        return Random(f"{self.seed} {length}")
 
     @property
     def wants_more(self) -> bool:
@@ -163,7 +174,7 @@ class SamplingRequest(Request):
         s, length = self.params, self.length + len(drafts)
         first = 0 if s.repeat_last_n < 0 else max(length - s.repeat_last_n, 0)
         history = [*self._span(first, self.length), *drafts][first - length :] if s.penalizes else []
-        uniform = random.Random(f"{self.seed} {length}").random()
+        uniform = self.random(length).random()
         return SamplingMetadata(
             slot, history, uniform, s.temperature, max(s.top_k, 0), s.top_p, s.min_p,
             s.repeat_penalty, s.presence_penalty, s.frequency_penalty,

@@ -23,7 +23,10 @@ def fingerprint(runner: ModelRunner) -> bytes:
         facts.append(metadata.version("ringlet"))
     for workspace in runner.workspaces:
         backend, states = workspace.backend, workspace.stage.states.values()
-        types = (name or backend.default_cache_type for name in (plan.config.cache_type_k, plan.config.cache_type_v))
+        types = (
+            name or backend.default_cache_type
+            for name in (plan.config.cache_type_k, plan.config.cache_type_v)
+        )
         facts += [type(backend).__name__, *types, *((workspace.kind(state), state) for state in states)]
     for part in file.parts:
         facts += [part.size, part.path.stat().st_mtime_ns]

@@ -14,7 +14,6 @@ import numpy as np
 from ringlet.engine.core.scheduler import Scheduler
 from ringlet.engine.disk_cache.keys import PromptKeys
 from ringlet.engine.disk_cache.store import DiskStore, Entry
-from ringlet.engine.kv_cache.prefix_cache import CopyKind
 from ringlet.engine.kv_cache.sequence import SequenceState
 from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.engine.worker.workspace import Plane
@@ -32,7 +31,7 @@ class DiskLoader:
         """Return whether the sequence's memory was written. It must then be released, and admitted again."""
         if seq.boundaries is None:
             return False
-        cache, keys = scheduler.cache, PromptKeys(self._model, np.array(seq.token_ids[:-1]))
+        cache, keys = scheduler.cache, PromptKeys(self._model, seq.cache_keys(seq.token_ids[:-1]))
         if not (length := self._longest(scheduler, seq, keys)):
             return False
         cache.grow(seq, length)
@@ -41,7 +40,9 @@ class DiskLoader:
         with ThreadPoolExecutor(READERS, "disk-reader") as readers:
             states = self._runner.planes("state")
             state = states and readers.submit(self._store.read, keys.entry("state", length), _nbytes(states))
-            loaded = self._load(readers, keys.pages("page", fresh, length), seq.pages[fresh.start : fresh.stop])
+            loaded = self._load(
+                readers, keys.pages("page", fresh, length), seq.pages[fresh.start : fresh.stop]
+            )
             if loaded and cache.swa:
                 scheduler.hold_windows()
                 cache.swa.forget(seq.pages[fresh.start :])
@@ -59,7 +60,9 @@ class DiskLoader:
         """Return the longest prefix that is whole on disk, or 0 if it would save less than a page."""
         has, swa, computed = self._store.has, scheduler.cache.swa, seq.num_computed_tokens
         first, most = computed // PAGE, seq.length - 1
-        stored = [*takewhile(lambda end: has(keys.entry("page", end)), range((first + 1) * PAGE, most + 1, PAGE))]
+        stored = [
+            *takewhile(lambda end: has(keys.entry("page", end)), range((first + 1) * PAGE, most + 1, PAGE))
+        ]
         limit, recurrent = min((first + len(stored) + 1) * PAGE - 1, most), bool(self._runner.planes("state"))
         for length in sorted(self._store.state_lengths() if stored and recurrent else stored, reverse=True):
             if computed + PAGE <= length <= limit:

@@ -1,4 +1,4 @@
-"""Writes the prefix cache's prefixes to disk, a few entries after each step, so that no reply waits for it."""
+"""Writes the cached prefixes to disk, a few entries beside each step, so that no reply waits for it."""
 
 import time
 from collections import deque

@@ -53,12 +53,13 @@ class DiskStore:
             ) from None
 
     def has(self, entry: Entry) -> bool:
-        return os.path.exists(self.folder / entry.name)
+        return os.access(self.folder / entry.name, os.F_OK)
 
     def state_lengths(self) -> set[int]:
         """Return the lengths at which any model's recurrent state is stored."""
         with suppress(OSError):
-            return {int(found[1]) for found in map(_NAME.fullmatch, os.listdir(self.folder / "state")) if found}
+            names = (path.name for path in (self.folder / "state").iterdir())
+            return {int(found[1]) for found in map(_NAME.fullmatch, names) if found}
         return set()
 
     def read(self, entry: Entry, nbytes: int) -> np.ndarray | None:
@@ -93,10 +94,10 @@ class DiskStore:
         path, room, self._room = self.folder / entry.name, self._room - nbytes, 0
         handle, partial = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)  # Its mode is 0600.
         try:
-            with open(handle, "wb") as file:
+            with os.fdopen(handle, "wb") as file:
                 file.writelines([_header(entry, planes), *(plane.data for plane in planes)])
             os.utime(partial, ns=(stamp, stamp))
-            os.replace(partial, path)
+            Path(partial).replace(path)
         finally:
             Path(partial).unlink(missing_ok=True)
         self._room = room  # After a failure it stays 0, so that the next write scans again.
@@ -117,7 +118,9 @@ class DiskStore:
             for file in list(os.scandir(self.folder / kind)):
                 with suppress(FileNotFoundError):
                     if found := _NAME.fullmatch(file.name):
-                        files.append((file.stat().st_mtime_ns, -int(found[1]), file.stat().st_size, file.path))
+                        files.append(
+                            (file.stat().st_mtime_ns, -int(found[1]), file.stat().st_size, file.path)
+                        )
         room = self._limit - sum(size for _, _, size, _ in files)
         for used, _, size, path in sorted(files):
             if room >= wanted or (used >= stamp and room >= 0):

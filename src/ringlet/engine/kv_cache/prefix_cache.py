@@ -120,7 +120,7 @@ class PrefixCache:
         """Return a prefix, the tokens that it serves, and the most that any prefix shares with the prompt."""
         if seq.boundaries is None:
             return None, 0, 0
-        reusable = np.array(seq.token_ids[:-1], np.int32)  # The last token is computed for its logits.
+        reusable = seq.cache_keys(seq.token_ids[:-1])  # The last token is computed for its logits.
         common = self._common_lengths(reusable)
         served = {prefix: self._resumable(prefix, length) for prefix, length in common.items()}
         usable = {p: n for p, n in served.items() if n == len(p.tokens) or (n and not self._recurrent)}
@@ -159,7 +159,7 @@ class PrefixCache:
         """Keep the sequence's computed tokens as a prefix, unless a kept one already serves as well."""
         if not 0 < seq.num_computed_tokens <= len(token_ids):
             return None
-        tokens = np.array(token_ids[: seq.num_computed_tokens], np.int32)
+        tokens = seq.cache_keys(token_ids[: seq.num_computed_tokens])
         common = self._common_lengths(tokens)
         shorter = [prefix for prefix, length in common.items() if length == len(prefix.tokens)]
         fallback = max(shorter, key=common.__getitem__, default=None)

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 class SequenceState:
     def __init__(self, prompt: Sequence[int], boundaries: Sequence[int] | None) -> None:
@@ -18,3 +21,7 @@ class SequenceState:
     @property
     def length(self) -> int:
         return len(self.token_ids) + self.num_pending_tokens
+
+    def cache_keys(self, token_ids: Sequence[int]) -> NDArray[np.int32]:
+        """Return the prefix cache's key for this sequence's first tokens."""
+        return np.array(token_ids, np.int32)

@@ -69,8 +69,8 @@ class SpeculativeDecoder:
     def _sample(
         self, drafts: Drafts, going: list[SamplingRequest], kept: dict[SamplingRequest, int]
     ) -> PendingTokens:
-        """Sample after every row, as if all drafts were right. A request with a grammar gets one row."""
-        lasts = {r: kept[r] if r.grammar else len(drafts[r]) for r in going}
+        """Sample after every row, as if all drafts were right. One that reads the last token gets one row."""
+        lasts = {r: kept[r] if r.reads_last_token else len(drafts[r]) for r in going}
         rows = [(r, row) for r in going for row in range(kept[r], lasts[r] + 1)]
         slots = self._runner.budget.draft_slots
         samples = [r.sampling_metadata(drafts[r][kept[r] : row], slots[i]) for i, (r, row) in enumerate(rows)]

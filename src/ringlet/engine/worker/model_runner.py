@@ -1,7 +1,7 @@
 """The model runner. It compiles a program for each stage and each bucket, and queues steps on them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class ModelRunner:
         allowed = np.ones(plan.vocabulary, np.int8)
         if allowed_token_mask is not None:
             allowed = _padded(np.array(allowed_token_mask, np.int8), plan.vocabulary)
-        self._allowed = self.backend.constant(allowed)
+        self.allowed, self._allowed = allowed.astype(bool), self.backend.constant(allowed)
         self._backbones: dict[Bucket, list[Program]] = {}
         self._heads: dict[int, LmHead] = {}
 
@@ -113,10 +113,18 @@ class ModelRunner:
         last_rows = {seq.write_slot: rows.stop - 1 for rows, seq in backbone.batch.seqs}
         return self._run_head(backbone, [last_rows[sample.slot] for sample in samples])
 
-    def sample(self, head: LmHead, samples: Sequence[SamplingMetadata]) -> Callable[[], list[int]]:
-        """Queue a sample from each row of the head's logits. Calling the result waits for the tokens."""
-        head.table.load(samples)
-        head.sampler.run()
+    def sample(
+        self, head: LmHead, samples: Sequence[SamplingMetadata], chosen: Mapping[int, int] | None = None
+    ) -> Callable[[], list[int]]:
+        """Queue a sample from each row of the head's logits. Calling the result waits for the tokens.
+
+        `chosen` has the tokens of the rows that the host has sampled.
+        """
+        if len(chosen := chosen or {}) < len(samples):
+            head.table.load(samples)
+            head.sampler.run()
+        for row, token in chosen.items():
+            self.backend.upload(np.array([token], np.int32), self.latest[samples[row].slot :][:1])
         download = self.backend.download(self.latest)
 
         def read() -> list[int]:

@@ -46,7 +46,7 @@ class OutputProcessor:
     def process(
         self, step: SchedulerOutput, backbone: Program, advanced: list[Request]
     ) -> PendingTokens | None:
-        """Queue a step's samples. A grammar needs the last token, which is read while the step runs."""
+        """Queue a step's samples. If they need the last token, it is read while the step runs."""
         for request, (rows, seq) in zip(
             step.prefill_requests, backbone.batch.seqs[len(step.decodes) :], strict=True
         ):
@@ -55,7 +55,7 @@ class OutputProcessor:
             return None
         requests, samples = list(step.samples), list(step.samples.values())
         head = self._runner.head_for(backbone, samples)
-        if any(request.grammar for request in requests):
+        if any(request.reads_last_token for request in requests):
             self.catch_up(advanced)
         return self.sample(head, requests, samples)
 
@@ -77,7 +77,8 @@ class OutputProcessor:
                     backend.add_logit_bias(head.logits[row], self._bias(request))
                 if request.grammar and (mask := request.grammar.mask()) is not None:
                     runner.mask(head.logits[row], mask)
-        read = runner.sample(head, samples)
+        chosen = self._sample_on_host(head, requests, late_rows)
+        read = runner.sample(head, samples, chosen)
         if raw_logits is None:
             return PendingTokens(requests, read, late_rows)
         tokens = backend.gather(runner.latest, [samples[row].slot for row in logprob_rows])
@@ -114,6 +115,20 @@ class OutputProcessor:
         if earlier := self.pending:
             self.pending = None
             self.collect(earlier, advanced)
+
+    def _sample_on_host(
+        self, head: LmHead, requests: list[SamplingRequest], late_rows: Sequence[int]
+    ) -> dict[int, int]:
+        """Return a token for each row whose request has a host sampler. This waits for the logits."""
+        reads = [
+            (row, request, request.host_sampler, self._runner.backend.download(head.logits[row]))
+            for row, request in enumerate(requests)
+            if request.host_sampler and not request.finish_reason and row not in late_rows
+        ]
+        return {
+            row: sample(read(), request.token_ids, request.random(len(request.token_ids)))
+            for row, request, sample, read in reads
+        }
 
     def _late_rows(self, requests: list[SamplingRequest]) -> list[int]:
         """Wait briefly for the masks. Other requests never wait for a grammar whose last mask was slow."""

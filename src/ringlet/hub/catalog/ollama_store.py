@@ -17,6 +17,7 @@ from ringlet.hub.catalog.entry import Entry
 _ROOTS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # the user's, and the Linux service's
 _FLAGS = {
     "temperature": "--temp",
+    "typical_p": "--typical",
     "num_ctx": "--context",
     "num_predict": "--max-tokens",
     **{

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from ringlet.engine.core.params import MAX_BIAS
+from ringlet.engine.core.sampler_names import known_samplers
 from ringlet.errors import InputError
 from ringlet.llm.options import Options
 from ringlet.server.dialects.unused_fields import log_left_out
@@ -80,6 +81,24 @@ class RequestBody(StrictModel):
     repeat_last_n: Integer | None = None
     seed: Integer | None = None
     repetition_penalty: float | None = None  # vLLM's name
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: Integer | None = None
+    dry_penalty_last_n: Integer | None = None
+    dry_sequence_breakers: Items[str] | None = None
+    mirostat: Integer | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+    min_keep: Integer | None = None
+    samplers: Annotated[str, Field(max_length=1024)] | Annotated[Items[str], Field(max_length=64)] | None = (
+        None
+    )
     logit_bias: Json | list[Any] | None = None
     ignore_eos: bool | None = None
     stop_token_ids: Items[Integer] | None = None
@@ -113,6 +132,9 @@ class RequestBody(StrictModel):
         if self.repeat_penalty is None:
             options["repeat_penalty"] = self.repetition_penalty
         options["logit_bias"] = _biases(self.logit_bias) if self.logit_bias else None
+        if self.samplers is not None:
+            options["samplers"], unknown = known_samplers(self.samplers)
+            log_left_out("sampler", unknown)
         return cast(Options, options)
 
     def chat_options(self, **own: Any) -> ChatOptions:
