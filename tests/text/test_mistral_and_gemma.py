@@ -65,8 +65,8 @@ def written(source, calls=CALLED):
     return shown(source, calling(calls)).partition("<|im_end|>")[0]
 
 
-def read(prompt, ids):
-    reply = prompt.new_detokenizer(TOKENIZER.vocabulary, ())
+def read(prompt, ids, tokenizer=TOKENIZER):
+    reply = prompt.new_detokenizer(tokenizer.vocabulary, ())
     for token in [*ids, END]:
         reply.add(token)
     reply.finish()
@@ -78,8 +78,12 @@ def ids_of(text):
 
 
 def allows(prompt, text):
+    return may_write(prompt, ids_of(text))
+
+
+def may_write(prompt, ids):
     matcher = prompt.constraint.new_matcher()
-    for token in [*ids_of(text), END]:
+    for token in [*ids, END]:
         if (mask := matcher.mask()) is not None and not mask[token]:
             return False
         matcher.accept(token)

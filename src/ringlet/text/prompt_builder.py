@@ -114,7 +114,9 @@ def _render(
     if params.thinking is not None:
         variables["enable_thinking"] = params.thinking
     if params.reasoning_effort:
-        variables["reasoning_effort"] = _nearest_effort(params.reasoning_effort, template.efforts)
+        variables[template.parser.effort_variable] = _nearest_effort(
+            params.reasoning_effort, template.efforts
+        )
     if isinstance(parser := template.parser, CallListParser):
         turns = turns if template.keeps_calls else with_calls_as_text(turns, parser)
         if not template.lists_tools:

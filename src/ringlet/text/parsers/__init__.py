@@ -1,5 +1,6 @@
 """Tool-call and reasoning parsers for each model family, detected from what the chat template writes."""
 
+from ringlet.text.parsers.atem import AtemParser
 from ringlet.text.parsers.base import ReplyParser, ReplyStart
 from ringlet.text.parsers.call_lists import CallListParser, NemotronParser
 from ringlet.text.parsers.deepseek import DeepSeekParser, DeepSeekR1Parser, DsmlParser
@@ -23,6 +24,7 @@ __all__ = [
 
 FALLBACK = HermesParser()  # for templates with no tool support
 PARSERS = [
+    AtemParser(),
     QwenXmlParser(),
     GlmParser("\n"),
     GlmParser(""),

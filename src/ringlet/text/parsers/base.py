@@ -25,6 +25,7 @@ class ReplyParser(ABC):
     think_start, think_end, gap = "<think>", "</think>", "\n\n"
     padding = "\n"  # just inside the reasoning tags
     always_thinks = False  # even if the template does not open the thinking
+    effort_variable = "reasoning_effort"  # the template's name for it
     answer_header = call_header = ""
     call_start, call_end = "<tool_call>", "</tool_call>"
     calls_anywhere = True  # if False, a call may only start the answer
