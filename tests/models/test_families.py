@@ -60,6 +60,12 @@ def test_the_files_of_both_converters_agree_with_transformers(name, written, tmp
         assert relative_error(expected(name), reference_logits(path)) < EXACT
 
 
+@pytest.mark.parametrize("name", ["nemotron_h", "nemotron_h_moe"])
+def test_nemotron_has_the_epsilon_without_which_llama_cpp_refuses_it(name, written):
+    keys = GGUFFile(written(name)).metadata
+    assert keys.number(f"{name}.attention.layer_norm_epsilon") == pytest.approx(1e-5)
+
+
 @each_family
 def test_no_mutant_agrees(name, written):
     errors = {

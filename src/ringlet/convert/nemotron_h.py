@@ -69,6 +69,7 @@ def recipe(config: Metadata) -> Recipe:
         sources[f"{name}.weight"] = replace(sources[f"{name}.weight"], name=f"model.{origin}.weight")
     keys["attention.head_count_kv"] = per_layer(model.kv_heads, [kind == "*" for kind in kinds])
     keys["feed_forward_length"] = per_layer(model.ffn, [kind in "-E" for kind in kinds])
+    keys["attention.layer_norm_epsilon"] = keys["attention.layer_norm_rms_epsilon"]  # llama.cpp requires it.
     if not has_experts:
         return Recipe("nemotron_h", keys, sources)
     mtp_keys = {
