@@ -79,13 +79,14 @@ def test_n_grams_take_tokens_that_the_host_has_not_read(path, device):
         assert ours.tokens == theirs.tokens and scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
-def test_with_no_compress_ratio_attention_is_dense_which_is_exact_within_the_budget(path, tmp_path):
+def test_with_no_compress_ratio_attention_is_dense_which_is_exact_within_the_budget(path, tmp_path, capsys):
     changes = {"qwen4exp.attention.compress_ratios": np.zeros(4, np.int32)}
     sparse, dense = (
         reference_logits(path),
         reference_logits(rewritten(path, tmp_path / "dense.gguf", changes)),
     )
     assert relative_error(sparse[:19], dense[:19]) < 1e-4 < relative_error(sparse[19:20], dense[19:20])
+    assert capsys.readouterr().err.count("attention is dense") == 1
 
 
 def test_the_table_is_never_loaded(path):

@@ -1,6 +1,8 @@
 """Qwen3.8-Flash-Next: Qwen3.5's mixture over several residual streams, with n-grams and sparse attention."""
 
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -15,9 +17,18 @@ from ringlet.graph.trace import Rows, Tracer, add_bias, apply, concat, norm, sca
 from ringlet.models.layers.linear import halves, project
 from ringlet.models.layers.tensors import Tensors
 from ringlet.models.moe import Qwen35Moe
+from ringlet.progress import note
 from ringlet.weights import WeightFile
 
 MAX_STREAMS, MAX_NGRAM, MAX_BUDGET = 64, 16, 1 << 16  # These are used before any tensor can expose damage.
+
+
+@cache
+def _note_dense_attention(path: Path) -> None:
+    note(
+        f"{path.name} has only 0 for attention.compress_ratios, so attention is dense, which is wrong "
+        "beyond the indexer's budget; convert it again with `ringlet convert`."
+    )
 
 
 class Qwen4Exp(Qwen35Moe):
@@ -27,6 +38,8 @@ class Qwen4Exp(Qwen35Moe):
         super().__init__(file, context)
         self.streams, self.rank = self.size("hyper_connection.count"), self.size("hyper_connection.low_rank")
         self.require(self.streams <= MAX_STREAMS, f"{self.streams} residual streams")
+        if not np.any(self.keys.numbers("attention.compress_ratios")[: self.depth]):
+            _note_dense_attention(file.path)
 
     @property
     def hidden_width(self) -> int:
