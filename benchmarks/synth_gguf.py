@@ -10,7 +10,7 @@ otherwise than a trained one. The files say nothing about text quality.
 import argparse
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -310,7 +310,12 @@ def random_tensors(table: list[Tensor], rng: np.random.Generator) -> list[Pendin
     return pending
 
 
-if __name__ == "__main__":
+def first_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
+    cut = {key: config[key][:count] for key in ("hybrid_override_pattern", "layer_types") if key in config}
+    return config | cut | {"num_hidden_layers": count}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     cli.add_argument("shape", choices=[*SHAPES, *CONFIGS])
     cli.add_argument("type", choices=[*quant.TYPES, "Q4_K_M"])
@@ -318,10 +323,17 @@ if __name__ == "__main__":
     cli.add_argument("--rotate", type=int, default=0, metavar="BLOCK", help="Hadamard block size")
     cli.add_argument("--mtp", action="store_true", help="add the block that drafts")
     cli.add_argument("--seed", type=int, default=0)
-    args = cli.parse_args()
-    if args.shape in SHAPES:
-        write(args.path, replace(SHAPES[args.shape], mtp=args.mtp), args.type, args.rotate, args.seed)
+    cli.add_argument("--layers", type=int, default=0, metavar="N", help="keep only the first N layers")
+    args = cli.parse_args(arguments)
+    if shape := SHAPES.get(args.shape):
+        shape = replace(shape, mtp=args.mtp, layers=args.layers or shape.layers)
+        write(args.path, shape, args.type, args.rotate, args.seed)
     elif args.rotate or args.type not in FILE_TYPES:
         cli.error(f"{args.shape} takes no --rotate, and one of {', '.join(FILE_TYPES)}")
     else:
-        write_config(args.path, CONFIGS[args.shape], args.type, args.seed, args.mtp)
+        config = first_layers(CONFIGS[args.shape], args.layers) if args.layers else CONFIGS[args.shape]
+        write_config(args.path, config, args.type, args.seed, args.mtp)
+
+
+if __name__ == "__main__":
+    main()

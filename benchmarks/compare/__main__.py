@@ -71,21 +71,24 @@ def compare(args: argparse.Namespace) -> int:
     """Returns how many figures failed."""
     rows = _chosen_rows(args)
     backend = open_backend(
-        EngineConfig.parse(device=args.device or {"gpu": "cuda", "cpu": "cpu"}[args.suite])
+        EngineConfig.parse(device=args.device or ("cpu" if args.suite == "cpu" else "cuda"))
     )
     if args.only == "peer" and not args.peer:
         raise InputError("--only peer needs llama.cpp. Give --peer the folder of its programs.")
-    setup = Setup(str(backend.device.place), args.threads, args.repetitions, args.patience)
+    setup = Setup(str(backend.device.place), args.threads, args.repetitions, args.patience, rows[0].n_cpu_moe)
     out, kernels = args.out or args.folder / f"{args.suite}.json", args.folder.absolute() / "compiled-kernels"
     for folder in args.folder, out.parent:
         folder.mkdir(parents=True, exist_ok=True)
-    results = Results(out, _describe(backend, args.threads), [row.key for row in suites.SUITES[args.suite]])
+    machine = _describe(backend, args.threads if setup.n_cpu_moe or not backend.is_cuda else None)
+    results = Results(out, machine, [row.key for row in suites.SUITES[args.suite]])
     if any(row.kind in STARTS for row in rows):
         os.environ.update(TRITON_CACHE_DIR=str(kernels / "triton"), NUMBA_CACHE_DIR=str(kernels / "numba"))
     os.environ.update(OMP_NUM_THREADS=str(args.threads), RINGLET_THREADS=str(args.threads))
 
     def peer_with(cache: str | None) -> Peer:
-        config = EngineConfig(cache_type_k=cache, cache_type_v=cache, threads=args.threads)
+        config = EngineConfig(
+            cache_type_k=cache, cache_type_v=cache, threads=args.threads, n_cpu_moe=setup.n_cpu_moe
+        )
         return Peer(args.peer, backend, config)
 
     quantizer, groups = args.peer and peer_with(None), _grouped(rows, lambda row: row.file)
@@ -114,6 +117,7 @@ def _chosen_rows(args: argparse.Namespace) -> list[Row]:
             raise InputError(f"No row is like {pattern!r}. Choose from {' '.join(row.key for row in rows)}.")
     rows = [row for row in rows if any(fnmatch(row.key, pattern) for pattern in args.rows)]
     rows = list(map(suites.with_random_weights, rows)) if args.random_weights else rows
+    rows = [suites.with_first_layers(row, args.layers) for row in rows] if args.layers else rows
     return list(map(suites.shrunk, rows)) if args.tiny else rows
 
 
@@ -124,9 +128,9 @@ def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[R
     return list(groups.values())
 
 
-def _describe(backend: TorchBackend, threads: int) -> dict[str, object]:
+def _describe(backend: TorchBackend, threads: int | None) -> dict[str, object]:
     if backend.is_cuda:
-        return {"device": backend.info.name, "threads": None}
+        return {"device": backend.info.name, "threads": threads}
     facts = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
     return {"device": name[1] if name else platform.machine(), "threads": threads}
@@ -153,6 +157,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     cli.add_argument("--device", help="default: that of the suite")
     cli.add_argument("--random-weights", action="store_true", help="download no checkpoint")
+    cli.add_argument("--layers", type=_positive, metavar="N", help="cut each model to its first N layers")
     cli.add_argument("--tiny", action="store_true", help="a dry run on tiny models")
     try:
         return min(compare(cli.parse_args(arguments)), 1)

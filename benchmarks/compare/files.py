@@ -17,7 +17,8 @@ def make_file(file: File, folder: Path, peer: Peer | None) -> Path:
     if path.exists():
         return path
     if not file.checkpoint:
-        _run_module("benchmarks.synth_gguf", file.shape, file.type, path, "--rotate", file.rotate)
+        options = "--rotate", file.rotate, "--layers", file.layers
+        _run_module("benchmarks.synth_gguf", file.shape, file.type, path, *options)
     elif file.type in FILE_TYPES:
         _run_module("ringlet", "convert", file.checkpoint, path, "--type", file.type)
     elif peer:

@@ -32,6 +32,7 @@ class Setup(NamedTuple):
     threads: int
     repetitions: int
     patience: float  # seconds that a row may take
+    n_cpu_moe: int = 0
 
 
 def measure_ours(path: Path, rows: Sequence[Row], setup: Setup) -> Iterator[tuple[Row, Outcome]]:
@@ -83,18 +84,20 @@ class Loaded:
             cache_type_k=rows[0].cache,
             cache_type_v=rows[0].cache,
             spec_type="none",
+            n_cpu_moe=setup.n_cpu_moe,
         )
         loaded = LoadedModel(path, config)
         self._bench = Bench(runner := loaded.driver.open_engine().runner)
         self._model, self._backend, self._repetitions = Model(loaded), runner.backend, setup.repetitions
         self._stage, self._budget = runner.plan.stages[-1], runner.budget
+        self._is_split = len(runner.plan.stages) > 1
         self._rates: dict[Case, float] = {}
 
     def speed(self, case: Case) -> Outcome:
         with self._backend.in_use():
             result = self._bench.measure(case, self._repetitions)
         self._rates[case] = result.tokens_per_second
-        if case.prompt:
+        if case.prompt or self._is_split:
             return outcome_of(result)
         if self._backend.is_cuda:
             return outcome_of(result) | {"remark": f"{result.bandwidth_share:.0%} of copy bandwidth"}

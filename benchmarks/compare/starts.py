@@ -17,7 +17,9 @@ PROMPT, TOKENS = "The capital of France is", "16"
 
 def start_ours(path: Path, setup: Setup) -> Outcome:
     command = sys.executable, "-m", "ringlet", "run", str(path), PROMPT, "--raw", "--device", setup.device
-    return _first_byte([*command, "-n", TOKENS, "--seed", "0"], None, setup.patience)
+    return _first_byte(
+        [*command, "-n", TOKENS, "--seed", "0", "-ncmoe", str(setup.n_cpu_moe)], None, setup.patience
+    )
 
 
 def start_peer(path: Path, setup: Setup, peer: Peer) -> Outcome:

@@ -13,17 +13,19 @@ ORDER: tuple[Kind, ...] = "first-start", "start", "memory", "speed", "generate"
 
 @dataclass(frozen=True)
 class File:
-    """Random weights in one of `synth_gguf.SHAPES`, unless there is a checkpoint to convert."""
+    """Random weights in a shape of `synth_gguf.py`, unless there is a checkpoint to convert."""
 
     key: str
     shape: str
     type: str
     rotate: int = 0
     checkpoint: str | None = None
+    layers: int = 0  # If not 0, the model is cut to so many.
 
     @property
     def title(self) -> str:
         remarks = ["rotated"] * bool(self.rotate) + ["random weights"] * (not self.checkpoint)
+        remarks += [f"first {self.layers} layers"] * bool(self.layers)
         return ", ".join([f"{self.shape} {self.type}", *remarks])
 
     @property
@@ -42,6 +44,7 @@ class Row:
     kind: Kind
     case: Case
     cache: str | None = None
+    n_cpu_moe: int = 0  # the same in all rows of a suite
 
     @property
     def title(self) -> str:
@@ -78,6 +81,7 @@ TG128, PP512, PP2048, DEEP = Case(0, 128), Case(512, 0), Case(2048, 0), 32768
 TERNARY = File("27b-q2", "qwen35-27b", "Q2_0", 1024)
 PAIRED = File("27b-pq2", "qwen35-27b", "PQ2_0", 1024)
 TERNARY_9B = File("9b-q2", "qwen35-9b", "Q2_0", 1024)
+MIXTURE = File("35b-q4km", "qwen35-35b-a3b", "Q4_K_M")
 SMALL = File("135m-q8", "smollm2-135m", "Q8_0", checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct")
 MEDIUM = File("1.7b-q4", "smollm2-1.7b", "Q4_0", checkpoint="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 
@@ -103,7 +107,7 @@ GPU_ROWS = [
             File("27b-q4km", "qwen35-27b", "Q4_K_M"),
             File("8b-q4km", "llama-8b", "Q4_K_M"),
             TERNARY_9B,
-            File("35b-q4km", "qwen35-35b-a3b", "Q4_K_M"),
+            MIXTURE,
         )
         for case in (TG128, PP2048)
     ),
@@ -120,11 +124,30 @@ CPU_ROWS = [
         )
     ),
 ]
-SUITES = {"gpu": GPU_ROWS, "cpu": CPU_ROWS}
+FAMILY_ROWS = [
+    _speed(File(shape, shape, "Q4_K_M"), case)
+    for shape in (
+        "gemma4-31b",
+        "gemma4-26b-a4b",
+        "glm-4.7-flash",
+        "nemotron-3-nano-30b-a3b",
+        "qwen3next-80b-a3b",
+    )
+    for case in (TG128, PP2048)
+]
+HOST_EXPERT_ROWS = [
+    replace(row, n_cpu_moe=99)
+    for row in (_other(MIXTURE, "start", TG128), _speed(MIXTURE, TG128), _speed(MIXTURE, PP2048))
+]
+SUITES = {"gpu": GPU_ROWS, "families": FAMILY_ROWS, "host-experts": HOST_EXPERT_ROWS, "cpu": CPU_ROWS}
 
 
 def with_random_weights(row: Row) -> Row:
     return replace(row, file=replace(row.file, checkpoint=None))
+
+
+def with_first_layers(row: Row, count: int) -> Row:
+    return replace(row, file=replace(row.file, layers=count, checkpoint=None))
 
 
 def shrunk(row: Row) -> Row:
