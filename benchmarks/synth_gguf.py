@@ -19,9 +19,10 @@ import numpy as np
 
 from ringlet import quant
 from ringlet.check.harness.inputs import random_packed
+from ringlet.convert import FILE_TYPES
 from ringlet.convert.checkpoint import flattened
 from ringlet.convert.config import text_config
-from ringlet.convert.mixes import FILE_TYPES, choose_types
+from ringlet.convert.mixes import choose_types
 from ringlet.convert.pipeline import RECIPES
 from ringlet.gguf import Metadata, PendingTensor, write_gguf
 from ringlet.weights.rotation import FOLDABLE

@@ -20,7 +20,7 @@ def conversions(monkeypatch):
         types.append(type)
         out.write_bytes((source / "model.safetensors").read_bytes())
 
-    monkeypatch.setattr("ringlet.hub.conversions.convert", convert)
+    monkeypatch.setattr("ringlet.convert.pipeline.convert", convert)
     return types
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ringlet.convert.config import text_config
-from ringlet.convert.files import ADAPTER_CONFIG, CONFIG, WeightReader, files_in, read_json, weight_files
+from ringlet.convert.files import ADAPTER_CONFIG, CONFIG, files_in, read_json, weight_files
 from ringlet.convert.lazy_tensors import (
     LazyTensor,
     join_mtp_inputs,
@@ -18,6 +18,7 @@ from ringlet.convert.lazy_tensors import (
     stack_experts,
 )
 from ringlet.convert.peft import PeftFolder
+from ringlet.convert.weight_reader import WeightReader
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 from ringlet.progress import note

@@ -1,19 +1,11 @@
-"""Finds and opens the files of a `transformers` checkpoint, in the order that `transformers` prefers."""
+"""Finds the files of a `transformers` checkpoint, in the order that `transformers` prefers."""
 
 import json
-import pickle
-import zipfile
 from collections.abc import Callable, Container
 from fnmatch import fnmatchcase
-from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
-from ringlet.convert.lazy_tensors import CODES, SCALES, LazyTensor
 from ringlet.errors import ModelError
 
 CONFIG = "config.json"
@@ -42,8 +34,6 @@ _OPTIONAL_FILES = (
     ADAPTER_CONFIG,
     *ADAPTER_FILES,
 )
-_FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
-_INTEGERS = {(CODES, SCALES): torch.uint8, ("_multipliers", "_offsets", "_vocab_sizes"): torch.int64}
 
 
 def files_in(folder: Path) -> list[str]:
@@ -83,7 +73,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     if not (required or path.exists()):
         return {}
     if not isinstance(value := parse_json(path), dict):
-        raise _unreadable(path, "it holds no JSON object")
+        raise unreadable(path, "it holds no JSON object")
     return value
 
 
@@ -91,70 +81,23 @@ def parse_json(path: Path) -> object:
     try:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
 
 
 def read_text(path: Path) -> str:
-    _require(path)
+    require_file(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise _unreadable(path, error.strerror) from None
+        raise unreadable(path, error.strerror) from None
     except UnicodeDecodeError:
         raise ModelError(f"{path} is not UTF-8 text; save it as UTF-8, or download it again.") from None
 
 
-class WeightReader:
-    """Opens safetensors files and PyTorch's pickles. Of a pickle only tensors load: no code in it runs."""
-
-    def __init__(self) -> None:
-        self._unpickled = lru_cache(maxsize=1)(_unpickle)  # A mapped file's pages stay until it is dropped.
-
-    def tensors(self, path: Path) -> dict[str, LazyTensor]:
-        _require(path)
-        if path.suffix == ".safetensors":
-            with _open(path) as file:
-                shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-        else:
-            shapes = {name: tensor.shape for name, tensor in self._unpickled(path).items()}
-        return {name: LazyTensor(tuple(x), partial(self._read, path, name)) for name, x in shapes.items()}
-
-    def _read(self, path: Path, name: str) -> Tensor:
-        if path.suffix == ".safetensors":
-            with _open(path) as file:
-                tensor: Tensor = file.get_tensor(name)
-        else:
-            tensor = self._unpickled(path)[name].detach().contiguous()
-        others = [dtype for endings, dtype in _INTEGERS.items() if name.endswith(endings)]
-        if tensor.dtype not in (others or _FLOATS):
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            raise ModelError(f"{path} stores {name} as {dtype}; convert the model's 16-bit checkpoint.")
-        return tensor
-
-
-def _open(path: Path) -> safe_open:
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise _unreadable(path, error) from None
-
-
-def _unpickle(path: Path) -> dict[str, Tensor]:
-    try:
-        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
-        raise _unreadable(path, "it is damaged, or holds objects whose loading would run code") from None
-    except Exception as error:  # A damaged pickle raises nearly any error.
-        raise _unreadable(path, type(error).__name__) from None
-    if not isinstance(state, dict):
-        raise _unreadable(path, "it holds no state dict")
-    return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
-
-
-def _require(path: Path) -> None:
+def require_file(path: Path) -> None:
     if not path.exists():
         raise ModelError(f"{path.parent} has no {path.name}; download all of the model's files.")
 
 
-def _unreadable(path: Path, cause: object) -> ModelError:
+def unreadable(path: Path, cause: object) -> ModelError:
     return ModelError(f"Cannot read {path} ({cause}); correct it, or download it again.")

@@ -10,12 +10,6 @@ from ringlet.progress import note
 from ringlet.quant import TYPES, WeightType
 from ringlet.weights.rotation import EMBEDDING, OUTPUT
 
-# The file types that both we and llama.cpp can use, with their values of `general.file_type`.
-FILE_TYPES = {
-    **{"F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2, "Q2_0": 41},
-    **{"Q6_K": 18, "Q5_K_M": 17, "Q4_K_M": 15},
-}
-
 # These have blocks of 32, for widths that 256 does not divide.
 _FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0"}
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ringlet.convert.files import ADAPTER_CONFIG, ADAPTER_FILES, WeightReader, read_json
+from ringlet.convert.files import ADAPTER_CONFIG, ADAPTER_FILES, read_json
 from ringlet.convert.lazy_tensors import LazyTensor, language_model_name
+from ringlet.convert.weight_reader import WeightReader
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 

@@ -33,7 +33,8 @@ from ringlet.convert import (
 )
 from ringlet.convert.chat_keys import sampling_keys, template_keys
 from ringlet.convert.checkpoint import Checkpoint
-from ringlet.convert.mixes import FILE_TYPES, choose_types
+from ringlet.convert.file_types import FILE_TYPES
+from ringlet.convert.mixes import choose_types
 from ringlet.convert.pooling import rerank_keys, with_pooling
 from ringlet.convert.recipe import Recipe, Source
 from ringlet.convert.rotation import rotation_keys

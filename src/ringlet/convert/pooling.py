@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ringlet.convert.added_tokens import load_tokenizer, tokenizer_settings
 from ringlet.convert.checkpoint import Checkpoint
-from ringlet.convert.files import MODULES, WeightReader, parse_json
+from ringlet.convert.files import MODULES, parse_json
 from ringlet.convert.recipe import Recipe
+from ringlet.convert.weight_reader import WeightReader
 from ringlet.errors import ModelError
 from ringlet.models import Pooling
 from ringlet.text.pooling_prompts import RERANK_TEMPLATE

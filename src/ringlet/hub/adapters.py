@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 
-from ringlet.convert.adapter import PeftAdapter
 from ringlet.convert.files import ADAPTER_CONFIG, ADAPTER_FILES
 from ringlet.errors import InputError
 from ringlet.hub.locate import local_path
@@ -20,5 +19,7 @@ def open_adapters(lora: AdapterScales | None) -> list[BaseAdapter]:
 def _open(name: str | os.PathLike[str], scale: float) -> BaseAdapter:
     path = local_path(name)
     if path.is_dir() or path.suffix == ".safetensors" or path.name in (ADAPTER_CONFIG, *ADAPTER_FILES):
+        from ringlet.convert.adapter import PeftAdapter
+
         return PeftAdapter(path, scale)
     return Adapter(path, scale)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from ringlet.convert import convert
 from ringlet.convert.files import CONFIG, files_in, is_optional, read_json, vocabulary_files, weight_files
 
 _BERTS = "bert", "roberta", "xlm-roberta", "nomic_bert", "modernbert"
@@ -22,6 +21,8 @@ def converted(checkpoint: Path, origin: str, file_type: str | None = None) -> Pa
     stem = f"{label}-{_fingerprint(checkpoint)}"
     target = folder / f"{stem}-{file_type}.gguf"
     if not target.exists():
+        from ringlet.convert import convert
+
         folder.mkdir(parents=True, exist_ok=True)
         convert(checkpoint, target, type=file_type)
         for outdated in set(folder.glob("*.gguf")) - set(folder.glob(f"{stem}-*")):

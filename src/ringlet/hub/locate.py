@@ -1,4 +1,7 @@
-"""Resolves a model's name to files on disk. A local path takes precedence over a hub name."""
+"""Resolves a model's name to files on disk. A local path takes precedence over a hub name.
+
+The hub's client is slow to import, so a GGUF file on disk does without it.
+"""
 
 import os
 import re
@@ -7,10 +10,7 @@ from pathlib import Path
 from ringlet.convert import FILE_TYPES
 from ringlet.convert.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES
 from ringlet.errors import ModelError
-from ringlet.hub.choice import choose_gguf, has_gguf
-from ringlet.hub.conversions import converted
 from ringlet.hub.names import plain_name
-from ringlet.hub.repository import Repository
 
 _HUB_NAME = re.compile(
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+)|/(?P<file>.+\.gguf))?",
@@ -21,10 +21,12 @@ _HUB_NAME = re.compile(
 def locate_model(name: str | os.PathLike[str]) -> Path:
     """Return the GGUF file for a path or hub name, downloading or converting it if needed."""
     path = local_path(name)
+    if path.exists() and not path.is_dir():
+        return path
+    from ringlet.hub.conversions import converted
+
     if path.is_dir():
         return converted(_checked_checkpoint(path), str(path.resolve()))
-    if path.exists():
-        return path
     folder, _, quant = str(path).rpartition(":")
     if folder and Path(folder, CONFIG).is_file():
         return converted(_checked_checkpoint(Path(folder)), str(Path(folder).resolve()), _file_type(quant))
@@ -46,6 +48,10 @@ def hub_name(name: str) -> str:
 
 def download_model(name: str, bar: type | None = None) -> Path:
     """Return the GGUF file for a hub name, which is never taken as a path. `bar` is as for `Repository`."""
+    from ringlet.hub.choice import choose_gguf, has_gguf
+    from ringlet.hub.conversions import converted
+    from ringlet.hub.repository import Repository
+
     parts = _HUB_NAME.fullmatch(hub_name(name))
     assert parts
     repository = Repository(parts["repository"], typed_as=parts[0], bar=bar)
@@ -61,6 +67,8 @@ def download_model(name: str, bar: type | None = None) -> Path:
 
 def locate_checkpoint(name: str) -> Path:
     """Return the folder of a checkpoint, given its path or hub name."""
+    from ringlet.hub.repository import Repository
+
     path = local_path(name)
     if path.exists():
         return _checked_checkpoint(path)

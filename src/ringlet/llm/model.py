@@ -3,10 +3,7 @@
 import operator
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, Self, Unpack, overload
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Self, Unpack, overload
 
 from ringlet.config import EngineConfig
 from ringlet.errors import InputError
@@ -19,13 +16,17 @@ from ringlet.text import Message, TokenLimit, resolve_chat_params
 from ringlet.text import Prompt as Encoded
 from ringlet.weights import AdapterScales
 
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
 Prompt = str | Sequence[int]
 
 
 def load(
     model: str | os.PathLike[str],
     *,
-    device: str | torch.device = "auto",
+    device: "str | torch.device" = "auto",
     context: int | None = None,
     gpu_layers: int | None = None,
     lora: AdapterScales | None = None,
@@ -91,7 +92,7 @@ class Model:
         dimensions: int | None = None,
         normalize: bool = True,
         truncate: bool = False,
-    ) -> Tensor:
+    ) -> "Tensor":
         """Return float32 embeddings `[len(texts), width]` on the CPU, or `[width]` for one string.
 
         Each has a length of 1, unless `normalize` is false. `dimensions` keeps only the first so many.
@@ -101,7 +102,7 @@ class Model:
         check_dimensions(dimensions, model.output_width)
         inputs = [each if isinstance(each, str) else _as_ids(each) for each in _as_list(texts)]
         vectors = model.driver.pool(model.embedding_batch(inputs, truncate=truncate))[:, :dimensions]
-        rows = torch.from_numpy(normalized(vectors) if normalize else vectors.copy())
+        rows = _as_tensor(normalized(vectors) if normalize else vectors.copy())
         return rows[0] if isinstance(texts, str) else rows
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> list[float]:
@@ -121,9 +122,9 @@ class Model:
         """Return the text of token ids, undoing `tokenize`."""
         return self._model.tokenizer.decode(_as_ids(ids))
 
-    def logits(self, ids: Sequence[int]) -> Tensor:
+    def logits(self, ids: Sequence[int]) -> "Tensor":
         """Return float32 logits `[len(ids), vocabulary]` on the CPU. Row i is for the token after ids[i]."""
-        return torch.from_numpy(self._model.driver.logits(_as_ids(ids)))
+        return _as_tensor(self._model.driver.logits(_as_ids(ids)))
 
     def close(self) -> None:
         """Free the weights and caches. Closing again does nothing."""
@@ -166,6 +167,12 @@ class Model:
         with driver.generating([prompt], self._model.generation_params(options)) as (generation,):
             yield ""
             yield from driver.pieces(generation)
+
+
+def _as_tensor(array: Any) -> "Tensor":
+    import torch
+
+    return torch.from_numpy(array)
 
 
 def _as_list(texts: Any) -> list[Any]:
