@@ -7,8 +7,9 @@ import torch
 
 from benchmarks.timing import CYCLED_BYTES, median_seconds
 from ringlet.backends.base import Batch, Bindings, Bucket, Launch
-from ringlet.backends.common.backend import TorchBackend, run_each
+from ringlet.backends.common.backend import TorchBackend
 from ringlet.backends.common.context import Store
+from ringlet.backends.common.kernel_backend import run_each
 from ringlet.check.harness.inputs import random_matrix
 from ringlet.graph.ops.matmul import Matmul
 from ringlet.graph.trace import linear, trace

@@ -1,40 +1,101 @@
-"""A file of a kernel cache that was cut short is rebuilt."""
+"""A kernel cache is keyed by all that shapes the code, and a damaged file is rebuilt."""
 
-import errno
 import os
+import re
+from pathlib import Path
 
-import numba
+import numpy as np
 import pytest
 
-from ringlet.backends.cpu.core.kernel import compile_cached
+import ringlet
+from ringlet.backends.cpu.compiler import entry
+from ringlet.backends.cpu.core import kernel, machine_code
+from ringlet.backends.cpu.core.arguments import pack_arguments
+from ringlet.backends.cpu.core.kernel import Constant, Variant
+
+SOURCE = """
+from typing import NamedTuple
+from ringlet.backends.cpu.core.kernel import inline, jit
+
+FACTOR, UNUSED = 2, 5
+
+class Pair(NamedTuple):
+    a: int
+    b: int
+
+@inline
+def scaled(x):
+    return FACTOR * x
+
+@jit
+def double(task, scratch, x, N):  # a remark
+    x[task] = scaled(x[task]) + Pair(N, 1).a
+"""
 
 
-def double(x):
-    return 2 * x
+def variant(source=SOURCE, dtype=np.float32, constant=1):
+    exec(source, scope := {"__name__": "example"})
+    return Variant(scope["double"], pack_arguments((np.empty(1, dtype), Constant(constant)))[0])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        ("2, 5", "3, 5", True),
+        ("FACTOR * x", "FACTOR + x", True),
+        ("a: int\n    b: int", "b: int\n    a: int", True),
+        ("@inline", "@jit", True),
+        ("2, 5", "2, 6", False),
+        ("# a remark", "\n", False),
+    ],
+)
+def test_a_cpu_kernels_key_follows_what_it_names(old, new, matters):
+    assert (variant(SOURCE.replace(old, new)).symbol != variant().symbol) == matters
+
+
+def test_a_cpu_kernels_key_follows_its_arguments_and_the_processor(monkeypatch):
+    symbols = {each.symbol for each in (variant(), variant(dtype=np.float16), variant(constant=2))}
+    monkeypatch.setattr(kernel, "FEATURES", "+other")
+    monkeypatch.setattr(kernel, "_compiler", kernel._compiler.__wrapped__)
+    assert len(symbols | {variant().symbol}) == 4
+
+
+def test_the_key_covers_all_that_the_cpus_compiler_imports():
+    root = Path(ringlet.__file__).parent
+    keyed = {path for pattern in kernel.COMPILER_SOURCES for path in root.glob(pattern)}
+    names = {
+        name
+        for path in keyed
+        for name in re.findall(r"^from ringlet\.(\S+) import", path.read_text(encoding="utf-8"), re.MULTILINE)
+    }
+    paths = {name: root.joinpath(*name.split(".")) for name in names}
+    others = {
+        name for name, path in paths.items() if not {path.with_suffix(".py"), path / "__init__.py"} & keyed
+    }
+    assert others == {"errors", "backends.cpu.core.kernel"}
 
 
 @pytest.fixture
-def compiled(tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
-    return lambda: compile_cached(numba.cfunc, "int64(int64)", double)
+def compilations(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    seen, compile_object = [], entry.compile_object
+    monkeypatch.setattr(entry, "compile_object", lambda *given: seen.append(given) or compile_object(*given))
+    return seen
 
 
-@pytest.mark.parametrize(("suffix", "share"), [("nbi", 0), ("nbi", 0.5), ("nbc", 0), ("nbc", 0.9)])
-def test_numba(compiled, tmp_path, suffix, share):
-    compiled()
-    (path,) = tmp_path.rglob(f"*.{suffix}")
-    os.truncate(path, int(share * path.stat().st_size))
-    rebuilt, cached = compiled(), compiled()
-    assert (rebuilt.ctypes(4), rebuilt.cache_hits, cached.cache_hits) == (8, 0, 1)
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:99] + b"?!" + x[101:]])
+def test_a_damaged_cpu_kernel_is_rebuilt(compilations, tmp_path, damage):
+    code = machine_code.object_code(chosen := variant())
+    (path,) = tmp_path.rglob("double_*")
+    path.write_bytes(damage(path.read_bytes()))
+    assert [machine_code.object_code(chosen) for _ in range(2)] == [code, code]
+    assert len(compilations) == 2
 
 
-def test_numba_on_a_disk_that_is_still_full(compiled, monkeypatch, capsys):
-    def refuse(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile._save_data", refuse)
-    assert compiled().ctypes(4) == 8
-    assert "No space left" in capsys.readouterr().err
+def test_a_cache_that_cannot_be_written_is_a_note(compilations, tmp_path, capsys):
+    (tmp_path / "ringlet").touch()
+    assert machine_code.object_code(variant())
+    assert "NUMBA_CACHE_DIR" in capsys.readouterr().err
 
 
 def test_triton(tmp_path, monkeypatch):

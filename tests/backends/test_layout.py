@@ -1,33 +1,52 @@
+import numpy as np
 import pytest
 import torch
 
 from ringlet.backends.cpu.matmul import layout as cpu_layout
+from ringlet.backends.cpu.matmul import loading
 from ringlet.backends.reference.backend import REFERENCE
 from ringlet.backends.triton.matmul import layout as triton_layout
 from ringlet.check.harness.inputs import random_matrix
-from ringlet.quant import TYPES, Coding
+from ringlet.quant import TYPES, Coding, Packed
 from ringlet.weights import Matrix
+from tests.support.engines import backend_for
 
-LAYOUTS = {"triton": triton_layout, "cpu": cpu_layout}
-pytestmark = [
-    pytest.mark.parametrize("name", TYPES),
-    pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS),
-]
+LAYOUTS = {
+    "triton": (lambda x: triton_layout.make_resident(REFERENCE.new_store(), x), triton_layout.restore_rows),
+    "cpu": (lambda x: loading.make_resident(backend_for("cpu").new_store(), x), cpu_layout.restore_rows),
+}
+pytestmark = pytest.mark.parametrize("name", TYPES)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("blocks", [1, 3])
 def test_repacking_is_undone_byte_for_byte(layout, name, blocks, monkeypatch):
-    width = max(TYPES[name].block, 32) * blocks
-    monkeypatch.setattr(layout, "SLICE_WEIGHTS", 2 * width)
+    width, (make_resident, restore_rows) = max(TYPES[name].block, 32) * blocks, LAYOUTS[layout]
+    monkeypatch.setattr(triton_layout, "SLICE_WEIGHTS", 2 * width)
     whole = random_matrix(name, 39, width)
-    resident = layout.make_resident(REFERENCE.new_store(), Matrix.stack(whole.cut(4, 39), whole.cut(0, 4)))
+    resident = make_resident(Matrix.stack(whole.cut(4, 39), whole.cut(0, 4)))
     for rows in slice(0, 39), slice(17, 18), slice(15, 33):
-        restored = layout.restore_rows(resident, TYPES[name], width, rows)
-        assert torch.equal(restored.blocks, whole.pieces[0].blocks.roll(-4, 0)[rows])
+        restored = restore_rows(resident, TYPES[name], width, rows)
+        assert torch.equal(torch.asarray(restored.blocks), whole.pieces[0].blocks.roll(-4, 0)[rows])
 
 
+@pytest.mark.parametrize("blocks", [1, 6])
+def test_the_cpus_kernel_repacks_any_bytes_as_numpy_does(name, blocks, cpu_backend, monkeypatch):
+    """The pieces are strided, and end inside tiles. There are several slices, each of several tasks."""
+    kind = TYPES[name]
+    row_bytes = blocks * kind.block_bytes
+    monkeypatch.setattr(loading, "SLICE_BYTES", 144 * row_bytes)
+    monkeypatch.setattr(loading, "TASK_BYTES", 16 * row_bytes)
+    whole = Packed(kind, np.random.default_rng(0).integers(256, size=(299, row_bytes + 4), dtype="u1")[:, 4:])
+    planes = loading.make_resident(cpu_backend.new_store(), Matrix((whole[:5], whole[5:170], whole[170:])))
+    assert [x.tobytes() for x in planes] == [x.tobytes() for x in cpu_layout.repack(whole)]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_weights_take_little_more_than_in_the_file(layout, name):
     bound = 1.10 if TYPES[name].coding in (Coding.GRID, Coding.TRITS) else 1.05
     matrix = random_matrix(name, 16, 576 if 576 % TYPES[name].block == 0 else 768)
-    planes = layout.make_resident(REFERENCE.new_store(), matrix)
-    assert sum(plane.nbytes for plane in planes if plane is not None) <= bound * matrix.nbytes
+    assert (
+        sum(plane.nbytes for plane in LAYOUTS[layout][0](matrix) if plane is not None)
+        <= bound * matrix.nbytes
+    )

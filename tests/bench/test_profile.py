@@ -3,7 +3,7 @@
 import pytest
 
 from ringlet import RingletError
-from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.common import limits
 from ringlet.backends.reference.backend import REFERENCE
 from ringlet.bench import profile, timeline
 from ringlet.bench.speed import Bench, Case, place
@@ -61,7 +61,7 @@ def test_every_launch_of_a_real_step_finds_its_op(path, case, monkeypatch):
     vars(device)["info"] = device.info._replace(shares_host_memory=False)
     monkeypatch.setattr(timeline, "record", record)
     for limit in "copy_bandwidth", "matrix_rate":
-        monkeypatch.setattr(TorchBackend, limit, lambda device: 1e9)
+        monkeypatch.setattr(limits, limit, lambda device: 1e9)
     with watching(lambda launch, run: names.append(launch.name)):
         (result,) = profile.profile(bench, case, 2)
     assert all(line.seconds == line.count for line in result.lines)

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks import synth_gguf
 from ringlet.backends.base import ScheduledSeq
-from ringlet.backends.common.backend import link_around_host_calls
 from ringlet.backends.common.host_call import HostCall
+from ringlet.backends.common.kernel_backend import link_around_host_calls
 from ringlet.backends.reference.backend import REFERENCE
 from ringlet.cli.llama_variables import translate
 from ringlet.engine.planning.budget import Usage

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.common.kernel_backend import KernelBackend
 from ringlet.backends.common.targets import TARGETS
 from ringlet.backends.reference.backend import REFERENCE
 from ringlet.backends.registry import open_backend
@@ -54,12 +54,13 @@ def logits_of(engine, ids):
 
 
 def read_logits(runner, backbone, rows):
-    return torch.cat([logits.to("cpu", copy=True) for logits in runner.logits(backbone, rows)])
+    download = runner.backend.download
+    return torch.cat([torch.from_numpy(download(logits)()) for logits in runner.logits(backbone, rows)])
 
 
 def set_free_memory(monkeypatch, free_memory):
     """Make `free_memory(backend)` answer for every back end and for the host."""
-    for kind in TorchBackend, TritonBackend:
+    for kind in KernelBackend, TritonBackend:
         monkeypatch.setattr(kind, "free_memory", free_memory)
     monkeypatch.setattr("ringlet.host.free_memory", lambda: free_memory(REFERENCE))
 

@@ -1,32 +1,44 @@
-"""Opens the back end for a device's name, or for a tensor."""
+"""Opens the back end for a device's name, or for a tensor. Only a GPU or a tensor makes it import PyTorch."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from typing import TYPE_CHECKING, cast
 
-import torch
-from torch import Tensor
-
-from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.base import Backend
+from ringlet.backends.common.gpu_drivers import may_have_gpu
+from ringlet.backends.common.kernel_backend import KernelBackend
 from ringlet.backends.common.targets import Target
 from ringlet.backends.cpu.backend import CpuBackend
-from ringlet.backends.reference.backend import REFERENCE
-from ringlet.backends.reference.library import Library
-from ringlet.backends.triton.backend import TritonBackend
 from ringlet.config import EngineConfig
 from ringlet.errors import DeviceError
 from ringlet.host import count_cores
 
+if TYPE_CHECKING:
+    import torch
+
+    from ringlet.backends.reference.library import Library
+
+
+def _open_triton(config: EngineConfig) -> Backend | None:
+    if config.device == "auto" and "torch" not in sys.modules and not may_have_gpu():
+        return None
+    from ringlet.backends.triton.backend import TritonBackend
+
+    return TritonBackend.open(config)
+
+
 # By the name that `--device` takes. For `auto` each is tried in turn, and returns None if it cannot serve.
-BACKENDS: dict[str, Callable[[EngineConfig], TorchBackend | None]] = {
-    "cuda": TritonBackend.open,
+BACKENDS: dict[str, Callable[[EngineConfig], Backend | None]] = {
+    "cuda": _open_triton,
     "cpu": CpuBackend.open,
 }
 
 
-def open_backend(config: EngineConfig | None = None) -> TorchBackend:
+def open_backend(config: EngineConfig | None = None) -> Backend:
     """Open the back end of `config.device`. With `auto`, an unusable GPU is reported and the CPU is taken."""
     config = config or EngineConfig.parse()
     name = re.sub(r"^cuda:[0-9]{1,2}$", "cuda", config.device)
@@ -35,42 +47,65 @@ def open_backend(config: EngineConfig | None = None) -> TorchBackend:
     return next(filter(None, (BACKENDS[each](config) for each in BACKENDS if name in ("auto", each))))
 
 
-def open_backend_for_rank(config: EngineConfig, rank: int, ranks: int) -> TorchBackend:
+def open_backend_for_rank(config: EngineConfig, rank: int, ranks: int) -> Backend:
     """Open a back end for one of a machine's `ranks` processes. They take GPUs in turn, and share cores."""
     config = replace(config, threads=config.threads or max(count_cores() // ranks, 1))
     backend = open_backend(config)
     if backend.is_cuda and ":" not in config.device:
+        import torch
+
         return open_backend(replace(config, device=f"cuda:{rank % torch.cuda.device_count()}"))
     return backend
 
 
-def imitating(backend: TorchBackend, target: Target) -> TorchBackend:
+def imitating(backend: Backend, target: Target) -> Backend:
     """Return a back end that lowers as the GPU `target` would, in the memory of `backend`. It cannot run."""
+    from ringlet.backends.common.backend import place_of
+    from ringlet.backends.triton.backend import TritonBackend
+
     name = f"{backend.info.name} as {target.name}"
-    absent = TritonBackend.absent(target)
-    return absent.with_device(place=backend.device.place, name=name, config=backend.config)
+    return TritonBackend.absent(target).with_device(place=place_of(backend), name=name, config=backend.config)
 
 
-_stand_ins: list[TorchBackend] = []
+_stand_ins: list[tuple["torch.device", KernelBackend]] = []
 
 
-def backend_of(place: torch.device) -> TorchBackend:
+def backend_of(place: "torch.device") -> KernelBackend:
     """Return the back end that serves `ringlet.ops` for tensors in `place`."""
-    if _stand_ins and _stand_ins[-1].device.place == place:
-        return _stand_ins[-1]
+    import torch
+
+    if _stand_ins and _stand_ins[-1][0] == place:
+        return _stand_ins[-1][1]
     if place.type == "cpu":  # Keep to PyTorch's thread limit, which is 1 in a DataLoader's worker.
         return _opened("cpu", min(_opened("cpu").device.processors, torch.get_num_threads()))
-    return _opened(str(place)) if place.type == "cuda" else REFERENCE.with_device(place=place)
+    if place.type == "cuda":
+        return _opened(str(place))
+    from ringlet.backends.reference.backend import REFERENCE
+
+    return REFERENCE.with_device(place=place)
 
 
-def library_of(x: Tensor) -> Library:
-    return _library(backend_of(x.device))
+def library_at(place: "torch.device") -> "Library":
+    return _library(backend_of(place))
+
+
+def library_of(x: "torch.Tensor") -> "Library":
+    return library_at(x.device)
+
+
+def has_library(backend: Backend) -> bool:
+    """Tell whether a back end can serve `ringlet.ops`: whether its kernels can read PyTorch's tensors."""
+    from ringlet.backends.common.backend import TorchBackend
+
+    return isinstance(backend, TorchBackend | CpuBackend)
 
 
 @contextmanager
-def standing_in(backend: TorchBackend) -> Iterator[None]:
+def standing_in(backend: Backend) -> Iterator[None]:
     """Make `backend_of` return `backend` for a while, such as Triton's interpreter for CPU tensors."""
-    _stand_ins.append(backend)
+    from ringlet.backends.common.backend import place_of
+
+    _stand_ins.append((place_of(backend), cast(KernelBackend, backend)))
     try:
         yield
     finally:
@@ -78,13 +113,16 @@ def standing_in(backend: TorchBackend) -> Iterator[None]:
 
 
 @cache
-def _opened(device: str, threads: int | None = None) -> TorchBackend:
-    return open_backend(EngineConfig.parse(device=device, threads=threads))
+def _opened(device: str, threads: int | None = None) -> KernelBackend:
+    return cast(KernelBackend, open_backend(EngineConfig.parse(device=device, threads=threads)))
 
 
 @cache
-def _library(backend: TorchBackend) -> Library:
-    """Import the kernels only here, so that a CPU needs no Triton and a GPU does not wait for Numba."""
+def _library(backend: KernelBackend) -> "Library":
+    """Import the kernels only here, so that a CPU needs no Triton and a GPU does not wait for LLVM."""
+    from ringlet.backends.reference.library import Library
+    from ringlet.backends.triton.backend import TritonBackend
+
     if isinstance(backend, TritonBackend):
         from ringlet.backends.triton.library import TritonLibrary
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.base import Backend
+from ringlet.backends.common.backend import place_of
 from ringlet.bench.speed import Case, Result
 from ringlet.config import EngineConfig
 from ringlet.errors import InputError, RingletError
@@ -24,7 +25,7 @@ _CONTEXT_MULTIPLE = 256  # llama.cpp rounds each sequence's context to a multipl
 class Peer:
     """llama.cpp's programs in `folder`, on our device, with our cache types and threads."""
 
-    def __init__(self, folder: Path, backend: TorchBackend, config: EngineConfig) -> None:
+    def __init__(self, folder: Path, backend: Backend, config: EngineConfig) -> None:
         self._folder, self._backend, self._config = folder, backend, config
         # A build that has been moved finds its shared libraries only through this variable.
         libraries = filter(None, [str(folder.absolute()), os.environ.get("LD_LIBRARY_PATH")])
@@ -59,7 +60,7 @@ class Peer:
         if backend.info.is_accelerator:
             layers = 999 if gpu_layers is None else gpu_layers and gpu_layers + 1  # llama.cpp counts the head
             placement = ["--n-gpu-layers", str(layers), "--split-mode", "none"]
-            placement += ["--main-gpu", str(backend.device.place.index)]
+            placement += ["--main-gpu", str(place_of(backend).index)]
             placement += ["--n-cpu-moe", str(config.n_cpu_moe)] if config.n_cpu_moe else []
         model = ["--model", str(path), "--threads", str(config.threads or count_cores())]
         batches = ["--batch-size", batch_size, "--ubatch-size", batch_size]

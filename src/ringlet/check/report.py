@@ -8,14 +8,16 @@ from importlib.util import find_spec
 
 import torch
 
+from ringlet.backends.base import Backend
 from ringlet.backends.common.backend import TorchBackend
 from ringlet.backends.common.targets import Target
+from ringlet.backends.registry import has_library
 from ringlet.check.compiling import compile_ahead, compile_for
 from ringlet.check.harness.case import Case
 from ringlet.check.trial import attempt, mutate, skip_reason
 
 
-def check_values(cases: Mapping[str, Case], backend: TorchBackend) -> bool:
+def check_values(cases: Mapping[str, Case], backend: Backend) -> bool:
     def judge(case: Case) -> tuple[bool, str]:
         outcome = attempt(case, backend)
         kernels = ", ".join(outcome.kernels) or "PyTorch"
@@ -24,7 +26,7 @@ def check_values(cases: Mapping[str, Case], backend: TorchBackend) -> bool:
     return _check_each(cases, backend, judge)
 
 
-def check_mutations(cases: Mapping[str, Case], backend: TorchBackend) -> bool:
+def check_mutations(cases: Mapping[str, Case], backend: Backend) -> bool:
     served, noticed = Counter[str](), Counter[str]()
 
     def judge(case: Case) -> tuple[bool, str]:
@@ -67,12 +69,12 @@ def check_targets(cases: Mapping[str, Case], targets: Sequence[Target], *, quick
 
 
 def _check_each(
-    cases: Mapping[str, Case], backend: TorchBackend, judge: Callable[[Case], tuple[bool, str]]
+    cases: Mapping[str, Case], backend: Backend, judge: Callable[[Case], tuple[bool, str]]
 ) -> bool:
     print(f"{_versions()}\n{backend.info.name}, {backend.kernel_variant}\n", flush=True)
     counts, width = Counter[str](), max(map(len, cases), default=0) + 2
     with backend.in_use():
-        if backend.is_cuda:
+        if isinstance(backend, TorchBackend) and backend.is_cuda:
             compile_ahead(backend, list(cases))
         for name, case in cases.items():
             if remark := skip_reason(case, backend):
@@ -86,7 +88,7 @@ def _check_each(
             counts[status] += 1
             if not case.gpu_only or backend.is_cuda:
                 print(f"{status:<5}{name:<{width}}{remark}", flush=True)
-    reason = "" if backend.is_cuda or not counts["skip"] else " for want of a GPU"
+    reason = "" if backend.is_cuda or not counts["skip"] else " for want of a GPU" * has_library(backend)
     print(f"\n{counts['ok']} passed, {counts['FAIL']} failed, {counts['skip']} skipped{reason}")
     return not counts["FAIL"]
 

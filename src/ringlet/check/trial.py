@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ringlet.backends.common.backend import TorchBackend
-from ringlet.check.harness.case import Case, relative_error
+from ringlet.backends.base import Backend
+from ringlet.backends.registry import has_library
+from ringlet.check.harness.case import CallCase, Case, relative_error
 from ringlet.check.harness.watch import poisoning, run_doubled, watching
 
 IN_INT8 = {"dp4a_gemm", "int8_gemm", "int8_wgmma", "dense_int8_gemm", "packed_tiles", "packed_batches"}
@@ -21,15 +22,17 @@ class Outcome(NamedTuple):
         return self.error <= self.tolerance
 
 
-def skip_reason(case: Case, backend: TorchBackend) -> str | None:
+def skip_reason(case: Case, backend: Backend) -> str | None:
     if case.gpu_only and not backend.is_cuda:
         return "needs a GPU"
+    if isinstance(case, CallCase) and case.is_public and not has_library(backend):
+        return "needs a back end that serves ringlet.ops"
     if case.memory and case.memory > backend.free_memory():
         return f"needs {case.memory >> 30} GiB free"
     return None
 
 
-def attempt(case: Case, backend: TorchBackend, doubles: Callable[[str], bool] | None = None) -> Outcome:
+def attempt(case: Case, backend: Backend, doubles: Callable[[str], bool] | None = None) -> Outcome:
     """Run a case against its reference. `doubles` picks, by name, the kernels whose output to double."""
     served: list[str] = []
     doubled: list[bool] = []
@@ -48,7 +51,7 @@ def attempt(case: Case, backend: TorchBackend, doubles: Callable[[str], bool] | 
     return Outcome(difference, tolerance, list(dict.fromkeys(served)), any(doubled))
 
 
-def mutate(case: Case, backend: TorchBackend) -> Iterator[tuple[str | None, Outcome]]:
+def mutate(case: Case, backend: Backend) -> Iterator[tuple[str | None, Outcome]]:
     """Yield the case's outcome with each of its kernels doubled in turn, which must fail.
 
     First, under None, all other kernels are doubled, which must pass. One that writes nothing is skipped.

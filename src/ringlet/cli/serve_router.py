@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Option
 
+from ringlet.backends.common.gpu_drivers import may_have_gpu
 from ringlet.cli.flag_groups import option
 from ringlet.cli.serve_http import HttpSettings
 from ringlet.cli.signals import handling
@@ -59,9 +60,15 @@ def checked_folder(folder: Path | None) -> Path | None:
     return folder
 
 
-def serve_all(settings: RouterSettings, http: HttpSettings, line: LaunchLine, config: EngineConfig) -> None:
+def _sees_gpu() -> bool:
+    if "torch" not in sys.modules and not may_have_gpu():
+        return False
     import torch
 
+    return torch.cuda.device_count() > 0
+
+
+def serve_all(settings: RouterSettings, http: HttpSettings, line: LaunchLine, config: EngineConfig) -> None:
     from ringlet.cli.presets import ROUTER_FLAGS, read_presets, with_presets
     from ringlet.hub.catalog import find_model, list_models
     from ringlet.server.errors import log_to_stderr
@@ -79,7 +86,7 @@ def serve_all(settings: RouterSettings, http: HttpSettings, line: LaunchLine, co
         flags += [f"--model={entry.path}"] if entry.path else []
         return [sys.executable, "-P", "-m", "ringlet.cli.routed", "serve", *flags]
 
-    has_gpu = config.device != "cpu" and torch.cuda.device_count() > 0
+    has_gpu = config.device != "cpu" and _sees_gpu()
     folder = checked_folder(settings.folder)
     presets = read_presets(settings.preset.expanduser(), line.own_flags) if settings.preset else {}
     registry = Registry(lambda: with_presets(list_models(folder), presets))

@@ -1,27 +1,21 @@
 """Prints each CPU kernel with the fewest `sdot` instructions in any of its variants, compiled for Arm.
 
-Numba compiles only for the host. So the Arm form is traced with its instructions under harmless names, and
-LLVM gets that code again with the true ones.
+Numba emits LLVM's IR for the host, but that holds nothing of the host but its name.
 """
 
-import re
-
 import llvmlite.binding as llvm
+from numba.core.compiler_lock import global_compiler_lock
 
 from ringlet.backends.cpu.core import isa
-
-SDOT, STAND_IN = isa.SDOT, "stand_in_for_sdot"
-TBL, OTHER_STAND_IN = isa.TBL, "stand_in_for_tbl"
 
 
 def main():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    for symbol in STAND_IN, OTHER_STAND_IN, "__extendhfsf2", "__truncsfhf2":
-        llvm.add_symbol(symbol, 1)  # never called
-    isa.ISA, isa.SDOT = isa.ISAS["Arm dot product"]._replace(byte_shuffle=OTHER_STAND_IN), STAND_IN
+    isa.ISA = isa.ISAS["Arm dot product"]
 
-    from ringlet.backends.cpu.core.kernel import entry_point
+    from ringlet.backends.cpu.compiler.entry import link, optimize
+    from ringlet.backends.cpu.core.threads import WORK
     from ringlet.check.cases import CASES
     from tests.support.engines import backend_for
 
@@ -30,14 +24,13 @@ def main():
     )
     triple, fewest = "aarch64-unknown-linux-gnu", {}
     machine = llvm.Target.from_triple(triple).create_target_machine("neoverse-n1", "+dotprod")
-    for kernel, described in {launch.variant for some in launches for launch in some}:
-        text = (
-            entry_point(kernel, described).inspect_llvm().replace(STAND_IN, SDOT).replace(OTHER_STAND_IN, TBL)
-        )
-        module = llvm.parse_assembly(re.sub(r"^target .*", "", text, flags=re.MULTILINE))
+    for variant in {WORK, *(launch.variant for some in launches for launch in some)}:
+        with global_compiler_lock:
+            module = link(variant)
         module.triple, module.data_layout = triple, str(machine.target_data)
+        optimize(module, machine)
         count = machine.emit_assembly(module).count("\tsdot\t")
-        fewest[kernel.__name__] = min(count, fewest.get(kernel.__name__, count))
+        fewest[variant.kernel.name] = min(count, fewest.get(variant.kernel.name, count))
     for name, count in fewest.items():
         print(name, count)
 

@@ -11,7 +11,8 @@ import torch
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-from ringlet.backends.cpu.core.isa import F32, I16, I32, ISA, ISAS, LANES, vector
+from ringlet.backends.cpu.compiler.instructions import F32, I16, I32, Instructions, vector
+from ringlet.backends.cpu.core.isa import ISA, ISAS, LANES
 from ringlet.check.cases import CASES
 
 HOST = {feature[1:] for feature in get_host_cpu_features().split(",") if feature.startswith("+")}
@@ -60,7 +61,7 @@ def test_the_dot_product_is_exact_up_to_the_largest_codes(name, bits):
     codes[:2], x[0], x[1] = 2**bits - 1, 127, -127
 
     def emit(b, rows):
-        return ISAS[name].dot(b, list(zip(rows[:8], rows[8:], strict=True)), bits)
+        return Instructions(*ISAS[name]).dot(b, list(zip(rows[:8], rows[8:], strict=True)), bits)
 
     words = np.concatenate([codes, x], 1).astype(np.uint8).view(np.int32)
     assert np.array_equal(
@@ -74,7 +75,7 @@ def test_each_byte_finds_its_entry(name, entries):
     random = np.random.default_rng(0)
     table, codes = random.integers(256, size=entries), random.integers(entries, size=(9, 4 * LANES))
     found = on_vectors(
-        lambda b, rows: ISAS[name].look_up(b, table.tolist(), *rows),
+        lambda b, rows: Instructions(*ISAS[name]).look_up(b, table.tolist(), *rows),
         I32,
         codes.astype(np.uint8).view(np.int32),
         np.empty_like(codes, np.uint8),
@@ -83,7 +84,10 @@ def test_each_byte_finds_its_entry(name, entries):
 
 
 def test_halves_without_the_hardware_round_as_it_does():
-    form, halves = ISAS["portable"], np.arange(65536, dtype=np.uint16).view(np.float16).reshape(-1, LANES)
+    form, halves = (
+        Instructions(*ISAS["portable"]),
+        np.arange(65536, dtype=np.uint16).view(np.float16).reshape(-1, LANES),
+    )
     widened = on_vectors(
         lambda b, rows: form.widen_halves(b, *rows), I16, halves, np.empty_like(halves, "f4")
     )

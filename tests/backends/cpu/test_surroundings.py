@@ -1,6 +1,10 @@
 """PyTorch's defaults, the processor and the memory, as a user's process may find them."""
 
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +12,11 @@ import torch
 import ringlet
 from benchmarks import synth_gguf
 from ringlet import ops
-from ringlet.backends.cpu.core import isa, kernel
+from ringlet.backends.cpu.core import isa
 from ringlet.check.harness.inputs import normal
 from ringlet.engine import SamplingParams
 from ringlet.errors import DeviceError
+from ringlet.quant import DType
 
 
 @contextmanager
@@ -65,21 +70,31 @@ def test_the_decode_step_is_compiled_before_the_first_token_shows(path):
 
 @pytest.mark.parametrize(("processor", "chosen"), [("neoverse-n1", True), ("generic", False)])
 def test_arms_dot_product_is_found_though_llvm_does_not_list_it(processor, chosen, monkeypatch):
-    monkeypatch.setattr(isa.codegen, "get_host_cpu_features", lambda: "+neon,+crc")
+    listed = SimpleNamespace(flatten=lambda: "+neon,+crc")
+    monkeypatch.setattr(isa.binding, "get_host_cpu_features", lambda: listed)
     monkeypatch.setattr(isa.binding, "get_host_cpu_name", lambda: processor)
     monkeypatch.setattr(isa, "__cpu_features__", {"ASIMDDP": True})
-    assert (isa.ISAS["Arm dot product"].features <= isa._target_features()) == chosen
-
-
-def test_no_folder_for_the_cache_is_a_note(monkeypatch, capsys):
-    def refuse(locator):
-        raise PermissionError
-
-    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
-    assert not kernel.can_cache.__wrapped__()
-    assert "NUMBA_CACHE_DIR" in capsys.readouterr().err
+    assert (isa.best_isa(isa.target_processor()[1]).name == "Arm dot product") == chosen
 
 
 def test_an_allocation_that_fails_is_one_line(cpu_backend):
     with pytest.raises(DeviceError, match="The CPU ran out of memory"), cpu_backend.in_use():
-        torch.empty(1 << 60, dtype=torch.uint8)
+        cpu_backend.alloc((1 << 60,), DType.I8)
+
+
+def test_a_tensor_can_still_be_resized_after_a_kernel_read_it():
+    ops.fwht(x := normal(2, 64))
+    assert x.resize_(99, 64).shape == (99, 64)
+
+
+def test_a_file_runs_with_neither_pytorch_nor_numba(path):
+    """The first process may compile. No GPU is visible, so that `auto` must find that out by itself."""
+    script = (
+        "import sys, atexit; from ringlet.cli import main\n"
+        "atexit.register(lambda: print(sorted({'torch', 'numba', 'huggingface_hub'} & {*sys.modules})))\n"
+        "main()"
+    )
+    command = [sys.executable, "-c", script, "run", path, "Hello", "-n", "3", "-c", "256"]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    first, second = (subprocess.check_output(command, env=variables, input=b"") for _ in range(2))
+    assert first.endswith((b"[]\n", b"['numba']\n")) and second.endswith(b"[]\n")

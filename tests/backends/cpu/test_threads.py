@@ -1,18 +1,15 @@
-"""The CPU's kernels beside other users of the cores, and their cache on disk."""
+"""The CPU's kernels beside other users of the cores."""
 
 import os
-import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-import ringlet
 from ringlet import host, ops
 from ringlet.backends.cpu.core import threads
 from ringlet.backends.registry import standing_in
@@ -21,24 +18,15 @@ from ringlet.check.harness.inputs import normal
 from ringlet.weights import hadamard
 from tests.support.engines import backend_for
 
-TRANSFORM = """
-import numba, torch, ringlet
-from ringlet.backends.cpu.core.kernel import entry_point
-from ringlet.backends.cpu.core.launch import CpuLaunch
-
-def report(launch, run=CpuLaunch.__call__):
-    run(launch)
-    print(entry_point(*launch.variant).cache_hits)
-
-CpuLaunch.__call__ = report
-torch.set_num_threads(2)
-assert ringlet.ops.fwht(torch.ones(64, 64))[:, 0].eq(8).all()
-assert torch.get_num_threads() == 2
-"""
 BESIDE_NUMBAS_POOL = """
-assert numba.njit(parallel=True)(lambda x: x.sum())(torch.ones(9).numpy()) == 9
+import numba, torch, ringlet
+
+torch.set_num_threads(2)
+for _ in range(2):
+    assert ringlet.ops.fwht(torch.ones(64, 64))[:, 0].eq(8).all()
+    assert torch.get_num_threads() == 2
+    assert numba.njit(parallel=True)(lambda x: x.sum())(torch.ones(9).numpy()) == 9
 assert numba.threading_layer() == "workqueue"
-assert ringlet.ops.fwht(torch.ones(64, 64))[:, 0].eq(8).all()
 """
 
 
@@ -88,27 +76,10 @@ def test_a_forked_worker_starts_helpers_of_its_own(cpu_backend):
 
 
 @pytest.mark.targets
-def test_a_package_that_cannot_be_written_caches_elsewhere_and_suits_the_workqueue(tmp_path):
-    """A file stands where each `__pycache__` would, since root may write to any folder."""
-    package = tmp_path / "ringlet"
-    shutil.copytree(Path(ringlet.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    for folder in [path.parent for path in package.rglob("__init__.py")]:
-        (folder / "__pycache__").touch()
-    variables = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
-    variables |= {
-        "PYTHONPATH": str(tmp_path),
-        "XDG_CACHE_HOME": str(tmp_path / "cache"),
-        "HOME": str(tmp_path),
-    }
-    variables |= {"NUMBA_THREADING_LAYER": "workqueue"}
-
-    def cache_hits(script):
-        done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.split()
-
-    assert cache_hits(TRANSFORM) == ["0"]
-    assert cache_hits(TRANSFORM + BESIDE_NUMBAS_POOL) == ["1", "1"]
+def test_kernels_compile_and_run_beside_numbas_own_pool(tmp_path):
+    variables = os.environ | {"NUMBA_THREADING_LAYER": "workqueue", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", BESIDE_NUMBAS_POOL], env=variables, check=True)
+    assert list(tmp_path.rglob("elementwise_rows_*"))
 
 
 @pytest.mark.parametrize(

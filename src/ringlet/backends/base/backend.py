@@ -41,6 +41,11 @@ class Backend(BufferOps):
     @abstractmethod
     def config(self) -> KernelConfig: ...
 
+    @property
+    def kernel_variant(self) -> str:
+        """The instruction set, GPU target or library that the kernels are built for, for reports."""
+        return "PyTorch"
+
     @abstractmethod
     def configured(self, config: KernelConfig) -> Self:
         """Return this back end with other options."""

@@ -57,7 +57,7 @@ class Batch:
     ) -> None:
         """With `swa_pages`, sliding-window layers read `self.sliding`, a batch over the SWA pool."""
         self.sliding = Batch(bucket, backend, max_pages=max_pages, latest=latest) if swa_pages else None
-        self.bucket, self._backend, self._swa_pages = bucket, backend, swa_pages
+        self.bucket, self.backend, self._swa_pages = bucket, backend, swa_pages
         self.latest = latest  # the token last sampled into each slot
         self.live_rows, self.max_pages = bucket.rows, max_pages
         self.seqs: list[tuple[slice, ScheduledSeq]] = []  # each sequence, with its rows
@@ -99,7 +99,7 @@ class Batch:
                 self.seqs.append((rows, seq))
                 row, first_page = rows.stop, first_page + len(seq.pages)
         live[0] = self.live_rows = self.seqs[-1][0].stop
-        self._backend.upload(table, self._table[: len(table)])
+        self.backend.upload(table, self._table[: len(table)])
         if self.sliding:
             self.sliding.load([*map(self._in_swa_pool, decodes)], [*map(self._in_swa_pool, prefills)])
 

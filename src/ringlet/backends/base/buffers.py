@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from ringlet.quant import DType
+from ringlet.quant.arrays import dtype_name
 
 
 class Buffer(Protocol):
@@ -19,6 +20,11 @@ class Buffer(Protocol):
 
 class BufferOps(ABC):
     """Buffer operations, queued in order with the programs. Only the result of `download` waits."""
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether the buffers are PyTorch's tensors on a GPU."""
+        return False
 
     @abstractmethod
     def alloc(self, shape: Sequence[int], dtype: DType, *, host: bool = False) -> Buffer:
@@ -52,5 +58,5 @@ class BufferOps(ABC):
 
     def constant(self, values: np.ndarray) -> Buffer:
         """Allocate a buffer, and upload `values` into it."""
-        self.upload(values, buffer := self.alloc(values.shape, DType(values.dtype.name)))
+        self.upload(values, buffer := self.alloc(values.shape, DType(dtype_name(values.dtype))))
         return buffer

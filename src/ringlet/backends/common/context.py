@@ -1,25 +1,22 @@
-"""What a lowering is given besides its inputs and outputs."""
+"""The store and the context of the back ends whose buffers are PyTorch tensors."""
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Sequence
+from functools import cache
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ringlet.backends.base import Batch, Program, SamplingTable
 from ringlet.backends.common.device import Device
-from ringlet.graph.ops.base import Op
-from ringlet.graph.ops.elementwise import Elementwise
+from ringlet.backends.common.store import BaseContext, BaseStore
 from ringlet.quant import DType, Packed
-from ringlet.quant.arrays import Array
+from ringlet.quant.arrays import Array, dtype_name, numpy_dtype
 from ringlet.weights import Rotation
 
 TensorList = Sequence[Tensor]
-T = TypeVar("T")
 
 
 def torch_dtype(dtype: DType | str) -> torch.dtype:
@@ -31,25 +28,48 @@ def as_tensor(x: Array) -> Tensor:
     if isinstance(x, Tensor):
         return x
     with warnings.catch_warnings(action="ignore", category=UserWarning):
+        if x.dtype.names:
+            return torch.from_numpy(x.view(f"i{x.itemsize}")).view(torch_dtype(dtype_name(x.dtype)))
         return torch.from_numpy(x)
+
+
+class _Memory:
+    """A tensor as NumPy's array interface describes it. `Tensor.numpy` would forbid resizing it later."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._kept, size = x, x.itemsize
+        data, strides = (x.data_ptr() or 64, False), tuple([stride * size for stride in x.stride()])
+        self.__array_interface__ = {
+            "shape": x.shape,
+            "typestr": f"|V{size}",
+            "data": data,
+            "strides": strides,
+        }
+
+
+def as_array(x: Tensor) -> np.ndarray:
+    """Invert `as_tensor`."""
+    if x.numel() and not x.is_cpu:
+        raise ValueError(f"A CPU kernel was given a tensor on {x.device}")
+    return np.asarray(_Memory(x)).view(_numpy_dtype(x.dtype))
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return numpy_dtype(str(dtype).removeprefix("torch."))
 
 
 def in_torch(packed: Packed) -> Packed:
     return Packed(packed.type, as_tensor(packed.blocks))
 
 
-class Store:
+class Store(BaseStore):
     """One model's weights and constants on a device, each made once, and the scratch that its ops share."""
 
     def __init__(self, device: Device) -> None:
+        super().__init__()
         self.place = device.place
-        self._kept: dict[Hashable, Any] = {}
         self._scratch = torch.empty(0, dtype=torch.uint8, device=device.place)
-
-    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
-        if key not in self._kept:
-            self._kept[key] = make()
-        return cast(T, self._kept[key])
 
     def constant(self, array: np.ndarray) -> Tensor:
         """Upload an array once. Arrays have no hash, so each is kept alive under its id."""
@@ -72,24 +92,4 @@ class Store:
         return [part.view(dtype).view(shape) for part, (shape, dtype) in zip(parts, buffers, strict=True)]
 
 
-@dataclass(frozen=True)
-class Context:
-    """`Bindings` as PyTorch tensors, with the device's facts."""
-
-    device: Device
-    store: Store
-    batch: Batch
-    caches: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    sampling: SamplingTable | None = None
-    offloads: Mapping[Op, Program] = field(default_factory=dict)
-
-    def constant(self, array: np.ndarray | None) -> Tensor | None:
-        return None if array is None else self.store.constant(array)
-
-    def with_fixed_row(self, op: Elementwise, inputs: TensorList) -> TensorList:
-        """Put the op's fixed row, if it has one, before its inputs."""
-        return (self.store.constant(op.fixed.values).expand(inputs[0].shape), *inputs) if op.fixed else inputs
-
-    def for_window(self, window: int | None) -> Self:
-        """Return the context of a layer that may have a sliding window, and so a pool of its own."""
-        return replace(self, batch=self.batch.sliding) if window and self.batch.sliding else self
+Context = BaseContext[Device, Store]

@@ -1,12 +1,15 @@
 """The launch of an `Offload`: a round trip to the CPU in the middle of a step."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ringlet.backends.base import Launch, Program
-from ringlet.backends.common.buffers import queue_copy
-from ringlet.backends.common.context import Context, TensorList
+from ringlet.backends.common.store import AnyContext
 from ringlet.graph.offload import Offload
+from ringlet.quant.arrays import Array, namespace
 
 
 class HostLaunch:
@@ -18,7 +21,9 @@ class HostLaunch:
 class HostCall(HostLaunch):
     """A launch that runs the host's program."""
 
-    def __init__(self, op: Offload, context: Context, inputs: TensorList, outputs: TensorList) -> None:
+    def __init__(
+        self, op: Offload, context: AnyContext, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> None:
         self._op, self._context, self._inputs, self._outputs = op, context, inputs, outputs
 
     @cached_property
@@ -29,13 +34,15 @@ class HostCall(HostLaunch):
     def __call__(self) -> None:
         (program, inputs, outputs), rows = self._host, self._context.batch.live_rows
         for source, target in zip(self._inputs, inputs, strict=True):
-            target[:rows].copy_(source[:rows])
-        program.batch.live.fill_(rows)
+            namespace(source).asarray(target, device="cpu")[:rows] = source[:rows]
+        program.batch.live[:] = rows
         program.batch.live_rows = rows
         program.run()
         for result, target in zip(outputs, self._outputs, strict=True):
-            queue_copy(result[:rows], target[:rows])
+            self._context.batch.backend.upload(np.asarray(result[:rows]), target[:rows])
 
 
-def lower_offload(op: Offload, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower_offload(
+    op: Offload, context: AnyContext, inputs: Sequence[Array], outputs: Sequence[Array]
+) -> list[Launch]:
     return [HostCall(op, context, inputs, outputs)]

@@ -4,36 +4,11 @@ A 4- or 5-bit block is four words. Word `w` holds element `8w + 4j + b` in nibbl
 bit is bit `8b + 2w + j` of the block's word in a plane of its own. So a shift and a mask give four codes.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from ringlet.backends.common.context import Context, TensorList, torch_dtype
-from ringlet.graph.ops.attention import Attention, LatentAttention
+from ringlet.backends.common.context import TensorList, torch_dtype
 from ringlet.quant.cache_types import BLOCK, CacheType
-
-VALUE_ROTATION = 64  # the Hadamard block for V; as in llama.cpp, only heads that it divides are rotated
-
-
-class KVPool(NamedTuple):
-    """One layer's keys, or its values."""
-
-    kind: CacheType
-    planes: TensorList  # [pages, heads, PAGE, width]
-    block: int = 1  # the block size of the Hadamard transform that spreads outliers before rounding
-
-
-def kv_pools(op: Attention | LatentAttention, context: Context) -> tuple[KVPool, KVPool]:
-    """View the op's buffers as its keys and its values."""
-    buffers = iter(context.caches[op.cache])
-
-    def pool(kind: CacheType, dim: int, block: int) -> KVPool:
-        planes = [next(buffers).view(torch_dtype(dtype)) for _, dtype in kind.planes(dim)]
-        return KVPool(kind, planes, block if kind.bits and dim % VALUE_ROTATION == 0 else 1)
-
-    (keys, values), (key_dim, value_dim) = op.cache_types, op.dims
-    return pool(keys, key_dim, key_dim & -key_dim), pool(values, value_dim, VALUE_ROTATION)
 
 
 def encode(kind: CacheType, x: Tensor) -> list[Tensor]:

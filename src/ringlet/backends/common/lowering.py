@@ -1,14 +1,12 @@
 """A back end's table of lowerings: for each op, the function that binds its kernels."""
 
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context
-from ringlet.backends.common.device import Device
 from ringlet.backends.common.host_call import lower_offload
 from ringlet.backends.common.ngram import lower_ngram
 from ringlet.errors import DeviceError
@@ -17,8 +15,8 @@ from ringlet.graph.offload import Offload
 from ringlet.graph.ops.base import Op
 from ringlet.graph.ops.ngram import NgramEmbed
 
-Lowering = Callable[[Any, Context, Sequence[Any], Sequence[Any]], list[Launch]]  # op, context, in, out
-NeedsOf = Callable[[Any, int, Device], Needs]  # op, rows, device
+Lowering = Callable[[Any, Any, Sequence[Any], Sequence[Any]], list[Launch]]  # op, context, in, out
+NeedsOf = Callable[[Any, int, Any], Needs]  # op, rows, device
 F = TypeVar("F", bound=Lowering)
 
 
@@ -31,11 +29,11 @@ class Lowerings:
     """An instance is the `@lowers(Op)` decorator of the back end in `package`.
 
     The package's modules are imported when the first op is looked up, so no list of them is kept, and a
-    machine pays only for the kernels that it runs.
+    machine pays only for the kernels that it runs. Those named in `without` are left alone.
     """
 
-    def __init__(self, package: str) -> None:
-        self._package = package
+    def __init__(self, package: str, *, without: Collection[str] = ()) -> None:
+        self._package, self._without = package, without
         self._entries: dict[type[Op], Entry] = {Offload: Entry(lower_offload), NgramEmbed: Entry(lower_ngram)}
 
     def __call__(self, op: type[Op], *, needs: NeedsOf | None = None) -> Callable[[F], F]:
@@ -47,11 +45,15 @@ class Lowerings:
 
     @cached_property
     def entries(self) -> Mapping[type[Op], Entry]:
-        for module in pkgutil.walk_packages(import_module(self._package).__path__, f"{self._package}."):
-            import_module(module.name)
+        self._import_all(self._package)
         return self._entries
 
-    def of(self, op: Op, device: Device) -> Entry:
+    def _import_all(self, name: str) -> None:
+        for module in pkgutil.iter_modules(getattr(import_module(name), "__path__", [])):
+            if module.name not in self._without:
+                self._import_all(f"{name}.{module.name}")
+
+    def of(self, op: Op, device: Any) -> Entry:
         if type(op) not in self.entries:
             name = type(op).__name__
             raise DeviceError(f"The {device.name} has no kernel for {name}; try another --device.")

@@ -3,16 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ringlet.backends.base import Launch
 from ringlet.backends.base.batch import SPAN_FIELDS
-from ringlet.backends.common.context import Context, TensorList
-from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, sigmoid, sum_of_squares
 from ringlet.backends.cpu.core.batch import read_span
+from ringlet.backends.cpu.core.context import Arrays, Context, Device
 from ringlet.backends.cpu.core.isa import ISA, LANES
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
@@ -119,14 +117,14 @@ def delta_strips(
 
 
 def _scan(
-    device: Device, tensors: TensorList, states: States, spans: Tensor, heads: Heads, scale: float
+    device: Device, tensors: Arrays, states: States, spans: np.ndarray, heads: Heads, scale: float
 ) -> Launch:
     tasks, arguments = len(spans) // SPAN_FIELDS * heads.values, (*map(Rows.of, tensors), states, spans)
     return CpuLaunch(delta_strips, tasks, device, *arguments, heads, scale, scratch=heads.key_dim * LANES)
 
 
 def bind_conv(
-    context: Context, op: CausalConv1d, x: Tensor, out: Tensor, rings: Tensor, dim: int,
+    context: Context, op: CausalConv1d, x: np.ndarray, out: np.ndarray, rings: np.ndarray, dim: int,
     unit_heads: int = 0, eps: float = 0.0,
 ) -> Launch:  # fmt: skip
     if dim % LANES:
@@ -139,21 +137,21 @@ def bind_conv(
 
 
 @lowers(CausalConv1d)
-def lower_conv(op: CausalConv1d, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower_conv(op: CausalConv1d, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     rings, dim = context.caches[op.cache][0], math.gcd(op.taps.shape[1], 128)
     return [bind_conv(context, op, inputs[0], outputs[0], rings, dim)]
 
 
 @lowers(DeltaRule)
-def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: DeltaRule, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     (mixed, alpha, beta), (out,), caches, device = inputs, outputs, context.caches[op.cache], context.device
     spans, keys, states = context.batch.spans, op.key_heads * op.dim, caches[-1]
-    x, g, b = context.store.scratch(*((like.shape, torch.float32) for like in inputs))
+    x, g, b = context.store.scratch(*(like.shape for like in inputs))
     gates = context.constant(op.rate), context.constant(op.bias)
     gating = Rows.of(alpha), Rows.of(beta), *gates, Rows.of(g), Rows.of(b), context.batch.live
     grouped = op.value_heads // op.key_heads if op.grouped else 1
     heads = Heads(op.key_heads, op.value_heads, grouped, op.dim, op.dim)
-    tensors = *x.tensor_split([keys, 2 * keys], 1), g, b, out
+    tensors = *np.split(x, [keys, 2 * keys], 1), g, b, out
     return [
         CpuLaunch(compute_gates, len(out), device, *gating),
         bind_conv(context, op.fused_conv, mixed, x, caches[0], op.dim, 2 * op.key_heads, op.eps),
@@ -162,13 +160,15 @@ def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorLi
 
 
 def bind_sequences(
-    device: Device, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, out: Tensor, states: Tensor,
-    bounds: Tensor, scale: float,
-) -> list[Launch]:  # fmt: skip
-    """Bind the scan over fp32 `[tokens, heads, dim]`, heads grouped. It updates `[key, value]` states."""
-    spans = bounds.new_zeros(len(states), SPAN_FIELDS)
-    spans[:, 0], spans[:, 1], spans[:, 2] = bounds[:-1], bounds.diff(), 1  # With past=1, states are read.
-    spans[:, 4] = spans[:, 5] = torch.arange(len(states), device=spans.device)
+    device: Device, tensors: Arrays, states: np.ndarray, bounds: np.ndarray, scale: float
+) -> list[Launch]:
+    """Bind the scan over q, k, v, g, beta and the output, fp32 `[tokens, heads, dim]` with heads grouped.
+
+    It updates `[key, value]` states.
+    """
+    q, _, v, *_ = tensors
+    spans = np.zeros((len(states), SPAN_FIELDS), np.int32)
+    spans[:, 0], spans[:, 1], spans[:, 2] = bounds[:-1], np.diff(bounds), 1  # With past=1, states are read.
+    spans[:, 4] = spans[:, 5] = np.arange(len(states))
     heads = Heads(q.shape[1], v.shape[1], v.shape[1] // q.shape[1], q.shape[2], v.shape[2])
-    tensors = q, k, v, g, beta, out
-    return [_scan(device, tensors, States(states, LANES, v.shape[2]), spans.flatten(), heads, scale)]
+    return [_scan(device, tensors, States(states, LANES, v.shape[2]), spans.ravel(), heads, scale)]

@@ -2,16 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.arguments import FwhtProblem
 from ringlet.backends.common.concat import concat_by
-from ringlet.backends.common.context import Context, TensorList
-from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, normalize, padded, sigmoid
+from ringlet.backends.cpu.core.context import Arrays, Context, Device
 from ringlet.backends.cpu.core.epilogue import TASK_ROWS, EpilogueArgs, apply_epilogue, bind_epilogue
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import inline, jit
@@ -48,7 +45,7 @@ class Heads(NamedTuple):
     number: int = 1
     groups: int = 1
     normed: bool = False
-    gain: Any = torch.empty(0, dtype=torch.float32)
+    gain: Any = np.empty(0, np.float32)
     eps: float = 0.0
 
 
@@ -72,7 +69,7 @@ def elementwise_rows(
 
 
 def _launch(
-    device: Device, fn: BinaryOp, inputs: TensorList, heads: Heads, epilogue: EpilogueArgs, live: Tensor
+    device: Device, fn: BinaryOp, inputs: Arrays, heads: Heads, epilogue: EpilogueArgs, live: np.ndarray
 ) -> list[Launch]:
     rows, width = inputs[0].shape
     a, b = Rows.of(inputs[0]), Rows.of(inputs[-1])
@@ -81,7 +78,7 @@ def _launch(
 
 
 @lowers(Elementwise)
-def lower(op: Elementwise, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: Elementwise, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     inputs, (out,) = context.with_fixed_row(op, inputs), outputs
     groups, count = op.epilogue.regroup or (1, 1)
     heads = Heads(count, groups)
@@ -95,9 +92,5 @@ def lower(op: Elementwise, context: Context, inputs: TensorList, outputs: Tensor
 lowers(Concat)(concat_by(lower))
 
 
-def bind_blocks(device: Device, p: FwhtProblem, out: Tensor) -> list[Launch]:
-    epilogue = EpilogueArgs(Rows.of(out), 0, p.block, p.factor)
-    if (signs := p.signs) is not None:
-        last = p.signs_last
-        epilogue = epilogue._replace(signs=signs.float(), signs_first=not last, signs_last=last)
-    return _launch(device, p.fn, p.inputs, Heads(), epilogue, out.new_tensor([len(out)], dtype=torch.int32))
+def bind_blocks(device: Device, fn: BinaryOp, inputs: Arrays, epilogue: EpilogueArgs) -> list[Launch]:
+    return _launch(device, fn, inputs, Heads(), epilogue, np.array([len(inputs[0])], np.int32))

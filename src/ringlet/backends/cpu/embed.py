@@ -1,15 +1,14 @@
 """The embedding lookup. A row is one lane of a tile in the matmul's layout, so a tied table is held once."""
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.epilogue import GROUP
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import inline, jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.values import Pointer
-from ringlet.backends.cpu.core.vector import store, view
-from ringlet.backends.cpu.matmul.decode import quads_of
+from ringlet.backends.cpu.core.vector import quads_of, store, view
 from ringlet.backends.cpu.matmul.lower import Weights, bind_weights, scale_of
 from ringlet.graph.ops.matmul import Embed
 
@@ -51,7 +50,7 @@ def look_up_floats(
 
 
 @lowers(Embed)
-def lower(op: Embed, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: Embed, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     table, (out,) = op.table, outputs
     batch, kernel = context.batch, look_up if table.type.dtype is None else look_up_floats
     arguments = bind_weights(context, table), getattr(batch, op.by), batch.latest, out, batch.live

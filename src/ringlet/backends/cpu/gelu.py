@@ -1,9 +1,9 @@
 """The exact GELU activation."""
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, exp, maximum
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.epilogue import TASK_ROWS
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import inline, jit
@@ -32,7 +32,7 @@ def gelu_rows(task: int, scratch: Pointer, x: Rows, out: Rows, width: int, live:
 
 
 @lowers(Gelu)
-def lower(op: Gelu, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: Gelu, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     (x,), (out,) = inputs, outputs
     arguments = Rows.of(x), Rows.of(out), x.shape[1], context.batch.live
     return [CpuLaunch(gelu_rows, -(-len(x) // TASK_ROWS), context.device, *arguments)]

@@ -1,9 +1,9 @@
 """RMSNorm over groups of columns."""
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, normalize
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.values import Pointer
@@ -21,7 +21,7 @@ def normalize_groups(
 
 
 @lowers(GroupRMSNorm)
-def lower(op: GroupRMSNorm, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: GroupRMSNorm, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     (x,), (out,) = inputs, outputs
     arguments = Rows.of(x), Rows.of(out), context.constant(op.weight), op.weight.shape[1], float(op.eps)
     return [CpuLaunch(normalize_groups, len(x), context.device, *arguments, context.batch.live)]

@@ -1,9 +1,9 @@
 """LayerNorm of a row in scratch: subtract the mean, apply RMSNorm, and add the bias."""
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, normalize, padded
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.epilogue import TASK_ROWS
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import jit
@@ -36,7 +36,7 @@ def layer_norm_rows(
 
 
 @lowers(LayerNorm)
-def lower(op: LayerNorm, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: LayerNorm, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     (out,), (rows, width) = outputs, outputs[0].shape
     operands = Rows.of(inputs[0]), Rows.of(inputs[-1]), len(inputs) == 2, Rows.of(out)
     parameters = context.constant(op.weight), context.constant(op.bias), float(op.eps)

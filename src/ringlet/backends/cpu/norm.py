@@ -2,14 +2,12 @@
 
 from functools import partial
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
-from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, normalize, padded, whole_vectors
+from ringlet.backends.cpu.core.context import Arrays, Context, Device
 from ringlet.backends.cpu.core.epilogue import TASK_ROWS, EpilogueArgs, apply_epilogue, bind_epilogue
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import jit
@@ -40,8 +38,8 @@ def add_norm_rows(
 
 
 def _launch(
-    device: Device, inputs: TensorList, summed: Tensor, weight: Tensor, eps: float,
-    epilogues: tuple[EpilogueArgs, ...], live: Tensor,
+    device: Device, inputs: Arrays, summed: np.ndarray, weight: np.ndarray, eps: float,
+    epilogues: tuple[EpilogueArgs, ...], live: np.ndarray,
 ) -> list[Launch]:  # fmt: skip
     rows, width = summed.shape
     operands = *map(Rows.of, (inputs[0], inputs[-1], summed)), len(inputs) == 2
@@ -55,14 +53,14 @@ def _needs(op: RMSNorm, rows: int, device: Device) -> Needs:
 
 
 @lowers(RMSNorm, needs=_needs)
-def lower(op: RMSNorm, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: RMSNorm, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     weight = context.store.constant(op.gain.weight)
     epilogues = tuple(map(partial(bind_epilogue, context), op.epilogues, outputs))
     return _launch(context.device, inputs, outputs[-1], weight, op.gain.eps, epilogues, context.batch.live)
 
 
 def bind_tensors(
-    device: Device, inputs: TensorList, weight: Tensor, eps: float, normed: Tensor, summed: Tensor
+    device: Device, inputs: Arrays, weight: np.ndarray, eps: float, normed: np.ndarray, summed: np.ndarray
 ) -> list[Launch]:
-    live = normed.new_tensor([len(normed)], dtype=torch.int32)
-    return _launch(device, inputs, summed, weight.float(), eps, (EpilogueArgs(Rows.of(normed)),), live)
+    live = np.array([len(normed)], np.int32)
+    return _launch(device, inputs, summed, weight, eps, (EpilogueArgs(Rows.of(normed)),), live)

@@ -7,9 +7,9 @@ import numpy as np
 
 from ringlet.backends.base import Launch
 from ringlet.backends.base.sampling import SAMPLING_FIELDS
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import exp, fill, maximum, padded, whole_vectors
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
@@ -124,7 +124,7 @@ def sample_token(
 
 
 @lowers(Sample)
-def lower(op: Sample, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: Sample, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     assert context.sampling
     (logits,), allowed, table = inputs, context.sampling.allowed, context.sampling.table
     rows, size = logits.shape

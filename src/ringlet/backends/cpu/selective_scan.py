@@ -3,14 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-import torch
-
 from ringlet.backends.base import Launch
 from ringlet.backends.base.batch import SPAN_FIELDS
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, fill, sigmoid
 from ringlet.backends.cpu.core.batch import read_span
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
@@ -65,12 +63,12 @@ def scan_strips(
 
 
 @lowers(SelectiveScan)
-def lower(op: SelectiveScan, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: SelectiveScan, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     if op.dim % LANES or op.state_dim % LANES:
         shape = f"{op.dim} by {op.state_dim}"
         raise DeviceError(f"The CPU has no Mamba-2 kernel for states of {shape}; choose another model.")
     (mixed, steps, z), (out,), caches, spans = inputs, outputs, context.caches[op.cache], context.batch.spans
-    (convolved,) = context.store.scratch((mixed.shape, torch.float32))
+    (convolved,) = context.store.scratch(mixed.shape)
     heads = Heads(
         op.heads, op.groups, op.dim, op.state_dim, *map(context.constant, (op.rate, op.bias, op.skip))
     )

@@ -2,10 +2,10 @@
 
 from ringlet.backends.base import Launch
 from ringlet.backends.base.batch import SPAN_FIELDS
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy
 from ringlet.backends.cpu.core.batch import read_span
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.values import Pointer
@@ -24,7 +24,7 @@ def shift(sequence: int, scratch: Pointer, x: Rows, spans: Pointer, last: Pointe
 
 
 @lowers(Shift)
-def lower(op: Shift, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: Shift, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     (x,), (last,), (out,), spans = inputs, context.caches[op.cache], outputs, context.batch.spans
     tasks = len(spans) // SPAN_FIELDS
     return [CpuLaunch(shift, tasks, context.device, Rows.of(x), spans, last, Rows.of(out))]

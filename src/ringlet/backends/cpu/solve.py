@@ -1,9 +1,9 @@
 """Forward substitution, on 16 right-hand columns at a time."""
 
-from torch import Tensor
+import numpy as np
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.device import Device
+from ringlet.backends.cpu.core.context import Device
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
@@ -33,7 +33,7 @@ def substitute(
             store_some(x + at, rest, columns - first)
 
 
-def bind(device: Device, a: Tensor, b: Tensor, x: Tensor, unit_diagonal: bool) -> list[Launch]:
+def bind(device: Device, a: np.ndarray, b: np.ndarray, x: np.ndarray, unit_diagonal: bool) -> list[Launch]:
     systems, n, columns = x.shape
-    arguments = a.contiguous(), b.contiguous(), x, n, columns, unit_diagonal
+    arguments = np.ascontiguousarray(a), np.ascontiguousarray(b), x, n, columns, unit_diagonal
     return [CpuLaunch(substitute, systems, device, *arguments, scratch=n * LANES)]

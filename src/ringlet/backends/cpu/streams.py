@@ -3,9 +3,9 @@
 import math
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, dot, sigmoid
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import inline, jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
@@ -67,7 +67,7 @@ KERNELS = {ReadStreams: read_streams, WriteStreams: write_streams, GateStreams: 
 @lowers(WriteStreams)
 @lowers(GateStreams)
 def lower(
-    op: ReadStreams | WriteStreams | GateStreams, context: Context, inputs: TensorList, outputs: TensorList
+    op: ReadStreams | WriteStreams | GateStreams, context: Context, inputs: Arrays, outputs: Arrays
 ) -> list[Launch]:
     (rows, total), tensors = inputs[0].shape, map(Rows.of, (*inputs, *outputs))
     sizes = op.count, total // op.count, context.batch.live

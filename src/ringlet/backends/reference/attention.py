@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ringlet.backends.base import ScheduledSeq
 from ringlet.backends.common.context import Context, as_tensor
-from ringlet.backends.common.kv_cache import KVPool, decode, encode, kv_pools
+from ringlet.backends.common.kv_cache import decode, encode
+from ringlet.backends.common.kv_pools import KVPool, kv_pools
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.reference.lowering import computes
 from ringlet.backends.reference.norm import apply_norm

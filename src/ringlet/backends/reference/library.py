@@ -10,11 +10,14 @@ from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.common.arguments import DeltaProblem, DenseBatch, FwhtProblem, PackedWeight
-from ringlet.backends.common.backend import TorchBackend, run_each
-from ringlet.backends.common.context import Context, as_tensor
-from ringlet.backends.common.kv_cache import KVPool, decode
+from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.common.context import as_tensor
+from ringlet.backends.common.kernel_backend import KernelBackend, run_each
+from ringlet.backends.common.kv_cache import decode
+from ringlet.backends.common.kv_pools import KVPool
 from ringlet.backends.common.rows import as_rows, writing_rows
 from ringlet.backends.common.scoring import Scoring
+from ringlet.backends.common.store import AnyContext
 from ringlet.backends.reference.attention import attend
 from ringlet.backends.reference.delta import delta_rule, unit_length
 from ringlet.backends.reference.elementwise import BINARY_OPS
@@ -23,7 +26,8 @@ from ringlet.graph.ops.base import Layout, Op
 from ringlet.graph.ops.elementwise import Elementwise
 from ringlet.graph.ops.epilogue import Epilogue
 from ringlet.graph.ops.matmul import Matmul
-from ringlet.weights import Rotation, hadamard
+from ringlet.quant import Packed, WeightType
+from ringlet.weights import Matrix, Rotation, hadamard
 
 SLICE_WEIGHTS = 1 << 24  # weights dequantized at a time
 MAX_TOKENS = 8192  # tokens in one pass of a matmul, which bounds its fp32 buffers
@@ -32,8 +36,21 @@ MAX_TOKENS = 8192  # tokens in one pass of a matmul, which bounds its fp32 buffe
 class Library:
     """The plain implementations. Their arguments are already checked, and no tensor is empty."""
 
-    def __init__(self, backend: TorchBackend) -> None:
+    def __init__(self, backend: KernelBackend) -> None:
         self.backend, self.device = backend, backend.device
+        self._repacker = backend.repacker if isinstance(backend, TorchBackend) else None
+
+    def make_resident(self, packed: Packed) -> tuple[Tensor | None, ...]:
+        """Return a matrix in the layout that the kernels read. With no kernels, that is its blocks."""
+        if not self._repacker:
+            return (packed.blocks.to(self.device.place),)
+        return tuple(self._repacker.make_resident(self.backend.new_store(), Matrix((packed,))))
+
+    def restore_rows(self, planes: Sequence[Any], kind: WeightType, width: int, rows: slice) -> Packed:
+        """Invert `make_resident` for some rows."""
+        if not self._repacker:
+            return Packed(kind, planes[0][rows])
+        return self._repacker.restore_rows(planes, kind, width, rows)
 
     def fwht(self, p: FwhtProblem, out: Tensor) -> None:
         """Write the transform to `out`."""
@@ -88,10 +105,7 @@ class Library:
             yield rows, self.dequantize(weight, rows, dtype)
 
     def dequantize(self, weight: PackedWeight, rows: slice, dtype: torch.dtype) -> Tensor:
-        if repacker := self.backend.repacker:
-            packed = repacker.restore_rows(weight.planes, weight.type, weight.width, rows)
-        else:
-            packed = weight.matrix.pieces[0][rows]
+        packed = self.restore_rows(weight.planes, weight.type, weight.width, rows)
         return as_tensor(packed.dequantize()).to(dtype)
 
 
@@ -128,7 +142,7 @@ class KernelLibrary(Library):
         """Lower the two ops that the engine would run, so that one policy serves both."""
         layout, parts = Layout.for_matrix(weight.matrix), []
         for some in x.split(MAX_TOKENS):
-            context = weight.context(self.device, DenseBatch(len(some), self.device))
+            context = self.context(weight, len(some))
             place, y = (x.new_empty((len(some), n), dtype=torch.float32) for n in (weight.width, weight.rows))
             operand = self.backend.typed_view(place, layout)
             rounding = Elementwise(epilogue=Epilogue(weight.rotation, layout=layout))
@@ -137,5 +151,10 @@ class KernelLibrary(Library):
             parts.append(y.to(x.dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def lower(self, op: Op, context: Context, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Launch]:
+    def context(self, weight: PackedWeight, rows: int) -> AnyContext:
+        return weight.context(self.device, DenseBatch(rows, self.device))
+
+    def lower(
+        self, op: Op, context: AnyContext, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> list[Launch]:
         return self.backend.lowerings.of(op, self.device).lower(op, context, inputs, outputs)

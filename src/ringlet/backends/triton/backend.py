@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ringlet.backends.base import DeviceInfo, Launch
-from ringlet.backends.common.backend import Repacker, TorchBackend, link_around_host_calls
+from ringlet.backends.common.backend import Repacker, TorchBackend
 from ringlet.backends.common.context import Store
 from ringlet.backends.common.device import HOST, Device
+from ringlet.backends.common.kernel_backend import link_around_host_calls
 from ringlet.backends.common.targets import Target
 from ringlet.backends.cpu.backend import CpuBackend
 from ringlet.backends.triton.core import lowers

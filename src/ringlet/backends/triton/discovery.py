@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ringlet.backends.common.device import Device
+from ringlet.backends.common.gpu_drivers import has_gpu_tools
 from ringlet.backends.common.targets import imitated_target, nearest_target
 from ringlet.errors import DeviceError
 from ringlet.progress import note
@@ -20,7 +21,7 @@ MIN_CAPABILITY = 75  # Turing's
 
 def find_gpu(name: str) -> Device | None:
     """Describe `cuda` or `cuda:N`, or raise `DeviceError`. For `auto`, return None if no GPU is usable."""
-    if not torch.cuda.is_available() and not _has_gpu_driver():
+    if not torch.cuda.is_available() and not has_gpu_tools():
         if name == "auto":
             return None
         raise DeviceError("No GPU was found; install its driver, or use --device cpu.")
@@ -73,12 +74,6 @@ def _card_obstacle(index: int) -> str | None:
     ):
         return f"this PyTorch has no code for the {card.name}; install one for sm_{capability}"
     return None
-
-
-def _has_gpu_driver() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    return bool(shutil.which("nvidia-smi") or shutil.which("rocm-smi"))
 
 
 def _gpu_obstacle() -> str | None:

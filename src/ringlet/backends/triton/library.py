@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ringlet.backends.common.arguments import DeltaProblem, DenseBatch, FwhtProblem, PackedWeight
 from ringlet.backends.common.backend import TorchBackend
-from ringlet.backends.common.kv_cache import KVPool
+from ringlet.backends.common.kv_pools import KVPool
 from ringlet.backends.common.rows import as_rows, by_vectors
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.reference.library import KernelLibrary, Library

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import normalize, rms_norm, silu
 
 from ringlet import ops
-from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.base import Backend
+from ringlet.backends.common.backend import place_of
 from ringlet.backends.common.context import TensorList
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.reference.attention import attend
@@ -37,8 +38,8 @@ def call(
     """Compare `ours` with `exact` on inputs rounded to `precision`, with a tolerance of at least `least`."""
     dtype, tolerance = DTYPES[precision]
 
-    def run(backend: TorchBackend) -> Tensor:
-        return ours(*(x.to(backend.device.place, dtype) for x in inputs))
+    def run(backend: Backend) -> Tensor:
+        return ours(*(x.to(place_of(backend), dtype) for x in inputs))
 
     def reference() -> Tensor:
         return exact(*(x.to(dtype).double() for x in inputs))

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ringlet.backends.base import Batch, Bindings, Bucket, SamplingMetadata, SamplingTable
-from ringlet.backends.common.backend import TorchBackend
+from ringlet.backends.base import Backend, Batch, Bindings, Bucket, SamplingMetadata, SamplingTable
 from ringlet.backends.reference.backend import REFERENCE
+from ringlet.check.harness.buffers import to_buffer
 from ringlet.check.harness.case import CallCase, Case
 from ringlet.check.harness.inputs import normal
 from ringlet.graph.ir import Graph, Node, Value
@@ -18,21 +19,21 @@ CUTS = [(40, 0.95, 0.05), (1, 1, 0), (0, 0.9, 0), (0, 1, 0), (100, 1, 0), (5000,
 
 
 def sample_on(
-    backend: TorchBackend,
+    backend: Backend,
     logits: Tensor,
     samples: Sequence[SamplingMetadata],
     allowed: Sequence[int] | None = None,
 ) -> list[int]:
-    (rows, vocabulary), place = logits.shape, backend.device.place
-    latest = torch.zeros(rows + 1, dtype=torch.int32, device=place)
-    mask = torch.tensor(allowed or [1] * vocabulary, dtype=torch.int8, device=place)
+    rows, vocabulary = logits.shape
+    latest = backend.constant(np.zeros(rows + 1, np.int32))
+    mask = backend.constant(np.array(allowed or [1] * vocabulary, np.int8))
     table, value = SamplingTable(backend, rows, mask, max_history=64), Value(Type(vocabulary))
     table.load(samples)
     batch = Batch(Bucket(rows, 0), backend, max_pages=0, latest=latest)
-    bindings = Bindings(backend.new_store(), batch, {value: logits.to(place, copy=True)}, sampling=table)
+    bindings = Bindings(backend.new_store(), batch, {value: to_buffer(backend, logits)}, sampling=table)
     for _, launch in backend.lower(Graph([value], [Node.of(Sample(), value)], []), bindings):
         launch()
-    return latest.tolist()[: len(samples)]
+    return [int(token) for token in backend.download(latest)()[: len(samples)]]
 
 
 def sampling(vocabulary: int) -> CallCase:
@@ -41,11 +42,11 @@ def sampling(vocabulary: int) -> CallCase:
         for slot, cuts in enumerate(CUTS)
     ]
 
-    def tokens(backend: TorchBackend, dtype: torch.dtype = torch.float32) -> Tensor:
+    def tokens(backend: Backend, dtype: torch.dtype = torch.float32) -> Tensor:
         logits = 3 * normal(len(samples) + 1, vocabulary).to(dtype)  # The last row is padding.
         return torch.tensor(sample_on(backend, logits, samples))[:, None]
 
-    return CallCase(tokens, lambda: tokens(REFERENCE, torch.float64), tolerance=0)
+    return CallCase(tokens, lambda: tokens(REFERENCE, torch.float64), is_public=False, tolerance=0)
 
 
 def cases() -> Iterator[tuple[str, Case]]:

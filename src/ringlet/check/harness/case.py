@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ringlet.backends.base import Backend
 from ringlet.backends.common.backend import TorchBackend
 from ringlet.backends.common.targets import TARGETS
 from ringlet.backends.registry import standing_in
@@ -36,7 +37,7 @@ class Case(ABC):
     memory: int = 0  # bytes that the GPU must have free, if that is in doubt
 
     @abstractmethod
-    def run(self, backend: TorchBackend, *, eagerly: bool = False) -> Tensor: ...
+    def run(self, backend: Backend, *, eagerly: bool = False) -> Tensor: ...
 
     @abstractmethod
     def reference(self) -> Tensor: ...
@@ -45,12 +46,12 @@ class Case(ABC):
     def expected(self) -> Tensor:
         return self.reference().double()
 
-    def adjusted(self, backend: TorchBackend) -> TorchBackend:
-        if self.target:
+    def adjusted(self, backend: Backend) -> Backend:
+        if self.target and isinstance(backend, TorchBackend):
             backend = replace(backend, device=backend.device.imitating(TARGETS[self.target]))
         return backend.configured(replace(backend.config, **OWN_OPTIONS | self.settings))
 
-    def launches(self, backend: TorchBackend) -> list[Any]:
+    def launches(self, backend: Backend) -> list[Any]:
         """Return the case's launches, bound but not run."""
         with withheld_launches() as withheld:
             self.run(backend, eagerly=True)
@@ -61,10 +62,11 @@ class Case(ABC):
 class CallCase(Case):
     """A case that calls a function, which puts its own tensors on the device and runs kernels eagerly."""
 
-    call: Callable[[TorchBackend], Tensor]
+    call: Callable[[Backend], Tensor]
     exact: Callable[[], Tensor]
+    is_public: bool = True  # The function calls `ringlet.ops`, which not every back end serves.
 
-    def run(self, backend: TorchBackend, *, eagerly: bool = False) -> Tensor:
+    def run(self, backend: Backend, *, eagerly: bool = False) -> Tensor:
         with standing_in(backend := self.adjusted(backend)):
             return self.call(backend)
 

@@ -5,10 +5,14 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ringlet.backends.common.context import as_tensor
+from ringlet.backends.cpu.core import context as cpu_context
 from ringlet.backends.cpu.core.launch import CpuLaunch
+from ringlet.backends.cpu.core.memory import allocate
 from ringlet.patching import replacing
 
 # A watcher is called in place of each launch, with that launch and the function that would have run it.
@@ -52,7 +56,12 @@ def poisoning() -> Iterator[None]:
         x.view(-1).view(torch.uint8).fill_(0xFF)
         return x
 
-    with replacing(Tensor, "new_empty", new_poisoned):
+    def poisoned_array(*args: Any) -> np.ndarray:
+        x = allocate(*args)
+        x.view(np.uint8).fill(0xFF)
+        return x
+
+    with replacing(Tensor, "new_empty", new_poisoned), replacing(cpu_context, "allocate", poisoned_array):
         yield
 
 
@@ -74,8 +83,8 @@ def run_doubled(launch: Any, run: Callable[[], None]) -> bool:
 
 
 def _tensors(argument: object) -> Iterator[Tensor]:
-    if isinstance(argument, Tensor):
-        yield argument
+    if isinstance(argument, Tensor) or (isinstance(argument, np.ndarray) and argument.flags.writeable):
+        yield as_tensor(argument)
     elif isinstance(argument, tuple):
         for member in argument:
             yield from _tensors(member)

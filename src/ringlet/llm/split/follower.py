@@ -4,11 +4,13 @@ import gc
 import signal
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
 from ringlet.backends.base import ScheduledSeq
+from ringlet.backends.common.backend import place_of
+from ringlet.backends.common.context import as_tensor
 from ringlet.engine.core.scheduler import SchedulerOutput
 from ringlet.engine.kv_cache.prefix_cache import Copy
 from ringlet.engine.planning.budget import Budget
@@ -49,7 +51,7 @@ class Follower:
     def on_load(self, body: Body, hidden: None) -> None:
         self._ring.send(body)
         if body["nccl"]:
-            self._ring.link_gpus(self._backend.device.place)
+            self._ring.link_gpus(place_of(self._backend))
         budget = Budget(**body["budget"])
         config = replace(self._config, context=budget.context)
         plan = plan_of(self._file, self._backend, config, body["layers"])
@@ -67,7 +69,7 @@ class Follower:
         with self._backend.in_use():
             step = SchedulerOutput(decodes, prefills, copies_before=before, copies_after=after)
             backbone = self._runner.execute(step, hidden)
-            self._ring.send(body, cast(Tensor, backbone.outputs[0][: backbone.batch.live_rows]))
+            self._ring.send(body, as_tensor(backbone.outputs[0][: backbone.batch.live_rows]))
 
     def on_unload(self, body: Body, hidden: None) -> None:
         self.__dict__.pop("_runner", None)

@@ -8,6 +8,7 @@ from itertools import accumulate, count, pairwise
 from torch import Tensor
 
 from ringlet.backends.base import Backend
+from ringlet.backends.common.backend import place_of
 from ringlet.config import EngineConfig
 from ringlet.engine.core.scheduler import SchedulerOutput
 from ringlet.engine.planning.budget import Budget, fit
@@ -47,7 +48,7 @@ class Leader:
         self._choice = {"model": model, "lora": lora, "arguments": config.arguments}
         config = for_split(config.arguments)
         backend = own_backend(config, 0, self.size)
-        self._place = backend.device.place
+        self._place = place_of(backend)
         return backend, config
 
     def on_break(self, call: Callable[[], object]) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from ringlet.backends.base import Backend
-from ringlet.backends.common.backend import TorchBackend
 from ringlet.backends.registry import open_backend_for_rank
 from ringlet.config import EngineConfig
 from ringlet.engine.planning.plan import Plan
@@ -32,7 +31,7 @@ def for_split(arguments: Mapping[str, object]) -> EngineConfig:
     return EngineConfig.parse(**{**arguments, "spec_type": "none", "n_cpu_moe": 0})
 
 
-def own_backend(config: EngineConfig, rank: int, size: int) -> TorchBackend:
+def own_backend(config: EngineConfig, rank: int, size: int) -> Backend:
     rank, size = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
     return open_backend_for_rank(config, rank, size)
 

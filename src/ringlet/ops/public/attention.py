@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ringlet.backends.common.context import torch_dtype
-from ringlet.backends.common.kv_cache import KVPool
+from ringlet.backends.common.kv_pools import KVPool
 from ringlet.backends.common.rows import by_vectors
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.registry import library_of

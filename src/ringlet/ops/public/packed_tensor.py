@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ringlet.backends.common.kv_cache import pack_codes, unpack_codes
-from ringlet.backends.registry import backend_of
+from ringlet.backends.registry import library_at
 from ringlet.errors import InputError
 from ringlet.ops.public.checks import check_block, check_tensor
 from ringlet.quant import TYPES, DType, Packed, Planes, WeightType, quantizers
 from ringlet.quant.cache_types import CACHE_TYPES
 from ringlet.quant.quantizers import QUANTIZERS
-from ringlet.weights import Matrix, Rotation
+from ringlet.weights import Rotation
 
 SLICE_WEIGHTS = 1 << 24  # weights converted at a time
 ATTENDED_TYPES = {name: CACHE_TYPES[name.lower()] for name in ("Q8_0", "Q4_0")}
@@ -43,10 +43,8 @@ class PackedTensor:
         signs = None
         if rotation and rotation.signs:
             signs = torch.frombuffer(bytearray(rotation.signs), dtype=torch.int8).to(place)
-        if blocks.ndim == 2 and blocks.numel() and (repacker := (backend := backend_of(place)).repacker):
-            matrix = Matrix((Packed(kind, blocks if place.type == "cuda" else blocks.cpu()),))
-            resident = repacker.make_resident(backend.new_store(), matrix)
-            return cls(kind, shape, rotation, signs, tuple(resident))
+        if blocks.ndim == 2 and blocks.numel():
+            return cls(kind, shape, rotation, signs, library_at(place).make_resident(Packed(kind, blocks)))
         if blocks.ndim == 4 and blocks.numel() and kind.name in ATTENDED_TYPES:
             split = kind.split(blocks.to(place).flatten(0, 2))
             codes, scales = (plane.view(*shape[:3], -1) for plane in (split.codes, split.scales))
@@ -83,11 +81,12 @@ class PackedTensor:
             codes = unpack_codes(ATTENDED_TYPES[self.type.name], planes)
             blocks: Tensor = self.type.join(Planes(codes, planes[1]))
             return blocks.view(*self.shape[:3], -1)
-        (rows, width), layout = self.shape, backend_of(self.device).repacker
-        assert layout
+        (rows, width), library = self.shape, library_at(self.device)
         step = max(SLICE_WEIGHTS // width, 1)
         slices = (slice(row, min(row + step, rows)) for row in range(0, rows, step))
-        return torch.cat([layout.restore_rows(self.planes, self.type, width, some).blocks for some in slices])
+        return torch.cat(
+            [library.restore_rows(self.planes, self.type, width, some).blocks for some in slices]
+        )
 
     def to(self, device: torch.device | str | int) -> Self:
         """Return the same values on another device, repacked for it."""

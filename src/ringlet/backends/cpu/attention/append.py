@@ -4,12 +4,10 @@ import math
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ringlet.backends.common.context import Context
 from ringlet.backends.cpu.attention.vectors import Vectors, encode, index_of, rotate
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, normalize, whole_vectors
+from ringlet.backends.cpu.core.context import Context
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.values import Pointer
 from ringlet.graph.ops.attention import QueryScale, Rope
@@ -20,16 +18,16 @@ from ringlet.graph.ops.state import PAGE
 class Source(NamedTuple):
     rows: Rows
     biased: bool = False
-    bias: Any = torch.empty(0, dtype=torch.float32)
+    bias: Any = np.empty(0, np.float32)
 
     @classmethod
-    def of(cls, x: Tensor, bias: Tensor | None) -> Self:
+    def of(cls, x: np.ndarray, bias: np.ndarray | None) -> Self:
         return cls(Rows.of(x)) if bias is None else cls(Rows.of(x), True, bias)
 
 
 class HeadNorm(NamedTuple):
     present: bool = False
-    weight: Any = torch.empty(0, dtype=torch.float32)
+    weight: Any = np.empty(0, np.float32)
     eps: float = 0.0
 
     @classmethod

@@ -3,7 +3,7 @@
 With many queries a vector's lanes are queries, and no sum crosses lanes. With one they are a head's columns.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -12,12 +12,13 @@ from ringlet.backends.cpu.core import vector
 from ringlet.backends.cpu.core.arithmetic import copy, exp, fill, maximum, whole_vectors
 from ringlet.backends.cpu.core.batch import Span, read_span
 from ringlet.backends.cpu.core.isa import ISA, LANES
-from ringlet.backends.cpu.core.kernel import expand, inline, jit
+from ringlet.backends.cpu.core.kernel import inline, jit
 from ringlet.backends.cpu.core.values import Pointer, Tile
 from ringlet.backends.cpu.core.vector import lanes, load, load_rows, spread, store, where, zeros
 from ringlet.graph.ops.state import PAGE
 
 DEPTH = ISA.depth
+ABSENT = np.empty((0, 0, 0, 0), np.float32)
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -50,6 +51,17 @@ class ScoringArgs(NamedTuple):
     mask: Any  # The mask is added to the scores.
     mask_strides: tuple[int, ...]
     has_mask: bool
+
+    @classmethod
+    def of(
+        cls, causal: bool, window: int | None = None, sinks: Any = None, softcap: float | None = None,
+        slopes: Any = None, mask: Any = None,
+    ) -> Self:  # fmt: skip
+        """Gather the options. The arrays are fp32, and `mask` is `[batch, heads, queries, keys]`."""
+        biases = (part for x in (slopes, sinks) for part in ((ABSENT, False) if x is None else (x, True)))
+        added = ABSENT if mask is None else mask
+        masking = added, tuple(stride // 4 for stride in added.strides), mask is not None
+        return cls._make((causal, window or 0, float(softcap or 0), *biases, *masking))
 
 
 @inline
@@ -142,7 +154,7 @@ def many_queries_scratch(width: int) -> int:
     return LANES * (4 * width + LANES + 3)
 
 
-@expand
+@inline
 def _attend_lanes(
     scratch: Pointer, p: Problem, rules: ScoringArgs, span: Span, kv_head: int, first_query: int
 ) -> None:

@@ -6,13 +6,13 @@ import numpy as np
 
 from ringlet.backends.base import Launch
 from ringlet.backends.base.batch import SPAN_FIELDS
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.cpu.attention.append import HeadNorm, RopeArgs, fill_angles, norm_and_rope
 from ringlet.backends.cpu.attention.flash import Problem
 from ringlet.backends.cpu.attention.vectors import decode_one, index_of, rotate
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, dot, exp, fill, padded, whole_vectors
 from ringlet.backends.cpu.core.batch import read_span
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import inline, jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
@@ -86,7 +86,7 @@ def choose_blocks(
 
 
 @lowers(Indexer)
-def lower(op: Indexer, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: Indexer, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     (q, k), (out,), (keys, pooled) = map(Rows.of, inputs), outputs, context.caches[op.cache]
     device, batch, dim = context.device, context.batch, op.rope.dim
     sequences, prologue = (

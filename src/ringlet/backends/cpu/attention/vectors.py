@@ -4,9 +4,8 @@ import math
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 
-from ringlet.backends.common.kv_cache import KVPool
+from ringlet.backends.common.kv_pools import KVPool
 from ringlet.backends.cpu.core.arithmetic import copy, fill, hadamard, whole_vectors
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import inline, jit
@@ -35,8 +34,8 @@ class Vectors(NamedTuple):
     @classmethod
     def of(cls, pool: KVPool, dim: int) -> Self:
         kind, first = pool.kind, pool.planes[0]
-        codes, sides, fifths = (plane.view(torch.uint8) for plane in (*pool.planes, first, first)[:3])
-        outer, head, key = (stride // first.shape[3] for stride in first.stride()[:3])
+        codes, sides, fifths = (plane[..., :1].view(np.uint8) for plane in (*pool.planes, first, first)[:3])
+        outer, head, key = (stride // (first.shape[3] * first.itemsize) for stride in first.strides[:3])
         bits = FLOAT_BITS[kind.dtype] if kind.dtype else kind.bits
         return cls(codes, sides, fifths, (outer, head, key), dim, bits, kind.has_min, kind.zero, pool.block)
 

@@ -2,4 +2,4 @@
 
 from ringlet.backends.common.lowering import Lowerings
 
-lowers = Lowerings("ringlet.backends.cpu")
+lowers = Lowerings("ringlet.backends.cpu", without=("compiler", "library"))  # These import Numba and PyTorch.

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
 
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import inline, jit
@@ -25,12 +24,12 @@ ROUNDER = 1.5 * 2**23  # Adding this rounds a float to an integer, which lands i
 
 
 class Rows(NamedTuple):
-    start: Any  # a tensor here, a pointer in the kernel
+    start: Any  # an array here, a pointer in the kernel
     stride: int
 
     @classmethod
-    def of(cls, x: Tensor) -> Self:
-        return cls(x, x.stride(0))
+    def of(cls, x: np.ndarray) -> Self:
+        return cls(x, x.strides[0] // x.itemsize)
 
 
 def padded(count: int) -> int:

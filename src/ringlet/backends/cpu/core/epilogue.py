@@ -6,11 +6,10 @@ values, and the sum of each half. A token's fp32 row has room for more than two 
 
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from ringlet.backends.common.context import Context
 from ringlet.backends.cpu.core.arithmetic import ROUNDER, Rows, copy, hadamard, maximum
+from ringlet.backends.cpu.core.context import Context
 from ringlet.backends.cpu.core.isa import ISA, LANES
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.values import Pointer
@@ -20,7 +19,7 @@ from ringlet.graph.ops.epilogue import Epilogue
 GROUP = 32
 SCALE, SUM, HALF_SUMS, RECORD = 8, 9, 10, 12  # a record's field offsets and size, in words
 TASK_ROWS = 8  # A task takes whole token tiles, so that no two threads write one cache line.
-NO_SIGNS = torch.empty(0, dtype=torch.int8)
+NO_SIGNS = np.empty(0, np.int8)
 
 
 def token_tile(tokens: int) -> int:
@@ -38,7 +37,7 @@ class EpilogueArgs(NamedTuple):
     signs_last: bool = False
 
 
-def bind_epilogue(context: Context, epilogue: Epilogue, out: Tensor) -> EpilogueArgs:
+def bind_epilogue(context: Context, epilogue: Epilogue, out: np.ndarray) -> EpilogueArgs:
     tile = token_tile(len(out)) if epilogue.layout.is_packed else 0
     args = EpilogueArgs(Rows.of(out), tile, epilogue.block, epilogue.block**-0.5)
     if (signs := context.store.signs(epilogue.rotation)) is None:

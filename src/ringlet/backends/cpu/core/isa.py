@@ -1,80 +1,14 @@
-"""What differs between instruction sets: the int8 dot product, table lookup, fp16 and the register file."""
+"""The instruction sets, and the one that this process compiles for. `compiler/instructions.py` emits them."""
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from typing import Any, NamedTuple
+import os
+from typing import NamedTuple
 
-from llvmlite import binding, ir
-from numba.core import cgutils, codegen, config
+from llvmlite import binding
 from numpy._core._multiarray_umath import __cpu_features__
 
 LANES = 16  # Every vector has this many. LLVM splits it into as many registers as it needs.
-SDOT, TBL = "llvm.aarch64.neon.sdot.v4i32.v16i8", "llvm.aarch64.neon.tbl1.v16i8"
+TBL = "llvm.aarch64.neon.tbl1.v16i8"
 PSHUFB = {8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}  # by the lanes in a register
-PMADDUBSW = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
-PMADDWD = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
-
-I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
-
-# Each pair is a vector of unsigned codes, and the vector of signed activations that it multiplies.
-Pairs = Sequence[tuple[Any, Any]]
-
-
-def vector(element: Any, lanes: int = LANES) -> Any:
-    return ir.VectorType(element, lanes)
-
-
-def call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [x.type for x in arguments])
-    return b.call(cgutils.get_or_insert_function(b.module, signature, name), arguments)
-
-
-def shuffle(b: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
-    return b.shuffle_vector(first, second, vector(I32, len(picks))(list(picks)))
-
-
-def _cut(b: Any, picks: Sequence[int], x: Any) -> Any:
-    return shuffle(b, x, x, picks)
-
-
-def _as(b: Any, x: Any, element: Any) -> Any:
-    return b.bitcast(x, vector(element, x.type.count * x.type.element.width // element.width))
-
-
-def _vnni(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
-    for codes, x in pairs:
-        total = call(b, f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}", total.type, total, codes, x)
-    return total
-
-
-def _pmadd(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
-    """Multiply by `pmaddubsw`, summing in 16 bits for as long as codes of `bits` bits cannot overflow."""
-    lanes = total.type.count
-    shorts, safe = vector(I16, 2 * lanes), 32767 // (2 * 127 * (2**bits - 1))
-    products = [call(b, PMADDUBSW[lanes], shorts, _as(b, c, I8), _as(b, x, I8)) for c, x in pairs]
-    for first in range(0, len(products), safe):
-        some = reduce(b.add, products[first : first + safe])
-        total = b.add(total, call(b, PMADDWD[lanes], total.type, some, shorts(1)))
-    return total
-
-
-def _arm(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
-    for codes, x in pairs:
-        total = call(b, SDOT, total.type, total, _as(b, codes, I8), _as(b, x, I8))
-    return total
-
-
-def _portable(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
-    """Multiply even and odd bytes separately, in the 16-bit lanes that every vector unit has."""
-    for pair in pairs:
-        codes, x = (_as(b, words, I16) for words in pair)
-        eight = codes.type(8)
-        even = b.mul(b.and_(codes, codes.type(255)), b.ashr(b.shl(x, eight), eight))
-        sums = _as(b, b.add(even, b.mul(b.lshr(codes, eight), b.ashr(x, eight))), I32)
-        sixteen = total.type(16)
-        total = b.add(total, b.add(b.ashr(sums, sixteen), b.ashr(b.shl(sums, sixteen), sixteen)))
-    return total
 
 
 class Isa(NamedTuple):
@@ -82,100 +16,46 @@ class Isa(NamedTuple):
     features: frozenset[str]  # the LLVM CPU features that it requires
     lanes: int  # 32-bit lanes in a register
     depth: int  # accumulator vectors in a tile; the registers hold twice as many
-    multiply: Callable[[Any, Any, Pairs, int], Any]
-    max_bits: int  # the widest code that `multiply` takes
+    multiply: str  # the form of the int8 dot product
+    max_bits: int  # the widest code that it takes
     byte_shuffle: str | None
     has_halves: bool = True
 
-    def _by_registers(self, b: Any, emit: Callable[[Callable[[Any], Any]], Any]) -> Any:
-        """Call `emit(cut)` for each register and join the results. `cut` takes that register of a vector."""
-        firsts = range(0, LANES, self.lanes)
-        registers = [emit(partial(_cut, b, range(first, first + self.lanes))) for first in firsts]
-        while len(registers) > 1:
-            halves = zip(registers[::2], registers[1::2], strict=True)
-            registers = [shuffle(b, x, y, range(2 * x.type.count)) for x, y in halves]
-        return registers[0]
-
-    def dot(self, b: Any, pairs: Pairs, bits: int) -> Any:
-        """Emit each lane's dot product, summed over its four bytes and over the pairs."""
-        if bits > self.max_bits:
-            words = vector(I32)
-            low = [(b.and_(c, words(0x0F0F0F0F)), x) for c, x in pairs]
-            high = [(b.and_(b.lshr(c, words(4)), words(0x0F0F0F0F)), x) for c, x in pairs]
-            return b.add(self.dot(b, low, 4), b.shl(self.dot(b, high, 4), words(4)))
-        zero = vector(I32, self.lanes)(0)
-        return self._by_registers(
-            b, lambda cut: self.multiply(b, zero, [(cut(codes), cut(x)) for codes, x in pairs], bits)
-        )
-
-    def look_up(self, b: Any, table: Sequence[int], words: Any) -> Any:
-        """Emit `table[byte]` for each byte. The table has 8 or 16 entries."""
-        if (name := self.byte_shuffle) is None:
-            codes = _as(b, words, I8)
-            choices = [codes.type(entry) for entry in table]
-            for bit in range(len(table).bit_length() - 1):
-                clear = b.icmp_unsigned("==", b.and_(codes, codes.type(1 << bit)), codes.type(0))
-                choices = [b.select(clear, *pair) for pair in zip(choices[::2], choices[1::2], strict=True)]
-            return _as(b, choices[0], I32)
-        entries = vector(I8, 4 * self.lanes)([*table] * (4 * self.lanes // len(table)))
-        return self._by_registers(
-            b, lambda cut: _as(b, call(b, name, entries.type, entries, _as(b, cut(words), I8)), I32)
-        )
-
-    def widen_halves(self, b: Any, halves: Any) -> Any:
-        if self.has_halves:
-            return b.fpext(b.bitcast(halves, vector(F16)), vector(F32))
-        words, floats = vector(I32), vector(F32)
-        bits = b.zext(halves, words)
-        size = b.shl(b.and_(bits, words(0x7FFF)), words(13))
-        finite = b.bitcast(b.fmul(b.bitcast(size, floats), floats(2.0**112)), words)
-        size = b.select(b.icmp_signed("<", size, words(0x7C00 << 13)), finite, b.or_(size, words(0xFF << 23)))
-        return b.bitcast(b.or_(size, b.shl(b.lshr(bits, words(15)), words(31))), floats)
-
-    def narrow_halves(self, b: Any, x: Any) -> Any:
-        if self.has_halves:
-            return b.bitcast(b.fptrunc(x, vector(F16)), vector(I16))
-        words, floats = vector(I32), vector(F32)
-        bits = b.bitcast(x, words)
-        size = b.and_(bits, words(0x7FFFFFFF))
-        # Adding 0.5 makes the hardware round the values that are subnormal in fp16.
-        subnormal = b.sub(b.bitcast(b.fadd(b.bitcast(size, floats), floats(0.5)), words), words(126 << 23))
-        half = drop_bits(b, b.sub(size, words(112 << 23)), 13)
-        for test, bound, instead in (
-            ("<", 113 << 23, subnormal),
-            (">=", 143 << 23, words(0x7C00)),
-            (">", 0xFF << 23, words(0x7E00)),
-        ):
-            half = b.select(b.icmp_signed(test, size, words(bound)), instead, half)
-        return b.trunc(b.or_(half, b.shl(b.lshr(bits, words(31)), words(15))), vector(I16))
-
-
-def drop_bits(b: Any, words: Any, count: int) -> Any:
-    """Shift right by `count` bits, rounding to nearest with ties to even."""
-    odd = b.and_(b.lshr(words, words.type(count)), words.type(1))
-    return b.lshr(b.add(b.add(words, odd), words.type(2 ** (count - 1) - 1)), words.type(count))
-
 
 _KNOWN = (
-    Isa("AVX-512 VNNI", frozenset({"avx512vnni", "avx512bw"}), 16, 8, _vnni, 8, PSHUFB[16]),
-    Isa("AVX-VNNI", frozenset({"avxvnni", "f16c"}), 8, 4, _vnni, 8, PSHUFB[8]),
-    Isa("AVX-512", frozenset({"avx512bw"}), 16, 8, _pmadd, 7, PSHUFB[16]),
-    Isa("AVX2", frozenset({"avx2", "f16c"}), 8, 4, _pmadd, 7, PSHUFB[8]),
-    Isa("Arm dot product", frozenset({"dotprod"}), 4, 4, _arm, 7, TBL),
-    Isa("portable", frozenset(), 4, 4, _portable, 7, None, has_halves=False),
+    Isa("AVX-512 VNNI", frozenset({"avx512vnni", "avx512bw"}), 16, 8, "vnni", 8, PSHUFB[16]),
+    Isa("AVX-VNNI", frozenset({"avxvnni", "f16c"}), 8, 4, "vnni", 8, PSHUFB[8]),
+    Isa("AVX-512", frozenset({"avx512bw"}), 16, 8, "pmadd", 7, PSHUFB[16]),
+    Isa("AVX2", frozenset({"avx2", "f16c"}), 8, 4, "pmadd", 7, PSHUFB[8]),
+    Isa("Arm dot product", frozenset({"dotprod"}), 4, 4, "arm", 7, TBL),
+    Isa("portable", frozenset(), 4, 4, "portable", 7, None, has_halves=False),
 )
 ISAS = {isa.name: isa for isa in _KNOWN}
 
 
-def _target_features() -> set[str]:
-    """Return the host's CPU features, unless NUMBA_CPU_FEATURES restricts them."""
-    listed = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
-    # LLVM does not list Arm's dot product, but enables it for any processor whose name it knows.
-    named = config.CPU_NAME is None and binding.get_host_cpu_name() != "generic"
-    if named and config.CPU_FEATURES is None and __cpu_features__.get("ASIMDDP"):
-        features.add("dotprod")
-    return features
+def target_processor() -> tuple[str, str]:
+    """Return LLVM's name for the host and its features, unless Numba's variables restrict them."""
+    name, features = os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")
+    if features is None:
+        features = "" if name == "generic" else _host_features()
+    return name or binding.get_host_cpu_name(), features
 
 
-ISA = next(isa for isa in ISAS.values() if isa.features <= _target_features())
+def _host_features() -> str:
+    try:
+        listed: str = binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system.
+        listed = ""
+    # Nor does it list Arm's dot product, but it enables that for any processor whose name it knows.
+    if __cpu_features__.get("ASIMDDP") and binding.get_host_cpu_name() != "generic":
+        return f"{listed},+dotprod".removeprefix(",")
+    return listed
+
+
+def best_isa(features: str) -> Isa:
+    present = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    return next(isa for isa in ISAS.values() if isa.features <= present)
+
+
+PROCESSOR, FEATURES = target_processor()
+ISA = best_isa(FEATURES)

@@ -3,14 +3,13 @@ The pairs' operands are gathered into scratch a tile at a time, where they look 
 
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.routes import Routes, needs_of_products
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows, copy, sigmoid
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.epilogue import GROUP, RECORD, TASK_ROWS, token_tile
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import Constant, inline, jit
@@ -21,7 +20,7 @@ from ringlet.backends.cpu.experts.routing import count_batches
 from ringlet.backends.cpu.matmul.lower import Weights, bind_weights, count_tasks, float_sums, packed_sums
 from ringlet.graph.ops.moe import MoeDown, MoeGateUp, MoeMatmul
 
-NO_BIAS = torch.empty(0, dtype=torch.float32, device="cpu")
+NO_BIAS = np.empty(0, np.float32)
 
 
 class Slabs(NamedTuple):
@@ -135,14 +134,14 @@ def mix_rows(
             store(y + token * width + i, total)
 
 
-def _bind_products(op: MoeMatmul, context: Context, inputs: TensorList, y: Tensor) -> Launch:
+def _bind_products(op: MoeMatmul, context: Context, inputs: Arrays, y: np.ndarray) -> Launch:
     router, stack = op.router, op.weights
     x, routes, matrix = inputs[0], Routes.of(router, inputs[1]), stack.matrix
     shares = count_tasks(matrix.cut(0, stack.parts * stack.height), context.device)
-    bias = (NO_BIAS, False) if stack.bias is None else (context.constant(stack.bias), True)
+    bias = NO_BIAS if stack.bias is None else context.constant(stack.bias), stack.bias is not None
     scales = context.constant(stack.scales)
     slabs = Slabs(scales, *bias, stack.height // LANES, stack.parts, *stack.steps, shares)
-    strides = x.stride(0), matrix.width if x.shape[1] > matrix.width else 0
+    strides = x.strides[0] // x.itemsize, matrix.width if x.shape[1] > matrix.width else 0
     pairs = Pairs(routes.order, routes.batches, router.top_k, x, *strides, token_tile(len(x)), matrix.width)
     tokens = token_tile(-(-len(x) * router.top_k // router.experts))  # sized for an average expert
     kernel = packed_batches if matrix.type.dtype is None else float_batches
@@ -152,14 +151,14 @@ def _bind_products(op: MoeMatmul, context: Context, inputs: TensorList, y: Tenso
 
 
 @lowers(MoeGateUp)
-def lower_gate_up(op: MoeGateUp, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower_gate_up(op: MoeGateUp, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     return [_bind_products(op, context, inputs, outputs[0])]
 
 
 @lowers(MoeDown, needs=needs_of_products)
-def lower_down(op: MoeDown, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower_down(op: MoeDown, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     router, stack, (y,) = op.router, op.weights, outputs
-    (products,) = context.store.scratch(((len(y), router.top_k, stack.height), torch.float32))
+    (products,) = context.store.scratch((len(y), router.top_k, stack.height))
     shared = len(inputs) > 2, len(inputs) > 3, *map(Rows.of, (y, y, *inputs[2:])[-2:])
     mixing = products, Routes.of(router, inputs[1]).weights, router.top_k, *shared, y, stack.height
     mix = CpuLaunch(mix_rows, -(-len(y) // TASK_ROWS), context.device, *mixing, context.batch.live)

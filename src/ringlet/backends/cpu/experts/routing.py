@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.common.routes import Routes
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows
+from ringlet.backends.cpu.core.context import Arrays, Context
 from ringlet.backends.cpu.core.epilogue import TASK_ROWS
 from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
@@ -127,7 +127,7 @@ def count_batches(router: Router, tokens: int) -> int:
 
 
 @lowers(TopKRoute)
-def lower(op: TopKRoute, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: TopKRoute, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     router, (logits,), (out,) = op.router, inputs, outputs
     device, routes = context.device, Routes.of(router, out)
     sizes = router.experts, router.top_k, context.batch.live

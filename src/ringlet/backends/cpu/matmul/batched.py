@@ -1,11 +1,8 @@
 """A matmul with a matrix for each head. The dense kernels serve it."""
 
-import torch
-
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
-from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.core import lowers
+from ringlet.backends.cpu.core.context import Arrays, Context, Device
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.matmul.lower import bind
 from ringlet.errors import DeviceError
@@ -21,12 +18,12 @@ def _needs(op: BatchedMatmul, rows: int, device: Device) -> Needs:
 
 
 @lowers(BatchedMatmul, needs=_needs)
-def lower(op: BatchedMatmul, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: BatchedMatmul, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     if op.height % LANES:
         raise DeviceError(f"The CPU has no matmul by heads of {op.height} rows; choose another model.")
     if op.matrix.type.dtype is not None:
         return [bind(context, op.matrix, inputs[0], outputs[0], op.heads)]
     rounding = Elementwise(epilogue=Epilogue(layout=Layout.PACKED_OPERAND))
-    operands = context.store.scratch((inputs[0].shape, torch.float32))
+    operands = context.store.scratch(inputs[0].shape)
     launches = lowers.of(rounding, context.device).lower(rounding, context, inputs, operands)
     return [*launches, bind(context, op.matrix, operands[0], outputs[0], op.heads)]

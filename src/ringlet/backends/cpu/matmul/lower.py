@@ -3,29 +3,38 @@ registers. With one token that is memory-bound, and with eight it is bound by th
 
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.context import Context, TensorList
-from ringlet.backends.common.device import Device
-from ringlet.backends.common.grid_words import grid_table
+from ringlet.backends.common.grid_words import grid_entries
 from ringlet.backends.cpu.core import lowers
 from ringlet.backends.cpu.core.arithmetic import Rows
+from ringlet.backends.cpu.core.context import Arrays, Context, Device
 from ringlet.backends.cpu.core.epilogue import GROUP, HALF_SUMS, RECORD, SCALE, SUM, token_tile
 from ringlet.backends.cpu.core.isa import LANES
 from ringlet.backends.cpu.core.kernel import Constant, inline, jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.values import Pointer, Tile
-from ringlet.backends.cpu.core.vector import dot, load, prefetch, spread, store, store_some, view, zeros
-from ringlet.backends.cpu.matmul.decode import AHEAD, min_at, quads_of, scale_at
-from ringlet.backends.cpu.matmul.layout import make_resident
-from ringlet.backends.cpu.matmul.orders import NIBBLES
+from ringlet.backends.cpu.core.vector import (
+    dot,
+    load,
+    min_at,
+    prefetch,
+    quads_of,
+    scale_at,
+    spread,
+    store,
+    store_some,
+    view,
+    zeros,
+)
+from ringlet.backends.cpu.matmul.loading import make_resident
+from ringlet.backends.cpu.matmul.orders import AHEAD, NIBBLES
 from ringlet.graph.ops.matmul import Matmul
 from ringlet.weights import Matrix
 
 TASK_BYTES = 256 << 10  # weight bytes per task, which stay in the L2 cache while all tokens pass
-NO_GRID = torch.empty(0, dtype=torch.int32, device="cpu")
+NO_GRID = np.empty(0, np.int32)
 
 
 class Weights(NamedTuple):
@@ -45,7 +54,7 @@ class Weights(NamedTuple):
 
 def bind_weights(context: Context, matrix: Matrix) -> Weights:
     kind = matrix.type
-    grid = grid_table(kind, NIBBLES, NO_GRID.device) if kind.grid else NO_GRID
+    grid = grid_entries(kind, NIBBLES) if kind.grid else NO_GRID
     bits = (max(kind.levels) + kind.offset).bit_length() if kind.levels else kind.bits
     facts = map(Constant, (kind.id, bits, kind.offset, kind.step, kind.group, kind.has_min))
     return Weights(*make_resident(context.store, matrix), grid, matrix.rows, matrix.width, *facts)
@@ -147,11 +156,11 @@ def count_tasks(matrix: Matrix, device: Device) -> int:
 
 
 @lowers(Matmul)
-def lower(op: Matmul, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
+def lower(op: Matmul, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
     return [bind(context, op.matrix, inputs[0], outputs[0])]
 
 
-def bind(context: Context, matrix: Matrix, operand: Tensor, y: Tensor, heads: int = 1) -> Launch:
+def bind(context: Context, matrix: Matrix, operand: np.ndarray, y: np.ndarray, heads: int = 1) -> Launch:
     """Bind a matmul. With several heads, each run of the operand's columns meets its own run of rows."""
     kernel, tokens, tasks = packed_tiles, token_tile(len(y)), count_tasks(matrix, context.device)
     if matrix.type.dtype is not None:

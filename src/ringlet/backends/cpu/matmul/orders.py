@@ -6,13 +6,14 @@ four bytes of a word.
 
 from typing import Protocol
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ringlet.backends.common.grid_words import count_words, pack_grid, unpack_grid
 from ringlet.quant import Coding, Planes, WeightType
+from ringlet.quant.arrays import flatten, unflatten
 from ringlet.quant.bits import field_widths, pack, pack_trits, unpack, unpack_trits
 
+AHEAD = 4096  # the prefetch distance in bytes; hardware prefetch stops at the end of each page
 NIBBLES = 0, 2, 4, 6, 1, 3, 5, 7  # the nibble of each weight of an octet, as in a 4-bit field
 
 
@@ -20,10 +21,14 @@ class Order(Protocol):
     def period(self, kind: WeightType) -> tuple[int, int]:
         """Return the number of groups, and of words, after which the order repeats."""
 
-    def pack(self, planes: Planes, kind: WeightType) -> Tensor:
+    def pack(self, planes: Planes, kind: WeightType) -> np.ndarray:
         """Return the codes as int32 `[rows, periods, words]`."""
 
-    def unpack(self, words: Tensor, kind: WeightType) -> dict[str, Tensor]: ...
+    def unpack(self, words: np.ndarray, kind: WeightType) -> dict[str, np.ndarray]: ...
+
+
+def _as_words(parts: list[np.ndarray]) -> np.ndarray:
+    return np.ascontiguousarray(np.concatenate(parts, -1)).view(np.int32)
 
 
 class Fields:
@@ -33,23 +38,23 @@ class Fields:
     def period(self, kind: WeightType) -> tuple[int, int]:
         return 1, kind.bits
 
-    def pack(self, planes: Planes, kind: WeightType) -> Tensor:
-        quads, words = planes.codes.view(torch.int32).view(len(planes.codes), -1, 8), []
+    def pack(self, planes: Planes, kind: WeightType) -> np.ndarray:
+        quads, words = unflatten(planes.codes.view(np.uint32), -1, 8), []
         for width in field_widths(kind.bits):
             fields = quads if width == kind.bits else quads & (2**width - 1) * 0x01010101
-            first, *later = fields.unflatten(-1, (width, -1)).unbind(-1)
+            first, *later = np.moveaxis(unflatten(fields, width, -1), -1, 0)
             words.append(sum((field << i * width for i, field in enumerate(later, 1)), first))
             quads = quads if width == kind.bits else quads >> width
-        return torch.cat(words, -1)
+        return _as_words(words)
 
-    def unpack(self, words: Tensor, kind: WeightType) -> dict[str, Tensor]:
-        quads, below = words.new_zeros((*words.shape[:2], 8)), 0
+    def unpack(self, words: np.ndarray, kind: WeightType) -> dict[str, np.ndarray]:
+        quads, below = np.zeros((*words.shape[:2], 8), np.uint32), 0
         for width in field_widths(kind.bits):
-            packed = words[..., below : below + width]
-            fields = torch.stack([packed >> shift for shift in range(0, 8, width)], -1).flatten(-2)
+            packed = words.view(np.uint32)[..., below : below + width]
+            fields = flatten(np.stack([packed >> shift for shift in range(0, 8, width)], -1))
             quads |= (fields if width == 8 else fields & (2**width - 1) * 0x01010101) << below
             below += width
-        return {"codes": quads.flatten(1).view(torch.uint8)}
+        return {"codes": flatten(quads).view(np.uint8)}
 
 
 class Trits:
@@ -59,15 +64,15 @@ class Trits:
     def period(self, kind: WeightType) -> tuple[int, int]:
         return 4, 7
 
-    def pack(self, planes: Planes, kind: WeightType) -> Tensor:
-        quads = planes.codes.view(len(planes.codes), -1, 4, 8, 4).unbind(3)  # each [rows, periods, group, 4]
-        later = [pack(quad.flatten(2), 2, run=4) for quad in quads[5:]]
-        return torch.cat([pack_trits(list(quads[:5])).flatten(2), *later], -1).view(torch.int32)
+    def pack(self, planes: Planes, kind: WeightType) -> np.ndarray:
+        quads = np.moveaxis(unflatten(planes.codes, -1, 4, 8, 4), 3, 0)  # each [rows, periods, group, 4]
+        later = [pack(flatten(quad), 2, run=4) for quad in quads[5:]]
+        return _as_words([flatten(pack_trits(list(quads[:5]))), *later])
 
-    def unpack(self, words: Tensor, kind: WeightType) -> dict[str, Tensor]:
-        early, *later = words.view(torch.uint8).split_with_sizes([16, 4, 4, 4], -1)
+    def unpack(self, words: np.ndarray, kind: WeightType) -> dict[str, np.ndarray]:
+        early, *later = np.split(words.view(np.uint8), [16, 20, 24], -1)
         quads = *unpack_trits(early), *(unpack(word, 2, run=4) for word in later)
-        return {"codes": torch.stack([quad.unflatten(-1, (4, 4)) for quad in quads], 3).flatten(1)}
+        return {"codes": flatten(np.stack([unflatten(quad, 4, 4) for quad in quads], 3), 4)}
 
 
 class Grids:
@@ -77,15 +82,15 @@ class Grids:
         indices, signs, higher_bits = count_words(kind)
         return 8, 8 * (indices + signs) + higher_bits // 4
 
-    def pack(self, planes: Planes, kind: WeightType) -> Tensor:
+    def pack(self, planes: Planes, kind: WeightType) -> np.ndarray:
         words, higher = pack_grid(planes, kind, NIBBLES)
         rows, periods = len(words), words.shape[1] // 8
-        parts = [part.reshape(rows, periods, part[0].numel() // periods) for part in (words, higher)]
-        return torch.cat(parts, -1).view(torch.int32)
+        parts = [part.reshape(rows, periods, part[0].size // periods) for part in (words, higher)]
+        return _as_words(parts)
 
-    def unpack(self, words: Tensor, kind: WeightType) -> dict[str, Tensor]:
-        low, higher = words.view(torch.uint8).tensor_split([32 * sum(count_words(kind)[:2])], -1)
-        return unpack_grid(low.reshape(len(low), 8 * low.shape[1], -1), higher.flatten(1), kind, NIBBLES)
+    def unpack(self, words: np.ndarray, kind: WeightType) -> dict[str, np.ndarray]:
+        low, higher = np.split(words.view(np.uint8), [32 * sum(count_words(kind)[:2])], -1)
+        return unpack_grid(low.reshape(len(low), 8 * low.shape[1], -1), flatten(higher), kind, NIBBLES)
 
 
 ORDERS: dict[Coding, Order] = {

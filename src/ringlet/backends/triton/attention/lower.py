@@ -12,7 +12,7 @@ from triton.language import constexpr
 from ringlet.backends.base import Batch, Launch
 from ringlet.backends.common.context import Context, TensorList, torch_dtype
 from ringlet.backends.common.device import Device
-from ringlet.backends.common.kv_cache import KVPool, kv_pools
+from ringlet.backends.common.kv_pools import KVPool, kv_pools
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.triton.attention import tiles
 from ringlet.backends.triton.attention.append import Heads, rope, rope_and_append

@@ -10,7 +10,7 @@ from triton.language import constexpr
 from ringlet.backends.base import Launch
 from ringlet.backends.common.context import Context, TensorList, torch_dtype
 from ringlet.backends.common.device import Device
-from ringlet.backends.common.kv_cache import kv_pools
+from ringlet.backends.common.kv_pools import kv_pools
 from ringlet.backends.common.scoring import Scoring
 from ringlet.backends.triton.attention import tiles
 from ringlet.backends.triton.attention.append import append_latent

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.backend import run_each
+from ringlet.backends.common.kernel_backend import run_each
 from ringlet.backends.triton.core.launch import compile_all, start_blas
 
 _capture_lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""Reads weights in the layout of `layout.py`: `weight = code * scale + bias`, with one row in each lane.
+"""Reads weights as `matmul/layout.py` has them: `weight = code * scale + bias`, with one row in each lane.
 
 These functions run while a kernel compiles, and emit the few instructions that its type needs.
 """
@@ -12,15 +12,15 @@ from typing import Any
 from numba import types
 
 from ringlet.backends.common.grid_words import count_words
-from ringlet.backends.cpu.core.isa import F32, I16, I32, I64, ISA, LANES, vector
-from ringlet.backends.cpu.core.values import Pointer, Tile
-from ringlet.backends.cpu.core.vector import FLOATS, emits, fetch_ahead, primitive
-from ringlet.backends.cpu.core.words import Words
-from ringlet.backends.cpu.matmul.orders import ORDERS
+from ringlet.backends.cpu.compiler.instructions import F32, I16, I32, I64, INSTRUCTIONS, vector
+from ringlet.backends.cpu.compiler.primitives import FLOATS, emits, fetch_ahead, primitive
+from ringlet.backends.cpu.compiler.values import Pointer, Tile
+from ringlet.backends.cpu.compiler.words import Words
+from ringlet.backends.cpu.core.isa import LANES
+from ringlet.backends.cpu.matmul.orders import AHEAD, ORDERS
 from ringlet.quant import TYPES_BY_ID, Coding, ScaleFormat, WeightType
 from ringlet.quant.bits import field_widths
 
-AHEAD = 4096  # the prefetch distance in bytes; hardware prefetch stops at the end of each page
 BYTES = 0x01010101
 
 
@@ -46,7 +46,7 @@ class Group:
 
     def levels_of(self, codes: Words) -> Words:
         table = [x + self.kind.offset for x in self.kind.levels]
-        return Words(self.b, ISA.look_up(self.b, table, codes.value))
+        return Words(self.b, INSTRUCTIONS.look_up(self.b, table, codes.value))
 
 
 def _linear_quad(group: Group, quad: int) -> Words:
@@ -140,7 +140,7 @@ def _block_scale(b: Any, kind: WeightType, blocks: Any, line: Any) -> Any:
     floats, byte = vector(F32), Words(b, _load(b, blocks, line, "uint8"))
     if kind.scale_format == ScaleFormat.E8M0:
         return b.fmul(b.bitcast((byte << 23).value, floats), floats(0.5))
-    size = ISA.widen_halves(b, b.trunc(((byte & 0x7F) << 7).value, vector(I16)))
+    size = INSTRUCTIONS.widen_halves(b, b.trunc(((byte & 0x7F) << 7).value, vector(I16)))
     is_nan = b.icmp_signed("==", byte.value, vector(I32)(0x7F))
     return b.select(is_nan, floats(0.0), b.fmul(size, floats(128.0)))
 

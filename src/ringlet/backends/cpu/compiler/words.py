@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ringlet.backends.cpu.core.isa import I1, I16, I32, LANES, call, vector
-from ringlet.backends.cpu.core.values import splat
+from ringlet.backends.cpu.compiler.instructions import I1, I16, I32, call, vector
+from ringlet.backends.cpu.compiler.values import splat
+from ringlet.backends.cpu.core.isa import LANES
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,104 @@
+"""The base of the back ends that lower each op by a table. It imports no tensor library."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, ClassVar, Self
+
+from ringlet import host
+from ringlet.backends.base import Backend, Batch, Bindings, Bucket, DeviceInfo, Launch
+from ringlet.backends.common.host_call import HostLaunch
+from ringlet.backends.common.lowering import Lowerings
+from ringlet.backends.common.store import BaseContext
+from ringlet.config import KernelConfig
+from ringlet.errors import DeviceError
+from ringlet.graph.ir import Graph, Node
+from ringlet.graph.memory import Needs, Place
+from ringlet.graph.ops.base import Layout
+from ringlet.quant import DType
+from ringlet.weights import Matrix
+
+
+class KernelBackend(Backend):
+    """A subclass is a frozen dataclass that sets `lowerings`. Its own `link` may beat a Python loop."""
+
+    lowerings: ClassVar[Lowerings]
+    device: Any  # a frozen dataclass of the facts that lowerings read, with a `name` and a `config`
+
+    @property
+    def info(self) -> DeviceInfo:
+        return DeviceInfo(self.device.name)
+
+    @property
+    def config(self) -> KernelConfig:
+        config: KernelConfig = self.device.config
+        return config
+
+    def configured(self, config: KernelConfig) -> Self:
+        return self.with_device(config=config)
+
+    def with_device(self, **facts: Any) -> Self:
+        return replace(self, device=replace(self.device, **facts))  # type: ignore[type-var]
+
+    def needs(self, node: Node, rows: int) -> Needs:
+        needs = self.lowerings.of(node.op, self.device).needs
+        return needs(node.op, rows, self.device) if needs else Needs()
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def typed_view(self, place: Any, layout: Layout) -> Any:
+        """Return a value as its producer and its readers both see it. By default that is its fp32 place."""
+        return place
+
+    def lower(self, graph: Graph, bindings: Bindings) -> list[tuple[Node, Launch]]:
+        b, launches = bindings, list[tuple[Node, Launch]]()
+        context = BaseContext(self.device, b.store, b.batch, b.caches, b.sampling, b.offloads)
+        view = cache(lambda value: self.typed_view(b.values[value], value.type.layout))
+        for node in graph.schedule():
+            if not node.is_view:
+                lower = self.lowerings.of(node.op, self.device).lower
+                bound = lower(node.op, context, [*map(view, node.inputs)], [*map(view, node.outputs)])
+                launches += [(node, launch) for launch in bound]
+        return launches
+
+    def link(self, launches: Sequence[Launch], store: Any) -> Callable[[], object]:
+        return partial(run_each, launches)
+
+    @abstractmethod
+    def without_memory(self, matrices: Iterable[Matrix]) -> tuple[Self, Any]:
+        """Return a back end whose buffers cost nothing, and a store with placeholders for `matrices`."""
+
+    def dry_run(self, graph: Graph, bucket: Bucket) -> list[tuple[Node, Launch]]:
+        dry, store = self.without_memory(matrix for op in graph.ops() for matrix in op.matrices())
+        places = {v: Place(0, bucket.rows, v.width, v.width) for v in (*graph.inputs, *graph.producer)}
+        arena = dry.alloc((max(place.stop for place in places.values()),), DType.F32)
+        values = {value: dry.view(arena, place) for value, place in places.items()}
+        caches = {
+            name: [dry.alloc((1, *shape), state.dtype) for shape in state.shapes]
+            for name, state in graph.states().items()
+        }
+        batch = Batch(bucket, dry, max_pages=1, latest=dry.alloc((1,), DType.I32))
+        return dry.lower(graph, Bindings(store, batch, values, caches))
+
+
+def out_of_memory(name: str) -> DeviceError:
+    return DeviceError(
+        f"The {name} ran out of memory; close other programs, or ask for a smaller context (-c)."
+    )
+
+
+def run_each(launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
+def link_around_host_calls(launches: Sequence[Launch], link: Callable[[list[Launch]], Launch]) -> Launch:
+    """Link each run of launches between two host calls, which must stay in Python."""
+    runs: list[Launch] = []
+    for on_host, group in groupby(launches, lambda launch: isinstance(launch, HostLaunch)):
+        run = list(group)
+        runs += run if on_host else [link(run)]
+    return runs[0] if len(runs) == 1 else partial(run_each, runs)
