@@ -9,6 +9,7 @@ from hypothesis import settings
 from ringlet.backends.triton.interpreter import interpreting
 from tests.support import shared
 from tests.support.engines import backend_for
+from tests.support.webgpu import open_webgpu
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -42,6 +43,12 @@ def restore_torch_threads():
 def cpu_backend():
     """The CPU kernels get three threads, so that most launches' tasks divide unevenly among them."""
     return backend_for("cpu", threads=3)
+
+
+@pytest.fixture(scope="session")
+def webgpu_backend():
+    """The machine's best adapter, which without a GPU is Mesa's software driver."""
+    return open_webgpu()
 
 
 @pytest.fixture(scope="session")

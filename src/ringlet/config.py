@@ -23,6 +23,7 @@ FUSION_RULES = (
     "sink_into_norm",
 )
 CACHE_TYPE_NAMES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
+WEBGPU_FEATURES = ("subgroups", "f16", "int8")
 MAX_THREADS = 1024
 SPEC_TYPES = {  # The other spellings are llama.cpp's.
     "none": "none",
@@ -85,11 +86,14 @@ def _integer(low: int, expected: str, high: int | None = None) -> Parser:
     return Parser(parse, expected, (low, high))
 
 
-def _rule_names(value: str | Iterable[str]) -> frozenset[str]:
-    names = frozenset(value.replace(",", " ").split() if isinstance(value, str) else value)
-    if not names <= {"all", *FUSION_RULES}:
-        raise ValueError
-    return frozenset(FUSION_RULES) if "all" in names else names
+def _some_of(choices: tuple[str, ...]) -> Parser:
+    def parse(value: str | Iterable[str]) -> frozenset[str]:
+        names = frozenset(value.replace(",", " ").split() if isinstance(value, str) else value)
+        if not names <= {"all", *choices}:
+            raise ValueError
+        return frozenset(choices) if "all" in names else names
+
+    return Parser(parse, f"all, or some of {', '.join(choices)}")
 
 
 def _above(low: float) -> Parser:
@@ -160,10 +164,12 @@ class KernelConfig:
     )
     max_tile: int = _option(0, _one_of([0, 32, 64, 96, 128]), "Maximum tokens in a tile of the GPU's matmul.")
     trace: bool = _option(False, _BOOLEAN, "Print the method that each matmul takes.")
-    no_fuse: frozenset[str] = _option(
-        frozenset(),
-        Parser(_rule_names, f"all, or some of {', '.join(FUSION_RULES)}"),
-        "Fusion rules to switch off.",
+    no_fuse: frozenset[str] = _option(frozenset(), _some_of(FUSION_RULES), "Fusion rules to switch off.")
+    webgpu_disable: frozenset[str] = _option(
+        frozenset(), _some_of(WEBGPU_FEATURES), "Features of a WebGPU adapter to leave unused."
+    )
+    webgpu_memory_mib: int | None = _option(
+        None, _integer(1, "a positive whole number of MiB"), "Memory that a GPU may take under WebGPU."
     )
 
 
@@ -174,7 +180,7 @@ class EngineConfig(KernelConfig):
     device: str = _option(
         "auto",
         Parser(lambda value: str(value).replace("cpu:0", "cpu"), ""),  # This also takes a torch.device.
-        "Device to run on: auto, cpu, cuda or cuda:N.",
+        "Device to run on: auto, cpu, cuda, cuda:N, webgpu or webgpu:N.",
         "--device DEVICE",
         variable=False,
     )

@@ -27,9 +27,9 @@ def checkpoint():
 def load_as(checkpoint, tmp_path):
     path = tmp_path / "smol.gguf"
 
-    def load(type, rotate=None):
+    def load(type, rotate=None, device="cpu"):
         convert(checkpoint, path, type=type, rotate=rotate)
-        return ringlet.load(path, device="cpu", context=256)
+        return ringlet.load(path, device=device, context=256)
 
     yield load
     path.unlink(missing_ok=True)
@@ -53,4 +53,11 @@ def test_f16_gives_the_ids_and_the_greedy_text_of_transformers(checkpoint, load_
 @pytest.mark.parametrize("type", ["Q8_0", "Q4_0"])
 def test_packed_files_answer_sensibly(load_as, type, rotate):
     with load_as(type, rotate) as model:
+        assert "Paris" in model.chat(QUESTION, temperature=0, max_tokens=8).text
+
+
+@pytest.mark.targets
+@pytest.mark.exhaustive
+def test_webgpu_answers_sensibly(load_as, webgpu_backend):
+    with load_as("Q4_0", device="webgpu") as model:
         assert "Paris" in model.chat(QUESTION, temperature=0, max_tokens=8).text

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.25, 0.2])
 
 
-@pytest.fixture(params=["reference", "cpu_backend", "kernel_backend"])
+@pytest.fixture(params=["reference", "cpu_backend", "kernel_backend", "webgpu_backend"])
 def device(request):
     return REFERENCE if request.param == "reference" else request.getfixturevalue(request.param)
 

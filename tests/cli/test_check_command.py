@@ -83,7 +83,7 @@ print(*(fault for build in compiling._do(job) for fault in build.faults))
         (["--as", "sm_60"], "no target 'sm_60'"),
         (["--targets", "--mutate"], "nothing to mutate"),
         (["--quick"], "--quick works only with --targets"),
-        (["--as", "sm_75", "--device", "cpu"], "runs no GPU kernels"),
+        (["--as", "sm_75", "--device", "cpu"], "is for Triton's kernels"),
     ],
 )
 def test_refusals(ringlet, arguments, complaint):

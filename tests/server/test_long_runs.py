@@ -5,6 +5,7 @@ import pytest
 from benchmarks.soak import read_metrics, soak
 from ringlet.engine.kv_cache.prefix_cache import MIN_CHECKPOINT_GAP
 from tests.support.engines import empty
+from tests.support.kernels import EXHAUSTIVE
 from tests.support.model_files import Converted, rewritten
 from tests.support.serving import serving
 from tests.support.templates import QWEN_XML
@@ -46,8 +47,10 @@ def test_twenty_turns_read_little_more_than_their_new_tokens(recurrent):
             ask([{"role": "user", "content": f"{turn}: give this conversation a title."}])
 
 
-def test_a_short_soak_leaves_every_page_and_slot_free(recurrent):
-    with serving(recurrent, context=256, sequences=8) as served:
+@pytest.mark.parametrize("device", ["cpu", pytest.param("webgpu", marks=EXHAUSTIVE)])
+def test_a_short_soak_leaves_every_page_and_slot_free(recurrent, device, request):
+    request.getfixturevalue(f"{device}_backend")
+    with serving(recurrent, context=256, sequences=8, engine={"device": device}) as served:
         outcomes, _ = soak(served.url, requests=100, clients=16)
         assert outcomes.keys() == {"answered", "cancelled", "refused"}
         assert read_metrics(served.http)["cached_tokens_total"] > 0

@@ -8,6 +8,7 @@ import pytest
 import ringlet.backends.triton
 from ringlet.check.cases import CASES
 
+EXHAUSTIVE = pytest.mark.targets, pytest.mark.exhaustive
 KERNELS = {
     name
     for path in Path(ringlet.backends.triton.__file__).parent.rglob("*.py")

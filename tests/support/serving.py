@@ -79,7 +79,7 @@ def serving(
     lora=None,
     **config,
 ):
-    options = EngineConfig(device="cpu", context=context, max_num_seqs=sequences, **engine or {})
+    options = EngineConfig(context=context, max_num_seqs=sequences, **{"device": "cpu"} | (engine or {}))
     model = LoadedModel(path, options, template=template, lora=lora)
     service = ModelService(model, ServerConfig(**{"alias": "test", "warm_up": False} | config))
     with closing(service.worker), closing(bind_socket("127.0.0.1", 0)) as socket:

@@ -13,6 +13,7 @@ from ringlet.backends.common.gpu_drivers import may_have_gpu
 from ringlet.backends.common.kernel_backend import KernelBackend
 from ringlet.backends.common.targets import Target
 from ringlet.backends.cpu.backend import CpuBackend
+from ringlet.backends.webgpu.discovery import open_webgpu
 from ringlet.config import EngineConfig
 from ringlet.errors import DeviceError
 from ringlet.host import count_cores
@@ -34,16 +35,21 @@ def _open_triton(config: EngineConfig) -> Backend | None:
 # By the name that `--device` takes. For `auto` each is tried in turn, and returns None if it cannot serve.
 BACKENDS: dict[str, Callable[[EngineConfig], Backend | None]] = {
     "cuda": _open_triton,
+    "webgpu": open_webgpu,
     "cpu": CpuBackend.open,
 }
+ALIASES = {"vulkan": "webgpu", "metal": "webgpu"}
 
 
 def open_backend(config: EngineConfig | None = None) -> Backend:
     """Open the back end of `config.device`. With `auto`, an unusable GPU is reported and the CPU is taken."""
     config = config or EngineConfig.parse()
-    name = re.sub(r"^cuda:[0-9]{1,2}$", "cuda", config.device)
+    name = re.sub(r"^(cuda|webgpu|vulkan|metal):[0-9]{1,2}$", r"\1", config.device)
+    name = ALIASES.get(name, name)
     if name not in ("auto", *BACKENDS):
-        raise DeviceError(f"There is no device {config.device!r}; use auto, {', '.join(BACKENDS)} or cuda:N.")
+        raise DeviceError(
+            f"There is no device {config.device!r}; use auto, {', '.join(BACKENDS)}, cuda:N or webgpu:N."
+        )
     return next(filter(None, (BACKENDS[each](config) for each in BACKENDS if name in ("auto", each))))
 
 

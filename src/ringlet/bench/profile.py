@@ -72,7 +72,7 @@ def profile(bench: Bench, case: Case, steps: int) -> list[Profile]:
         last_tokens = [seq._replace(tokens=seq.tokens[-1:]) for seq in seqs]
         for program in (head.program, head.sampler) if stage.head else ():
             calls += _calls(program, last_tokens)
-        if backend.info.shares_host_memory:
+        if not backend.is_cuda:
             charges = _time_singly(stage, calls, backbone, head, steps)
         else:
             events = timeline.record(backend, lambda: run(1 + steps))
@@ -112,13 +112,14 @@ def _calls(program: Program, seqs: Sequence[ScheduledSeq]) -> Iterator[Call]:
 def _time_singly(
     stage: Stage, calls: Sequence[Call], backbone: Program, head: LmHead, steps: int
 ) -> timeline.Charges:
-    """Time a CPU's launches one at a time and in order, so each finds the caches as a step leaves them."""
+    """Time the launches one at a time and in order, so each finds the caches as a step leaves them."""
     backend, passes = stage.backend, []
     runs = [backend.link([call.launch], backbone.bindings.store) for call in calls]
+    timer = backend.device_timer([call.launch for call in calls])
     size = len(head.hidden), head.program.graph.inputs[0].width
     hidden = np.random.default_rng(0).standard_normal(size, np.float32)
     for _ in range(steps):
         if stage.head:  # The head may have written over the rows that were gathered for it.
             backend.upload(hidden, head.hidden)
-        passes.append([seconds(backend, run) for run in runs])
+        passes.append(timer() if timer else [seconds(backend, run) for run in runs])
     return timeline.Charges([median(times) for times in zip(*passes, strict=True)], 0, 0)

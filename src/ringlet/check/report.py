@@ -14,7 +14,7 @@ from ringlet.backends.common.targets import Target
 from ringlet.backends.registry import has_library
 from ringlet.check.compiling import compile_ahead, compile_for
 from ringlet.check.harness.case import Case
-from ringlet.check.trial import attempt, mutate, skip_reason
+from ringlet.check.trial import attempt, is_gpu, mutate, skip_reason
 
 
 def check_values(cases: Mapping[str, Case], backend: Backend) -> bool:
@@ -86,7 +86,7 @@ def _check_each(
                     passed, remark = False, f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
                 status = "ok" if passed else "FAIL"
             counts[status] += 1
-            if not case.gpu_only or backend.is_cuda:
+            if not case.gpu_only or is_gpu(backend):
                 print(f"{status:<5}{name:<{width}}{remark}", flush=True)
     reason = "" if backend.is_cuda or not counts["skip"] else " for want of a GPU" * has_library(backend)
     print(f"\n{counts['ok']} passed, {counts['FAIL']} failed, {counts['skip']} skipped{reason}")

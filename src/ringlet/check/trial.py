@@ -8,7 +8,15 @@ from ringlet.backends.registry import has_library
 from ringlet.check.harness.case import CallCase, Case, relative_error
 from ringlet.check.harness.watch import poisoning, run_doubled, watching
 
-IN_INT8 = {"dp4a_gemm", "int8_gemm", "int8_wgmma", "dense_int8_gemm", "packed_tiles", "packed_batches"}
+IN_INT8 = {
+    "dp4a_gemm",
+    "dp4a_gemv",
+    "int8_gemm",
+    "int8_wgmma",
+    "dense_int8_gemm",
+    "packed_tiles",
+    "packed_batches",
+}
 
 
 class Outcome(NamedTuple):
@@ -22,11 +30,17 @@ class Outcome(NamedTuple):
         return self.error <= self.tolerance
 
 
+def is_gpu(backend: Backend) -> bool:
+    return backend.info.is_accelerator and not backend.info.is_emulated
+
+
 def skip_reason(case: Case, backend: Backend) -> str | None:
-    if case.gpu_only and not backend.is_cuda:
+    if case.gpu_only and not is_gpu(backend):
         return "needs a GPU"
     if isinstance(case, CallCase) and case.is_public and not has_library(backend):
         return "needs a back end that serves ringlet.ops"
+    if case.memory > backend.info.largest_buffer:
+        return "needs larger buffers than the device has"
     if case.memory and case.memory > backend.free_memory():
         return f"needs {case.memory >> 30} GiB free"
     return None

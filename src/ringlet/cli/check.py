@@ -20,7 +20,8 @@ def check(
         Argument(metavar="[NAME]...", help="Run only the cases whose name contains a NAME."),
     ] = None,
     device: Annotated[
-        str, Option("--device", metavar="DEVICE", help="Run on auto, cpu, cuda, cuda:N or interpreter.")
+        str,
+        Option("--device", metavar="DEVICE", help="Run on auto, cpu, cuda, cuda:N, webgpu or interpreter."),
     ] = "auto",
     imitate: TargetName = None,
     mutate: Annotated[
@@ -63,8 +64,8 @@ def check(
             found = open_backend(EngineConfig.parse(device="cpu" if device == "interpreter" else device))
             may_interpret = device in ("auto", "interpreter") and find_spec("triton")
             interprets = may_interpret and not found.info.is_accelerator
-            if imitate and not (found.info.is_accelerator or interprets):
-                raise InputError("The CPU runs no GPU kernels. Use a GPU, or --device interpreter.")
+            if imitate and not (found.is_cuda or interprets):
+                raise InputError("--as is for Triton's kernels. Use --device cuda, or --device interpreter.")
             with interpreting() if interprets else nullcontext(found) as chosen:
                 passed = (check_mutations if mutate else check_values)(cases, chosen)
     raise Exit(0 if passed else 1)

@@ -34,7 +34,7 @@ def load(
 ) -> "Model":
     """Load a GGUF file, a hub model (`owner/repo[:QUANT]`, `owner/repo/FILE.gguf`) or a checkpoint.
 
-    `device` is "auto", "cpu", "cuda" or "cuda:N". `context` is the maximum length of a prompt plus its
+    `device` is "auto", "cpu", "cuda[:N]" or "webgpu[:N]". `context` is the most tokens of a prompt plus its
     reply, in tokens. `gpu_layers` is the number of layers on the GPU; the rest run on the CPU. For both, None
     means as many as fit. `lora` is an adapter's path, or a dict of such paths and their scales.
     The other `options`, such as `cache_type_k` and `threads`, are listed in docs/python.md. Each overrides

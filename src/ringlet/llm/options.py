@@ -26,6 +26,8 @@ class EngineOptions(TypedDict, total=False):
     max_tile: int | None
     trace: bool | None
     no_fuse: str | Iterable[str] | None
+    webgpu_disable: str | Iterable[str] | None
+    webgpu_memory_mib: int | None
     n_cpu_moe: int | None
     spec_type: str | None
     spec_draft_n_max: int | None

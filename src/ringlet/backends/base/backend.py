@@ -23,8 +23,10 @@ class DeviceInfo(NamedTuple):
     is_async: bool = False  # Work is queued, so the engine queues a step before it reads the last one.
     shares_host_memory: bool = True
     is_integrated: bool = False  # Its buffers are its own, but come out of the host's memory.
+    is_emulated: bool = False  # An interpreter or a software driver runs a GPU's kernels on the CPU.
     prefill_sizes: tuple[int, ...] = (512, 128)  # useful prompt tokens per step, the best first
     memory_id: str = ""  # Back ends of one machine with the same id compete for memory.
+    largest_buffer: int = 1 << 62  # the most bytes of one buffer that a kernel can reach
 
 
 class Backend(BufferOps):
@@ -118,6 +120,10 @@ class Backend(BufferOps):
 
     def synchronize(self) -> None:
         """Wait for all queued work."""
+
+    def device_timer(self, launches: Sequence[Launch]) -> Callable[[], list[float]] | None:
+        """Return a function that runs the launches and times each by the device's clock, if it can."""
+        return None
 
     def release_memory(self) -> None:
         """Give the system back the memory of freed buffers."""

@@ -9,7 +9,7 @@ import numpy as np
 from ringlet.backends.base import Launch, Program
 from ringlet.backends.common.store import AnyContext
 from ringlet.graph.offload import Offload
-from ringlet.quant.arrays import Array, namespace
+from ringlet.quant.arrays import Array
 
 
 class HostLaunch:
@@ -33,8 +33,9 @@ class HostCall(HostLaunch):
 
     def __call__(self) -> None:
         (program, inputs, outputs), rows = self._host, self._context.batch.live_rows
-        for source, target in zip(self._inputs, inputs, strict=True):
-            namespace(source).asarray(target, device="cpu")[:rows] = source[:rows]
+        reads = [self._context.batch.backend.download(source[:rows]) for source in self._inputs]
+        for read, target in zip(reads, inputs, strict=True):
+            np.asarray(target)[:rows] = read()
         program.batch.live[:] = rows
         program.batch.live_rows = rows
         program.run()

@@ -11,7 +11,7 @@ from ringlet import host
 from ringlet.backends.base import Backend, Batch, Bindings, Bucket, DeviceInfo, Launch
 from ringlet.backends.common.host_call import HostLaunch
 from ringlet.backends.common.lowering import Lowerings
-from ringlet.backends.common.store import BaseContext
+from ringlet.backends.common.store import AnyContext, BaseContext
 from ringlet.config import KernelConfig
 from ringlet.errors import DeviceError
 from ringlet.graph.ir import Graph, Node
@@ -25,6 +25,7 @@ class KernelBackend(Backend):
     """A subclass is a frozen dataclass that sets `lowerings`. Its own `link` may beat a Python loop."""
 
     lowerings: ClassVar[Lowerings]
+    context_type: ClassVar[type[AnyContext]] = BaseContext
     device: Any  # a frozen dataclass of the facts that lowerings read, with a `name` and a `config`
 
     @property
@@ -55,7 +56,7 @@ class KernelBackend(Backend):
 
     def lower(self, graph: Graph, bindings: Bindings) -> list[tuple[Node, Launch]]:
         b, launches = bindings, list[tuple[Node, Launch]]()
-        context = BaseContext(self.device, b.store, b.batch, b.caches, b.sampling, b.offloads)
+        context = self.context_type(self.device, b.store, b.batch, b.caches, b.sampling, b.offloads)
         view = cache(lambda value: self.typed_view(b.values[value], value.type.layout))
         for node in graph.schedule():
             if not node.is_view:

@@ -1,11 +1,11 @@
 """A layer's part of the KV cache, as the planes that `kv_cache.py` lays out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ringlet.backends.common.store import AnyContext
 from ringlet.graph.ops.attention import Attention, LatentAttention
-from ringlet.quant.arrays import Array, bitcast
+from ringlet.quant.arrays import Array, DType, bitcast
 from ringlet.quant.cache_types import CacheType
 
 VALUE_ROTATION = 64  # the Hadamard block for V; as in llama.cpp, only heads that it divides are rotated
@@ -19,12 +19,14 @@ class KVPool(NamedTuple):
     block: int = 1  # the block size of the Hadamard transform that spreads outliers before rounding
 
 
-def kv_pools(op: Attention | LatentAttention, context: AnyContext) -> tuple[KVPool, KVPool]:
+def kv_pools(
+    op: Attention | LatentAttention, context: AnyContext, view: Callable[[Array, DType], Array] = bitcast
+) -> tuple[KVPool, KVPool]:
     """View the op's buffers as its keys and its values."""
     buffers = iter(context.caches[op.cache])
 
     def pool(kind: CacheType, dim: int, block: int) -> KVPool:
-        planes = [bitcast(next(buffers), dtype) for _, dtype in kind.planes(dim)]
+        planes = [view(next(buffers), dtype) for _, dtype in kind.planes(dim)]
         return KVPool(kind, planes, block if kind.bits and dim % VALUE_ROTATION == 0 else 1)
 
     (keys, values), (key_dim, value_dim) = op.cache_types, op.dims

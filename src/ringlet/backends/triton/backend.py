@@ -44,7 +44,7 @@ class TritonBackend(TorchBackend):
     def info(self) -> DeviceInfo:
         info = DeviceInfo(self.device.name, is_accelerator=True, is_async=True)
         if not self.is_cuda:
-            return info
+            return info._replace(is_emulated=True)
         card = torch.cuda.get_device_properties(self.device.place)
         # An AMD APU also calls itself integrated, but has a part of the memory set aside.
         integrated = bool(card.is_integrated) and torch.version.hip is None

@@ -37,7 +37,7 @@ def find_gpu(name: str) -> Device | None:
                 return _describe_gpu(other)
     if name != "auto":
         raise DeviceError(f"The GPU cannot be used: {obstacle}.")
-    note(f"Running on the CPU, because the GPU cannot be used: {obstacle}.")
+    note(f"The GPU cannot be used through Triton: {obstacle}.")
     return None
 
 

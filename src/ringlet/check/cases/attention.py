@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ringlet.check.cases.steps import CROWD, DRAFTED, RAGGED, SHORT
-from ringlet.check.harness.case import BF16, FP16, Case
-from ringlet.check.harness.inputs import Step, chunk, parameter, random_gain
+from ringlet.check.harness.case import BF16, FP16, INT8, Case
+from ringlet.check.harness.inputs import Step, chunk, parameter, random_gain, random_matrix
 from ringlet.check.harness.step_case import StepCase
 from ringlet.config import CACHE_TYPE_NAMES
 from ringlet.graph.ops.attention import Attention, QueryScale, Rope
-from ringlet.graph.trace import Rows, add_bias, apply, norm, scale
+from ringlet.graph.trace import Rows, add_bias, apply, linear, norm, scale
 
 
 def frequencies(pairs: int) -> np.ndarray:
@@ -77,6 +77,11 @@ def shared_cache(dim: int, steps: Sequence[Step], **options: Any) -> StepCase:
     return StepCase(function, [2 * dim, dim], steps, tolerance=FP16, **options)
 
 
+def into_matmul() -> StepCase:
+    op, matrix = Attention("kv", 2, 1, 96), random_matrix("Q8_0", 40, 192)
+    return StepCase(lambda *qkv: linear(apply(op, *qkv), matrix), [192, 96, 96], SHORT, tolerance=INT8)
+
+
 def far_below_zero(index: int, x: Tensor) -> Tensor:
     """Set q and k so that every attention score is exactly -80,000."""
     if index < 2:
@@ -93,6 +98,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "attention, low scores", attention(1, 1, 64, 1, SHORT, llama=True, make_input=far_below_zero)
     yield "attention, biases, window and sinks", attention_with_everything()
     yield "attention, unfused", replace(attention_with_everything(), fused=False)
+    yield "attention, into a matmul", replace(into_matmul(), repeats=True)
     yield "attention, shared cache", shared_cache(64, SHORT)
     yield "attention, heads of 512", shared_cache(512, RAGGED, demanding=True)
     yield "rope, adjacent pairs", StepCase(partial(apply, Rope(80, frequencies(20), True)), [160], SHORT)

@@ -13,6 +13,9 @@ from ringlet.backends.common.context import as_tensor
 from ringlet.backends.cpu.core import context as cpu_context
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.memory import allocate
+from ringlet.backends.webgpu.core.buffer import GpuBuffer
+from ringlet.backends.webgpu.core.launch import Dispatch
+from ringlet.backends.webgpu.core.memory import GpuMemory
 from ringlet.patching import replacing
 
 # A watcher is called in place of each launch, with that launch and the function that would have run it.
@@ -25,7 +28,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
         return lambda launch: watcher(launch, lambda: run(launch))
 
     with ExitStack() as patches:
-        kinds: list[Any] = [CpuLaunch]
+        kinds: list[Any] = [CpuLaunch, Dispatch]
         if find_spec("triton"):
             from ringlet.backends.triton.core.launch import BlasLaunch, KernelLaunch
 
@@ -49,7 +52,7 @@ def poisoning() -> Iterator[None]:
 
     Memory that an allocator reuses may otherwise hold the right answer already, from the run before.
     """
-    new_empty = Tensor.new_empty
+    new_empty, alloc = Tensor.new_empty, GpuMemory.alloc
 
     def new_poisoned(*args: Any, **options: Any) -> Tensor:
         x = new_empty(*args, **options)
@@ -61,7 +64,16 @@ def poisoning() -> Iterator[None]:
         x.view(np.uint8).fill(0xFF)
         return x
 
-    with replacing(Tensor, "new_empty", new_poisoned), replacing(cpu_context, "allocate", poisoned_array):
+    def poisoned_buffer(memory: GpuMemory, *args: Any) -> GpuBuffer:
+        x = alloc(memory, *args)
+        memory.queue.write(np.full(x.memory.size, 0xFF, np.uint8), x.memory, 0)
+        return x
+
+    with (
+        replacing(Tensor, "new_empty", new_poisoned),
+        replacing(cpu_context, "allocate", poisoned_array),
+        replacing(GpuMemory, "alloc", poisoned_buffer),
+    ):
         yield
 
 
@@ -70,7 +82,23 @@ def run_doubled(launch: Any, run: Callable[[], None]) -> bool:
 
     Integers may be indices, so they are halved instead. Bytes are codes under a float scale, and stay.
     """
-    arguments = list(_tensors(launch.args))
+    if not isinstance(launch, Dispatch):
+        return _double_changes(list(_tensors(launch.args)), run)
+    memory, buffers = GpuMemory(launch.queue, launch.device), launch.writable()
+    copies = [memory.download(x)() for x in buffers]
+
+    def run_on_copies() -> None:
+        run()
+        for copy, x in zip(copies, buffers, strict=True):
+            copy[...] = memory.download(x)()
+
+    doubled = _double_changes([*map(as_tensor, copies)], run_on_copies)
+    for copy, x in zip(copies, buffers, strict=True):
+        memory.upload(copy, x)
+    return doubled
+
+
+def _double_changes(arguments: list[Tensor], run: Callable[[], None]) -> bool:
     before = [x.clone() for x in arguments]
     run()
     changes = [(x, (x != old) & ~x.isnan()) for x, old in zip(arguments, before, strict=True)]

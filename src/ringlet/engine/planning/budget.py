@@ -114,7 +114,8 @@ def _count_slots(stage: Stage, context: int) -> int:
     """Count the slots whose states and windows fit in an eighth of what weights and context leave."""
     taken = int(stage.weight_bytes * REPACKING) + RESERVE + count_pages(context) * stage.page_bytes
     each = stage.slot_bytes + count_swa_pages(stage.window, 1, 0) * stage.swa_page_bytes
-    return min(max((stage.free_bytes - taken) // 8 // max(each, 1), 1), MAX_NUM_SEQS)
+    most = min(MAX_NUM_SEQS, stage.max_entries(paged=False) - stage.spare_slots)
+    return max(min((stage.free_bytes - taken) // 8 // max(each, 1), most), 1)
 
 
 def _count_spare_pages(stage: Stage, slots: int, prefill_tokens: int) -> int:
@@ -122,7 +123,7 @@ def _count_spare_pages(stage: Stage, slots: int, prefill_tokens: int) -> int:
     spare = stage.free_bytes - sum(Usage.of(stage, 0, slots, prefill_tokens))
     beyond_swa = spare - count_swa_pages(stage.window, slots, prefill_tokens) * stage.swa_page_bytes
     with_swa = spare // max(stage.page_bytes + stage.swa_page_bytes, 1)
-    return max(with_swa, beyond_swa // max(stage.page_bytes, 1))
+    return min(max(with_swa, beyond_swa // max(stage.page_bytes, 1)), stage.max_entries(paged=True))
 
 
 def _largest_context(plan: Plan, limit: int, sequences: int | None) -> int:
@@ -141,6 +142,11 @@ def _refusal(
     own = [f"ask for a context of {fitting} tokens or less (-c)" if fitting else "choose a smaller file"]
     if fitting and not (config.cache_type_k or config.cache_type_v):
         own.append("quantize the cache (-ctk q8_0 -ctv q8_0)")
+    if count_pages(context) > stage.max_entries(paged=True):
+        return DeviceMemoryError(
+            f"A layer's KV cache for a context of {context} would exceed the {stage.name}'s largest buffer, "
+            f"{_gb(stage.backend.info.largest_buffer)} GB; {', or '.join(own)}."
+        )
     whose = f" of {len(stage.layers)} layers in {plan.depth}" * (len(plan.stages) > 1)
     rest = sum(usage) - usage.weights - usage.kv_cache
     return DeviceMemoryError(

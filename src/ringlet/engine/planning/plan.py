@@ -74,6 +74,12 @@ class Stage:
         pieces = (math.prod(shape) * state.dtype.itemsize for state in states for shape in state.shapes)
         return sum(pieces if self.backend.info.shares_host_memory else map(round_up, pieces))
 
+    def max_entries(self, *, paged: bool) -> int:
+        """Return the most pages, or slots, with which no layer's cache exceeds the largest buffer."""
+        states = (state for state in self.states.values() if state.paged == paged and not state.window)
+        pieces = (math.prod(shape) * state.dtype.itemsize for state in states for shape in state.shapes)
+        return self.backend.info.largest_buffer // max(pieces, default=1)
+
     def arena_sizes(self, slots: int, prefill_tokens: int) -> dict[Graph, int]:
         """Return each graph's arena size for its largest step, in fp32 elements. Offloads share one."""
         steps = self._largest_steps(slots, prefill_tokens)

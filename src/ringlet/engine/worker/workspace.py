@@ -124,7 +124,7 @@ class Workspace:
         with progress("Loading", self.stage.weight_bytes) as advance:
 
             def loaded(nbytes: int) -> None:
-                if self.backend.info.shares_host_memory:
+                if self.backend.info.shares_host_memory or self.backend.info.is_integrated:
                     file.release()  # Otherwise the process would hold its weights twice.
                 advance(nbytes)
 

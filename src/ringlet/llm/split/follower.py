@@ -69,7 +69,8 @@ class Follower:
         with self._backend.in_use():
             step = SchedulerOutput(decodes, prefills, copies_before=before, copies_after=after)
             backbone = self._runner.execute(step, hidden)
-            self._ring.send(body, as_tensor(backbone.outputs[0][: backbone.batch.live_rows]))
+            out = backbone.outputs[0][: backbone.batch.live_rows]
+            self._ring.send(body, as_tensor(out if self._backend.is_cuda else self._backend.download(out)()))
 
     def on_unload(self, body: Body, hidden: None) -> None:
         self.__dict__.pop("_runner", None)

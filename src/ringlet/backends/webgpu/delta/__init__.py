@@ -1,0 +1,1 @@
+"""The ops with a recurrent state."""

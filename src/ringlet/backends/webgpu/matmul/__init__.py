@@ -1,0 +1,1 @@
+"""Matmuls by packed and by float weights."""

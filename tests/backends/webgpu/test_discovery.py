@@ -1,0 +1,70 @@
+"""Which device `auto` takes, and the names of WebGPU."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import synth_gguf
+from ringlet.backends import registry
+from ringlet.backends.webgpu import discovery
+from ringlet.errors import DeviceError
+from tests.support.engines import backend_for
+
+
+@pytest.fixture
+def trials(webgpu_backend, monkeypatch, tmp_path):
+    """Pretend that the adapter is a GPU that Triton cannot use. Each trial pops its verdict from the list."""
+    verdicts, gpu = [], replace(webgpu_backend.device, name="Radeon", is_software=False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setitem(registry.BACKENDS, "cuda", lambda config: None)
+    monkeypatch.setattr("ringlet.backends.webgpu.adapters.describe", lambda adapter: gpu)
+    monkeypatch.setattr(discovery, "may_have_adapter", lambda: True)
+    monkeypatch.setattr(discovery, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(discovery, "_run_trial", lambda device: verdicts.pop())
+    return verdicts
+
+
+@pytest.mark.parametrize(
+    ("passes", "taken", "said"),
+    [(True, "Radeon", "Running on the Radeon"), (False, "CPU", "failed their check")],
+)
+def test_auto_tries_an_adapter_once_and_says_what_it_took(trials, passes, taken, said, capfd):
+    trials.append(passes)
+    for _ in range(2):
+        assert backend_for("auto").info.name == taken
+        assert said in capfd.readouterr().err
+
+
+def test_auto_never_takes_a_software_adapter(trials, webgpu_backend, monkeypatch):
+    software = replace(webgpu_backend.device, is_software=True)
+    monkeypatch.setattr("ringlet.backends.webgpu.adapters.describe", lambda adapter: software)
+    assert backend_for("auto").info.name == "CPU"
+
+
+def test_auto_takes_no_gpu_if_cudas_are_hidden(trials, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert backend_for("auto").info.name == "CPU"
+
+
+def test_the_names_of_the_device(webgpu_backend, monkeypatch):
+    assert {backend_for(name).queue for name in ("vulkan", "metal", "webgpu:0")} == {webgpu_backend.queue}
+    with pytest.raises(DeviceError, match="no webgpu:99; use webgpu:0"):
+        backend_for("webgpu:99")
+    monkeypatch.setattr("ringlet.backends.webgpu.adapters.list_adapters", list)
+    with pytest.raises(DeviceError, match=r"found no GPU; .* --device cpu"):
+        backend_for("webgpu")
+
+
+@pytest.mark.targets
+def test_a_reply_needs_no_pytorch(webgpu_backend, tmp_path):
+    synth_gguf.write(
+        path := tmp_path / "model.gguf", synth_gguf.Shape("llama", 1, 64, 64, 1, 1, 64, 260), "Q4_0", 0, 0
+    )
+    program = (
+        f"import sys, ringlet; model = ringlet.load({str(path)!r}, device='webgpu', context=64); "
+        "assert len(model.generate('a', max_tokens=2, temperature=0).tokens) == 2; "
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
