@@ -256,7 +256,7 @@ def test_the_models_flags_reach_the_loader(launch, monkeypatch):
     config = seen.load["config"]
     assert config.override_kv == {"a": 1, "b": "x"}
     assert (config.rope_scaling, config.rope_scale, config.yarn_orig_ctx) == ("yarn", 4, 8192)
-    assert (seen.load["lora"], seen.template) == ({}, "{{messages}}")
+    assert (seen.load["lora"], seen.template) == ({"x": 0}, "{{messages}}")
     assert constants.HF_HUB_OFFLINE and build_hf_headers()["authorization"] == "Bearer hf_test"
 
 

@@ -1,7 +1,5 @@
 """llama-server's own routes, `suffix`, and `previous_response_id`."""
 
-from pathlib import Path
-
 import pytest
 
 from ringlet.errors import InputError
@@ -72,12 +70,6 @@ def test_slots_show_the_running_replies(served):
     with served.http.stream("POST", "/completion", json={"prompt": "a", "n_cmpl": 128, "stream": True}):
         wait_until(lambda: all(busy()) and served.http.get("/slots?fail_on_no_slot=1").status_code == 503)
     assert served.post("/slots/0?action=save").status_code == 501
-
-
-def test_adapters_are_listed_but_fixed(served, monkeypatch):
-    monkeypatch.setattr(served.service.model, "adapter_scales", {Path("/private/a.gguf"): 0.5})
-    assert served.http.get("/lora-adapters").json() == [{"id": 0, "path": "a.gguf", "scale": 0.5}]
-    assert served.post("/lora-adapters").status_code == 501
 
 
 def test_a_response_continues_a_previous_one(served):

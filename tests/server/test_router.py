@@ -48,6 +48,7 @@ def test_the_requests_model_answers_with_its_own_flags(routed):
         0.5,
     )
     assert routed.loaded() == {"one", "two:latest"}
+    assert "no adapter 0" in routed.http.post("/lora-adapters?model=one", json=[{"id": 0, "scale": 1}]).text
 
 
 def test_only_a_listed_model_can_be_named(routed):

@@ -41,7 +41,7 @@ def model_flags(
     offline: Annotated[bool, Option(help="Use only what was downloaded before.")] = False,
     lora: Adapters = None,
     lora_init_without_apply: Annotated[
-        bool, Option("--lora-init-without-apply", help="Apply none of the adapters.")
+        bool, Option("--lora-init-without-apply", help="Load the adapters, each with a scale of 0.")
     ] = False,
     chat_template: TemplateText = None,
     chat_template_file: TemplateFile = None,
@@ -52,7 +52,7 @@ def model_flags(
     if len(names) > 1 or ("" in (model, path, repo) and not names):
         raise InputError("Name one model: as MODEL, or with -m or -hf.")
     _configure_hub(hf_token, offline)
-    adapters = {} if lora_init_without_apply else adapter_scales(lora)
+    adapters = {path: 0.0 if lora_init_without_apply else x for path, x in adapter_scales(lora).items()}
     return ModelSource("".join(names), adapters, template_flags(chat_template, chat_template_file))
 
 

@@ -66,6 +66,7 @@ class Engine:
         pipeline: PipelineGroup | None = None,
     ) -> None:
         self._draft, self._pipeline = None, pipeline
+        self._lora_scales = tuple(adapter.scale for adapter in file.adapters)
         store = DiskStore(config.cache_dir, config.cache_disk << 20) if config.cache_dir else None
         if store and pipeline:
             raise InputError("--cache-dir needs all layers in one process; leave out it or --split.")
@@ -161,10 +162,11 @@ class Engine:
         logprobs: bool = False,
         prompt_logprobs: bool = False,
         token_bytes: Callable[[int], bytes] = lambda token: b"",
+        lora_scales: tuple[float, ...] = (),
     ) -> SamplingRequest:
         """Queue a request for a reply. With `boundaries`, its messages' ends, it uses the prefix cache.
 
-        `token_bytes` gives a token's text to the samplers that read it.
+        `token_bytes` gives a token's text to the samplers that read it. `lora_scales` replaces the adapters'.
         """
         self.task.require(Task.GENERATE)
         self._check(prompt, room=self.context - 1)
@@ -176,7 +178,7 @@ class Engine:
         if limit > 1 and not self._runs_ahead:  # Compile the decode step now, not before the second token.
             self.runner.backbones(Bucket(1, 0))
         request = SamplingRequest(prompt, params, limit, end_tokens, None if prompt_logprobs else boundaries)
-        request.grammar = grammar
+        request.grammar, request.lora_scales = grammar, lora_scales or self._lora_scales
         if not params.runs_on_device:
             request.host_sampler = SamplerChain(params, self.runner.allowed, token_bytes, end_tokens).sample
         request.logprobs, request.prompt_logprobs = [] if logprobs else None, [] if prompt_logprobs else None
@@ -199,6 +201,7 @@ class Engine:
             self.task.require(Task.EMBED)
         self._check(prompt, room=self.context)
         request = PoolingRequest(prompt, params, plan.pooling, causal=plan.causal)
+        request.lora_scales = params.lora_scales
         self._scheduler.waiting.append(request)
         return request
 

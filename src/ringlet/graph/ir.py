@@ -7,6 +7,7 @@ from graphlib import TopologicalSorter
 from typing import Self
 
 from ringlet.graph.ops.base import BatchShape, Layout, Op, Type, Work
+from ringlet.graph.ops.lora import LoraScale
 from ringlet.graph.ops.state import StateSpec
 from ringlet.graph.ops.view import Columns
 
@@ -36,7 +37,8 @@ class Node:
 
     @property
     def is_view(self) -> bool:
-        return isinstance(self.op, Columns)
+        """Whether the node only names memory that something else has written, and so launches nothing."""
+        return isinstance(self.op, Columns | LoraScale)
 
     def work(self, batch: BatchShape) -> Work:
         row_bytes = sum(ELEMENT_BYTES[v.type.layout] * v.width for v in self.inputs + self.outputs)

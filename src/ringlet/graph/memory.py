@@ -60,6 +60,7 @@ def plan_memory(graph: Graph, rows: int, needs: Callable[[Node, int], Needs]) ->
         if isinstance(node.op, Columns):
             whole, (view,) = places[node.inputs[0]], node.outputs
             places[view] = whole._replace(start=whole.start + node.op.start, width=view.width)
+        if node.is_view:
             continue
         read, in_place = [owners[value] for value in node.inputs], needs(node, rows).in_place
         for i, value in enumerate(node.outputs):
@@ -77,13 +78,14 @@ def plan_memory(graph: Graph, rows: int, needs: Callable[[Node, int], Needs]) ->
 def check_aliases(node: Node, places: dict[Value, Place], in_place: Collection[tuple[int, int]]) -> None:
     """Raise if an output overlaps an input, unless they coincide and the back end declares that safe.
 
-    Weights and caches lie outside the arena, so nothing can overlap them.
+    Weights, caches and the adapters' scales lie outside the arena, so nothing can overlap them.
     """
-    outputs, inputs = [places[v] for v in node.outputs], [places[v] for v in node.inputs]
+    outputs = [places[v] for v in node.outputs]
+    inputs = {j: places[v] for j, v in enumerate(node.inputs) if v in places}
     if any(a.overlaps(b) for a, b in combinations(outputs, 2)):
         raise ValueError(f"Two outputs of {type(node.op).__name__} overlap")
     for i, out in enumerate(outputs):
-        for j, read in enumerate(inputs):
+        for j, read in inputs.items():
             if out.overlaps(read) and not (out == read and (i, j) in in_place):
                 raise ValueError(f"Output {i} of {type(node.op).__name__} would overwrite its input {j}")
 
@@ -94,7 +96,7 @@ def _lifetimes(graph: Graph, nodes: Sequence[Node]) -> tuple[dict[Value, Value],
     deaths = dict.fromkeys(graph.inputs, 0)
     for time, node in enumerate(nodes):
         for value in node.outputs:
-            owners[value] = owners[node.inputs[0]] if node.is_view else value
+            owners[value] = owners[node.inputs[0]] if isinstance(node.op, Columns) else value
         deaths.update((owners[value], time) for value in node.inputs + node.outputs)
     deaths.update((owners[value], len(nodes)) for value in graph.outputs)
     return owners, deaths

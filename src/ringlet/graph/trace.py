@@ -10,6 +10,7 @@ from ringlet.graph.ir import Graph, Node, Value
 from ringlet.graph.ops.base import Layout, Op, Type
 from ringlet.graph.ops.elementwise import BinaryOp, Elementwise, FixedRow
 from ringlet.graph.ops.epilogue import Epilogue
+from ringlet.graph.ops.lora import LoraScale
 from ringlet.graph.ops.matmul import Embed, Matmul
 from ringlet.graph.ops.norm import RMSNorm, RMSNormWeight
 from ringlet.graph.ops.view import Columns, Concat
@@ -124,6 +125,11 @@ def add_bias(x: Rows, bias: np.ndarray | None) -> Rows:
 
 def scale(x: Rows, factor: float) -> Rows:
     return x if factor == 1 else _with_number(BinaryOp.MULTIPLY, factor, x)
+
+
+def lora_scaled(x: Rows, adapter: int) -> Rows:
+    """Multiply each row by the scale that its request gives to this adapter."""
+    return multiply(x.tracer.apply(LoraScale(adapter, x.value.type)), x)
 
 
 def soft_cap(x: Rows, cap: float) -> Rows:

@@ -158,6 +158,7 @@ class Driver:
             logprobs=task.logprobs,
             prompt_logprobs=task.prompt_logprobs,
             token_bytes=self._token_bytes,
+            lora_scales=params.lora_scales,
         )
         text = task.prompt.new_detokenizer(self._vocabulary, params.stops)
         generation = Generation(request, text, params.max_tokens, matcher)

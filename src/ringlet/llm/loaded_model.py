@@ -1,7 +1,7 @@
 """A model that is ready to answer: its file, tokenizer, chat template and engine."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -44,8 +44,8 @@ class LoadedModel:
         self.config, self._adapters = config, open_adapters(lora)
         file = WeightFile(locate_model(model), self._adapters, config)
         self.path = file.path
-        scales = lora.values() if isinstance(lora, Mapping) else [1.0]
-        self.adapter_scales = {each.path: scale for each, scale in zip(self._adapters, scales, strict=False)}
+        self.adapter_paths = [each.path for each in self._adapters]
+        self.lora_scales = tuple(each.scale for each in self._adapters)  # for requests that choose none
         self.sees_pictures = False  # /props and the terminal chat tell the user.
         self.tokenizer = Tokenizer(file.metadata)
         self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
@@ -82,7 +82,8 @@ class LoadedModel:
 
     def generation_params(self, *layers: Options) -> GenerationParams:
         """Resolve options over those that the file recommends. Later layers override earlier ones."""
-        return resolve_options(self._recommended, *layers, end_tokens=self.tokenizer.vocabulary.end_tokens)
+        ends = self.tokenizer.vocabulary.end_tokens
+        return resolve_options(self._recommended, *layers, end_tokens=ends, lora_scales=self.lora_scales)
 
     def embedding_batch(self, inputs: Sequence[str | Sequence[int]], *, truncate: bool) -> PoolingBatch:
         self.task.require(Task.EMBED)
@@ -92,13 +93,14 @@ class LoadedModel:
                 raise InputError(
                     f"Input {index} has an id outside 0 to {size - 1}; give text, or this model's ids."
                 )
-        return PoolingBatch(prompts, self.output_width)
+        return PoolingBatch(prompts, self.output_width, self.lora_scales)
 
     def reranking_batch(self, query: str, documents: Sequence[str], *, truncate: bool) -> PoolingBatch:
         self.task.require(Task.RERANK)
         builder = PoolingPromptBuilder(self.tokenizer, self.context, truncate=truncate)
         answers_yes_or_no = self.output_width == 2
-        return PoolingBatch(builder.pairs(query, documents, templated=answers_yes_or_no), self.output_width)
+        pairs = builder.pairs(query, documents, templated=answers_yes_or_no)
+        return PoolingBatch(pairs, self.output_width, self.lora_scales)
 
     def _open_draft_model(self) -> WeightFile | None:
         if self.config.spec_type == "unsupported":

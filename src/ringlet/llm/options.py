@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, TypedDict, cast
 
 from ringlet.engine import SamplingParams
@@ -12,6 +13,8 @@ from ringlet.errors import InputError
 from ringlet.gguf import Metadata
 from ringlet.progress import note
 from ringlet.text import ChatOptions
+
+MAX_LORA_SCALE = 1000
 
 
 class EngineOptions(TypedDict, total=False):
@@ -64,6 +67,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     stop_token_ids: Sequence[int] | None
     cache_prompt: bool | None
+    lora_scales: Mapping[int, float] | None
     typical_p: float | None
     top_n_sigma: float | None
     xtc_probability: float | None
@@ -94,6 +98,7 @@ class GenerationParams:
     cache_prompt: bool = False
     stop_token_ids: frozenset[int] = frozenset()  # These end a reply, beside the model's own end tokens.
     ignore_eos: bool = False
+    lora_scales: tuple[float, ...] = ()  # one for each adapter
 
 
 def recommended_options(metadata: Metadata) -> Options:
@@ -122,8 +127,13 @@ def supported_samplers(order: str) -> list[str]:
     return known
 
 
-def resolve_options(*layers: Options, end_tokens: Iterable[int] = ()) -> GenerationParams:
-    """Merge and validate the options. Later layers override earlier ones. `ignore_eos` bans `end_tokens`."""
+def resolve_options(
+    *layers: Options, end_tokens: Iterable[int] = (), lora_scales: tuple[float, ...] = ()
+) -> GenerationParams:
+    """Merge and validate the options. Later layers override earlier ones.
+
+    `ignore_eos` bans `end_tokens`. `lora_scales` applies unless a layer chooses others.
+    """
     chosen: dict[str, Any] = {}
     for layer in layers:
         if unknown := layer.keys() - Options.__optional_keys__:
@@ -134,10 +144,27 @@ def resolve_options(*layers: Options, end_tokens: Iterable[int] = ()) -> Generat
     ignore_eos, stop_ids = chosen.pop("ignore_eos", False), chosen.pop("stop_token_ids", ())
     if not isinstance(stop_ids, Sequence) or not all(isinstance(token, int) for token in stop_ids):
         raise InputError("stop_token_ids must be a list of token ids.")
+    if "lora_scales" in chosen:
+        lora_scales = resolve_lora_scales(chosen.pop("lora_scales"), len(lora_scales))
     if isinstance(chosen.get("samplers"), str | list | tuple):
         chosen["samplers"] = parse_samplers(chosen["samplers"])
     sampling = banning(SamplingParams(**chosen), end_tokens if ignore_eos else ())
-    return GenerationParams(sampling, max_tokens, stops, cache_prompt, frozenset(stop_ids), bool(ignore_eos))
+    return GenerationParams(
+        sampling, max_tokens, stops, cache_prompt, frozenset(stop_ids), bool(ignore_eos), lora_scales
+    )
+
+
+def resolve_lora_scales(chosen: Mapping[int, float], adapters: int) -> tuple[float, ...]:
+    """Return a scale for each adapter. One that `chosen` leaves out gets 0, as in llama-server."""
+    if not isinstance(chosen, Mapping):
+        raise InputError("lora_scales must map the ids of adapters to their scales.")
+    for id, scale in chosen.items():
+        if id not in range(adapters):
+            remedy = f"ids run from 0 to {adapters - 1}" if adapters else "load one with --lora"
+            raise InputError(f"There is no adapter {id!r}; {remedy}.")
+        if not (isinstance(scale, Real) and abs(scale) <= MAX_LORA_SCALE):
+            raise InputError(f"An adapter's scale cannot be {scale!r}; keep it within ±{MAX_LORA_SCALE}.")
+    return tuple(float(chosen.get(id, 0)) for id in range(adapters))
 
 
 def banning(sampling: SamplingParams, tokens: Iterable[int]) -> SamplingParams:

@@ -16,10 +16,10 @@ MAX_IN_FLIGHT = 48  # of one batch; enough to fill each step, and few enough for
 class PoolingBatch:
     """Feeds the engine a few prompts at a time. `outputs` has a row for each once it has `finished`."""
 
-    def __init__(self, prompts: Sequence[PoolingPrompt], width: int) -> None:
+    def __init__(self, prompts: Sequence[PoolingPrompt], width: int, lora_scales: tuple[float, ...]) -> None:
         self.prompts, self.outputs = prompts, np.empty((len(prompts), width), np.float32)
         self.aborted = False  # The driver then cancels it before the next step.
-        self._unsent = deque(range(len(prompts)))
+        self._unsent, self._lora_scales = deque(range(len(prompts))), lora_scales
         self._in_flight: dict[int, PoolingRequest] = {}
 
     @property
@@ -37,7 +37,8 @@ class PoolingBatch:
             del self._in_flight[index]
         while self._unsent and len(self._in_flight) < MAX_IN_FLIGHT:
             ids, second_segment = self.prompts[self._unsent[0]]
-            self._in_flight[self._unsent[0]] = engine.submit_pooling(ids, PoolingParams(second_segment))
+            params = PoolingParams(second_segment, self._lora_scales)
+            self._in_flight[self._unsent[0]] = engine.submit_pooling(ids, params)
             self._unsent.popleft()
 
     def cancel(self, engine: Engine) -> None:

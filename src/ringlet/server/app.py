@@ -20,6 +20,7 @@ from ringlet.server.dialects import DIALECTS, Dialect
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.engine_client import EngineClient
 from ringlet.server.errors import as_http_error, error_response
+from ringlet.server.lora_adapters import LORA_ROUTE, SET_SCALES
 from ringlet.server.markdown.route import markdown
 from ringlet.server.pooling import POOLING_ROUTES
 from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
@@ -56,6 +57,7 @@ def model_routes(client: EngineClient) -> list[Route]:
 
     return [
         Route("GET", "/slots", slots),
+        Route("POST", LORA_ROUTE, partial(query, SET_SCALES)),
         *(Route("GET", path, partial(query, path)) for path in GETS),
         *(Route("POST", path, partial(query, path)) for path in (*POSTS, *POOLING_ROUTES)),
         *(Route("POST", path, partial(generate, dialect)) for path, dialect in DIALECTS.items()),

@@ -16,6 +16,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_body(body: bytes) -> Json:
+    if not isinstance(value := parse_json(body), dict):
+        raise HttpError(400, "The body is not a JSON object.")
+    return value
+
+
+def parse_json(body: bytes) -> object:
     if _has_too_many_values(body) and _has_too_many_values(_STRING.sub(b"", body)):
         raise HttpError(
             400,
@@ -27,10 +33,7 @@ def parse_body(body: bytes) -> Json:
         raise HttpError(400, f"The body is not JSON: {error}.") from None
     except RecursionError:
         _refuse_depth()
-    if not isinstance(value, dict):
-        raise HttpError(400, "The body is not a JSON object.")
-    sanitized: Json = _sanitized(value, MAX_DEPTH)
-    return sanitized
+    return _sanitized(value, MAX_DEPTH)
 
 
 def _has_too_many_values(text: bytes) -> bool:

@@ -15,6 +15,7 @@ from ringlet.server.body import parse_body
 from ringlet.server.dialects import Dialect
 from ringlet.server.errors import log_to_stderr
 from ringlet.server.generation_response import GenerationResponse
+from ringlet.server.lora_adapters import SET_SCALES, set_scales
 from ringlet.server.pooling import POOLING_ROUTES, prepare
 from ringlet.server.queries import GETS, POSTS
 from ringlet.server.service import ModelService, ServerConfig
@@ -25,7 +26,7 @@ class EngineClient(Protocol):
     name: str  # the model's name in responses
 
     async def query(self, route: str, body: bytes) -> Response:
-        """Answer a route that generates nothing: a key of `GETS`, `POSTS` or `POOLING_ROUTES`."""
+        """Answer without generating: `SET_SCALES`, or one of `GETS`, `POSTS` or `POOLING_ROUTES`."""
 
     def generate(self, parse: Callable[[], Dialect], body_size: int) -> Response: ...
 
@@ -41,6 +42,8 @@ class InprocClient:
             return JSONResponse(await asyncio.to_thread(GETS[route], self.service))
         if route in GETS:
             return JSONResponse(GETS[route](self.service))
+        if route == SET_SCALES:
+            return JSONResponse(await run_parser(lambda: set_scales(self.service, body), len(body)))
         fields = await run_parser(lambda: parse_body(body), len(body))
         if route in POOLING_ROUTES:
             call = await run_prompter(lambda: prepare(route, self.service, fields), len(body))

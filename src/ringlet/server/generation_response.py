@@ -62,7 +62,7 @@ class GenerationResponse(Response):
 
     def _read(self) -> tuple[Dialect, GenerationRequest]:
         dialect = self._parse()
-        dialect.store = self._service.responses
+        dialect.store = None if self._service.is_replica else self._service.responses
         return dialect, dialect.to_request()
 
     async def _stream(self, dialect: Dialect, job: Job, send: Send) -> None:

@@ -8,6 +8,7 @@ from ringlet.hub.catalog import Entry
 from ringlet.server import ollama_models
 from ringlet.server.dialects import Chat, Dialect, Messages
 from ringlet.server.dialects.request import Integer, Items, Json, StrictModel
+from ringlet.server.lora_adapters import LORA_ROUTE, list_adapters
 from ringlet.server.service import ModelService
 from ringlet.text import TokenLimit
 
@@ -95,13 +96,6 @@ def slots(service: ModelService) -> list[Json]:
     return [{"id": id, "n_ctx": context, "is_processing": id < running} for id in range(service.slots)]
 
 
-def lora_adapters(service: ModelService) -> list[Json]:
-    return [
-        {"id": id, "path": path.name.encode(errors="replace").decode(), "scale": scale}
-        for id, (path, scale) in enumerate(service.model.adapter_scales.items())
-    ]
-
-
 def ollama_version(service: ModelService) -> Json:
     return {"version": ollama_models.API_VERSION}
 
@@ -131,7 +125,7 @@ GETS: dict[str, Callable[[ModelService], Json | list[Json]]] = {
     "/v1/models/{name:path}": model,
     "/props": props,
     "/slots": slots,
-    "/lora-adapters": lora_adapters,
+    LORA_ROUTE: list_adapters,
     "/api/version": ollama_version,
     "/api/tags": ollama_tags,
     "/api/ps": ollama_ps,

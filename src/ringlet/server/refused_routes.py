@@ -6,7 +6,6 @@ _REASONS = {
     "POST /api/pull": "start the server with no model, or run `ringlet pull`",
     "DELETE /api/delete": "start the server with no model, or run `ringlet rm`",
     "POST /slots/{id}": "the prefix cache keeps prompts by itself, and with --cache-dir on disk too",
-    "POST /lora-adapters": "adapters are fixed at the start, by --lora",
     "POST /props": "settings are fixed at the start",
     "POST /models": "use /api/pull or `ringlet pull`",
     "DELETE /models": "use /api/delete or `ringlet rm`",

@@ -50,7 +50,8 @@ class ModelService:
         self.model, self.config = model, config
         self.name, self.started = config.alias or model.path.stem, int(time.time())
         self._replies = 0
-        self.responses: ResponseStore | None = ResponseStore()
+        self.responses = ResponseStore()
+        self.is_replica = False  # A replica keeps nothing for later requests, which could reach another.
         self._check_defaults()
         self._warm_up()
         self.slots = self.occupancy().slots

@@ -28,7 +28,7 @@ class BaseAdapter(ABC):
         if not (isinstance(scale, Real) and math.isfinite(scale)):
             raise InputError(f"An adapter's scale cannot be {scale!r}; give a finite number.")
         self.path: Path = Path(path)
-        self._scale: float = float(scale)
+        self.scale: float = float(scale)  # for requests that choose none
         self._factors: dict[str, tuple[Packed, Packed]] = {}
 
     def check_suits(self, model: WeightFile) -> None:
@@ -36,7 +36,7 @@ class BaseAdapter(ABC):
             raise self.refusal(f"changes {EMBEDDING}, which the model has rotated", "use an unrotated model")
 
     def factors(self, target: str, rows: int, width: int) -> tuple[Packed, Packed]:
-        """Return LoRA's A, with the scale in it, and B. An embedding's A has a row for each token."""
+        """Return LoRA's A and B, without `scale`. An embedding's A has a row for each token."""
         shapes = self._shapes(target)
         rank, is_table = shapes[1][-1], target == EMBEDDING
         if shapes != ([(rows, rank), (width, rank)] if is_table else [(rank, width), (rows, rank)]):
@@ -44,8 +44,8 @@ class BaseAdapter(ABC):
         if target not in self._factors:
             with np.errstate(all="ignore"):
                 a, b = self._read(target)
-                a = a * self._scale
-            if not (np.isfinite(a).all() and np.isfinite(b).all()):
+                is_finite = np.isfinite(a * self.scale).all() and np.isfinite(b).all()
+            if not is_finite:
                 raise self.refusal(
                     f"gives {target} values that are not finite", "lower its scale, or retrain it"
                 )

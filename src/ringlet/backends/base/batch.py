@@ -36,6 +36,7 @@ class ScheduledSeq(NamedTuple):
     write_slot: int
     swa_pages: Sequence[int] = ()  # the sequence's pages in the sliding-window (SWA) pool
     second_segment: int = 0  # the position at which a pair's second text starts; 0 for a single text
+    lora_scales: Sequence[float] = ()  # one for each adapter; with none, each adapter has its own
 
 
 class Bucket(NamedTuple):

@@ -15,7 +15,7 @@ from ringlet.text.chat_params import EFFORTS
 _TYPES = {
     name: kind
     for name, kind in get_type_hints(Options).items()
-    if name not in ("logit_bias", "stop_token_ids", "dry_sequence_breakers")
+    if name not in ("logit_bias", "stop_token_ids", "dry_sequence_breakers", "lora_scales")
 }
 _ALIASES = {"temp": "temperature", "n": "max_tokens", "num_predict": "max_tokens"}  # the flags' and Ollama's
 THINKING: dict[str, ChatOptions] = {

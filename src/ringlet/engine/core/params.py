@@ -140,3 +140,4 @@ class PoolingParams:
     """Asks for one row for the whole prompt, an embedding or a classifier's logits, and samples nothing."""
 
     second_segment: int = 0  # the position at which a pair's second text starts; 0 for a single text
+    lora_scales: tuple[float, ...] = ()  # one for each adapter; with none, each adapter has its own

@@ -54,7 +54,11 @@ class Request(SequenceState, ABC):
         """Take the next `count` tokens into a step."""
         start = self.num_computed_tokens
         self.num_computed_tokens += count
-        return ScheduledSeq(self._span(start, start + count), start, tuple(self.pages), self.slot, self.slot)
+        return self._scheduled(self._span(start, start + count), start)
+
+    def _scheduled(self, tokens: list[int], start: int) -> ScheduledSeq:
+        pages, slot = tuple(self.pages), self.slot
+        return ScheduledSeq(tokens, start, pages, slot, slot, lora_scales=self.lora_scales)
 
     def _span(self, start: int, stop: int) -> list[int]:
         return self.token_ids[start:stop] + [pending_token(self.slot)] * (stop > len(self.token_ids))
@@ -161,8 +165,7 @@ class SamplingRequest(Request):
     def schedule_drafts(self, drafts: Sequence[int]) -> ScheduledSeq:
         """Take the last token and these drafts into a step. None of them counts as computed yet."""
         self.drafted += len(drafts)
-        tokens = [self.token_ids[-1], *drafts]
-        return ScheduledSeq(tokens, self.num_computed_tokens, tuple(self.pages), self.slot, self.slot)
+        return self._scheduled([self.token_ids[-1], *drafts], self.num_computed_tokens)
 
     def schedule_sample(self) -> SamplingMetadata:
         metadata = self.sampling_metadata((), self.slot)

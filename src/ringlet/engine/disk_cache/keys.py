@@ -1,6 +1,7 @@
 """Names the entries of a prompt, by a hash of the model and of all the tokens on which each depends."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 
@@ -38,9 +39,11 @@ def fingerprint(runner: ModelRunner) -> bytes:
 
 
 class PromptKeys:
-    def __init__(self, model: bytes, tokens: np.ndarray) -> None:
+    def __init__(self, model: bytes, tokens: np.ndarray, lora_scales: Sequence[float] = ()) -> None:
         self._tokens = tokens.astype("<i8")
-        self._hashes = [hashlib.sha256(model)]  # after each whole page
+        self._hashes = [
+            hashlib.sha256(model + np.array(lora_scales, "<f8").tobytes())
+        ]  # after each whole page
 
     def entry(self, kind: CopyKind, length: int) -> Entry:
         """Name the state after the first `length` tokens, or the page that holds the last of them."""

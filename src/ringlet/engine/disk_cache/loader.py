@@ -31,7 +31,8 @@ class DiskLoader:
         """Return whether the sequence's memory was written. It must then be released, and admitted again."""
         if seq.boundaries is None:
             return False
-        cache, keys = scheduler.cache, PromptKeys(self._model, seq.cache_keys(seq.token_ids[:-1]))
+        cache, tokens = scheduler.cache, seq.cache_keys(seq.token_ids[:-1])
+        keys = PromptKeys(self._model, tokens, seq.lora_scales)
         if not (length := self._longest(scheduler, seq, keys)):
             return False
         cache.grow(seq, length)

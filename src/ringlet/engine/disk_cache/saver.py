@@ -58,7 +58,7 @@ class DiskSaver:
             length -= length % PAGE
         elif length - before < MIN_STATE_GAP:
             return
-        self._stored[prefix], keys = length, PromptKeys(self._model, prefix.tokens)
+        self._stored[prefix], keys = length, PromptKeys(self._model, prefix.tokens, prefix.lora_scales)
         entries = [keys.entry("state", length)] if prefix.place >= 0 else []
         if cache.swa:  # The next prompt may differ a little before this one's end.
             entries += keys.pages("swa_page", cache.swa.seen(max(length - TAIL, 0), length), length)

@@ -39,6 +39,7 @@ class Prefix:
     used: int  # the time of its last use, counted in admissions
     place: int = -1
     fallback: "Prefix | None" = None  # the longest checkpoint that this one continues
+    lora_scales: tuple[float, ...] = ()
 
 
 class PrefixCache:
@@ -121,7 +122,7 @@ class PrefixCache:
         if seq.boundaries is None:
             return None, 0, 0
         reusable = seq.cache_keys(seq.token_ids[:-1])  # The last token is computed for its logits.
-        common = self._common_lengths(reusable)
+        common = self._common_lengths(seq, reusable)
         served = {prefix: self._resumable(prefix, length) for prefix, length in common.items()}
         usable = {p: n for p, n in served.items() if n == len(p.tokens) or (n and not self._recurrent)}
         best = max(usable, key=usable.__getitem__, default=None)
@@ -130,12 +131,12 @@ class PrefixCache:
     def _resumable(self, prefix: Prefix, length: int) -> int:
         return self.swa.resumable(prefix.pages, length) if self.swa else length
 
-    def _common_lengths(self, tokens: NDArray[np.int32]) -> dict[Prefix, int]:
+    def _common_lengths(self, seq: SequenceState, tokens: NDArray[np.int32]) -> dict[Prefix, int]:
         def common(other: NDArray[np.int32]) -> int:
             differs = tokens[: len(other)] != other[: len(tokens)]
             return int(differs.argmax()) if differs.any() else len(differs)
 
-        return {prefix: common(prefix.tokens) for prefix in self.prefixes}
+        return {each: common(each.tokens) for each in self.prefixes if each.lora_scales == seq.lora_scales}
 
     def _plan_checkpoints(self, seq: SequenceState, alike: int) -> list[int]:
         """Choose where a prefill saves checkpoints, last first: where later prompts tend to differ."""
@@ -160,7 +161,7 @@ class PrefixCache:
         if not 0 < seq.num_computed_tokens <= len(token_ids):
             return None
         tokens = seq.cache_keys(token_ids[: seq.num_computed_tokens])
-        common = self._common_lengths(tokens)
+        common = self._common_lengths(seq, tokens)
         shorter = [prefix for prefix, length in common.items() if length == len(prefix.tokens)]
         fallback = max(shorter, key=common.__getitem__, default=None)
         if self._recurrent:
@@ -168,7 +169,8 @@ class PrefixCache:
                 return None
         elif any(n == len(tokens) == self._resumable(prefix, n) for prefix, n in common.items()):
             return None
-        prefix = Prefix(tokens, seq.pages[: count_pages(len(tokens))], self._now, fallback=fallback)
+        pages = seq.pages[: count_pages(len(tokens))]
+        prefix = Prefix(tokens, pages, self._now, fallback=fallback, lora_scales=seq.lora_scales)
         self.pages.keep(prefix.pages)
         self.prefixes.append(prefix)
         for covered in [] if self._recurrent else shorter:

@@ -11,6 +11,7 @@ class SequenceState:
         self.token_ids = list(prompt)  # the prompt, then the reply so far
         self.boundaries = boundaries  # where the prompt's messages end; None bypasses the prefix cache
         self.end_token: list[int] = []  # This is not in the reply, but a device that runs ahead reads it.
+        self.lora_scales: tuple[float, ...] = ()  # Only sequences with equal scales share cached pages.
         self.num_pending_tokens = 0  # sampled on the device, and not yet read by the host
         self.num_computed_tokens = 0  # tokens already in the KV cache and the recurrent state
         self.checkpoints: list[int] = []  # lengths at which the prefill saves a prefix, the last first

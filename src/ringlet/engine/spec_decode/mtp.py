@@ -39,6 +39,7 @@ class MtpBlock:
         (state, next_state), table = program.outputs, program.bindings.sampling
         (last_states,), slots = self._workspace.caches[MTP_STATE], self._runner.budget.draft_slots[:count]
         assert table
+        self._workspace.lora_scales.load([request.lora_scales])
         drafts: list[int] = []
         for draft_slot in slots:
             backend.copy(next_state if drafts else last_states[slot : slot + 1], state)

@@ -81,6 +81,7 @@ class ModelRunner:
             first.backend.upload(self.backend.download(self.latest)(), first.latest)
         for i, program in enumerate(backbones):
             program.batch.load(decodes, prefills)
+            self.workspaces[i].lora_scales.load_step(program.batch.seqs, range(program.batch.live_rows))
             if i:
                 rows = program.batch.live_rows
                 hidden = self.workspaces[i - 1].backend.download(backbones[i - 1].outputs[0][:rows])()
@@ -185,6 +186,7 @@ class ModelRunner:
     def _run_head(self, backbone: Program, rows: Sequence[int]) -> LmHead:
         head = self.head(round_up(len(rows)))
         self.gather(backbone, rows, head.hidden)
+        self.workspaces[-1].lora_scales.load_step(backbone.batch.seqs, rows)
         head.program.run()
         return head
 

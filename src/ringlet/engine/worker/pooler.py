@@ -30,7 +30,7 @@ class Pooler:
                 request.read_hidden_states(hidden[: len(rows)])
                 hidden = hidden[len(rows) :]
         if complete := [request for request in wanted if not request.wanted_positions]:
-            outputs = self._run_head(np.stack([request.mean for request in complete]))
+            outputs = self._run_head(complete)
             for request, output in zip(complete, outputs, strict=True):
                 request.output, request.finish_reason = output, "length"
                 self._scheduler.remove(request)
@@ -42,11 +42,13 @@ class Pooler:
         for bucket in sorted({bucket_for(0, tokens) for tokens in sizes}, reverse=True):
             self._runner.backbones(bucket)
 
-    def _run_head(self, pooled: np.ndarray) -> np.ndarray:
+    def _run_head(self, requests: list[PoolingRequest]) -> np.ndarray:
+        pooled = np.stack([request.mean for request in requests])
         if not self._runner.plan.head.ops():
             return pooled
         backend, head = self._runner.backend, self._head
         backend.upload(np.pad(pooled, ((0, MAX_PREFILLS - len(pooled)), (0, 0))), head.inputs[0])
+        self._runner.workspaces[-1].lora_scales.load([request.lora_scales for request in requests])
         head.run()
         return backend.download(head.outputs[0][: len(pooled)])().copy()
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from ringlet.backends.base import Backend, Batch, Bindings, Bucket, Buffer, Program, SamplingTable
 from ringlet.engine.kv_cache.prefix_cache import Copy, CopyKind
+from ringlet.engine.planning.buckets import bucket_for, max_head_rows
 from ringlet.engine.planning.budget import Budget
 from ringlet.engine.planning.host_cache import PAGES_AT_ONCE
 from ringlet.engine.planning.plan import Stage
+from ringlet.engine.worker.lora_scales import LoraScales
 from ringlet.graph.ir import Graph, Value
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.offload import Offload
@@ -57,6 +59,8 @@ class Workspace:
             sizes = stage.arena_sizes(budget.slots, budget.prefill_tokens)
             self._arenas = {graph: backend.alloc((size,), DType.F32) for graph, size in sizes.items()}
             self.latest = backend.constant(np.zeros(budget.draft_slots.stop, np.int32))
+        rows = max(bucket_for(budget.slots, budget.prefill_tokens).rows, max_head_rows(budget.slots))
+        self.lora_scales = LoraScales(backend, [adapter.scale for adapter in file.adapters], rows)
 
     def compile(
         self,
@@ -67,7 +71,7 @@ class Workspace:
         sampling: SamplingTable | None = None,
     ) -> Program:
         """Plan a graph's memory and compile it. One that is not the stage's own borrows another's `arena`."""
-        values = self._place(graph, bucket, arena or graph)
+        values = self._place(graph, bucket, arena or graph) | self.lora_scales.bind(graph, bucket.rows)
         return self.compile_over(graph, bucket, values, sampling=sampling)
 
     def compile_over(

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ringlet.graph.trace import Rows, Tracer, add_bias, embed, linear, scale
+from ringlet.graph.trace import Rows, Tracer, add_bias, embed, linear, lora_scaled, scale
 from ringlet.weights import Matrix
 
 
@@ -15,6 +15,11 @@ class LoraWeights(NamedTuple):
 
     a: Matrix  # [rank, width]; for a table, [tokens, rank]
     b: Matrix  # [rows, rank]; for a table, [width, rank]
+    adapter: int | None = None  # the index of the adapter whose scale applies, if any does
+
+    def expand(self, low_rank: Rows) -> Rows:
+        """Scale A's product, and multiply it by B. The scaling fuses with the rounding of B's input."""
+        return linear(low_rank if self.adapter is None else lora_scaled(low_rank, self.adapter), self.b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,13 +36,13 @@ class Projection:
             return Matrix.stack(*(matrix.cut(run.start, run.stop) for run in runs))
 
         bias = None if self.bias is None else np.concatenate([self.bias[r.start : r.stop] for r in runs])
-        loras = tuple(LoraWeights(a, taken(b)) for a, b in self.loras)
+        loras = tuple(lora._replace(b=taken(lora.b)) for lora in self.loras)
         return replace(self, matrix=taken(self.matrix), loras=loras, bias=bias)
 
 
 def halves(w: Projection) -> list[Projection]:
     """Return the projections of the first and of the last half of the input. Neither has the bias."""
-    loras = [tuple(LoraWeights(a.halves()[i], b) for a, b in w.loras) for i in (0, 1)]
+    loras = [tuple(lora._replace(a=lora.a.halves()[i]) for lora in w.loras) for i in (0, 1)]
     return [Projection(half, w.scale, loras[i]) for i, half in enumerate(w.matrix.halves())]
 
 
@@ -49,13 +54,13 @@ def project_pair(left: Rows, right: Rows, w: Projection) -> Rows:
 
 def project(x: Rows, w: Projection) -> Rows:
     y = scale(linear(x, w.matrix), w.scale)
-    for a, b in w.loras:
-        y += linear(linear(x, a), b)
+    for lora in w.loras:
+        y += lora.expand(linear(x, lora.a))
     return add_bias(y, w.bias)
 
 
 def look_up(tokens: Tracer, table: Projection) -> Rows:
     x = scale(embed(tokens, table.matrix), table.scale)
-    for a, b in table.loras:
-        x += linear(embed(tokens, a), b)
+    for lora in table.loras:
+        x += lora.expand(embed(tokens, lora.a))
     return x

@@ -95,8 +95,9 @@ class Tensors:
 
     def loras(self, name: str, rows: int, width: int) -> tuple[LoraWeights, ...]:
         self.adapted.add(target := f"{self.prefix}{name}.weight")
-        factors = (lora.factors(target, rows, width) for lora in self.file.adapters if target in lora.targets)
-        return tuple(LoraWeights(Matrix((a,)), Matrix((b,))) for a, b in factors)
+        adapters = enumerate(self.file.adapters)
+        factors = {i: each.factors(target, rows, width) for i, each in adapters if target in each.targets}
+        return tuple(LoraWeights(Matrix((a,)), Matrix((b,)), i) for i, (a, b) in factors.items())
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Packed:
         packed = self.file.packed(name := self.prefix + name)

@@ -64,6 +64,15 @@ class StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, protected_namespaces=())
 
 
+class LoraChoice(StrictModel):
+    id: Integer
+    scale: float
+
+
+def scales_by_id(choices: Iterable[LoraChoice]) -> dict[int, float]:
+    return {choice.id: choice.scale for choice in choices}
+
+
 class RequestBody(StrictModel):
     """The llama-server fields that every generation route accepts."""
 
@@ -103,6 +112,7 @@ class RequestBody(StrictModel):
     ignore_eos: bool | None = None
     stop_token_ids: Items[Integer] | None = None
     cache_prompt: bool | None = None
+    lora: Items[LoraChoice] | None = None
     chat_template_kwargs: Json | None = None
     thinking_budget_tokens: Integer | None = None
     reasoning_budget_tokens: Integer | None = None
@@ -132,6 +142,7 @@ class RequestBody(StrictModel):
         if self.repeat_penalty is None:
             options["repeat_penalty"] = self.repetition_penalty
         options["logit_bias"] = _biases(self.logit_bias) if self.logit_bias else None
+        options["lora_scales"] = scales_by_id(self.lora) if self.lora else None
         if self.samplers is not None:
             options["samplers"], unknown = known_samplers(self.samplers)
             log_left_out("sampler", unknown)

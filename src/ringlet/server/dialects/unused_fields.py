@@ -47,7 +47,6 @@ _REFUSALS = {
     "grammar_lazy": Refusal("a grammar applies from the answer's first token"),
     "allowed_token_ids bad_words": Refusal("send logit_bias"),
     "min_tokens": Refusal("send ignore_eos", lambda value, body: not body.get("ignore_eos")),
-    "lora": Refusal("the adapters of --lora apply to every request"),
     "chat_template": Refusal("start the server with --chat-template"),
 }
 REFUSALS = {name: refusal for names, refusal in _REFUSALS.items() for name in names.split()}

@@ -31,7 +31,7 @@ class Replica:
         keep_replica_on_loopback()
         engine = load.keywords["config"].updated()  # This machine's variables fill in what the user left out.
         self._client = load_in_process(partial(load, config=engine), config)
-        self._client.service.responses = None  # The next request could reach another replica.
+        self._client.service.is_replica = True
 
     async def name(self) -> str:
         return self._client.name

@@ -15,6 +15,7 @@ from ringlet.server.body import parse_body
 from ringlet.server.dialects import DIALECTS
 from ringlet.server.dialects.errors import HttpError
 from ringlet.server.dialects.request import Json
+from ringlet.server.lora_adapters import LORA_ROUTE
 from ringlet.server.pooling import POOLING_ROUTES
 from ringlet.server.queries import GETS, HEALTH_ROUTES, POSTS
 from ringlet.server.router.pool import ModelPool
@@ -31,7 +32,8 @@ class Router:
 
     def routes(self) -> Iterator[Route]:
         relayed: dict[tuple[str, str], Handler] = {
-            **{("GET", path): partial(self._relay_get, path) for path in GETS},
+            **{("GET", path): partial(self._relay_by_query, "GET", path) for path in GETS},
+            ("POST", LORA_ROUTE): partial(self._relay_by_query, "POST", LORA_ROUTE),  # Its body is a list.
             **{
                 ("POST", path): partial(self._relay_post, path)
                 for path in (*POSTS, *POOLING_ROUTES, *DIALECTS)
@@ -60,11 +62,11 @@ class Router:
         self.check_autoload(request, entry)
         return RelayResponse(self.pool.using(entry), "POST", path, body)
 
-    async def _relay_get(self, path: str, request: Request, body: bytes) -> Response:
+    async def _relay_by_query(self, method: str, path: str, request: Request, body: bytes) -> Response:
         entry = await self.registry.find(request.query_params.get("model"))
         self.check_autoload(request, entry)
         query = urlencode({name: value for name, value in request.query_params.items() if name != "model"})
-        return RelayResponse(self.pool.using(entry), "GET", f"{path}?{query}", b"")
+        return RelayResponse(self.pool.using(entry), method, f"{path}?{query}", body)
 
     async def _named_in(self, body: bytes, missing_status: int = 400) -> Entry:
         name = await run_parser(lambda: parse_body(body).get("model"), len(body))
@@ -111,13 +113,13 @@ class Router:
 
     async def _props(self, request: Request, body: bytes) -> Response:
         if "model" in request.query_params:
-            return await self._relay_get("/props", request, body)
+            return await self._relay_by_query("GET", "/props", request, body)
         limits = {"max_instances": self.pool.max_models, "models_autoload": self.autoload}
         return JSONResponse({"role": "router", **limits})
 
     async def _metrics(self, request: Request, body: bytes) -> Response:
         if "model" in request.query_params:
-            return await self._relay_get("/metrics", request, body)
+            return await self._relay_by_query("GET", "/metrics", request, body)
         ProcessCollector(registry=(registry := CollectorRegistry()))
         loaded = sum(instance.loaded for instance in self.pool.instances.values())
         Gauge("ringlet_models_loaded", "Models loaded", registry=registry).set(loaded)
