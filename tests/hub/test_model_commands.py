@@ -1,10 +1,20 @@
 """`ringlet pull`, `list` and `rm`. tests/server/test_router.py has `ps`."""
 
+import hashlib
 import json
+import os
+import random
+import signal
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
+from huggingface_hub.constants import DOWNLOAD_CHUNK_SIZE
 
 from tests.cli.conftest import ringlet  # noqa: F401
 from tests.support.routing import add_to_ollama
+from tests.support.serving import wait_until
 
 # ruff: noqa: F811
 
@@ -25,6 +35,31 @@ def test_a_pulled_model_is_listed_until_it_is_removed(ringlet, hub, tmp_path):
     assert ringlet("rm", "O/R:q8_0").out == "Deleted o/r:Q8_0, which frees 1.2 MB.\n"
     assert names(ringlet("list")) == ["o/r:Q4_K_M"]
     assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file()) < 10_000
+
+
+def test_a_pull_that_was_stopped_resumes(ringlet, hub, tmp_path):
+    hub.publish("o/r", {"m.gguf": (content := random.Random(0).randbytes(DOWNLOAD_CHUNK_SIZE + 1000))})
+    hub.stall_at, cache = DOWNLOAD_CHUNK_SIZE + 1, tmp_path / "cache"
+    variables = os.environ | {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
+    with subprocess.Popen([sys.executable, "-m", "ringlet", "pull", "o/r"], env=variables) as process:
+        try:
+            wait_until(lambda: any(file.stat().st_size for file in cache.rglob("*.incomplete")))
+        finally:
+            process.send_signal(signal.SIGTERM)
+    assert names(ringlet("list")) == []
+    hub.stall_at = None
+    assert Path(ringlet("pull", "o/r").out.strip()).read_bytes() == content
+    assert hub.starts == [0, DOWNLOAD_CHUNK_SIZE] and not [*cache.rglob("*.incomplete")]
+
+
+@pytest.mark.parametrize(
+    ("left", "starts"), [(b"weights", []), (b"\0\0", [2, 0]), (b"weights and more", []), (b"another", [0])]
+)
+def test_what_an_earlier_pull_left_is_checked(ringlet, hub, tmp_path, left, starts):
+    hub.publish("o/r", {"m.gguf": b"weights"})
+    (blobs := tmp_path / "cache/models--o--r/blobs").mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(b'weights').hexdigest()}.incomplete").write_bytes(left)
+    assert (Path(ringlet("pull", "o/r").out.strip()).read_bytes(), hub.starts) == (b"weights", starts)
 
 
 def test_only_the_hubs_models_are_pulled_and_removed(ringlet, hub, tmp_path):

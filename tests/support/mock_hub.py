@@ -17,6 +17,8 @@ class MockHub(ThreadingHTTPServer):
         self.gated = set()
         self.withheld = set()  # files that are listed but answer 404, as on a partial mirror
         self.downloads = []
+        self.starts = []  # the first byte of each download
+        self.stall_at = None  # A download sends so many bytes, and then waits for its client to leave.
 
     def publish(self, name, files):
         """A file given only by name holds that name."""
@@ -55,10 +57,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self.respond(403, {"X-Error-Code": "GatedRepo"})
         if file in self.server.withheld:
             return self.respond(404, {"X-Error-Code": "EntryNotFound"})
+        start = int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
         if self.command == "GET":
             self.server.downloads.append(file)
+            self.server.starts.append(start)
         etag = hashlib.sha256(files[file]).hexdigest()
-        return self.respond(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[file])
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}
+        return self.respond(206 if start else 200, headers, files[file][start:])
 
     do_HEAD = do_GET
 
@@ -68,7 +73,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(sent := body[: self.server.stall_at])
+            if len(sent) < len(body):
+                self.rfile.read()
 
     def log_message(self, *arguments):
         pass

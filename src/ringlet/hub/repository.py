@@ -14,6 +14,7 @@ from huggingface_hub.errors import (
 from ringlet.convert.files import CONFIG, WEIGHT_FILES, is_optional, vocabulary_files, weight_files
 from ringlet.errors import ModelError
 from ringlet.gguf import part_names
+from ringlet.hub.download import download
 from ringlet.progress import note
 
 _INCOMPLETE = "Name a repository that holds a complete model to run or convert."
@@ -53,7 +54,7 @@ class Repository:
             return Path(cached)
         note(f"Downloading {self.name}/{file}...")
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file, tqdm_class=self._bar))
+            return download(self.name, file, self._bar)
         except GatedRepoError as error:
             raise _hub_error(error, self.name) from error
         except RemoteEntryNotFoundError as error:
