@@ -45,34 +45,32 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         options = {"context": args.tokens + 256, "max_num_seqs": 4, "spec_type": "none"}
         model = LoadedModel(args.model, EngineConfig.parse(cache_dir=folder, **options))
-        chats = [random.Random(seed).choices(range(256), k=args.tokens + TURN) for seed in range(2)]
-        anew = []
+        chat = random.Random(0).choices(range(256), k=args.tokens + TURN)
         with closing(model.driver):
             engine = model.driver.open_engine()
-            for chat in chats:
-                first_token(engine, chat[: args.tokens], cached=True)
-                while engine.save_while_idle():
-                    pass
-                first_token(engine, chat, cached=True)  # This loads the kernels of a short turn.
-                anew.append(first_token(engine, chat, cached=False))
+            first_token(engine, chat[: args.tokens], cached=True)
+            while engine.save_while_idle():
+                pass
+            first_token(engine, chat, cached=True)  # This loads the kernels of a short turn.
+            prefill, expected = first_token(engine, chat, cached=False)
         files = [path for path in Path(folder).rglob("*") if path.is_file()]
-        size, prefill = sum(path.stat().st_size for path in files) / len(chats), min(s for s, _ in anew)
+        size = sum(path.stat().st_size for path in files)
         print(f"{model.path.name} on {model.hardware}: {args.tokens:,} tokens, {size / 1e9:.2f} GB on disk")
         print(f"read anew: {prefill:.3f} s", flush=True)
-        model.reload()
         passed = True
-        with closing(model.driver):
-            for place, chat, (_, expected) in zip(("the page cache", "the disk"), chats, anew, strict=True):
-                if place == "the disk":
-                    drop_from_page_cache(files)
+        for place in "the page cache", "the disk":
+            model.reload()
+            if place == "the disk":
+                drop_from_page_cache(files)
+            with closing(model.driver):
                 seconds, request = first_token(model.driver.open_engine(), chat, cached=True)
-                same = request.tokens == expected.tokens
-                print(
-                    f"resumed from {place}: {seconds:.3f} s, {prefill / seconds:.1f} times as fast; "
-                    f"{request.num_cached_tokens:,} tokens cached; {'the same' if same else 'ANOTHER'} token",
-                    flush=True,
-                )
-                passed &= same and prefill / seconds >= MIN_SPEEDUP
+            same = request.tokens == expected.tokens
+            print(
+                f"resumed from {place}: {seconds:.3f} s, {prefill / seconds:.1f} times as fast; "
+                f"{request.num_cached_tokens:,} tokens cached; {'the same' if same else 'ANOTHER'} token",
+                flush=True,
+            )
+            passed &= same and prefill / seconds >= MIN_SPEEDUP
     raise SystemExit(not passed)
 
 

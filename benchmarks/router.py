@@ -1,4 +1,4 @@
-"""Soaks a router that has three scripted models and room for two, and measures what routing costs.
+"""Soaks a router that has three scripted models and room for two, and times a listing of 200.
 
     python -m benchmarks.router
 
@@ -14,8 +14,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
 from benchmarks.soak import MALFORMED, MAX_GROWTH, PATHS, read_metrics, text_of
 from tests.support.routing import Routed, routing, write_speaker
 from tests.support.scripted import SENTENCE, WORDS
@@ -23,6 +21,7 @@ from tests.support.serving import HELLO, wait_until
 
 MODELS = "red", "green", "blue"
 PHASE = 200  # requests for which two of the models get nearly all
+MAX_LISTING_SECONDS = 1
 
 
 def one_request(routed: Routed, number: int) -> str:
@@ -69,21 +68,6 @@ def soak(routed: Routed, requests: int, clients: int) -> bool:
     return growth <= MAX_GROWTH and outcomes.keys() <= allowed
 
 
-def relay_cost(routed: Routed, streams: int, tokens: int) -> float:
-    """Return the router's CPU seconds for each streamed event."""
-
-    def stream(_: int) -> int:
-        body = {"model": MODELS[0], "prompt": "a", "max_tokens": tokens, "stream": True}
-        return routed.post("/v1/completions", **body).text.count("data: ")
-
-    stream(0)
-    router = psutil.Process(routed.process.pid)
-    before = sum(router.cpu_times()[:2])
-    with ThreadPoolExecutor(streams) as pool:
-        events = sum(pool.map(stream, range(streams)))
-    return (sum(router.cpu_times()[:2]) - before) / events
-
-
 def listing_seconds(routed: Routed, folder: Path, count: int) -> float:
     """Return the time of the second /api/tags."""
     for number in range(count - len(MODELS)):
@@ -107,11 +91,9 @@ def main() -> None:
             routed.http.timeout = 300
             passed = soak(routed, args.requests, args.clients)
             print(f"{(home / 'router.log').read_text().count('] Context ')} loads")
-            for streams, tokens in (1, 2000), (32, 200):
-                cost = 1e6 * relay_cost(routed, streams, tokens)
-                print(f"{streams} at once: {cost:.0f} µs of the router's CPU time for each event")
-            print(f"Listing 200 models again: {listing_seconds(routed, home / 'models', 200):.2f} s")
-    raise SystemExit(not passed)
+            seconds = listing_seconds(routed, home / "models", 200)
+            print(f"Listing 200 models again: {seconds:.2f} s")
+    raise SystemExit(not passed or seconds >= MAX_LISTING_SECONDS)
 
 
 if __name__ == "__main__":
