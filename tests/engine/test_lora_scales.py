@@ -1,12 +1,16 @@
 """Each request has its own scales of the adapters, whatever shares its batch, its cache or its drafts."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from ringlet.backends.reference.backend import REFERENCE
 from ringlet.engine import SamplingParams
+from ringlet.engine.spec_decode.proposer import DraftPlanner, Method
 from ringlet.graph.ops.state import PAGE
 from ringlet.weights import Adapter, WeightFile
+from tests.engine.test_drafts import Foresight
 from tests.support.adapters import Lora
 from tests.support.engines import backend_for, new_engine, new_plan
 from tests.support.model_files import PROMPT, Converted
@@ -79,11 +83,13 @@ def test_only_equal_scales_share_a_cached_prompt_in_memory_and_on_disk(path, tmp
 
 
 def test_drafts_are_verified_with_their_requests_scales(path):
-    draft = adapted(path, CHOICES[1])
-    engine = start(path, spec_type="model", model_draft=str(path), draft_file=draft)
-    engine._speculation.planner.lengths = lambda requests: dict.fromkeys(requests, 2)
+    plain, engine = start(path, CHOICES[1]), start(path, spec_type="lookup")
+    expected = logprobs(plain, reply := submit(plain, max_tokens=6))
+    foresight = Method(partial(Foresight, [reply.token_ids]))
+    engine._speculation.planner = DraftPlanner(foresight, [1.0] * 17, 4)
+    engine.run_until_done(submit(engine, max_tokens=1))
     request = submit(engine, CHOICES[1], max_tokens=6)
-    np.testing.assert_allclose(logprobs(engine, request), alone(path, CHOICES[1], max_tokens=6), atol=1e-3)
+    np.testing.assert_allclose(logprobs(engine, request), expected, atol=1e-3)
     assert request.accepted
 
 

@@ -72,11 +72,8 @@ def test_a_prefix_moves_every_route_and_cors_can_be_narrowed(scripted_file):
     with serving(scripted_file, access=access, routes={"prefix": "/llm", "page": False}) as served:
         assert [served.http.get(path).status_code for path in ("/llm/health", "/llm/props")] == [200, 401]
         served.http.headers["x-api-key"] = "k"
-        assert [served.http.get(path).status_code for path in ("/llm/props", "/props", "/llm/")] == [
-            200,
-            404,
-            404,
-        ]
+        statuses = [served.http.get(path).status_code for path in ("/llm/props", "/props", "/llm/api.js")]
+        assert statuses == [200, 404, 404] and served.http.get("/llm/").text == "Ollama is running"
         assert served.post("/llm/v1/messages").json()["type"] == "error"
         asking = {"origin": "http://localhost:3000", "access-control-request-method": "GET"}
         assert served.http.options("/llm/props", headers=asking).status_code == 200

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from ringlet.server.access import AccessMiddleware, AccessPolicy
@@ -70,8 +70,11 @@ def make_app(
 ) -> FastAPI:
     """Serve the routes under `prefix`, which is empty or like `/llm`. Of two for a path, the first wins."""
 
-    async def refuse(route: str, reason: str, request: Request, body: bytes) -> Response:
-        raise HttpError(501, f"{route} is not supported: {reason}.")
+    async def refuse(reason: str, request: Request, body: bytes) -> Response:
+        raise HttpError(501, f"{request.method} {request.scope['path']} is not supported: {reason}.")
+
+    async def greet(request: Request, body: bytes) -> Response:
+        return PlainTextResponse("Ollama is running")  # Ollama's clients ask for / to see that it is.
 
     async def file(path: str, request: Request, body: bytes) -> Response:
         return page_file(path)
@@ -80,9 +83,10 @@ def make_app(
     files, uploads = [*FILES] if page else [], Uploads()
     routes = [
         *routes,
-        *(Route(*route, partial(refuse, " ".join(route), reason)) for route, reason in REFUSED.items()),
+        *(Route(*route, partial(refuse, reason)) for route, reason in REFUSED.items()),
         *(Route("GET", path, partial(file, path)) for path in files),
         *([Route("POST", "/markdown", lambda request, body: markdown(body))] if page else []),
+        Route("GET", "/", greet),
     ]
     for method, path, handler in routes:
         app.add_route(prefix + path, _Endpoint(handler, uploads), [method], name=path)  # type: ignore[arg-type]

@@ -10,5 +10,15 @@ _REASONS = {
     "POST /models": "use /api/pull or `ringlet pull`",
     "DELETE /models": "use /api/delete or `ringlet rm`",
     "GET /models/sse": "poll /models",
+    "POST /v1/audio/transcriptions": "Ringlet reads no sound",
+    "GET,POST /tools /cors-proxy": "Ringlet runs no tools, and calls no other server",
+    "GET,POST,DELETE /api/status /api/me /api/signout /api/user/{rest:path} /api/experimental/{rest:path}": (
+        "Ringlet has no cloud"
+    ),
 }
-REFUSED = {(key.split()[0], path): reason for key, reason in _REASONS.items() for path in key.split()[1:]}
+REFUSED = {
+    (method, path): reason
+    for key, reason in _REASONS.items()
+    for method in key.split()[0].split(",")
+    for path in key.split()[1:]
+}
