@@ -72,6 +72,14 @@ def test_each_coding_compiles_for_the_other_kinds_of_card(target):
     assert builds and [build for build in builds if build.faults] == []
 
 
+@pytest.mark.targets
+@pytest.mark.parametrize("target", ["gfx1100", pytest.param("gfx1201", marks=pytest.mark.exhaustive)])
+def test_attention_spills_no_registers_on_a_radeon(target):
+    cases = ["attention, qwen35", "attention, short chunks", "attention, q8_0 keys, q5_1 values"]
+    builds = compile_for([TARGETS[target]], cases)
+    assert builds and [build for build in builds if build.spills] == []
+
+
 def faults(name="gemm", target="sm_90", ptx="wgmma.mma_async", shared=0, grid=(1,), **options):
     launch = SimpleNamespace(name=name, grid=grid, options=options)
     ttir = "%1 = tt.dot %a, %b, %c : tensor<64x64xf16> * tensor<64x16xf16> -> tensor<64x16xf32>"

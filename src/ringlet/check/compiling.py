@@ -7,6 +7,7 @@ interpreter. They fill Triton's cache on disk, which also readies the kernels fo
 import multiprocessing
 import os
 import re
+import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Compiled(NamedTuple):
     shared_memory: int = 0
     barriers: int = 0  # `bar.sync`s in the PTX before the last dp4a
     on_matrix_cores: bool = False
+    spills: int = 0  # registers of a thread that lie in memory
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,19 @@ def _compile(launch: Any, job: Job, case: str) -> Compiled:
     faults = list(find_faults(launch, kernel, target))
     on_matrix_cores = bool(instruction and instruction in code)
     barriers = code.rpartition("dp4a.u32")[0].count("bar.sync")
-    return Compiled(target.name, launch.name, case, faults, kernel.metadata.shared, barriers, on_matrix_cores)
+    facts = kernel.metadata.shared, barriers, on_matrix_cores, count_spills(kernel)
+    return Compiled(target.name, launch.name, case, faults, *facts)
+
+
+def count_spills(kernel: Any) -> int:
+    """Read the count from AMD's assembly, or take the words of an NVIDIA binary's stack frame."""
+    import triton
+
+    if "amdgcn" in kernel.asm:
+        return sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", kernel.asm["amdgcn"])))
+    binary = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
+    return sum(map(int, re.findall(r"STACK:(\d+)", usage))) // 4
 
 
 def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:

@@ -60,7 +60,9 @@ def check_targets(cases: Mapping[str, Case], targets: Sequence[Target], *, quick
             most = max(build.shared_memory for build in builds)
             shared = f"{most / 1024:5.1f} of {target.shared_memory >> 10}"
             cores = f"  {target.matrix_instruction}" if any(build.on_matrix_cores for build in builds) else ""
-            print(f"{'FAIL' if faults else 'ok':<5}{target.name:<9}{kernel:<24}{shared} KiB{cores}")
+            worst = max(builds, key=lambda build: build.spills)
+            spills = f"  spills {worst.spills} registers in {worst.case!r}" if worst.spills else ""
+            print(f"{'FAIL' if faults else 'ok':<5}{target.name:<9}{kernel:<24}{shared} KiB{cores}{spills}")
             for fault, case in faults.items():
                 print(f"       in {case!r} it {fault}")
             failures += bool(faults)

@@ -21,6 +21,9 @@ class Tile(NamedTuple):
 def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
     if not device.target.matrix_instruction:  # Each product is an FMA, with its operands in registers.
         return Tile(16 if q.PADDED_DIM.value > 256 else 32, 16, 8, 1)
+    if _is_rdna(device):
+        dim = q.PADDED_DIM.value
+        return Tile(128, 32 if dim <= 64 else 16, 8, 1) if dim <= 128 else _rdna_tile(16, q)
     if q.PADDED_DIM.value > 256:  # The sums of so wide a tile need the registers of eight warps.
         return _first_that_fits([Tile(64, 32, 8, 2), Tile(32, 32, 8, 1), Tile(16, 16, 4, 1)], q, k, v, device)
     tiles = [Tile(128, 64, 8, 3), Tile(128, 64, 8, 2)]
@@ -32,6 +35,8 @@ def decode_tile(members: int, q: Vectors, k: Vectors, v: Vectors, device: Device
     queries = max(next_power_of_2(members), 16)
     if not device.target.matrix_instruction:
         return Tile(queries, 16, 4, 1)
+    if _is_rdna(device) and (queries > 16 or q.PADDED_DIM.value > 128):
+        return _rdna_tile(queries, q)
     stages = 3 if k.BITS and v.BITS else 2  # the most that leave room for two programs on an SM
     tiles = [Tile(queries, 64, 4, stages), Tile(queries, 32, 4, 2), Tile(queries, 16, 4, 1)]
     return _first_that_fits(tiles, q, k, v, device)
@@ -41,6 +46,8 @@ def latent_tile(queries: int, k: Vectors, v: Vectors, device: Device) -> Tile:
     """Choose latent attention's tile, of at most `queries`. Its wide sums fill the registers."""
     if not device.target.matrix_instruction:  # Its operands are staged in fp32.
         return Tile(8, 16, 8, 1)
+    if _is_rdna(device):
+        return _rdna_tile(16, v)
     tiles = [Tile(64, 32, 8, 2), Tile(32, 32, 8, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 1)]
     queries = min(queries, 32) if v.BITS else queries  # Dequantizing needs registers too.
     itemsize = 2 if v.BITS else int(v.data.element_size())
@@ -51,7 +58,7 @@ def latent_tile(queries: int, k: Vectors, v: Vectors, device: Device) -> Tile:
 
 def short_tokens(tokens: int, group: int, device: Device) -> int:
     """Return how many tokens of a short prefill chunk share a tile of queries."""
-    queries = 64 if device.target.matrix_instruction else 16
+    queries = 64 if device.target.matrix_instruction and not _is_rdna(device) else 16
     return max(min(next_power_of_2(tokens), queries // next_power_of_2(group)), 2)
 
 
@@ -62,6 +69,16 @@ def takes_short_tiles(group: int, dim: int, device: Device) -> bool:
 
 def decode_splits(programs: int, device: Device) -> int:
     return min(next_power_of_2(cdiv(device.processors, programs)), 64)
+
+
+def _is_rdna(device: Device) -> bool:
+    """A Radeon's thread has 256 registers for operands and sums together, so larger tiles would spill."""
+    return device.target.matrix_instruction == "v_wmma"
+
+
+def _rdna_tile(queries: int, x: Vectors) -> Tile:
+    """The warps share a head's columns, since one warp cannot hold its sums beside the queries."""
+    return Tile(queries, 16, max(x.PADDED_DIM.value // 32, 8), 1)
 
 
 def _first_that_fits(tiles: Sequence[Tile], q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
