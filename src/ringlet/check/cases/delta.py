@@ -59,6 +59,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "delta, one key", hard
     # A state kept in 16 bits would be off by 1e-3 after its first step.
     yield "delta, state in fp32", delta(1, 1, 16, decoding(8), rate=1e-4, tolerance=1e-5)
+    batched: list[Step] = [([chunk(i, 1, past) for i in range(3)], []) for past in range(2)]
+    yield "delta, a batch of decodes", delta(1, 1, 32, batched)
     yield "delta, unfused", delta(1, 2, 32, MOVED, fused=False)
     plain_conv = CausalConv1d("conv", parameter(3, 48), silu=False)
     yield "convolution, no activation", StepCase(partial(apply, plain_conv), [48], DRAFTED)

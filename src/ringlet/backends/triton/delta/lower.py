@@ -22,8 +22,13 @@ from ringlet.graph.ops.ssm import CausalConv1d, DeltaRule
 
 HEAD_SIZES = (16, 32, 64, 128)
 CONVOLVED_TOKENS = 16
-STEP_VALUES, STEP_WARPS = 8, 1
+STEP_TILE = 8  # rows of a state
 SHORT_VALUES, SHORT_RUN = 4, 32
+
+
+def step_values(decodes: int) -> int:
+    """Return the rows of a state that a program takes. More rows share the cost of convolving q and k."""
+    return max(STEP_TILE, 4 * next_power_of_2(decodes))
 
 
 def bind_conv(context: Context, op: CausalConv1d, x: Tensor, rings: Tensor, eps: float = 0.0) -> Convolution:
@@ -66,10 +71,10 @@ def lower(op: DeltaRule, context: Context, inputs: TensorList, outputs: TensorLi
     gates = Gates(alpha, beta, store.constant(op.rate), store.constant(op.bias), shape.VALUE_HEADS)
     launches = _bind_prefill(context, op, conv, gates, shape, out) if batch.bucket.prefill else []
     if batch.bucket.decodes:
-        values = min(op.dim, STEP_VALUES)
+        values = min(op.dim, step_values(batch.bucket.decodes))
         grid = op.dim // values, op.value_heads, batch.bucket.decodes
-        arguments = conv, gates, shape, batch.decodes, states, out, values
-        launches.append(KernelLaunch(delta_step, grid, context.device, *arguments, num_warps=STEP_WARPS))
+        arguments = conv, gates, shape, batch.decodes, states, out, values, min(values, STEP_TILE)
+        launches.append(KernelLaunch(delta_step, grid, context.device, *arguments, num_warps=1, num_stages=1))
     return launches
 
 

@@ -25,20 +25,25 @@ def _advance(state: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, bet
 @triton.jit
 def delta_step(
     conv: Convolution, gates: Gates, shape: Shape, Decodes: tl.tensor, States: tl.tensor, Out: tl.tensor,
-    VALUES: tl.constexpr,
+    VALUES: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Advance each decoding sequence by one token, with the convolution and the gates fused in."""
+    """Advance each decoding sequence by one token, with the convolution and the gates fused in.
+
+    The state's rows pass in tiles, each loaded one iteration ahead. The values and the outputs lie along the
+    keys' axis, so that they load and store as vectors, and reach their rows inside the sums.
+    """
     row, head = tl.program_id(2), tl.program_id(1)
     pdl_launch_dependents()
     span = load_span(Decodes, row)
-    keys = tl.arange(0, shape.DIM)[None, :]
-    values = head * shape.DIM + tl.program_id(0) * VALUES + tl.arange(0, VALUES)[:, None]
+    keys, rows = tl.arange(0, shape.DIM)[None, :], tl.arange(0, TILE)[:, None]
+    first = head * shape.DIM + tl.program_id(0) * VALUES
     SLOT: tl.constexpr = shape.VALUE_HEADS * shape.DIM * shape.DIM
-    own = values * shape.DIM + keys
-    state = tl.load(States + span.read_slot * SLOT + own, span.past > 0, 0.0, eviction_policy="evict_first")
+    own = (first + rows) * shape.DIM + keys
+    Old, New = States + span.read_slot * SLOT + own, States + span.write_slot * SLOT + own
+    coming = tl.load(Old, span.past > 0, 0.0, eviction_policy="evict_first")
     q_channels = head // shape.GROUP % shape.KEY_HEADS * shape.DIM + keys
     k_channels = q_channels + shape.KEY_HEADS * shape.DIM
-    v_channels = values + 2 * shape.KEY_HEADS * shape.DIM
+    v_channels = 2 * shape.KEY_HEADS * shape.DIM + first + keys % VALUES
     q_before = inputs.load_conv_state(conv, span, 0, q_channels)
     k_before = inputs.load_conv_state(conv, span, 0, k_channels)
     v_before = inputs.load_conv_state(conv, span, 0, v_channels)
@@ -50,15 +55,21 @@ def delta_step(
         k = inputs.convolve(conv, span, 0, k_channels, k_before)
         v = inputs.convolve(conv, span, 0, v_channels, v_before)
         decay, beta = inputs.load_gates(gates, row, head, True)
+        # The programs share the ring's update, since there are at most three channels for each value.
+        mine = first + tl.arange(0, VALUES)[None, :]
+        share = mine + tl.arange(0, 4)[:, None] * (shape.VALUE_HEADS * shape.DIM)
+        inputs.store_conv_state(conv, span, tl.where(share < conv.CHANNELS, share, mine))
         q, k = inputs.unit_length(q, conv.eps) * shape.DIM**-0.5, inputs.unit_length(k, conv.eps)
-        state = _advance(state, k, v, decay, beta)
-        tl.store(Out + row * shape.VALUE_HEADS * shape.DIM + values, tl.sum(state * q, 1, keep_dims=True))
-        tl.store(States + span.write_slot * SLOT + own, state, eviction_policy="evict_first")
-        inputs.store_conv_state(conv, span, v_channels)
-        first_reader = head < shape.KEY_HEADS if shape.GROUP == 1 else head % shape.GROUP == 0
-        if first_reader and tl.program_id(0) == 0:
-            inputs.store_conv_state(conv, span, q_channels)
-            inputs.store_conv_state(conv, span, k_channels)
+        out, overlap = tl.zeros(q.shape, tl.float32), tl.sum(q * k, 1, keep_dims=True)
+        for start in range(0, VALUES, TILE):
+            state, is_own = coming * tl.exp(decay), start + rows == keys
+            if TILE < VALUES:
+                wanted = (span.past > 0) & (start + TILE < VALUES)
+                coming = tl.load(Old + (start + TILE) * shape.DIM, wanted, 0.0, eviction_policy="evict_first")
+            step = beta * _along_keys(tl.where(is_own, v, 0.0) - state * k)
+            tl.store(New + start * shape.DIM, state + step * k, eviction_policy="evict_first")
+            out += tl.sum(tl.where(is_own, _along_keys(state * q) + step * overlap, 0.0), 0, keep_dims=True)
+        tl.store(Out + row * shape.VALUE_HEADS * shape.DIM + first + keys, out, keys < VALUES)
 
 
 @triton.jit
