@@ -11,7 +11,7 @@ from torch import Tensor
 from ringlet.backends.base import Launch
 from ringlet.backends.common.arguments import FwhtProblem
 from ringlet.backends.common.device import Device
-from ringlet.backends.triton.core.epilogue import rotate
+from ringlet.backends.triton.core.epilogue import load_signs, rotate
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.strided import Strided, load_row, store_row
@@ -37,7 +37,8 @@ def transform_blocks(
     x = load_row(last, rows, columns, inside)
     if first is not None:
         x = FN(load_row(first, rows, columns, inside), x)
-    store_row(out, rows, columns, rotate(x, Signs, columns, WIDTH, BLOCK, SIGNS_LAST) * scale, inside)
+    rotated = rotate(x, load_signs(Signs, columns, WIDTH), BLOCK, SIGNS_LAST)
+    store_row(out, rows, columns, rotated * scale, inside)
 
 
 def bind(device: Device, p: FwhtProblem, out: Tensor) -> list[Launch]:

@@ -18,6 +18,7 @@ from ringlet.backends.triton.core.epilogue import (
     apply_epilogue,
     bind_epilogue,
     half_scale,
+    load_signs,
     tile_rows,
 )
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch
@@ -41,6 +42,17 @@ def _load_weight(Weight: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> 
 
 
 @triton.jit
+def _load_constants(
+    Weight: tl.tensor, epilogues: tl.tuple, columns: tl.tensor, EPILOGUES: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """Return the columns' weights, and then their signs in each epilogue."""
+    constants: tl.tuple = (_load_weight(Weight, columns, WIDTH),)
+    for i in tl.static_range(EPILOGUES):
+        constants += (load_signs(epilogues[i].signs, columns, WIDTH),)
+    return constants
+
+
+@triton.jit
 def add_rms_norm(
     inputs: tl.tuple, Weight: tl.tensor, epilogues: tl.tuple, total: Strided, Live: tl.tensor, eps: tl.tensor,
     EPILOGUES: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
@@ -49,10 +61,12 @@ def add_rms_norm(
     row = tl.program_id(0).to(tl.int64)
     pdl_launch_dependents()
     live = tl.num_programs(0) if Live is None else tl.load(Live)
+    ONE_EACH: tl.constexpr = PROGRAMS > 1 and PROGRAMS * COLUMNS >= WIDTH
     if PROGRAMS > 1:
         prefetch(Weight, WIDTH, WIDTH)
-        for i in tl.static_range(EPILOGUES):
-            prefetch(epilogues[i].signs, WIDTH, WIDTH)
+    if ONE_EACH:  # Few rows are latency-bound, so the tile's constants load before the wait.
+        own = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        constants = _load_constants(Weight, epilogues, own, EPILOGUES, WIDTH)
     pdl_wait()
     if row < live:
         squares, peaks = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
@@ -66,11 +80,13 @@ def add_rms_norm(
         for start in range(tl.program_id(1) * COLUMNS if PROGRAMS > 1 else 0, WIDTH, PROGRAMS * COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
             x = values if COLUMNS >= WIDTH else _load_sum(inputs, row, columns, WIDTH)
-            normed = x * shrink * _load_weight(Weight, columns, WIDTH)
+            factors = constants if ONE_EACH else _load_constants(Weight, epilogues, columns, EPILOGUES, WIDTH)
+            normed = x * shrink * factors[0]
             if total is not None and PROGRAMS == 1:
                 tl.debug_barrier()  # An output may overwrite an input that other warps still read.
             for i in tl.static_range(EPILOGUES):
-                apply_epilogue(epilogues[i], normed, row, start, half_scale(epilogues[i], peak), WIDTH)
+                scale = half_scale(epilogues[i], peak)
+                apply_epilogue(epilogues[i], normed, row, start, scale, WIDTH, factors[1 + i])
             if total is not None:
                 store_row(total, row, columns, x, columns < WIDTH)
 

@@ -72,15 +72,19 @@ def hadamard(x: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rotate(
-    x: tl.tensor, Signs: tl.tensor, columns: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SIGNS_LAST: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+def load_signs(Signs: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    if Signs is None:
+        return tl.full(columns.shape, 1.0, tl.float32)
+    else:
+        return tl.load(Signs + columns, columns < WIDTH, 1.0).to(tl.float32)
+
+
+@triton.jit
+def rotate(x: tl.tensor, signs: tl.tensor, BLOCK: tl.constexpr, SIGNS_LAST: tl.constexpr) -> tl.tensor:
     """Apply the signs and an unnormalized Hadamard transform, which scales the norm by `sqrt(BLOCK)`."""
     if SIGNS_LAST:
         x = hadamard(x, BLOCK)
-    if Signs is not None:
-        x *= tl.load(Signs + columns, columns < WIDTH, 1.0).to(tl.float32)
+    x *= signs
     if not SIGNS_LAST:
         x = hadamard(x, BLOCK)
     return x
@@ -125,16 +129,14 @@ def _store_swizzled(
 
 @triton.jit
 def apply_epilogue(
-    epilogue: EpilogueArgs,
-    x: tl.tensor,
-    row: tl.tensor,
-    start: tl.tensor,
-    scale: tl.tensor,
-    WIDTH: tl.constexpr,
-) -> None:
+    epilogue: EpilogueArgs, x: tl.tensor, row: tl.tensor, start: tl.tensor, scale: tl.tensor,
+    WIDTH: tl.constexpr, signs: tl.tensor = None,
+) -> None:  # fmt: skip
     """Rotate, round and store columns from `start` on. `x` is zero past the row's end; `scale` is fp16's."""
     columns = start + tl.arange(0, x.shape[0])
-    x = rotate(x, epilogue.signs, columns, WIDTH, epilogue.BLOCK, epilogue.INVERSE) * epilogue.BLOCK**-0.5
+    if signs is None:
+        signs = load_signs(epilogue.signs, columns, WIDTH)
+    x = rotate(x, signs, epilogue.BLOCK, epilogue.INVERSE) * epilogue.BLOCK**-0.5
     if epilogue.SWIZZLED:
         _store_swizzled(epilogue, x, row, start, WIDTH)
     elif epilogue.data.dtype.element_ty == tl.int8:
