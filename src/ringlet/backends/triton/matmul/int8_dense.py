@@ -77,8 +77,8 @@ def bind(context: Context, matrix: Matrix, x: Tensor, scales: Tensor, y: Tensor)
         w, tiles = (TensorDescriptor.from_tensor(each, [TILE, TILE]) for each in (weights, rounded))
         programs, warps = 2, 4
     return [
-        bind_rotation(device, bind_halves(x.view(tokens, -1)), token_peaks, rounded, keeps=False),
-        bind_rotation(device, bind_weights(context, matrix), row_peaks, weights, keeps=True),
+        bind_rotation(context, bind_halves(x.view(tokens, -1)), token_peaks, rounded, keeps=False),
+        bind_rotation(context, bind_weights(context, matrix), row_peaks, weights, keeps=True),
         KernelLaunch(
             dense_int8_gemm, (programs * device.processors,), device, w, row_peaks, tiles, token_peaks,
             scales, y, tokens, height, width, TILE, num_warps=warps, num_stages=3,
