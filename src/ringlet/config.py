@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 from ringlet.errors import InputError
 from ringlet.progress import note
 
+HORIZONTAL_FUSION = "horizontal"  # This rule fuses a GPU's launches, and the others rewrite the graph.
 FUSION_RULES = (
     "merge_projections",
     "rope_into_attention",
@@ -21,6 +22,7 @@ FUSION_RULES = (
     "head_norm_into_formula",
     "sink_into_formula",
     "sink_into_norm",
+    HORIZONTAL_FUSION,
 )
 CACHE_TYPE_NAMES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
 WEBGPU_FEATURES = ("subgroups", "f16", "int8")
@@ -153,9 +155,9 @@ class KernelConfig:
         f"Type of the values in the KV cache: {_CACHE_TYPE.expected}.  [default: f16]",
         "-ctv --cache-type-v TYPE",
     )
-    matmul: Literal["auto", "packed", "blas", "int8", "all-int8"] = _option(
+    matmul: Literal["auto", "fp16", "packed", "blas", "all-int8"] = _option(
         "auto",
-        _one_of(["auto", "packed", "blas", "int8", "all-int8"]),
+        _one_of(["auto", "fp16", "packed", "blas", "all-int8"]),
         "The methods of a GPU's matmul.",
     )
     blas_min_batch: int | None = _option(None, _TOKENS, "Tokens from which a GPU's matmul uses BLAS.")

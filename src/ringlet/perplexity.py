@@ -22,7 +22,9 @@ from ringlet.text import Tokenizer
 from ringlet.weights import WeightFile
 
 SLICE_ROWS = 128  # rows of logits measured at a time
-MAX_STEP_TOKENS = 512  # A step's logits all wait in memory until they are measured.
+STEP_TOKENS = (
+    512  # This default is small, because a step's logits all wait in memory until they are measured.
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def score(
     """Score a text. `against` keeps the default KV cache types, so it can show what the chosen ones cost."""
     tokenizer, context = Tokenizer(file.metadata), config.context
     assert context
-    step_tokens = min(config.max_prefill_tokens or MAX_STEP_TOKENS, MAX_STEP_TOKENS)
+    step_tokens = config.max_prefill_tokens or STEP_TOKENS
     config = replace(config, max_prefill_tokens=step_tokens, spec_type="none")
     chunks = _chunks(tokenizer, text, context)[:max_chunks]
     models = [(file, backend)]

@@ -38,7 +38,7 @@ def ternary(name, height, width, rotation):
 def test_kernels_equal_the_emulation(product, name, tokens, target, kernel_backend):
     if target != "sm_90" and not kernel_backend.is_cuda:
         pytest.skip("needs a GPU")
-    rotation = Rotation(1024) if product is emulation.many_tokens else None
+    rotation = None if product is emulation.unpacked else Rotation(1024)
     matrix = random_matrix(name, 6, 1280) if name == "Q4_K" else ternary(name, 6, 1024, rotation)
     x = normal(tokens, matrix.width, seed=1)
     options = {"bucket": Bucket(0, tokens), "target": target, "settings": {"matmul": "all-int8"}}

@@ -32,13 +32,13 @@ def gpu(target, **options):
         (gpu("sm_75"), "BF16", [GEMV, GEMM, GEMM, BLAS, BLAS]),
         (gpu("sm_75", matmul="packed"), "Q2_0", [GEMV, DP4A, DP4A, DP4A, DP4A]),
         (gpu("sm_75", blas_min_batch=1024), "Q2_0", [GEMV, DP4A, DP4A, DP4A, BLAS]),
-        (gpu("sm_90"), "Q4_K", [GEMV, DP4A, GEMM, GEMM, BLAS]),
-        (gpu("sm_90", matmul="int8"), "Q4_K", [GEMV, DP4A, GEMM, GEMM, UNPACKED_INT8]),
-        (gpu("sm_90", matmul="int8"), "Q5_K", [GEMV, DP4A, GEMM, GEMM, BLAS]),
+        (gpu("sm_90", matmul="fp16"), "Q4_K", [GEMV, DP4A, GEMM, GEMM, BLAS]),
+        (gpu("sm_90"), "Q4_K", [GEMV, DP4A, GEMM, GEMM, UNPACKED_INT8]),
+        (gpu("sm_90"), "Q5_K", [GEMV, DP4A, GEMM, GEMM, BLAS]),
         (gpu("sm_90", matmul="all-int8"), "Q8_0", [GEMV, DP4A, GEMM, GEMM, UNPACKED_INT8]),
-        (gpu("sm_90"), "Q2_0", [GEMV, DP4A, GEMM, GEMM, BLAS]),
-        (gpu("sm_89", matmul="int8"), "Q2_0", [GEMV, GEMM, INT8, INT8, UNPACKED_INT8]),
-        (gpu("sm_89", matmul="int8", blas_min_batch=64), "Q2_0", [GEMV, GEMM, INT8, BLAS, BLAS]),
+        (gpu("sm_90", matmul="fp16"), "Q2_0", [GEMV, DP4A, GEMM, GEMM, BLAS]),
+        (gpu("sm_89"), "Q2_0", [GEMV, GEMM, INT8, INT8, INT8]),
+        (gpu("sm_89", blas_min_batch=64), "Q2_0", [GEMV, GEMM, INT8, BLAS, BLAS]),
         (gpu("gfx1100"), "Q4_K", [GEMV, GEMM, GEMM, GEMM, GEMM]),
         (gpu("sm_86", blas_min_batch=63), "Q4_K", [GEMV, GEMM, BLAS, BLAS, BLAS]),
         (gpu("sm_86", matmul="packed", blas_min_batch=2), "Q4_K", [GEMV, GEMM, GEMM, GEMM, GEMM]),
@@ -46,23 +46,21 @@ def gpu(target, **options):
     ],
 )
 def test_methods_by_token_count(device, type_name, methods):
-    chosen = [choose(device, TYPES[type_name], n, 12288, 4096).method for n in (1, 2, 63, 64, 1024)]
+    chosen = [choose(device, TYPES[type_name], n, 12288, 4096, 1024).method for n in (1, 2, 63, 64, 1024)]
     assert chosen == methods
 
 
 def test_only_two_bit_weights_with_a_scale_for_each_unit_take_int8_tiles():
     taking = {
-        name
-        for name, kind in TYPES.items()
-        if choose(gpu("sm_90", matmul="int8"), kind, 8, 64, 512).method == INT8
+        name for name, kind in TYPES.items() if choose(gpu("sm_90"), kind, 8, 64, 1024, 1024).method == INT8
     }
     assert taking == {"Q2_0", "PQ2_0", "TQ2_0"}
 
 
-def test_one_scale_for_a_token_needs_a_wide_rotation():
+@pytest.mark.parametrize("tokens", [8, 300])
+def test_int8_tiles_need_a_wide_rotation(tokens):
     chosen = [
-        choose(gpu("sm_90", matmul="int8"), TYPES["Q2_0"], 300, 12288, 4096, block).method
-        for block in (1, 256, 1024)
+        choose(gpu("sm_90"), TYPES["Q2_0"], tokens, 12288, 4096, block).method for block in (1, 256, 1024)
     ]
     assert chosen == [GEMM, GEMM, INT8]
 
@@ -77,29 +75,31 @@ def test_ternary_weights_stay_packed_for_longer_on_the_h100():
     st.builds(
         gpu,
         st.sampled_from(list(TARGETS)),
-        matmul=st.sampled_from(["auto", "int8", "all-int8", "packed", "blas"]),
+        matmul=st.sampled_from(["auto", "fp16", "all-int8", "packed", "blas"]),
         blas_scratch_mib=st.sampled_from([1, 3, 64, 512]),
     ),
     st.sampled_from(list(TYPES.values())),
     st.integers(1, 100) | st.integers(1, 100_000),
     st.integers(1, 300_000),
     st.integers(1, 20_000) | st.integers(262_100, 262_200),
+    st.sampled_from([1, 1024]),
 )
-def test_the_bound_is_never_passed_and_the_operand_suits_the_method(device, kind, tokens, rows, width):
-    method, n, m = choose(device, kind, tokens, rows, width)
+def test_the_bound_is_never_passed_and_the_operand_suits_the_method(device, kind, tokens, rows, width, block):
+    method, n, m = choose(device, kind, tokens, rows, width, block)
     bound = device.config.blas_scratch_mib << 20
     assert 1 <= n <= tokens and 1 <= m <= rows
+    scratch = min(
+        scratch_bytes(device, kind, most, rows, width, block) for most in (tokens, tokens + 2048, 10**6)
+    )
     if method == BLAS:
         assert 2 * m * width + 2 * n * width + 4 * n * m <= bound
-        assert (
-            kind.name == "F16" or 2 * m * width <= scratch_bytes(device, kind, 100_000, rows, width) <= bound
-        )
+        assert kind.name == "F16" or 2 * m * width <= scratch <= bound
     if kind.dtype is None:
-        swizzled = kind.has_two_bit_units and takes_swizzled(device, tokens, width)
-        assert (method == INT8) == swizzled
+        swizzled = kind.has_two_bit_units and block > 1 and takes_swizzled(device, tokens, width)
+        assert (method == INT8 and tokens <= 64) == swizzled
         assert (takes_int8(device, tokens, width) and not swizzled) == (method in (GEMV, DP4A))
     if method == UNPACKED_INT8:
-        assert (rows + tokens) * width < scratch_bytes(device, kind, tokens, rows, width) <= bound
+        assert (rows + tokens) * width < scratch <= bound
 
 
 def test_slices_cover_the_product_within_the_bound_and_are_traced(kernel_backend, capsys):

@@ -58,7 +58,7 @@ def test_every_launch_of_a_real_step_finds_its_op(path, case, monkeypatch):
 
     placement = place(path, [case], device, config_of(device))
     bench = Bench(ModelRunner(placement.plan, placement.budget()))
-    vars(device)["info"] = device.info._replace(shares_host_memory=False)
+    vars(device)["info"] = device.info._replace(has_timeline=True)
     monkeypatch.setattr(timeline, "record", record)
     for limit in "copy_bandwidth", "matrix_rate":
         monkeypatch.setattr(limits, limit, lambda device: 1e9)

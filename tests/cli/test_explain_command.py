@@ -45,7 +45,7 @@ def test_a_rule_that_is_switched_off(ringlet, path, monkeypatch):
     monkeypatch.setattr("ringlet.config._from_variables", lambda: {"no_fuse": frozenset({"add_into_norm"})})
     said = lines(ringlet("explain", path, "--device", "cpu"))
     assert "add_into_norm switched off" in said
-    assert "4 x swiglu -> hadamard 256 + 2-bit operand elementwise_rows" in said
+    assert "4 x swiglu -> hadamard 256 + packed operand elementwise_rows" in said
     assert any(line.endswith("add_into_norm is switched off") for line in said)
 
 

@@ -221,13 +221,14 @@ def test_drafts_grow_with_the_match_and_yield_to_load(cpu_backend):
 
 
 def test_a_gpu_compiles_only_the_steps_that_save_time():
-    h100, other = configured(absent_gpu("sm_90"), matmul="int8"), absent_gpu("sm_86")
-    assert [h100.verify_sizes(TYPES[name], MAX_VERIFY_ROWS) for name in ("Q2_0", "Q4_K")] == [
+    h100, other = absent_gpu("sm_90"), configured(absent_gpu("sm_86"), matmul="fp16")
+    assert [h100.verify_sizes(TYPES[name], MAX_VERIFY_ROWS, 1024) for name in ("Q2_0", "Q4_K")] == [
         [2, 8, 16],
         [2, 4, 16],
     ]
     assert other.verify_sizes(TYPES["Q2_0"], MAX_VERIFY_ROWS) == [16]
-    assert (costs := verify_costs(h100, TYPES["Q2_0"])) == sorted(costs) and costs[3] == costs[8] < costs[9]
+    costs = verify_costs(h100, TYPES["Q2_0"], 1024)
+    assert costs == sorted(costs) and costs[3] == costs[8] < costs[9] < verify_costs(h100, TYPES["Q2_0"])[9]
 
 
 def test_a_lookup_that_keeps_missing_stops_drafting(cpu_backend):

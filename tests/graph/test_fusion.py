@@ -15,7 +15,7 @@ from ringlet.weights import WeightFile
 from tests.support.engines import absent_gpu, new_plan
 from tests.support.model_files import rewritten
 
-ROTATED = "hadamard 256 + 2-bit operand"
+ROTATED = "hadamard 256 + packed operand"
 FEED_FORWARD = [
     (f"add + norm -> {ROTATED}", "add_rms_norm"),
     ("matmul Q2_0 [1024, 256]", "packed_gemv"),
@@ -25,8 +25,7 @@ FEED_FORWARD = [
 ]
 DELTA_NET = [
     (f"norm -> float operand | {ROTATED}", "add_rms_norm"),
-    ("matmul BF16 [12, 256]", "float_gemv"),
-    ("matmul Q2_0 [2048, 256]", "packed_gemv"),
+    ("matmul BF16 [12, 256] | matmul Q2_0 [2048, 256]", "horizontally_fused"),
     ("DeltaRule", "delta_step"),
     (f"head norm + swiglu -> regroup + {ROTATED}", "elementwise"),
     ("matmul Q2_0 [256, 768]", "packed_gemv"),
@@ -63,7 +62,7 @@ def test_each_rule_has_a_switch(file, tmp_path):
     def count_ops(no_fuse):
         return len(new_plan(file, REFERENCE.configured(EngineConfig.parse(no_fuse=no_fuse))).ops)
 
-    assert tuple(RULES) == FUSION_RULES
+    assert (*RULES, "horizontal") == FUSION_RULES
     assert all(count_ops([]) < count_ops([name]) < count_ops("all") for name in RULES)
     assert count_ops("all") == len(new_plan(file, REFERENCE.unfused()).ops)
 

@@ -1,6 +1,7 @@
 """What holds for any graph: fusion changes no value, and the memory plan overwrites none that is live."""
 
 from dataclasses import replace
+from itertools import chain, permutations
 
 import pytest
 import torch
@@ -112,3 +113,15 @@ def test_no_live_value_is_overwritten(target, program, rules, count):
             else:
                 write(value)
     assert all((view(value) == marks[value]).all() for value in graph.outputs)
+
+
+@settings(max_examples=150)
+@given(programs, some_rules)
+def test_with_one_row_the_nodes_of_an_independent_run_touch_nothing_that_another_writes(program, rules):
+    graph = fuse(trace(function_of(program), WIDTH, WIDTH), rules)
+    places = plan_memory(graph, 1, REFERENCE.needs).places
+    assert [*chain(*graph.independent_runs())] == [node for node in graph.schedule() if not node.is_view]
+    for writer, other in (pair for run in graph.independent_runs() for pair in permutations(run, 2)):
+        assert not any(
+            places[a].overlaps(places[b]) for a in writer.outputs for b in other.inputs + other.outputs
+        )

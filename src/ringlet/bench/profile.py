@@ -72,7 +72,7 @@ def profile(bench: Bench, case: Case, steps: int) -> list[Profile]:
         last_tokens = [seq._replace(tokens=seq.tokens[-1:]) for seq in seqs]
         for program in (head.program, head.sampler) if stage.head else ():
             calls += _calls(program, last_tokens)
-        if not backend.is_cuda:
+        if not backend.info.has_timeline:
             charges = _time_singly(stage, calls, backbone, head, steps)
         else:
             events = timeline.record(backend, lambda: run(1 + steps))

@@ -52,7 +52,7 @@ def attempt(case: Case, backend: Backend, doubles: Callable[[str], bool] | None 
     doubled: list[bool] = []
 
     def serve(launch: Any, run: Callable[[], None]) -> None:
-        served.append(launch.name)
+        served.extend(each.name for each in (launch, *getattr(launch, "parts", ())))
         if doubles and doubles(launch.name):
             doubled.append(run_doubled(launch, run))
         else:

@@ -92,6 +92,21 @@ class Graph:
             sorter.done(*ready)
         return order
 
+    def independent_runs(self) -> list[list[Node]]:
+        """Cut the schedule into runs in which no node reads another's output. Views are left out."""
+        runs: list[list[Node]] = [[]]
+        fresh: set[Value] = set()
+        for node in self.schedule():
+            if node.is_view:
+                fresh.update(node.outputs if node.inputs[0] in fresh else ())
+                continue
+            if not fresh.isdisjoint(node.inputs):
+                runs.append([])
+                fresh.clear()
+            runs[-1].append(node)
+            fresh.update(node.outputs)
+        return runs
+
     def then(self, later: "Graph") -> "Graph":
         """Feed these outputs to `later`. The result shares both graphs' ops, and so their weights."""
         joined = dict(zip(later.inputs, self.outputs, strict=True))

@@ -39,8 +39,12 @@ class MemoryPlan:
 
 
 def plan_memory(graph: Graph, rows: int, needs: Callable[[Node, int], Needs]) -> MemoryPlan:
-    """Allocate by first fit. An output takes the place of a dying input where the back end allows that."""
+    """Allocate by first fit. An output takes the place of a dying input where the back end allows that.
+
+    With one row, places are freed only between independent runs, whose nodes a GPU may launch together.
+    """
     nodes = graph.schedule()
+    unfinished = {node for run in graph.independent_runs() for node in run[:-1]} if rows == 1 else set()
     owners, deaths = _lifetimes(graph, nodes)
     places: dict[Value, Place] = {}
     alive: set[Value] = set()
@@ -71,7 +75,8 @@ def plan_memory(graph: Graph, rows: int, needs: Callable[[Node, int], Needs]) ->
             alive.difference_update([donor])
             alive.add(value)
         check_aliases(node, places, in_place)
-        alive = {value for value in alive if deaths[value] > time}
+        if node not in unfinished:
+            alive = {value for value in alive if deaths[value] > time}
     return MemoryPlan(places, max(place.stop for place in places.values()))
 
 

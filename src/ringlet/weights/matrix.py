@@ -25,6 +25,11 @@ class Matrix:
     def width(self) -> int:
         return self.pieces[0].width
 
+    @property
+    def block(self) -> int:
+        """The size of its rotation's Hadamard blocks, or 1 if it is not rotated."""
+        return self.rotation.block if self.rotation else 1
+
     @cached_property
     def rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)

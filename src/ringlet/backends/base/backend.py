@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from ringlet.backends.base.batch import Bucket
 from ringlet.backends.base.buffers import Buffer, BufferOps
 from ringlet.backends.base.program import Bindings, Launch, Program
-from ringlet.config import KernelConfig
+from ringlet.config import FUSION_RULES, KernelConfig
 from ringlet.graph.fusion import RULES, fuse, set_cache_types
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.memory import Needs, Place
@@ -25,6 +25,7 @@ class DeviceInfo(NamedTuple):
     is_integrated: bool = False  # Its buffers are its own, but come out of the host's memory.
     is_emulated: bool = False  # An interpreter or a software driver runs a GPU's kernels on the CPU.
     prefill_sizes: tuple[int, ...] = (512, 128)  # useful prompt tokens per step, the best first
+    has_timeline: bool = False  # PyTorch's profiler records its kernels.
     memory_id: str = ""  # Back ends of one machine with the same id compete for memory.
     largest_buffer: int = 1 << 62  # the most bytes of one buffer that a kernel can reach
 
@@ -54,7 +55,7 @@ class Backend(BufferOps):
 
     def unfused(self) -> Self:
         """Return this back end with every fusion rule switched off."""
-        return self.configured(replace(self.config, no_fuse=frozenset(RULES)))
+        return self.configured(replace(self.config, no_fuse=frozenset(FUSION_RULES)))
 
     def host(self) -> "Backend":
         """Return the back end that takes the layers or experts for which an accelerator has no room."""
@@ -71,15 +72,16 @@ class Backend(BufferOps):
     def needs(self, node: Node, rows: int) -> Needs:
         """Return what the node's kernels need of the memory plan. Raise `DeviceError` if there are none."""
 
-    def verify_sizes(self, kind: WeightType, max_rows: int) -> list[int]:
+    def verify_sizes(self, kind: WeightType, max_rows: int, block: int = 1) -> list[int]:
         """Return the row counts, in rising order, that are worth compiling to verify draft tokens."""
         return [max_rows]
 
     @abstractmethod
-    def verify_costs(self, kind: WeightType, max_rows: int) -> list[float]:
+    def verify_costs(self, kind: WeightType, max_rows: int, block: int = 1) -> list[float]:
         """Estimate, in decode steps, the time to verify 0 to `max_rows` rows by weights of this type.
 
-        The estimates are fixed, because with timed ones a seed would not repeat a reply.
+        `block` is that of their rotation. The estimates are fixed, because with timed ones a seed would not
+        repeat a reply.
         """
 
     @abstractmethod

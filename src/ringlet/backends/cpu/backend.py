@@ -80,7 +80,7 @@ class CpuBackend(NumpyBuffers, KernelBackend):
     def matrix_rate(self) -> float:
         return float(import_module(LIMITS).matrix_rate(self.device.place))
 
-    def verify_costs(self, kind: WeightType, max_rows: int) -> list[float]:
+    def verify_costs(self, kind: WeightType, max_rows: int, block: int = 1) -> list[float]:
         """Estimate a fixed cost plus one per tile of rows, since verifying is compute-bound on a CPU."""
         from ringlet.backends.cpu.core.isa import ISA
 

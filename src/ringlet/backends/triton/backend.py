@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from ringlet.backends.base import DeviceInfo, Launch
+from ringlet.backends.base import Bindings, DeviceInfo, Launch
 from ringlet.backends.common.backend import Repacker, TorchBackend
 from ringlet.backends.common.context import Store
 from ringlet.backends.common.device import HOST, Device
@@ -16,11 +16,12 @@ from ringlet.backends.common.kernel_backend import link_around_host_calls
 from ringlet.backends.common.targets import Target
 from ringlet.backends.cpu.backend import CpuBackend
 from ringlet.backends.triton.core import lowers
-from ringlet.backends.triton.core.operands import SLICE, Operand
+from ringlet.backends.triton.core.operands import Operand
 from ringlet.backends.triton.discovery import find_gpu
 from ringlet.backends.triton.matmul import layout
 from ringlet.backends.triton.matmul.policy import Method, choose
-from ringlet.config import EngineConfig
+from ringlet.config import HORIZONTAL_FUSION, EngineConfig
+from ringlet.graph.ir import Graph, Node
 from ringlet.graph.ops.base import Layout
 from ringlet.quant import WeightType
 
@@ -52,6 +53,7 @@ class TritonBackend(TorchBackend):
             shares_host_memory=False,
             is_integrated=integrated,
             prefill_sizes=(2048, 512, 128),
+            has_timeline=True,
             memory_id="" if integrated else str(card.uuid),
         )
 
@@ -75,6 +77,14 @@ class TritonBackend(TorchBackend):
     def typed_view(self, place: Tensor, layout: Layout) -> Tensor | Operand:
         return place if layout in (Layout.DENSE, Layout.ROUTES) else Operand.of(place, layout, self.device)
 
+    def lower(self, graph: Graph, bindings: Bindings) -> list[tuple[Node, Launch]]:
+        launches = super().lower(graph, bindings)
+        if bindings.batch.bucket.rows > 1 or HORIZONTAL_FUSION in self.config.no_fuse:
+            return launches
+        from ringlet.backends.triton.horizontal import fuse_launches
+
+        return list(fuse_launches(graph, launches, self.device))
+
     def link(self, launches: Sequence[Launch], store: Store) -> Callable[[], object]:
         if not self.is_cuda:
             return super().link(launches, store)
@@ -89,21 +99,22 @@ class TritonBackend(TorchBackend):
     def release_memory(self) -> None:
         torch.cuda.empty_cache()
 
-    def verify_sizes(self, kind: WeightType, max_rows: int) -> list[int]:
+    def verify_sizes(self, kind: WeightType, max_rows: int, block: int = 1) -> list[int]:
         """Return `max_rows`, and each of 8, 4 and 2 that is cheaper than the next larger size kept."""
         sizes = [max_rows]
         for rows in 8, 4, 2:
-            if self._verify_cost(kind, rows) < self._verify_cost(kind, sizes[0]):
+            if self._verify_cost(kind, rows, block) < self._verify_cost(kind, sizes[0], block):
                 sizes.insert(0, rows)
         return sizes
 
-    def verify_costs(self, kind: WeightType, max_rows: int) -> list[float]:
-        sizes = self.verify_sizes(kind, max_rows)
-        return [self._verify_cost(kind, min(n for n in sizes if n >= rows)) for rows in range(max_rows + 1)]
+    def verify_costs(self, kind: WeightType, max_rows: int, block: int = 1) -> list[float]:
+        sizes = self.verify_sizes(kind, max_rows, block)
+        padded = (min(n for n in sizes if n >= rows) for rows in range(max_rows + 1))
+        return [self._verify_cost(kind, rows, block) for rows in padded]
 
-    def _verify_cost(self, kind: WeightType, rows: int) -> float:
+    def _verify_cost(self, kind: WeightType, rows: int, block: int) -> float:
         """Estimate the decode steps that verifying `rows` costs. The figures are an H100's, and err high."""
-        match choose(self.device, kind, rows, 1 << 12, SLICE).method:
+        match choose(self.device, kind, rows, 1 << 12, 1 << 12, block).method:
             case Method.INT8:
                 return 1.6 if rows <= 8 else 2.0
             case Method.DP4A:

@@ -15,6 +15,7 @@ from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.epilogue import (
     EpilogueArgs,
+    RowTiling,
     apply_epilogue,
     bind_epilogue,
     half_scale,
@@ -27,6 +28,8 @@ from ringlet.backends.triton.core.strided import Strided, load_row
 from ringlet.errors import DeviceError
 from ringlet.graph.ops.elementwise import BinaryOp, Elementwise
 from ringlet.graph.ops.view import Concat
+
+WARP_COLUMNS = 256
 
 
 @triton.jit
@@ -137,21 +140,22 @@ def _join_peaks(Tally: tl.tensor, peak: tl.tensor, PROGRAMS: tl.constexpr) -> tl
 @triton.jit
 def elementwise(
     source: Source, FN: tl.constexpr, epilogue: EpilogueArgs, Live: tl.tensor, Tallies: tl.tensor,
-    COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
+    COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr, FIRST: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Compute one row. An fp16 row is written unscaled, and again in the rare case that it needs a scale."""
-    row = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0) - FIRST
+    row, tile = (program // PROGRAMS).to(tl.int64), program % PROGRAMS
     pdl_launch_dependents()
     live = tl.load(Live)
     if PROGRAMS > 1:
         prefetch(source.gain, source.HEAD, source.HEAD)
         if epilogue.signs is not None:
-            first = tl.program_id(1) * COLUMNS
+            first = tile * COLUMNS
             prefetch(epilogue.signs + first, source.WIDTH - first, COLUMNS)
     pdl_wait()
     if row < live:
         scale = tl.full([], 1.0, tl.float32)
-        peaks = _emit_tiles(source, FN, epilogue, row, scale, tl.program_id(1), COLUMNS, PROGRAMS)
+        peaks = _emit_tiles(source, FN, epilogue, row, scale, tile, COLUMNS, PROGRAMS)
         if epilogue.data.dtype.element_ty == tl.float16:
             peak = tl.max(peaks, 0)
             if Tallies is not None:
@@ -175,6 +179,8 @@ def lower(
     shape = map(tl.constexpr, (width, head, *(op.epilogue.regroup or (1, 1))))
     source = Source(Strided.of(inputs[0]), Strided.of(inputs[-1]), gain, eps, *shape)
     tile = tile_rows(rows, width, (op.epilogue.block, head), context.device)
+    if rows == 1 and max(op.epilogue.block, head) <= WARP_COLUMNS:  # A lone warp needs no barriers.
+        tile = RowTiling(WARP_COLUMNS, triton.cdiv(width, WARP_COLUMNS), 1)
     epilogue, tallies = bind_epilogue(context, op.epilogue, out), None
     if tile.programs > 1:  # Unlike a norm's programs, these read only their own tiles, so each takes one.
         tile = tile._replace(programs=triton.cdiv(width, tile.columns))
@@ -182,10 +188,10 @@ def lower(
             make = partial(inputs[0].new_zeros, 2 * rows, dtype=torch.int32)
             tallies = context.store.keep(("tallies", rows), make)
     launch = KernelLaunch(
-        elementwise, (rows, tile.programs), context.device, source, BINARY_OPS[op.fn],
+        elementwise, (rows * tile.programs,), context.device, source, BINARY_OPS[op.fn],
         epilogue, context.batch.live, tallies, tile.columns, tile.programs, num_warps=tile.warps,
     )  # fmt: skip
-    return [launch]
+    return [launch.fusable()]
 
 
 lowers(Concat)(concat_by(lower))

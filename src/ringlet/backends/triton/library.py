@@ -39,7 +39,7 @@ class TritonLibrary(KernelLibrary):
     def __init__(self, backend: TorchBackend) -> None:
         """Turn PDL off: kernels prefetch weights, which a caller's previous launch may still be writing."""
         if backend.config.matmul in INT8_SETTINGS:  # The library promises fp16 for many tokens.
-            backend = backend.configured(replace(backend.config, matmul="auto"))
+            backend = backend.configured(replace(backend.config, matmul="fp16"))
         super().__init__(backend.with_device(overlaps_launches=False))
 
     def _within(self, within_limit: bool, limit: str) -> type[Library]:

@@ -97,10 +97,10 @@ class WebGpuBackend(GpuMemory, KernelBackend):
     def release_memory(self) -> None:
         self.queue.wait()
 
-    def verify_sizes(self, kind: WeightType, max_rows: int) -> list[int]:
+    def verify_sizes(self, kind: WeightType, max_rows: int, block: int = 1) -> list[int]:
         return [*(rows for rows in (2, 4, 8) if rows < max_rows), max_rows]
 
-    def verify_costs(self, kind: WeightType, max_rows: int) -> list[float]:
+    def verify_costs(self, kind: WeightType, max_rows: int, block: int = 1) -> list[float]:
         """Estimate a fixed cost, and one for each row that the one-token matmul takes."""
         sizes, per_row = self.verify_sizes(kind, max_rows), 0.2 if self.device.uses("int8") else 0.5
         return [1.1 + per_row * min(size for size in sizes if size >= rows) for rows in range(max_rows + 1)]

@@ -11,7 +11,7 @@ from ringlet.check.harness.case import FP16, FP32, INT8, Case
 from ringlet.check.harness.inputs import Step, chunk, parameter, random_matrix, random_rotation, rows
 from ringlet.check.harness.step_case import StepCase
 from ringlet.graph.ops.moe import Router
-from ringlet.graph.trace import Rows, clamped_swiglu, swiglu
+from ringlet.graph.trace import Rows, clamped_swiglu, linear, swiglu
 from ringlet.models.layers.moe import Routing
 from ringlet.weights import ExpertWeights
 
@@ -82,6 +82,21 @@ def layer(
     return StepCase(function, [width, experts], rows(tokens), int8_tolerance=2 * INT8, **options)
 
 
+def beside_shared_expert(**rule: Any) -> StepCase:
+    """Make a one-token case in which each kernel of horizontal fusion has an independent neighbour."""
+
+    def function(x: Rows, logits: Rows) -> Rows:
+        routing = Routing(replace(random_router(5, 2), **rule), logits)
+        gate, up = (linear(x, random_matrix(name, 288, 576, seed=3)) for name in ("Q8_0", "Q4_0"))
+        shared = linear(swiglu(gate, up), random_matrix("Q5_0", 16, 288))
+        weights = replace(random_experts("Q8_0", 10, 64, 576), parts=2)
+        inner = swiglu(*routing.gate_up(x, weights))
+        share = linear(x, random_matrix("F32", 1, 576))
+        return routing.down(inner, random_experts("Q8_0", 5, 16, 64), [share, shared])
+
+    return StepCase(function, [576, 5], rows(1), tolerance=2 * INT8, int8_tolerance=2 * INT8)
+
+
 def exact_operand(index: int, x: Tensor) -> Tensor:
     """Make the operand exact in int8, and small, so that the biases and the shared expert matter."""
     return x if index else exact_in_int8(index, x) / 64
@@ -106,6 +121,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     grouped = steered | {"sigmoid": True, "groups": 4, "groups_used": 2}
     yield "experts, sigmoid router with groups", scored(PADDED, grouped, **batched)
     yield "experts, router without renormalisation", scored(two, steered | {"renormalize": False}, **exact)
+    yield "experts beside a shared expert", beside_shared_expert()
+    yield "experts beside a shared expert, sigmoid router", beside_shared_expert(sigmoid=True)
 
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
     for tokens in 1, 4, 32, 300, 2048:  # Real widths, but fewer experts, which are slow to generate.

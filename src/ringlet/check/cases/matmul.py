@@ -18,6 +18,7 @@ BLAS: dict[str, Any] = {"settings": {"matmul": "blas"}}
 PACKED: dict[str, Any] = {"settings": {"matmul": "packed"}}
 SLICED: dict[str, Any] = {"settings": {"matmul": "blas", "blas_scratch_mib": 1}}
 DP4A: dict[str, Any] = {"settings": {"matmul": "packed"}, "target": "sm_75"}
+IN_FP16: dict[str, Any] = {"settings": {"matmul": "fp16"}}
 IN_INT8: dict[str, Any] = {"settings": {"matmul": "all-int8"}}
 EIGHT_ROWS = Bucket(0, 8)
 # These types cover each layout of codes, and each kind of scale.
@@ -103,7 +104,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "gemm, tiles capped at 96", product("Q4_0", 20, 128, 70, settings={"max_tile": 96})
     for name in "Q2_0", "PQ2_0", "TQ2_0":
         repeats = name == "PQ2_0"  # On sm_90, only TQ2_0 takes the plain kernel.
-        yield f"int8 {name}", product(name, 70, 2304, 5, bucket=EIGHT_ROWS, repeats=repeats, **IN_INT8)
+        yield f"int8 {name}", product(name, 70, 2048, 5, block=1024, bucket=EIGHT_ROWS, repeats=repeats)
         yield (
             f"int8 {name}, many tokens",
             product(name, 70, 1024, 65, block=1024, repeats=repeats, demanding=True, **IN_INT8),
@@ -117,7 +118,7 @@ def cases() -> Iterator[tuple[str, Case]]:
             case = product("Q4_0", 9, 1088, tokens, make_input=size, **options)
             yield f"{method}, {size.__name__} activations", case
     for size in huge, tiny:
-        yield f"int8, {size.__name__} activations", product("Q2_0", 9, 512, 3, make_input=size, **IN_INT8)
+        yield f"int8, {size.__name__} activations", product("Q2_0", 9, 1024, 3, block=1024, make_input=size)
         unpacked = product("Q4_0", 200, 1024, 65, make_input=size, gpu_only=True, **IN_INT8)
         yield f"int8, unpacked, {size.__name__} activations", unpacked
     # With so few rows several programs share each, and must leave its tally clear for the next launch.
@@ -129,7 +130,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     warm: dict[str, Any] = {"replays": 5, "gpu_only": True}
     for tokens in 1, 4, 16, 32, 64, 128, 300:
         for name in TYPES:
-            yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm)
+            yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm, **IN_FP16)
         yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
     yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)
     for tokens in 4, 32, 33, 130, 1100:

@@ -154,7 +154,7 @@ class Plan:
 
     @cached_property
     def verify_costs(self) -> list[float]:
-        return verify_costs(self.backend, self.main_type, has_experts=self.has_experts)
+        return verify_costs(self.backend, self.main_type, self.main_block, has_experts=self.has_experts)
 
     def _trace(self, model: Decoder, layers: range, *, first: bool) -> Graph:
         if first:
@@ -165,10 +165,10 @@ class Plan:
 
     def _weigh(self, ops: Sequence[Op]) -> None:
         self.has_experts = any(isinstance(op, MoeDown) for op in ops)
-        self.token_bytes, weights = weights_read(ops, 1), Counter[WeightType]()
+        self.token_bytes, weights = weights_read(ops, 1), Counter[tuple[WeightType, int]]()
         for matrix in (matrix for op in ops for matrix in op.matrices()):
-            weights[matrix.type] += matrix.rows * matrix.width
-        ((self.main_type, _),) = weights.most_common(1)
+            weights[matrix.type, matrix.block] += matrix.rows * matrix.width
+        self.main_type, self.main_block = weights.most_common(1)[0][0]
 
     def _choose_spec_method(self, model: Decoder) -> Graph | None:
         """Return the MTP block's graph if it is to draft: when asked for, or else where it can pay."""

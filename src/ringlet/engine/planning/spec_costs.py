@@ -25,9 +25,11 @@ def spec_method(config: EngineConfig, *, has_mtp: bool) -> str | None:
     return "mtp" if has_mtp else "lookup"
 
 
-def verify_costs(backend: Backend, kind: WeightType, *, has_experts: bool = False) -> list[float]:
-    """Return the cost of verifying 0 to `MAX_VERIFY_ROWS` rows, where most weights are of this type."""
-    costs = backend.verify_costs(kind, MAX_VERIFY_ROWS)
+def verify_costs(
+    backend: Backend, kind: WeightType, block: int = 1, *, has_experts: bool = False
+) -> list[float]:
+    """Return the cost of verifying 0 to `MAX_VERIFY_ROWS` rows, by weights of this type and rotation."""
+    costs = backend.verify_costs(kind, MAX_VERIFY_ROWS, block)
     return [max(cost, has_experts * EXPERTS_COST * rows) for rows, cost in enumerate(costs)]
 
 

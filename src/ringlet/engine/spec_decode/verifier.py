@@ -23,7 +23,8 @@ class VerifyPrograms(NamedTuple):
 class Verifier:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._programs = runner, dict[int, VerifyPrograms]()
-        self._sizes = runner.backend.verify_sizes(runner.plan.main_type, MAX_VERIFY_ROWS)
+        plan = runner.plan
+        self._sizes = runner.backend.verify_sizes(plan.main_type, MAX_VERIFY_ROWS, plan.main_block)
         self._last = VerifyPrograms([], [])
         self._seqs: Sequence[ScheduledSeq] = ()
         self._starts: list[int] = []

@@ -9,6 +9,8 @@ from ringlet.graph.ops.state import StateSpec
 from ringlet.quant import DType
 from ringlet.weights import Matrix
 
+ROTATED_BLOCK = 1024  # A Hadamard transform this wide tames outliers enough for one int8 scale in a row.
+
 
 class RowKind(Enum):
     TOKENS = "tokens"  # all of a step's tokens, with the sequences laid end to end
@@ -21,7 +23,7 @@ class Layout(Enum):
     DENSE = "dense"
     FLOAT_OPERAND = "float operand"  # the input of a matmul by float weights
     PACKED_OPERAND = "packed operand"  # the input of a matmul by quantized weights
-    TWO_BIT_OPERAND = "2-bit operand"  # a packed operand that a GPU may swizzle for its 2-bit kernel
+    TWO_BIT_OPERAND = "2-bit operand"  # a rotated operand that a GPU may swizzle for its 2-bit kernel
     ROUTES = "routes"  # each token's experts and their weights
 
     @property
@@ -30,7 +32,8 @@ class Layout(Enum):
 
     @classmethod
     def for_matrix(cls, matrix: Matrix) -> "Layout":
-        return cls.TWO_BIT_OPERAND if matrix.type.has_two_bit_units else cls.for_experts(matrix)
+        suits = matrix.type.has_two_bit_units and matrix.block >= ROTATED_BLOCK
+        return cls.TWO_BIT_OPERAND if suits else cls.for_experts(matrix)
 
     @classmethod
     def for_experts(cls, matrix: Matrix) -> "Layout":

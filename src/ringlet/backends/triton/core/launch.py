@@ -1,9 +1,11 @@
 """A Triton kernel, or a call of the BLAS library, bound to its arguments."""
 
+import math
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import torch
 import triton
@@ -18,6 +20,8 @@ check_cached_files()
 
 
 class KernelLaunch:
+    as_part: "KernelLaunch | None" = None  # the same work in a form that `horizontal.py` can fuse
+
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], device: Device, *args: Any, **options: Any
     ) -> None:
@@ -30,6 +34,15 @@ class KernelLaunch:
     @property
     def name(self) -> str:
         return str(self.kernel.fn.__name__)
+
+    def fusable(self) -> Self:
+        """Offer this launch for horizontal fusion, which takes programs of one warp on one axis.
+
+        The kernel's last parameter must be `FIRST`, the id of its first program, with the default 0.
+        """
+        if self.options["num_warps"] == 1 and math.prod(self.grid) == self.grid[0]:
+            self.as_part = copy(self)
+        return self
 
     def __call__(self) -> None:
         self.kernel[self.grid](*self.args, **self.options)

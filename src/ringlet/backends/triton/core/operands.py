@@ -13,7 +13,7 @@ UNIT = 64  # The layouts of weights and of int8 operands both repeat after this 
 SLICE = 4 * UNIT  # columns that the int8 matrix cores take together from 2-bit weights
 MIN_SWIZZLED_TOKENS = 3
 MAX_SWIZZLED_TOKENS = 64  # With more, a scale for each slice costs too many registers.
-INT8_SETTINGS = "int8", "all-int8"  # These values of `matmul` allow the int8 matrix cores.
+INT8_SETTINGS = "auto", "all-int8"  # These values of `matmul` allow the int8 matrix cores.
 
 
 def count_units(width: int) -> int:

@@ -43,11 +43,12 @@ def _multiply(
 @triton.jit
 def moe_gate_up_gemv(
     w: Weights, slabs: Slabs, X: tl.tensor, Scales: tl.tensor, Chosen: tl.tensor, Y: tl.tensor,
-    Live: tl.tensor, ROWS: tl.constexpr, UNITS: tl.constexpr,
+    Live: tl.tensor, ROWS: tl.constexpr, UNITS: tl.constexpr, FIRST: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Compute the gate and up projections. Programs lie in the order of Y: token, part, top-k slot, rows."""
     TILES: tl.constexpr = slabs.HEIGHT // ROWS
-    run, rows = tl.program_id(0) // TILES, tl.program_id(0) % TILES * ROWS + tl.arange(0, ROWS)
+    program = tl.program_id(0) - FIRST
+    run, rows = program // TILES, program % TILES * ROWS + tl.arange(0, ROWS)
     token = run // (slabs.PARTS * slabs.TOP_K)
     part, slot = run // slabs.TOP_K % slabs.PARTS, run % slabs.TOP_K
     pdl_launch_dependents()
@@ -107,7 +108,7 @@ def bind_gate_up(
 ) -> list[Launch]:
     device = context.device
     arguments = w, slabs, x, scales, routes.chosen, y, context.batch.live, ROWS, device.target.lanes
-    return [KernelLaunch(moe_gate_up_gemv, (y.numel() // ROWS,), device, *arguments, num_warps=1)]
+    return [KernelLaunch(moe_gate_up_gemv, (y.numel() // ROWS,), device, *arguments, num_warps=1).fusable()]
 
 
 def bind_down(

@@ -28,10 +28,10 @@ def _flip_negatives(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def choose_experts(
     logits: Strided, Bias: tl.tensor, Chosen: tl.tensor, Weights: tl.tensor, Live: tl.tensor,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, FIRST: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Take the top k on integer keys, which a warp reduces in one instruction, and which order NaNs too."""
-    token = tl.program_id(0)
+    token = tl.program_id(0) - FIRST
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     slots = tl.arange(0, triton.next_power_of_2(TOP_K))
     pdl_launch_dependents()
@@ -85,9 +85,10 @@ def score_experts(
     logits: Strided, Bias: tl.tensor, Chosen: tl.tensor, Weights: tl.tensor, Live: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SelectionBias: tl.tensor, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, GROUPS_USED: tl.constexpr, RENORMALIZE: tl.constexpr, SCALE: tl.constexpr,
+    FIRST: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Choose the experts of a router that is not plain, and so needs every expert's score."""
-    token = tl.program_id(0)
+    token = tl.program_id(0) - FIRST
     experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
     slots, real = tl.arange(0, triton.next_power_of_2(TOP_K)), experts < EXPERTS
     pdl_launch_dependents()
@@ -168,7 +169,7 @@ def lower(op: TopKRoute, context: Context, inputs: TensorList, outputs: TensorLi
             router.sigmoid, router.groups, router.groups_used, router.renormalize, router.scale, num_warps=1,
         )  # fmt: skip
     if uses_gemv(device, tokens):
-        return [choosing]
+        return [choosing.fusable()]
     size, batches = size_batches(router, tokens, device)
     sorting = routes.chosen, routes.order, routes.batches, live, batches, router.top_k, size, SORTED_AT_ONCE
     return [choosing, KernelLaunch(sort_pairs, (router.experts,), device, *sorting)]

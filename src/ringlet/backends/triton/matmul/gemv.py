@@ -14,6 +14,7 @@ from ringlet.backends.triton.core.intrinsics import (
     load_pair,
     pdl_launch_dependents,
     pdl_wait,
+    prefetch,
     share_table,
 )
 from ringlet.backends.triton.core.launch import KernelLaunch
@@ -82,10 +83,10 @@ def dot_units(
 @triton.jit
 def packed_gemv(
     w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor,
-    ROWS: tl.constexpr, UNITS: tl.constexpr, TEAMS: tl.constexpr,
+    ROWS: tl.constexpr, UNITS: tl.constexpr, TEAMS: tl.constexpr, FIRST: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Multiply one int8 token by packed weights. A team of `UNITS` threads takes `ROWS` rows."""
-    threads, first_row = tl.arange(0, TEAMS * UNITS)[:, None], tl.program_id(0) * TEAMS * ROWS
+    threads, first_row = tl.arange(0, TEAMS * UNITS)[:, None], (tl.program_id(0) - FIRST) * TEAMS * ROWS
     row = first_row + tl.arange(0, ROWS)[None, :]
     if TEAMS > 1:
         row += threads // UNITS * ROWS
@@ -106,12 +107,16 @@ def packed_gemv(
 
 @triton.jit
 def float_gemv(
-    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FIRST: tl.constexpr = 0,
+) -> None:  # fmt: skip
     """Multiply by float weights. With `Scales` there are several fp16 tokens, each with its own programs."""
-    token, rows = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token, first_row = tl.program_id(1), (tl.program_id(0) - FIRST) * ROWS
+    rows = first_row + tl.arange(0, ROWS)
     starts = tl.minimum(rows, w.rows - 1).to(tl.int64)[:, None] * w.WIDTH
     pdl_launch_dependents()
+    if ROWS == 1 and COLUMNS < w.WIDTH:
+        prefetch(w.codes + first_row * w.WIDTH, w.WIDTH, w.WIDTH)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in tl.static_range(0, w.WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)[None, :]
@@ -142,12 +147,20 @@ def bind_packed(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor
         rows, units, teams = PACKED_ROWS // 2, 16, 16
         warps = units * teams // device.target.lanes
     grid = (triton.cdiv(w.rows, rows * teams),)
-    return [KernelLaunch(packed_gemv, grid, device, w, x, scales, y, rows, units, teams, num_warps=warps)]
+    launch = KernelLaunch(packed_gemv, grid, device, w, x, scales, y, rows, units, teams, num_warps=warps)
+    return [launch.fusable()]
 
 
 def bind_float(device: Device, w: Weights, x: Tensor, scales: Tensor | None, y: Tensor) -> list[Launch]:
     """Bind the float GEMV. A short matrix is latency-bound, so one program loads each row all at once."""
-    rows, max_columns = (1, 8192) if w.rows < 8 * device.processors else (4, 1024)
-    columns = min(triton.next_power_of_2(w.WIDTH.value), max_columns)
-    grid, warps = (triton.cdiv(w.rows, rows), len(y)), min(max(columns // 256, 1), 8)
-    return [KernelLaunch(float_gemv, grid, device, w, x, scales, y, rows, columns, num_warps=warps)]
+
+    def bind(rows: int, max_columns: int, max_warps: int) -> KernelLaunch:
+        columns = min(triton.next_power_of_2(w.WIDTH.value), max_columns)
+        grid, warps = (triton.cdiv(w.rows, rows), len(y)), min(max(columns // 256, 1), max_warps)
+        return KernelLaunch(float_gemv, grid, device, w, x, scales, y, rows, columns, num_warps=warps)
+
+    if w.rows >= 8 * device.processors:
+        return [bind(4, 1024, 8)]
+    launch = bind(1, 8192, 8)
+    launch.as_part = bind(1, 512, 1).fusable().as_part
+    return [launch]

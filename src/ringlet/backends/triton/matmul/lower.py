@@ -25,7 +25,7 @@ NEWEST_GLUON = 3, 9  # the last release of Triton for which `int8_hopper.py` is 
 
 
 def _shape(matrix: Matrix) -> tuple[int, int, int]:
-    return matrix.rows, matrix.width, matrix.rotation.block if matrix.rotation else 1
+    return matrix.rows, matrix.width, matrix.block
 
 
 def _needs(op: Matmul, rows: int, device: Device) -> Needs:

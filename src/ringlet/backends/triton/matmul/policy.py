@@ -12,10 +12,10 @@ from ringlet.backends.triton.core.operands import (
     takes_int8,
     takes_swizzled,
 )
+from ringlet.graph.ops.base import ROTATED_BLOCK
 from ringlet.quant import WeightType
 
 ROW_MULTIPLE = 128  # A slice's rows are a multiple of this where they fit, to give cuBLAS whole tiles.
-ROTATED_BLOCK = 1024  # A Hadamard transform this wide tames outliers enough for one int8 scale in a row.
 UNPACKED_INT8_TOKENS = 1024  # From so many on, rotating and rounding the weights in each step pays.
 UNPACKED_INT8_ROWS = 2048  # With fewer rows, rounding the activations costs more than int8 saves.
 UNPACKED_INT8_BITS = 4.5  # Finer weights would lose too much beside what their own quantization costs.
@@ -54,14 +54,21 @@ def scratch_bytes(
     device: Device, kind: WeightType, max_tokens: int, rows: int, width: int, block: int = 1
 ) -> int:
     """Return the scratch for unpacked weights and rounded tokens, in any call with up to `max_tokens`."""
-    match choose(device, kind, max_tokens, rows, width, block).method:
-        case Method.INT8 if max_tokens > MAX_SWIZZLED_TOKENS:
-            return _int8_bytes(max_tokens, 0, width)
-        case Method.UNPACKED_INT8:
-            return _int8_bytes(max_tokens, rows, width)
-        case Method.BLAS if kind.name != "F16":
-            return min(2 * rows * width, _bound(device))
-    return 0
+
+    def bytes_for(tokens: int) -> int:
+        match choose(device, kind, tokens, rows, width, block).method:
+            case Method.INT8 if tokens > MAX_SWIZZLED_TOKENS:
+                return _int8_bytes(tokens, 0, width)
+            case Method.UNPACKED_INT8:
+                return _int8_bytes(tokens, rows, width)
+            case Method.BLAS if kind.name != "F16":
+                return min(2 * rows * width, _bound(device))
+        return 0
+
+    # Fewer tokens may take another method, so try the most that each one takes.
+    fitting = (_bound(device) - _int8_bytes(0, rows, width)) // (pad_to_blocks(width) + 4)
+    limits = max_tokens, MAX_SWIZZLED_TOKENS, UNPACKED_INT8_TOKENS - 1, max(fitting, 1)
+    return max(bytes_for(min(tokens, max_tokens)) for tokens in limits)
 
 
 def pad_to_blocks(width: int) -> int:
@@ -71,15 +78,16 @@ def pad_to_blocks(width: int) -> int:
 def _int8_method(
     device: Device, kind: WeightType, tokens: int, rows: int, width: int, block: int
 ) -> Method | None:
-    if kind.has_two_bit_units and takes_swizzled(device, tokens, width):
+    folds = kind.has_two_bit_units and block >= ROTATED_BLOCK
+    if folds and takes_swizzled(device, tokens, width):
         return Method.INT8
     if tokens <= MAX_SWIZZLED_TOKENS or not may_take_int8_cores(device, tokens):
         return None
-    if kind.has_two_bit_units and block >= ROTATED_BLOCK:
+    if folds:
         return Method.INT8
     large = tokens >= UNPACKED_INT8_TOKENS and rows >= UNPACKED_INT8_ROWS
     pays = large and kind.bits_per_weight <= UNPACKED_INT8_BITS and pad_to_blocks(width) <= 1.25 * width
-    wanted = device.config.matmul == "all-int8" or (device.config.matmul == "int8" and pays)
+    wanted = pays or device.config.matmul == "all-int8"
     return Method.UNPACKED_INT8 if wanted and _int8_bytes(tokens, rows, width) <= _bound(device) else None
 
 

@@ -32,11 +32,14 @@ class Schedule(NamedTuple):
 
 
 def pick_tile(tokens: int) -> Tile:
-    """Few tokens want many small programs. Under 1,024, tiles of 192 rows fill a wave better than 256."""
+    """Few tokens want many small programs, which leave registers for the next launch to start in.
+
+    Under 1,024 tokens, tiles of 192 rows fill a wave better than those of 256.
+    """
     if tokens <= 16:
-        return Tile(1, 64, max(triton.next_power_of_2(tokens), 8), 3, 3, 80)
+        return Tile(1, 64, max(triton.next_power_of_2(tokens), 8), 3, 3, 72)
     if tokens <= MAX_SWIZZLED_TOKENS:
-        return Tile(1, 64, 32, 8, 2, 96) if tokens <= 32 else Tile(1, 64, 64, 4, 2, 128)
+        return Tile(1, 64, 32, 4, 2, 96) if tokens <= 32 else Tile(1, 64, 64, 4, 2, 128)
     return Tile(3, 64, 128, 4, 1, 128) if tokens < 1024 else Tile(2, 128, 128, 4, 1, 168)
 
 
