@@ -138,6 +138,8 @@ def byte_vocabulary(size: int) -> dict[str, object]:
     tokens = [chr(b) if b in visible else chr(256 + hidden.index(b)) for b in range(256)]
     tokens += ["<|im_start|>", "<|im_end|>", "th"]
     tokens += [f"w{i}" for i in range(len(tokens), size)]
+    if size > 1 << 16:  # A published size leaves room for the markers of Qwen's pictures.
+        tokens[-3:] = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "qwen35",

@@ -66,8 +66,8 @@ class Option(NamedTuple):
 def _option(
     default: Any, parser: Parser, help: str, flags: str = "", *, variable: bool = True, repeats: bool = False
 ) -> Any:
-    """Declare a field. `flags` is as in a usage line: `-t --threads N`."""
-    *names, metavar = flags.split() or [""]
+    """Declare a field. `flags` is as in a usage line: `-t --threads N`, or a lone switch."""
+    *names, metavar = flags.split() + [""] * (flags.count(" ") == 0)
     return field(
         default=default, metadata={"option": Option(parser, help, tuple(names), metavar, variable, repeats)}
     )
@@ -129,6 +129,7 @@ def _overrides(value: str | Mapping[str, object]) -> dict[str, object]:
 
 _BOOLEAN = _one_of({"0": False, "1": True, "false": False, "true": True})
 _TOKENS = _integer(1, "a positive whole number of tokens")
+_PICTURE_TOKENS = _integer(1, "a whole number from 1 to 16384", 16384)
 _LAYERS = _integer(0, "a whole number of layers, 0 or more")
 _CACHE_TYPE = _one_of(CACHE_TYPE_NAMES)
 
@@ -220,6 +221,28 @@ class EngineConfig(KernelConfig):
         Parser(os.fspath, "a model's path or name"),
         "A small model that proposes draft tokens for speculative decoding.",
         "-md --model-draft MODEL",
+    )
+    mmproj: str | None = _option(
+        None,
+        Parser(os.fspath, "a projector's path, or owner/repo/FILE.gguf"),
+        "The projector with which the model sees pictures.  [default: the one beside the model]",
+        "-mm --mmproj FILE",
+        variable=False,
+    )
+    no_mmproj: bool = _option(False, _BOOLEAN, "Run without a projector.", "--no-mmproj", variable=False)
+    image_min_tokens: int | None = _option(
+        None,
+        _PICTURE_TOKENS,
+        "Scale a picture up to this many tokens.  [default: the projector's]",
+        "--image-min-tokens N",
+        variable=False,
+    )
+    image_max_tokens: int | None = _option(
+        None,
+        _PICTURE_TOKENS,
+        "Scale a picture down to this many tokens.  [default: the projector's, at most 4096]",
+        "--image-max-tokens N",
+        variable=False,
     )
     max_num_seqs: int | None = _option(
         None,

@@ -1,5 +1,6 @@
 """The terminal chat, through a pseudo-terminal."""
 
+import base64
 import io
 import stat
 from contextlib import closing
@@ -16,6 +17,7 @@ from ringlet.text import Prompt
 from tests.support.scripted import write_scripted
 from tests.support.templates import QWEN_XML
 from tests.support.terminal import PATIENCE, STALL, in_terminal
+from tests.support.vision import noise, saved
 
 CONTEXT = 2048
 ANSWER = """# Title
@@ -183,7 +185,7 @@ def test_a_full_context_has_a_way_on(chat):
 
 
 def test_a_picture_goes_with_the_next_message_if_the_model_can_see(model, tmp_path, monkeypatch, capsys):
-    (picture := tmp_path / "a b.jpg").write_bytes(b"\x89PNG")
+    (picture := tmp_path / "a b.jpg").write_bytes(png := saved(noise(9, 9)))
     loaded, seen = LoadedModel(model, EngineConfig(device="cpu")), []
     with closing(loaded.driver):
         session = Session(conversation := Conversation(loaded, {"max_tokens": 1}, {}, None, False))
@@ -193,8 +195,11 @@ def test_a_picture_goes_with_the_next_message_if_the_model_can_see(model, tmp_pa
         loaded.sees_pictures = True
         for line in f"/image {model}", f"/image {tmp_path}/a\\ b.jpg", "What?", "And?":
             session.handle(line)
-    assert "is not a picture" in capsys.readouterr().err
-    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,iVBORw=="}}
+    assert "is no PNG, JPEG" in capsys.readouterr().err
+    part = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"},
+    }
     assert [turn["content"] for turn in seen[-1]] == [[part, {"type": "text", "text": "What?"}], ".", "And?"]
 
 

@@ -155,10 +155,11 @@ def test_an_image_becomes_a_remark_even_in_a_tool_result(served, monkeypatch):
     replies = [
         served.post("/v1/messages", messages=[{"role": "user", "content": [result]}]),
         served.post("/v1/responses", input=[output]),
-        served.post("/v1/chat/completions", messages=[{"role": "user", "content": [part]}]),
+        served.post("/v1/chat/completions", messages=[{"role": "user", "content": [part]}], stream=True),
+        served.post("/api/generate", prompt="a", images=["AAAA"]),
     ]
     for reply, task in zip(replies, prompts, strict=True):
-        assert reply.status_code == 200
+        assert reply.status_code == 200 and reply.text.count("A picture was left out") == 1
         assert "An image was left out" in served.service.model.tokenizer.decode(task.prompt.ids)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.engine_flags import BATCHING, DISK_CACHE, SPECULATIVE, engine_flags
+from ringlet.cli.engine_flags import BATCHING, DISK_CACHE, PICTURES, SPECULATIVE, engine_flags
 from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.config import EngineConfig
@@ -14,7 +14,7 @@ from ringlet.host import count_cores
 from ringlet.progress import note
 
 
-@engine_flags(without=("context", *BATCHING, *DISK_CACHE, *SPECULATIVE))
+@engine_flags(without=("context", *BATCHING, *DISK_CACHE, *PICTURES, *SPECULATIVE))
 def bench(
     model: ModelName,
     prompt: Annotated[

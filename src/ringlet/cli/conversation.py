@@ -77,6 +77,10 @@ class Conversation:
         return prompt
 
 
+def user_content(pictures: list[dict[str, Any]], text: str) -> str | list[dict[str, Any]]:
+    return [*pictures, {"type": "text", "text": text}] if pictures else text
+
+
 def as_message(generation: Generation) -> Message | None:
     """Return a reply as far as it got, or None if it has no text."""
     thinking = "".join(block.text for block in generation.blocks if block.kind == "thinking")

@@ -28,8 +28,8 @@ def convert(
         Option(metavar="BLOCK", help="Hadamard-rotate the weights in blocks of this power of two."),
     ] = None,
 ) -> None:
-    """Convert a transformers checkpoint to a GGUF file that llama.cpp also loads."""
-    from ringlet.convert import FILE_TYPES
+    """Convert a transformers checkpoint to a GGUF file that llama.cpp also loads, and its projector."""
+    from ringlet.convert import FILE_TYPES, projector_path
     from ringlet.convert import convert as write_converted
     from ringlet.hub import locate_checkpoint
 
@@ -40,4 +40,5 @@ def convert(
         raise InputError(f"{out} does not end in .gguf. Give SOURCE first, then the GGUF file to write.")
     with clean_exit_on_signals():
         write_converted(locate_checkpoint(source), out, type=type.upper(), rotate=rotate)
-    note(f"Wrote {out} ({out.stat().st_size / 1e6:,.0f} MB).")
+    for file in filter(Path.exists, (projector_path(out), out)):
+        note(f"Wrote {file} ({file.stat().st_size / 1e6:,.0f} MB).")

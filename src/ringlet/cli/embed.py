@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
-from ringlet.cli.engine_flags import BATCHING, DISK_CACHE, SPECULATIVE, engine_flags
+from ringlet.cli.engine_flags import BATCHING, DISK_CACHE, PICTURES, SPECULATIVE, engine_flags
 from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.text_input import clean_text, read_text
@@ -16,7 +16,7 @@ from ringlet.config import EngineConfig
 from ringlet.errors import InputError
 
 
-@engine_flags(without=(*BATCHING, *DISK_CACHE, *SPECULATIVE))
+@engine_flags(without=(*BATCHING, *DISK_CACHE, *PICTURES, *SPECULATIVE))
 def embed(
     model: ModelName,
     texts: Annotated[

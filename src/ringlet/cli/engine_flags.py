@@ -12,6 +12,7 @@ from ringlet.config import OPTIONS, EngineConfig
 Command = Callable[..., None]
 SPECULATIVE = ("spec_type", "spec_draft_n_max", "model_draft")
 BATCHING = ("max_num_seqs", "cache_ram")
+PICTURES = ("mmproj", "no_mmproj", "image_min_tokens", "image_max_tokens")
 DISK_CACHE = ("cache_dir", "cache_disk")
 
 
@@ -43,8 +44,10 @@ def _parameter(name: str) -> inspect.Parameter:
     option = OPTIONS[name]
     low, high = option.parser.bounds or (None, None)
     low = None if name == "context" else low  # The release reports `-c 0` as bad input, not as wrong usage.
-    flag = Option(*option.flags, metavar=option.metavar, help=option.help, min=low, max=high)
-    kind: Any = list[str] if option.repeats else int if option.parser.bounds else str
+    flag = Option(*option.flags, metavar=option.metavar or None, help=option.help, min=low, max=high)
+    kind: Any = (
+        list[str] if option.repeats else int if option.parser.bounds else str if option.metavar else bool
+    )
     default = None if option.has_variable else getattr(EngineConfig, name)  # None lets the variable speak.
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, flag]

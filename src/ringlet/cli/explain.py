@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.engine_flags import DISK_CACHE, engine_flags
+from ringlet.cli.engine_flags import DISK_CACHE, PICTURES, engine_flags
 from ringlet.cli.parameters import ModelName, TargetName, find_target
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.config import EngineConfig
 from ringlet.errors import DeviceError
 
 
-@engine_flags(without=("cache_ram", "max_prefill_tokens", "model_draft", *DISK_CACHE))
+@engine_flags(without=("cache_ram", "max_prefill_tokens", "model_draft", *DISK_CACHE, *PICTURES))
 def explain(
     model: ModelName,
     tokens: Annotated[

@@ -100,11 +100,14 @@ GROUPS = (
     ),
     Ignored("The limits on a client's time are fixed.", value_flags="-to --timeout", explained=True),
     Ignored(
-        "Ringlet reads no pictures, sound or video.",
-        """--mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload
-        --media-allow-private-urls""",
-        """-mm --mmproj -mmu --mmproj-url -mmdev --mmproj-device --image-min-tokens --image-max-tokens
-        --mtmd-batch-max-tokens --media-path --video-ffmpeg-dir --video-fps --video-timestamp-interval""",
+        "The projector runs on the device of the model's last layer.",
+        "--no-mmproj-offload",
+        "-mmdev --mmproj-device --mtmd-batch-max-tokens",
+        explained=True,
+    ),
+    Ignored("Name a projector on the hub with --mmproj.", value_flags="-mmu --mmproj-url", explained=True),
+    Ignored(
+        "Ringlet reads no video.", value_flags="--video-ffmpeg-dir --video-fps --video-timestamp-interval"
     ),
     Ignored(
         "The file says whether a model embeds or reranks.",

@@ -88,6 +88,11 @@ _SPELLINGS = {
     "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf": _alias(
         "--model-draft"
     ),
+    "-mm --mmproj": _alias("--mmproj"),
+    "--no-mmproj --no-mmproj-auto": Flag(0, lambda: ["--no-mmproj"]),
+    "--mmproj-auto --mmproj-offload": Flag(0, list),
+    "--image-min-tokens": _alias_unless("--image-min-tokens", "-1"),
+    "--image-max-tokens": _alias_unless("--image-max-tokens", "-1"),
     "-mg --main-gpu": Flag(1, lambda gpu: None if gpu == "0" else [f"--main-gpu={gpu}"]),
     "-ts --tensor-split": Flag(1, _tensor_split, "One device runs the model; use --split N for several."),
     "-hft --hf-token": _alias("--hf-token"),

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ringlet.cli.adapters import Adapters, adapter_scales
-from ringlet.cli.engine_flags import BATCHING, DISK_CACHE, SPECULATIVE, engine_flags
+from ringlet.cli.engine_flags import BATCHING, DISK_CACHE, PICTURES, SPECULATIVE, engine_flags
 from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.cli.text_input import read_text
@@ -22,7 +22,7 @@ _LINES = {
 }
 
 
-@engine_flags(without=("context", *BATCHING, *DISK_CACHE, *SPECULATIVE))
+@engine_flags(without=("context", *BATCHING, *DISK_CACHE, *PICTURES, *SPECULATIVE))
 def perplexity(
     model: ModelName,
     text: Annotated[Path, Argument(metavar="TEXT", help="The UTF-8 text file to score.")],

@@ -5,6 +5,7 @@ import os
 import signal
 from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
@@ -108,6 +109,12 @@ def serve(
         ),
     ] = None,
     main_gpu: Annotated[int | None, option(metavar="N", help="The GPU that --device auto takes.")] = None,
+    media_path: Annotated[
+        Path | None,
+        option(metavar="DIR", exists=True, file_okay=False, help="Let file:// URLs name pictures in DIR."),
+    ] = None,
+    media_urls: Annotated[bool, Option(help="Fetch the pictures that requests name by URL.")] = False,
+    media_allow_private_urls: Annotated[bool, Option(help="Fetch them from private addresses too.")] = False,
     split: Split = 1,
     config: EngineConfig,
 ) -> None:
@@ -131,6 +138,7 @@ def serve(
     from ringlet.llm.loaded_model import LoadedModel
     from ringlet.server.engine_client import in_process
     from ringlet.server.launcher import bind_socket, make_server, url_of
+    from ringlet.server.pictures import MediaPolicy
     from ringlet.server.replicas import replicated
     from ringlet.server.service import ServerConfig
 
@@ -151,6 +159,7 @@ def serve(
         constraint=constraint,
         system=system,
         parse_replies=not skip_chat_parsing,
+        media=MediaPolicy(media_path, media_urls, media_allow_private_urls),
     )
     with (
         clean_exit_on_signals(),

@@ -3,8 +3,9 @@
 from typing import TYPE_CHECKING
 
 from ringlet.convert.file_types import FILE_TYPES
+from ringlet.convert.files import projector_path
 
-__all__ = ["FILE_TYPES", "convert"]
+__all__ = ["FILE_TYPES", "convert", "projector_path"]
 
 if TYPE_CHECKING:
     from ringlet.convert.pipeline import convert

@@ -16,6 +16,7 @@ from ringlet.convert.lazy_tensors import (
     join_shards,
     language_model_name,
     stack_experts,
+    untranspose_experts,
 )
 from ringlet.convert.peft import PeftFolder
 from ringlet.convert.weight_reader import WeightReader
@@ -47,6 +48,8 @@ class Checkpoint:
         if ADAPTER_CONFIG in self.files:
             note(f"Merging the adapter that {folder} holds beside its weights, as transformers applies it.")
             pieces |= _adapted(pieces, PeftFolder(folder))
+        if config.get("model_type") == "qwen3_vl_moe":
+            pieces = untranspose_experts(pieces, self.config.integer("hidden_size"))
         self._tensors = join_mxfp4(stack_experts(join_mtp_inputs(join_shards(pieces))))
         self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
 

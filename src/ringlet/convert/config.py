@@ -18,6 +18,12 @@ _MISTRAL = _COMMON | {
 }
 _QWEN = _COMMON | {"vocab_size": 151_936, "max_position_embeddings": 32_768, "use_sliding_window": False}
 _QWEN2 = _QWEN | {"intermediate_size": 22_016, "num_key_value_heads": 32}
+_QWEN3_VL = _COMMON | {
+    "vocab_size": 151_936,
+    "max_position_embeddings": 128_000,
+    "attention_bias": False,
+    "rope_theta": 5e5,
+}
 _QWEN35 = _COMMON | {
     "vocab_size": 248_320,
     "max_position_embeddings": 32_768,
@@ -164,6 +170,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
     },
     "qwen2": _QWEN2,
+    "qwen2_5_vl_text": _QWEN | {
+        "vocab_size": 152_064, "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 29_568,
+        "num_attention_heads": 64, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+    },
     "qwen3": _QWEN2 | {"head_dim": 128, "attention_bias": False},
     "qwen3_5_moe_text": _QWEN35 | {
         "num_hidden_layers": 40, "hidden_size": 2048, "num_key_value_heads": 2, "num_experts": 256,
@@ -180,6 +190,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512, "norm_topk_prob": True,
     },
+    "qwen3_vl_moe_text": _QWEN3_VL | {
+        "num_hidden_layers": 24, "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 16,
+        "num_local_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408,
+    },
+    "qwen3_vl_text": _QWEN3_VL | {"intermediate_size": 22_016, "num_key_value_heads": 32, "head_dim": 128},
     "qwen4_exp_text": _QWEN35 | {
         "num_hidden_layers": 40, "hidden_size": 2048, "num_key_value_heads": 2, "num_experts": 512,
         "num_experts_per_tok": 10, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,

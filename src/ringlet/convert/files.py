@@ -17,6 +17,7 @@ WEIGHT_FILES = (
 )
 ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 MORE_TEMPLATES = "additional_chat_templates"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 MODULES = "modules.json"  # the steps of a sentence-transformers model
 # The converter reads these beside the config, the weights and the vocabulary.
 _OPTIONAL_FILES = (
@@ -27,6 +28,8 @@ _OPTIONAL_FILES = (
     "chat_template.json",
     "chat_template.jinja",
     f"{MORE_TEMPLATES}/*.jinja",
+    PREPROCESSOR,
+    PROCESSOR,
     MODULES,
     "*_Pooling/config.json",
     "*_Dense/config.json",
@@ -34,6 +37,10 @@ _OPTIONAL_FILES = (
     ADAPTER_CONFIG,
     *ADAPTER_FILES,
 )
+
+
+def projector_path(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
 
 
 def files_in(folder: Path) -> list[str]:

@@ -26,7 +26,7 @@ class LazyTensor(NamedTuple):
 def language_model_name(stored: str) -> str:
     """Return a tensor's name in a text-only causal model. A multimodal or headless one nests it."""
     name = stored.removeprefix("language_model.").replace("backbone.", "model.", 1)
-    name = name.replace("model.language_model.", "model.", 1).replace("model.mtp.", "mtp.", 1)
+    name = re.sub(r"model\.(language|text)_model\.", "model.", name, count=1).replace("model.mtp.", "mtp.", 1)
     name = re.sub(r"^(?:ro)?berta?\.", "model.", name)
     name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
     return f"model.{name}" if name.split(".")[0] in _BACKBONE else name
@@ -45,6 +45,19 @@ def stack_experts(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         experts = [joined.pop(name) for name in names]
         joined[before + after] = LazyTensor((number, *experts[0].shape), partial(_read_stack, experts))
     return joined
+
+
+def untranspose_experts(tensors: Mapping[str, LazyTensor], width: int) -> dict[str, LazyTensor]:
+    """Put the inputs last in fused experts that have them first, as those of Qwen3-VL are published."""
+    turned = dict(tensors)
+    for name, gate_up in tensors.items():
+        if name.endswith("experts.gate_up_proj") and gate_up.shape[-1] != width:
+            for each in {name, name.replace("gate_up", "down")} & tensors.keys():
+                shape = tensors[each].shape
+                turned[each] = LazyTensor(
+                    (*shape[:-2], *shape[:-3:-1]), partial(_read_transposed, tensors[each])
+                )
+    return turned
 
 
 def join_shards(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -90,6 +103,10 @@ def join_mxfp4(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 def _read_stack(experts: Sequence[LazyTensor]) -> Tensor:
     return torch.stack([expert.read() for expert in experts])
+
+
+def _read_transposed(tensor: LazyTensor) -> Tensor:
+    return tensor.read().mT.contiguous()
 
 
 def _read_joined(parts: Sequence[LazyTensor], axis: int) -> Tensor:

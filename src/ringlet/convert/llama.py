@@ -15,7 +15,7 @@ from ringlet.models.smollm3 import NOPE_PERIOD
 
 
 def recipe(config: Metadata) -> Recipe:
-    return like_llama(Decoder(config))
+    return replace(like_llama(Decoder(config)), skipped=("model.vision_model.*", "model.connector.*"))
 
 
 def mixtral(config: Metadata) -> Recipe:

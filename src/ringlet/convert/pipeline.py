@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -34,11 +34,13 @@ from ringlet.convert import (
 from ringlet.convert.chat_keys import sampling_keys, template_keys
 from ringlet.convert.checkpoint import Checkpoint
 from ringlet.convert.file_types import FILE_TYPES
+from ringlet.convert.files import CONFIG, projector_path
 from ringlet.convert.mixes import choose_types
 from ringlet.convert.pooling import rerank_keys, with_pooling
 from ringlet.convert.recipe import Recipe, Source
 from ringlet.convert.rotation import rotation_keys
 from ringlet.convert.tokenizer import tokenizer_keys
+from ringlet.convert.vision import PROJECTOR_RECIPES
 from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata, PendingTensor, write_gguf
 from ringlet.progress import note, progress
@@ -78,6 +80,8 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "nomic_bert": bert.nomic,
     "phi3": phi3.recipe,
     "qwen2": qwen.qwen2,
+    "qwen2_5_vl": qwen.qwen2vl,
+    "qwen2_5_vl_text": qwen.qwen2vl,
     "qwen3": qwen.qwen3,
     "qwen3_5": qwen35.recipe,
     "qwen3_5_moe": qwen35.with_experts,
@@ -85,6 +89,10 @@ RECIPES: dict[str, Callable[[Metadata], Recipe]] = {
     "qwen3_5_text": qwen35.recipe,
     "qwen3_moe": qwen.qwen3moe,
     "qwen3_next": qwen35.qwen3next,
+    "qwen3_vl": qwen.qwen3vl,
+    "qwen3_vl_moe": qwen.qwen3vlmoe,
+    "qwen3_vl_moe_text": qwen.qwen3vlmoe,
+    "qwen3_vl_text": qwen.qwen3vl,
     "qwen4_exp": qwen4exp.recipe,
     "qwen4_exp_text": qwen4exp.recipe,
     "roberta": bert.roberta,
@@ -96,7 +104,10 @@ CHUNK_WEIGHTS = 1 << 20  # weights converted to fp32 at a time
 
 
 def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) -> None:
-    """Convert the checkpoint folder `source` to the GGUF file `out`. `rotate` is the Hadamard block size."""
+    """Convert the checkpoint folder `source` to the GGUF file `out`. `rotate` is the Hadamard block size.
+
+    A vision encoder goes to `projector_path(out)`.
+    """
     if type not in FILE_TYPES:
         raise InputError(f"Ringlet cannot convert to {type}; choose one of {', '.join(FILE_TYPES)}.")
     checkpoint = Checkpoint(source)
@@ -108,9 +119,35 @@ def convert(source: Path, out: Path, *, type: str, rotate: int | None = None) ->
     if rotate is not None:
         metadata |= rotation_keys({n: x for n, x in shapes.items() if n not in recipe.mtp_block}, rotate)
     rotations = read_rotations(Metadata(metadata), shapes)
-    types = choose_types(sources, recipe, type)
+    _convert_projector(checkpoint, projector_path(out), type)  # It comes first, so `out` is never without it.
+    _write(checkpoint, replace(recipe, sources=sources), out, type, metadata, rotations)
 
-    with progress(f"Converting to {type}", sum(map(math.prod, shapes.values()))) as advance:
+
+def _convert_projector(checkpoint: Checkpoint, out: Path, type: str) -> None:
+    """Write the vision encoder, if there is one. With fewer bits than Q8_0 has, it would lose too much."""
+    config, type = checkpoint.json(CONFIG), type if type in ("F32", "F16", "BF16") else "Q8_0"
+    if not config.get("vision_config"):
+        return
+    try:
+        if (model_type := str(config.get("model_type"))) not in PROJECTOR_RECIPES:
+            raise ModelError(f"Ringlet cannot convert the vision encoder of {model_type!r}.")
+        recipe = PROJECTOR_RECIPES[model_type](checkpoint)
+        _check_shapes(checkpoint, recipe.sources.values())
+    except ModelError as error:
+        return note(f"The model will not see pictures. {error}")
+    _write(checkpoint, recipe, out, type, _header(recipe, type, "mmproj") | _keys(recipe), {})
+
+
+def _write(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    out: Path,
+    type: str,
+    metadata: dict[str, Any],
+    rotations: Mapping[str, Rotation],
+) -> None:
+    sources, types = recipe.sources, choose_types(recipe.sources, recipe, type)
+    with progress(f"Converting to {type}", sum(math.prod(x.shape) for x in sources.values())) as advance:
         tensors = [
             _pending(name, tuple(tensor.shape), TYPES["F32"], iter([tensor.float().numpy()]))
             for name, tensor in recipe.computed.items()
@@ -166,14 +203,18 @@ def _checked_sources(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source
         output = sources.pop(OUTPUT)
         # Of two tied tensors, safetensors' own `save_model` keeps the head.
         sources[EMBEDDING] = replace(sources[EMBEDDING], alternative=output).resolve(checkpoint.shapes)
-    for origin in sources.values():
+    _check_shapes(checkpoint, sources.values())
+    return sources
+
+
+def _check_shapes(checkpoint: Checkpoint, sources: Iterable[Source]) -> None:
+    for origin in sources:
         shape, wanted = checkpoint.shapes.get(origin.name), origin.stored_shape or origin.shape
         if shape is None or _squeezed(shape) != _squeezed(wanted):
             raise ModelError(
                 f"{checkpoint.folder} should have {origin.name} of shape {wanted}, by its config.json, "
                 f"but has {shape or 'none'}; download the checkpoint again."
             )
-    return sources
 
 
 def _check_unused(checkpoint: Checkpoint, recipe: Recipe, used: set[str]) -> None:
@@ -201,15 +242,25 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [extent for extent in shape if extent != 1]
 
 
+def _header(recipe: Recipe, type: str, kind: str) -> dict[str, Any]:
+    return {
+        "general.architecture": recipe.architecture,
+        "general.type": kind,
+        "general.file_type": FILE_TYPES[type],
+        "general.quantization_version": 2,
+    }
+
+
+def _keys(recipe: Recipe) -> dict[str, Any]:
+    return {f"{recipe.architecture}.{key}": value for key, value in recipe.hyperparameters.items()}
+
+
 def _metadata(checkpoint: Checkpoint, recipe: Recipe, type: str) -> dict[str, Any]:
     templates = template_keys(checkpoint)
     return {
-        "general.architecture": recipe.architecture,
-        "general.type": "model",
-        "general.file_type": FILE_TYPES[type],
-        "general.quantization_version": 2,
+        **_header(recipe, type, "model"),
         **sampling_keys(checkpoint),
-        **{f"{recipe.architecture}.{key}": value for key, value in recipe.hyperparameters.items()},
+        **_keys(recipe),
         **tokenizer_keys(
             checkpoint,
             recipe.hyperparameters["vocab_size"],

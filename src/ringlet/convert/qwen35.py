@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,14 +30,12 @@ def with_experts(config: Metadata) -> Recipe:
 def hyperparameters(model: Decoder, delta: "DeltaNet") -> dict[str, Any]:
     config = model.config
     interval = full_attention_period(model, size(config, "full_attention_interval", 4))
-    # M-RoPE's sections only matter for images, but llama.cpp wants four.
-    sections = [*model.rope.array("mrope_section", [11, 11, 10]), 0][:4]
     return (
         model.hyperparameters()
         | model.rope_scaling()
         | {
             "rope.dimension_count": int(model.head_size * model.rope.number("partial_rotary_factor", 0.25)),
-            "rope.dimension_sections": np.array(sections, np.int32),
+            "rope.dimension_sections": model.mrope_sections([11, 11, 10]),
             "full_attention_interval": interval,
             "ssm.conv_kernel": delta.taps,
             "ssm.state_size": delta.head_size,

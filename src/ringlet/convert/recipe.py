@@ -132,6 +132,10 @@ class Decoder:
             "attn_factor": self.rope.number("attention_factor", wanted) / implied,
         }
 
+    def mrope_sections(self, default: list[int]) -> np.ndarray:
+        """Return the pairs that M-RoPE gives to time, row and column. llama.cpp wants a fourth count."""
+        return np.array([*self.rope.array("mrope_section", default), 0][:4], np.int32)
+
     def warn_of_dropped_window(self) -> None:
         """Warn if the model uses a sliding window, for a GGUF architecture that cannot store one."""
         trained = size(self.config, "max_position_embeddings")

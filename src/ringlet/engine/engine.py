@@ -26,8 +26,10 @@ from ringlet.engine.spec_decode.methods import METHODS
 from ringlet.engine.spec_decode.proposer import DraftPlanner
 from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.engine.worker.output_processor import OutputProcessor, PendingTokens
+from ringlet.engine.worker.picture_feeder import PictureFeeder
 from ringlet.engine.worker.pooler import Pooler
 from ringlet.errors import ContextError, InputError
+from ringlet.media.tiles import PromptMedia
 from ringlet.models import Task
 from ringlet.progress import note, progress
 from ringlet.weights import WeightFile
@@ -86,6 +88,9 @@ class Engine:
         if cap and not plan.causal and cap < (whole := round_up(budget.context)):
             note(f"An encoder reads a text in one step, so a step takes {whole} tokens and not {cap}.")
             cap = whole
+        if cap and cap < (whole := round_up(plan.unchunked_tokens)):
+            note(f"This model reads a picture in one step, so a step takes {whole} tokens and not {cap}.")
+            cap = whole
         plan, budget = plan.for_context(budget.context), budget.capped(cap)
         with plan.backend.in_use():
             stages = plan.stages[-1:] if pipeline else ()
@@ -97,6 +102,7 @@ class Engine:
         self._runs_ahead = not pipeline and all(stage.backend.info.is_async for stage in plan.stages)
         self._host_cache = HostCacheConfig.of(plan, budget, config)
         model = fingerprint(self.runner) if store else b""
+        self.pictures = PictureFeeder(self.runner) if plan.vision else None
         self._scheduler = Scheduler(
             pages=budget.pages,
             slots=budget.slots,
@@ -107,6 +113,7 @@ class Engine:
             swa_pages=budget.swa_pages,
             stages=pipeline.size if pipeline else 1,
             restore=DiskLoader(store, model, self.runner) if store else None,
+            feed=self.pictures.feed if self.pictures else None,
         )
         self._saver = DiskSaver(store, model, self.runner, self._scheduler) if store else None
         self._outputs, self._speculation = OutputProcessor(self.runner, self._scheduler), None
@@ -163,10 +170,12 @@ class Engine:
         prompt_logprobs: bool = False,
         token_bytes: Callable[[int], bytes] = lambda token: b"",
         lora_scales: tuple[float, ...] = (),
+        media: PromptMedia | None = None,
     ) -> SamplingRequest:
         """Queue a request for a reply. With `boundaries`, its messages' ends, it uses the prefix cache.
 
         `token_bytes` gives a token's text to the samplers that read it. `lora_scales` replaces the adapters'.
+        `media` has the prompt's pictures.
         """
         self.task.require(Task.GENERATE)
         self._check(prompt, room=self.context - 1)
@@ -179,6 +188,7 @@ class Engine:
             self.runner.backbones(Bucket(1, 0))
         request = SamplingRequest(prompt, params, limit, end_tokens, None if prompt_logprobs else boundaries)
         request.grammar, request.lora_scales = grammar, lora_scales or self._lora_scales
+        request.media = media
         if not params.runs_on_device:
             request.host_sampler = SamplerChain(params, self.runner.allowed, token_bytes, end_tokens).sample
         request.logprobs, request.prompt_logprobs = [] if logprobs else None, [] if prompt_logprobs else None
@@ -216,6 +226,8 @@ class Engine:
             with self._backend.in_use():
                 if self._saver:
                     self._saver.advance()
+                if self.pictures:
+                    self.pictures.start_step()
                 self._outputs.sample_held(advanced)
                 if self._speculation and self._speculation.step(advanced):
                     return advanced
@@ -261,7 +273,7 @@ class Engine:
         if self._saver:
             with self._backend.in_use():
                 self._saver.close()
-        self._saver = self._scheduler.restore = None
+        self._saver = self._scheduler.restore = self.pictures = self._scheduler.feed = None
         self._backend.synchronize()  # The last stage finishes last, so this waits for all.
         for holder in "runner", "_outputs", "_pooler", "_speculation":
             self.__dict__.pop(holder, None)

@@ -20,6 +20,12 @@ from ringlet.weights import Matrix
 class Tracer:
     def __init__(self) -> None:
         self.nodes: dict[tuple[Op, tuple[Value, ...]], Node] = {}
+        self.side_inputs: list[Value] = []
+
+    def side_input(self, width: int) -> "Rows":
+        """Return an input that follows those of the traced function. Only a graph that asks for it has it."""
+        self.side_inputs = self.side_inputs or [Value(Type(width))]
+        return Rows(self, self.side_inputs[0])
 
     def apply(self, op: Op, *inputs: "Rows") -> "Rows":
         """Add a node. An op that was already applied to these inputs gives the same value again."""
@@ -48,7 +54,7 @@ def trace(function: Callable[..., Rows | tuple[Rows, ...]], *types: int | Type) 
     tracer, inputs = Tracer(), [Value(Type(each) if isinstance(each, int) else each) for each in types]
     output = function(*(Rows(tracer, value) for value in inputs)) if inputs else function(tracer)
     outputs = [x.value for x in (output if isinstance(output, tuple) else [output])]
-    return Graph(inputs, tracer.nodes.values(), outputs)
+    return Graph([*inputs, *tracer.side_inputs], tracer.nodes.values(), outputs)
 
 
 def apply(op: Op, *inputs: Rows) -> Rows:
@@ -121,6 +127,15 @@ def split(x: Rows, *widths: int) -> list[Rows]:
 
 def add_bias(x: Rows, bias: np.ndarray | None) -> Rows:
     return x if bias is None else apply(Elementwise(BinaryOp.ADD, fixed=FixedRow(bias)), x)
+
+
+def bias_gelu(x: Rows, bias: np.ndarray) -> Rows:
+    """Compute `gelu(x + bias)`, by the tanh approximation."""
+    return apply(Elementwise(BinaryOp.BIAS_GELU, fixed=FixedRow(bias)), x)
+
+
+def clamp(x: Rows, low: float, high: float) -> Rows:
+    return _with_number(BinaryOp.MINIMUM, high, _with_number(BinaryOp.MAXIMUM, low, x))
 
 
 def scale(x: Rows, factor: float) -> Rows:

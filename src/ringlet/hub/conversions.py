@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from ringlet.convert import projector_path
 from ringlet.convert.files import CONFIG, files_in, is_optional, read_json, vocabulary_files, weight_files
 
 _BERTS = "bert", "roberta", "xlm-roberta", "nomic_bert", "modernbert"
@@ -25,14 +26,15 @@ def converted(checkpoint: Path, origin: str, file_type: str | None = None) -> Pa
 
         folder.mkdir(parents=True, exist_ok=True)
         convert(checkpoint, target, type=file_type)
-        for outdated in set(folder.glob("*.gguf")) - set(folder.glob(f"{stem}-*")):
+        for outdated in set(folder.glob("*.gguf")) - set(folder.glob(f"*{stem}-*")):
             outdated.unlink(missing_ok=True)
     return target
 
 
 def conversions_of(origin: str) -> dict[str, Path]:
     """Map each type to the cached conversion of a hub name or an absolute path."""
-    return {file.stem.rpartition("-")[2]: file for file in _folder(origin).glob("[!.]*.gguf")}
+    files = {*_folder(origin).glob("[!.]*.gguf")}
+    return {file.stem.rpartition("-")[2]: file for file in files - {*map(projector_path, files)}}
 
 
 def _default_type(checkpoint: Path) -> str:

@@ -159,6 +159,7 @@ class Driver:
             prompt_logprobs=task.prompt_logprobs,
             token_bytes=self._token_bytes,
             lora_scales=params.lora_scales,
+            media=task.prompt.media,
         )
         text = task.prompt.new_detokenizer(self._vocabulary, params.stops)
         generation = Generation(request, text, params.max_tokens, matcher)

@@ -17,6 +17,7 @@ from ringlet.hub import locate_model, open_adapters
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import GenerationParams, Options, recommended_options, resolve_options
 from ringlet.llm.pooling import PoolingBatch
+from ringlet.llm.projector import open_projector
 from ringlet.models import Task
 from ringlet.progress import note
 from ringlet.text import ChatFormat, PromptBuilder, Tokenizer
@@ -42,18 +43,21 @@ class LoadedModel:
             ranks.open(os.fspath(model), lora, config) if ranks else (open_backend(config), config)
         )
         self.config, self._adapters = config, open_adapters(lora)
-        file = WeightFile(locate_model(model), self._adapters, config)
+        wants_projector = not (config.mmproj or config.no_mmproj or ranks)
+        file = WeightFile(locate_model(model, projector=wants_projector), self._adapters, config)
         self.path = file.path
         self.adapter_paths = [each.path for each in self._adapters]
         self.lora_scales = tuple(each.scale for each in self._adapters)  # for requests that choose none
-        self.sees_pictures = False  # /props and the terminal chat tell the user.
         self.tokenizer = Tokenizer(file.metadata)
         self.chat_format = ChatFormat(file.metadata, self.tokenizer, template)
-        self.prompter = PromptBuilder(self.chat_format, self.tokenizer)
+        sight = open_projector(file, self.tokenizer.vocabulary, config, is_split=ranks is not None)
+        file.projector, tiler = sight or (None, None)
+        self.sees_pictures, self.projector = bool(sight), file.projector
+        self.prompter = PromptBuilder(self.chat_format, self.tokenizer, tiler)
         self._recommended = recommended_options(file.metadata)
         vocabulary, draft = self.tokenizer.vocabulary, self._open_draft_model()
-        sources = [*file.parts, *(draft.parts if draft else ()), *self._adapters]
-        self._stamps = {source.path: _stamp(source.path) for source in sources}
+        paths = [part.path for each in (file, draft, file.projector) if each for part in each.parts]
+        self._stamps = {path: _stamp(path) for path in (*paths, *(each.path for each in self._adapters))}
         self._make_engine = partial(
             Engine,
             backend=backend,
@@ -74,11 +78,17 @@ class LoadedModel:
             if _stamp(path) != stamp:  # Its weights may not suit the tokenizer and template that were kept.
                 raise ModelError(f"{path.name} has changed or gone since it was loaded. Restart the server.")
         file = WeightFile(self.path, self._adapters, self.config)
-        config = replace(self.config, context=self.context)
+        file.projector, config = self.projector, replace(self.config, context=self.context)
         with suppress(DeviceError):  # Left to choose, a full context would get an eighth of the slots.
             as_before = replace(config, max_num_seqs=self._slots, gpu_layers=self.gpu_layers)
             return self.driver.reopen(self._make_engine(file, config=as_before))
         self.driver.reopen(self._make_engine(file, config=config))
+
+    def require_sight(self) -> None:
+        if not self.sees_pictures:
+            raise InputError(
+                f"{self.path.name} cannot see pictures. Run a model that can, with its projector."
+            )
 
     def generation_params(self, *layers: Options) -> GenerationParams:
         """Resolve options over those that the file recommends. Later layers override earlier ones."""

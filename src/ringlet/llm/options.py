@@ -35,6 +35,10 @@ class EngineOptions(TypedDict, total=False):
     spec_type: str | None
     spec_draft_n_max: int | None
     model_draft: str | os.PathLike[str] | None
+    mmproj: str | os.PathLike[str] | None
+    no_mmproj: bool | None
+    image_min_tokens: int | None
+    image_max_tokens: int | None
     max_num_seqs: int | None
     max_prefill_tokens: int | None
     cache_ram: int | None

@@ -26,6 +26,7 @@ from ringlet.models.qwen import Qwen2, Qwen3
 from ringlet.models.qwen3next import Qwen3Next
 from ringlet.models.qwen4exp import Qwen4Exp
 from ringlet.models.qwen35 import Qwen35
+from ringlet.models.qwen_vl import Qwen2VL, Qwen3VL, Qwen3VLMoe
 from ringlet.models.smollm3 import SmolLM3
 from ringlet.weights import WeightFile
 
@@ -66,9 +67,12 @@ ARCHITECTURES: dict[str, Opener] = {
     "nomic-bert": NomicBert,
     "phi3": Phi3,
     "qwen2": Qwen2,
+    "qwen2vl": Qwen2VL,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,
     "qwen3next": Qwen3Next,
+    "qwen3vl": Qwen3VL,
+    "qwen3vlmoe": Qwen3VLMoe,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
     "qwen4exp": Qwen4Exp,

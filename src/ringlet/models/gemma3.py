@@ -32,7 +32,8 @@ class Gemma3(Decoder):
 
         window = self.window if self.slides(index, 6) else None
         rope = self.local_rope if window else self.global_rope
-        attended = self.self_attention(w, normed("attn_norm", x), rope, scale=self.score_scale, window=window)
+        options = {"scale": self.score_scale, "window": window, "ranged": self.sees}
+        attended = self.self_attention(w, normed("attn_norm", x), rope, **options)
         x += normed("post_attention_norm", attended)
         return x + normed("post_ffw_norm", self.feed_forward(w, normed("ffn_norm", x), geglu))
 

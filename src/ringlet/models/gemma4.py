@@ -87,7 +87,9 @@ class Gemma4(Decoder):
             inputs += [apply(rope, norm(kv[0], w.gain("attn_k_norm", d))), norm(kv[-1], self.unit_gain(d))]
         else:
             w.skip("attn_k", "attn_v", "attn_k_norm")
-        attended = apply(Attention(f"blk.{source}.kv", self.heads, kv_heads, d, 1.0, window), *inputs)
+        ranged = self.sees and slides  # A picture's tokens see each other only in the sliding layers.
+        attention = Attention(f"blk.{source}.kv", self.heads, kv_heads, d, 1.0, window, ranged=ranged)
+        attended = apply(attention, *inputs)
         return project(attended, w.projection("attn_output", self.width, attended.width))
 
     def mlp(self, index: int, w: Tensors, x: Rows) -> Rows:

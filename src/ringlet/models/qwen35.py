@@ -17,7 +17,7 @@ class Qwen35(Decoder):
 
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         super().__init__(file, context)
-        self.rope = self.read_rope(adjacent=False)  # For text, M-RoPE's three positions are equal.
+        self.rope = self.with_mrope(self.read_rope(adjacent=False), interleaved=True)
         self.key_heads, self.value_heads = self.size("ssm.group_count"), self.size("ssm.time_step_rank")
         self.delta_dim, self.taps = self.size("ssm.state_size"), self.size("ssm.conv_kernel")
         self.require(self.value_heads % self.key_heads == 0, "value heads that its key heads do not divide")

@@ -1,20 +1,23 @@
 """Runs one generation request, and sends its response whole or as a stream."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from ringlet.server.dialects.base import Dialect
-from ringlet.server.dialects.request import GenerationRequest
+from ringlet.server.dialects.base import Dialect, Event
+from ringlet.server.dialects.request import GenerationRequest, Json
 from ringlet.server.errors import as_http_error, error_response
+from ringlet.server.pictures import LEFT_OUT, count_pictures
 from ringlet.server.service import ModelService
 from ringlet.server.threads import run_parser, run_prompter
 from ringlet.server.worker import Job
 
+T = TypeVar("T")
 _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx would hold the stream back
@@ -30,6 +33,7 @@ class GenerationResponse(Response):
     def __init__(self, service: ModelService, parse: Callable[[], Dialect], body_size: int) -> None:
         super().__init__()
         self._service, self._parse, self._body_size = service, parse, body_size
+        self._warning: Json = {}  # a field of the response, or of a stream's first event
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, dialect = self._service, None
@@ -40,6 +44,8 @@ class GenerationResponse(Response):
             if answer := dialect.immediate_response():
                 return await JSONResponse(answer)(scope, receive, send)
             tasks = await run_prompter(lambda: service.tasks(request), self._body_size)
+            if not service.model.sees_pictures and count_pictures(request.messages or []):
+                self._warning = {"warning": LEFT_OUT}
             await service.compile_grammars(tasks)
             with service.running(tasks) as job:
                 await _next_change(job)  # before any headers, so that a rejected prompt gets its status
@@ -51,7 +57,7 @@ class GenerationResponse(Response):
                     await _next_change(job)
                 _check(job)
             whole = dialect.full_response
-            response = await asyncio.to_thread(lambda: JSONResponse(whole()))
+            response = await asyncio.to_thread(lambda: JSONResponse(self._warned(whole())))
         except Exception as error:
             refusal = as_http_error(error)
             if dialect and dialect.streams and (events := dialect.encode(dialect.refusal_events(refusal))):
@@ -59,6 +65,12 @@ class GenerationResponse(Response):
             else:
                 response = error_response(refusal, scope["path"])
         await response(scope, receive, send)
+
+    def _warned(self, message: T) -> T | Json:
+        if not (self._warning and isinstance(message, dict)):
+            return message
+        warning, self._warning = self._warning, {}
+        return message | warning
 
     def _read(self) -> tuple[Dialect, GenerationRequest]:
         dialect = self._parse()
@@ -69,6 +81,9 @@ class GenerationResponse(Response):
         clock, interval = job.loop.time, self._service.config.ping_seconds
         due = clock() + interval
 
+        def encode(events: Iterable[Event]) -> str:
+            return dialect.encode(map(self._warned, events))
+
         async def write(text: str, more: bool = True) -> None:
             nonlocal due
             if text or not more:
@@ -78,16 +93,16 @@ class GenerationResponse(Response):
         headers = Headers({"content-type": dialect.stream_type} | _STREAM_HEADERS)
         await send({"type": "http.response.start", "status": 200, "headers": headers.raw})
         try:
-            await write(dialect.encode(dialect.stream_start()))
+            await write(encode(dialect.stream_start()))
             while not job.finished:
-                await write(dialect.encode(dialect.new_events()))
+                await write(encode(dialect.new_events()))
                 if clock() >= due:
                     await write(dialect.encode(dialect.keep_alive()) or ": ping\n\n")
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(due):
                         await _next_change(job)
             _check(job)
-            last = dialect.encode([*dialect.new_events(), *dialect.stream_end()])
+            last = encode([*dialect.new_events(), *dialect.stream_end()])
         except Exception as error:
             last = dialect.encode([dialect.error_event(as_http_error(error))])
         await write(last, more=False)

@@ -50,7 +50,7 @@ def listing(entry: Entry) -> Json:
         "size": entry.size,
         "digest": hashlib.sha256(ascii(stamp).encode()).hexdigest(),
         "details": details,
-        "capabilities": header.capabilities,
+        "capabilities": header.capabilities + ["vision"] * entry.has_projector,
     }
 
 

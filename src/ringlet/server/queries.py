@@ -114,7 +114,9 @@ def ollama_show(service: ModelService, body: Json) -> Json:
 
 
 def _entry(service: ModelService) -> Entry:
-    return Entry(service.name, "preset", service.model.path)
+    projector = service.model.projector
+    flag = f"--mmproj={projector.path}" if projector else "--no-mmproj"
+    return Entry(service.name, "preset", service.model.path, (flag,))
 
 
 HEALTH_ROUTES = "/health", "/v1/health"

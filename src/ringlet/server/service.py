@@ -19,6 +19,7 @@ from ringlet.server.dialects.request import GenerationRequest, Infill, RawPrompt
 from ringlet.server.dialects.response_store import ResponseStore
 from ringlet.server.infill import fim_tokens, infill_ids
 from ringlet.server.metrics import Metrics
+from ringlet.server.pictures import MediaPolicy, with_picture_bytes, without_pictures
 from ringlet.server.truncation import truncated
 from ringlet.server.worker import EngineWorker, Job
 from ringlet.text import ChatOptions, Prompt, TokenLimit, resolve_chat_params
@@ -43,6 +44,7 @@ class ServerConfig:
     constraint: ChatOptions = field(default_factory=ChatOptions)  # for requests with no grammar or schema
     system: str | None = None  # the system message of chats that begin with none
     parse_replies: bool = True  # whether reasoning and tool calls are taken out of a chat's text
+    media: MediaPolicy = field(default_factory=MediaPolicy)
 
 
 class ModelService:
@@ -100,6 +102,11 @@ class ModelService:
             raise InputError(f"{self.name} does not support thinking; leave out think.")
         if config.system and messages and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": config.system}, *messages]
+        messages = (
+            with_picture_bytes(messages, config.media)
+            if self.model.sees_pictures
+            else without_pictures(messages)
+        )
         prefill = request.continue_final_message and config.prefill_assistant
         build = partial(prompter.chat, params=params, continue_final_message=prefill, limit=limit)
         prompt = truncated(messages, build, room) if request.truncate else build(messages)

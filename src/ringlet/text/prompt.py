@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from ringlet.media.tiles import PromptMedia
 from ringlet.text.detokenizer import IncrementalDetokenizer
 from ringlet.text.grammar.schemas import Tools
 from ringlet.text.parsers import ReplyParser, ReplyStart
@@ -23,6 +24,7 @@ class Prompt(NamedTuple):
     constraint: "Constraint | None" = None
     end_tokens: frozenset[int] = frozenset()  # the template's, beyond the vocabulary's
     stops: tuple[str, ...] = ()  # the template's
+    media: PromptMedia | None = None
 
     def new_detokenizer(self, vocabulary: Vocabulary, stops: Sequence[str]) -> IncrementalDetokenizer:
         stops = [*stops, *self.stops]

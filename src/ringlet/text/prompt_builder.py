@@ -10,6 +10,7 @@ from ringlet.text.chat import ChatFormat, Message
 from ringlet.text.chat_params import EFFORTS, ChatParams
 from ringlet.text.history import Turn
 from ringlet.text.parsers import FALLBACK, CallListParser, ReplyStart
+from ringlet.text.pictures import ChatPictures
 from ringlet.text.probes import marker, markers_in
 from ringlet.text.prompt import Prompt
 from ringlet.text.simplified_tools import simplified_tools
@@ -19,14 +20,15 @@ from ringlet.text.tokenizer import Tokenizer
 from ringlet.text.tool_prompt import with_calls_as_text, with_tool_list, with_tool_prompt
 
 if TYPE_CHECKING:
+    from ringlet.media.tiler import Tiler
     from ringlet.text.grammar_compiler import GrammarCompiler
 
 _SUSPECT_LENGTH = 8  # characters per token, twice the figure for prose
 
 
 class PromptBuilder:
-    def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, chat_format: ChatFormat, tokenizer: Tokenizer, tiler: "Tiler | None" = None) -> None:
+        self._tokenizer, self._tiler = tokenizer, tiler
         self._default = self._for_tools = TemplateFeatures(chat_format, tokenizer.vocabulary)
         if chat_format.for_tools is not chat_format:
             self._for_tools = TemplateFeatures(chat_format.for_tools, tokenizer.vocabulary)
@@ -48,7 +50,8 @@ class PromptBuilder:
         # Under tool_choice=none, keep the tools (and the cached prefix) if masking one token blocks calls.
         shows_tools = params.callable_tools or (params.tools and self._can_ban_calls(self._for_tools))
         template = self._for_tools if shows_tools else self._default
-        turns = history.normalized(messages, late_system=lambda: template.keeps_late_system)
+        pictures = ChatPictures(messages, self._tokenizer, self._tiler)
+        turns = history.normalized(pictures.messages, late_system=lambda: template.keeps_late_system)
         if limit:
             self._check_length_early(turns, limit)
         begun = ""
@@ -59,7 +62,7 @@ class PromptBuilder:
         text, start = _resolve_thinking(template, text, params, bool(begun))
         if begun:
             text, start = text + template.parser.answer_header + template.format.escape(begun), "continuing"
-        ids = self._tokenizer.encode_escaped(text, limit)
+        ids, media = pictures.encode(text, limit)
         prompt = Prompt(
             ids,
             template.parser,
@@ -68,6 +71,7 @@ class PromptBuilder:
             None,
             template.end_tokens,
             template.format.stops,
+            media,
         )
         budgeted = params.reasoning_budget is not None and start in ("thinking", "either")
         return (
@@ -79,9 +83,10 @@ class PromptBuilder:
     def plain_chat(self, messages: Sequence[Message]) -> Prompt:
         """Build a chat prompt whose reply is not parsed, so that it shows the model's thinking too."""
         template = self._default
-        turns = history.normalized(messages, late_system=lambda: template.keeps_late_system)
-        ids = self._tokenizer.encode_escaped(_render_whole(template.format, turns, {}))
-        return Prompt(ids, end_tokens=template.end_tokens, stops=template.format.stops)
+        pictures = ChatPictures(messages, self._tokenizer, self._tiler)
+        turns = history.normalized(pictures.messages, late_system=lambda: template.keeps_late_system)
+        ids, media = pictures.encode(_render_whole(template.format, turns, {}))
+        return Prompt(ids, end_tokens=template.end_tokens, stops=template.format.stops, media=media)
 
     def completion(self, ids: Sequence[int], params: ChatParams) -> Prompt:
         """Build a raw prompt. Only the `params` for a JSON schema or grammar apply."""

@@ -78,10 +78,12 @@ class Tokenizer:
         """Encode a prompt, parsing special tokens and prepending BOS if the model uses one."""
         return self.encode_escaped(checked(text), limit)
 
-    def encode_escaped(self, text: str, limit: TokenLimit | None = None) -> list[int]:
+    def encode_escaped(
+        self, text: str, limit: TokenLimit | None = None, *, add_bos: bool = True
+    ) -> list[int]:
         """Encode a prompt in which `SpecialTokens.escape` has escaped some special tokens."""
         ids = self._encode_split(self._special_tokens.split(text), limit)
-        return ids if ids[:1] == self.bos_ids else self.bos_ids + ids
+        return ids if ids[:1] == self.bos_ids or not add_bos else self.bos_ids + ids
 
     def encode_without_bos(self, text: str, *, controls: bool, limit: TokenLimit | None = None) -> list[int]:
         """Encode without adding BOS. Unless `controls` is set, control tokens are encoded as plain text."""

@@ -45,6 +45,7 @@ class WeightFile:
         self.types = {name: types[stored] for name, (stored, _) in self._stored.items()}
         self._rotations = read_rotations(self.metadata, self.shapes)
         self.adapters = adapters
+        self.projector: WeightFile | None = None  # the vision encoder that the model is to run with
         for adapter in adapters:
             adapter.check_suits(self)
 

@@ -31,7 +31,7 @@ SAMPLE = {
         "gemv Q6_K", "gemm Q4_K", "embed Q2_0", "add + norm into matmuls, 1", "add + layer norm", "gelu",
         "head norm + swiglu + regroup, 1", "experts, sigmoid router with groups", "streams, gate", "sample",
         "attention, q5_0 keys, q4_1 values", "indexer", "delta, between slots", "shift",
-        "selective scan, state in fp32",
+        "selective scan, state in fp32", "M-RoPE, pictures seen whole", "add pictures",
     },
     ("int8",): {"gemm Q2_0"},
     WEBGPU_FEATURES: {"gemv Q4_K", "swiglu + hadamard 1024"},

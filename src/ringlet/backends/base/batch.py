@@ -37,6 +37,12 @@ class ScheduledSeq(NamedTuple):
     swa_pages: Sequence[int] = ()  # the sequence's pages in the sliding-window (SWA) pool
     second_segment: int = 0  # the position at which a pair's second text starts; 0 for a single text
     lora_scales: Sequence[float] = ()  # one for each adapter; with none, each adapter has its own
+    # M-RoPE's time, row and column, `[tokens, 3]`. By default all three are the token's position.
+    coordinates: np.ndarray | None = None
+    # The start and stop of the keys that each token sees, `[tokens, 2]`. By default they are the causal ones.
+    key_ranges: np.ndarray | None = None
+    # Runs of a vision encoder's embeddings, each with the index in `tokens` at which it starts.
+    pictures: Sequence[tuple[int, np.ndarray]] = ()
 
 
 class Bucket(NamedTuple):
@@ -63,7 +69,8 @@ class Batch:
         self.live_rows, self.max_pages = bucket.rows, max_pages
         self.seqs: list[tuple[slice, ScheduledSeq]] = []  # each sequence, with its rows
         prefills = MAX_PREFILLS if bucket.prefill else 0
-        sizes = [4, *[aligned(bucket.rows)] * 4, bucket.decodes * SPAN_FIELDS, prefills * SPAN_FIELDS]
+        by_row = (aligned(bucket.rows) * width for width in (1, 1, 1, 1, 1, 3, 2))
+        sizes = [4, *by_row, bucket.decodes * SPAN_FIELDS, prefills * SPAN_FIELDS]
         self._bounds = list(accumulate(sizes))
         empty = np.zeros(self._bounds[-1] + (bucket.decodes + prefills) * max_pages, np.int32)
         empty[0] = bucket.rows
@@ -71,9 +78,10 @@ class Batch:
         views: list[Any] = [table[start:stop] for start, stop in pairwise([0, *self._bounds, len(empty)])]
         self.live = views[0]  # Rows from `live[0]` on are padding.
         # A row's slot is page * PAGE + its offset in the KV cache, or -1 for padding.
-        self.tokens, self.positions, self.slot_mapping, self.segments = views[1:5]
-        self.decodes, self.prefills, self.page_table = views[5:]
-        self.spans = table[self._bounds[4] : self._bounds[6]]  # the decodes, then the prefills
+        self.tokens, self.positions, self.slot_mapping, self.segments, self.in_picture = views[1:6]
+        self.coordinates, self.key_ranges = views[6:8]  # three and two entries for each row
+        self.decodes, self.prefills, self.page_table = views[8:]
+        self.spans = table[self._bounds[7] : self._bounds[9]]  # the decodes, then the prefills
         self._table = table
 
     def load(
@@ -82,8 +90,8 @@ class Batch:
         """Upload a step. `starts` gives each sequence's first row, if they are not to lie end to end."""
         listed = list(chain.from_iterable(seq.pages for seq in chain(decodes, prefills)))
         table = np.zeros(self._bounds[-1] + len(listed), np.int32)
-        parts = np.split(table, self._bounds)
-        live, tokens, positions, slot_mapping, segments, decode_spans, prefill_spans, pages = parts
+        *by_row, decode_spans, prefill_spans, pages = np.split(table, self._bounds)
+        live, tokens, positions, slot_mapping, segments, in_picture, coordinates, key_ranges = by_row
         pages[:], slot_mapping[:] = listed, -1
         self.seqs, first_page = [], 0
         for seqs, spans, row in (decodes, decode_spans, 0), (prefills, prefill_spans, self.bucket.decodes):
@@ -100,9 +108,22 @@ class Batch:
                 self.seqs.append((rows, seq))
                 row, first_page = rows.stop, first_page + len(seq.pages)
         live[0] = self.live_rows = self.seqs[-1][0].stop
+        self._place_pictures(positions, in_picture, coordinates.reshape(-1, 3), key_ranges.reshape(-1, 2))
         self.backend.upload(table, self._table[: len(table)])
         if self.sliding:
             self.sliding.load([*map(self._in_swa_pool, decodes)], [*map(self._in_swa_pool, prefills)])
+
+    def _place_pictures(
+        self, positions: np.ndarray, in_picture: np.ndarray, coordinates: np.ndarray, key_ranges: np.ndarray
+    ) -> None:
+        coordinates[:], key_ranges[:, 1] = positions[:, None], positions + 1
+        for rows, seq in self.seqs:
+            for start, embeddings in seq.pictures:
+                in_picture[rows][start : start + len(embeddings)] = 1
+            if seq.coordinates is not None:
+                coordinates[rows] = seq.coordinates[: len(seq.tokens)]
+            if seq.key_ranges is not None:
+                key_ranges[rows] = seq.key_ranges[: len(seq.tokens)]
 
     def _in_swa_pool(self, seq: ScheduledSeq) -> ScheduledSeq:
         """Map a sequence to the SWA pool. A lone one may name no SWA pages, and use the pool as a ring."""

@@ -19,10 +19,12 @@ class Scoring(NamedTuple):
     softcap: float | None = None
     window: int | None = None  # A query does not see keys at this distance or beyond.
     sinks: Tensor | None = None  # [heads]: attention sinks, each a score that has no value
+    key_ranges: Tensor | None = None  # the batch's table, which then stands in for the causal mask
 
     @classmethod
     def of(cls, op: Attention, context: Context) -> Self:
-        return cls(op.scale or op.dim**-0.5, op.causal, window=op.window, sinks=context.constant(op.sinks))
+        scoring = cls(op.scale or op.dim**-0.5, op.causal, window=op.window, sinks=context.constant(op.sinks))
+        return scoring._replace(causal=False, key_ranges=context.batch.key_ranges) if op.ranged else scoring
 
     def weigh(self, products: Tensor, queries: slice, past: int) -> Tensor:
         """Turn q·k, `[batch, heads, queries, keys]`, into each key's weight. Query 0 stands at `past`."""
@@ -40,7 +42,8 @@ class Scoring(NamedTuple):
         if self.causal:
             scores = scores.where(distance >= 0, -torch.inf)
         if self.window is not None:
-            scores = scores.where(distance.abs() < self.window, -torch.inf)
+            apart = distance.abs() if self.key_ranges is None else distance
+            scores = scores.where(apart < self.window, -torch.inf)
         if self.sinks is not None:
             sinks = self.sinks[:, None, None].expand(*scores.shape[:-1], 1)
             scores = torch.cat([scores, sinks.to(scores)], -1)

@@ -18,7 +18,8 @@ from ringlet.backends.cpu.core.vector import load_some, store_some, where
 from ringlet.graph.ops.elementwise import BinaryOp, Elementwise
 from ringlet.graph.ops.view import Concat
 
-COPY, ADD, SWIGLU, SIGMOID_GATE, GEGLU, MULTIPLY, SOFT_CAP, CLAMPED_SWIGLU, REGLU = range(len(BinaryOp))
+COPY, ADD, SWIGLU, SIGMOID_GATE, GEGLU, MULTIPLY, SOFT_CAP, CLAMPED_SWIGLU, REGLU = range(9)
+BIAS_GELU, MAXIMUM, MINIMUM = range(9, len(BinaryOp))
 
 
 @inline
@@ -33,6 +34,13 @@ def _apply(fn: int, a: Tile, b: Tile) -> Tile:
         return where(a < 0.0, 0.0, a) * b
     if fn == GEGLU:
         return sigmoid(a * (1.59576912 + 0.0713548163 * a * a)) * a * b
+    if fn == BIAS_GELU:
+        x = a + b
+        return sigmoid(x * (1.59576912 + 0.0713548163 * x * x)) * x
+    if fn == MAXIMUM:
+        return where(b < a, a, b)
+    if fn == MINIMUM:
+        return where(b > a, a, b)
     if fn == CLAMPED_SWIGLU:
         a, b = where(a > 7.0, 7.0, a), where(b > 7.0, 7.0, where(b < -7.0, -7.0, b))
         return a * sigmoid(1.702 * a) * (b + 1.0)

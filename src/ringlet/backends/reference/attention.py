@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ringlet.backends.base import ScheduledSeq
+from ringlet.backends.base import Batch, ScheduledSeq
 from ringlet.backends.common.context import Context, as_tensor
 from ringlet.backends.common.kv_cache import decode, encode
 from ringlet.backends.common.kv_pools import KVPool, kv_pools
@@ -19,7 +19,7 @@ SLICE_SCORES = 1 << 22  # attention scores held in memory at a time
 
 def apply_rope(rope: Rope, x: Tensor, positions: Tensor) -> Tensor:
     n, x = len(rope.frequencies), x.reshape(len(x), -1, rope.dim)
-    angles = (positions.cpu()[:, None, None] * as_tensor(rope.frequencies)).to(x)
+    angles = (positions.cpu().view(len(x), 1, -1) * as_tensor(rope.frequencies)).to(x)
     a, b = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if rope.adjacent else (slice(n), slice(n, 2 * n))
     out, cos, sin = x.clone(), angles.cos() * rope.magnitude, angles.sin() * rope.magnitude
     out[..., a] = x[..., a] * cos - x[..., b] * sin
@@ -27,9 +27,15 @@ def apply_rope(rope: Rope, x: Tensor, positions: Tensor) -> Tensor:
     return out
 
 
+def _positions(rope: Rope, batch: Batch, rows: slice) -> Tensor:
+    """Return each token's position or, for M-RoPE, one for each of its pairs."""
+    whole: Tensor = batch.positions if rope.axes is None else batch.coordinates.view(-1, 3)
+    return whole[rows] if rope.axes is None else whole[rows, rope.axes.tolist()].contiguous()
+
+
 @computes(Rope)
 def _(op: Rope, context: Context, x: Tensor) -> list[Tensor]:
-    return [apply_rope(op, x, context.batch.positions[: len(x)]).flatten(1)]
+    return [apply_rope(op, x, _positions(op, context.batch, slice(len(x)))).flatten(1)]
 
 
 @computes(Attention)
@@ -42,9 +48,10 @@ def _(op: Attention, context: Context, *inputs: Tensor) -> list[Tensor]:
         q = q * (1 + op.query_scale.rate * periods.to(q).log1p())
     out = q.new_zeros(len(q), op.heads, op.dim)
     for rows, seq in batch.seqs:
-        queries = apply_rope(op.fused_rope, q[rows], batch.positions[rows])
+        positions = _positions(op.fused_rope, batch, rows)
+        queries = apply_rope(op.fused_rope, q[rows], positions)
         if kv:
-            _append(keys, seq, apply_rope(op.fused_rope, kv[0][rows], batch.positions[rows]))
+            _append(keys, seq, apply_rope(op.fused_rope, kv[0][rows], positions))
             _append(values, seq, kv[1][rows].reshape(-1, op.kv_heads, op.dim))
         all_keys, all_values = (_cached(pool, seq).to(q.dtype) for pool in (keys, values))
         # The pages before the window may be gone.
@@ -56,6 +63,10 @@ def _(op: Attention, context: Context, *inputs: Tensor) -> list[Tensor]:
             slots = (pages * PAGE + offsets).to(q)
             mask = torch.stack([torch.isin(slots, listed) for listed in inputs[3][rows]])
             scoring = scoring._replace(mask=mask[None, None])
+        if op.ranged:
+            start, stop = batch.key_ranges.view(-1, 2, 1)[rows].unbind(1)
+            at = torch.arange(oldest, len(all_keys), device=q.device)
+            scoring = scoring._replace(mask=((start <= at) & (at < stop))[None, None])
         attended = attend(*(x.transpose(0, 1)[None] for x in seen), scoring=scoring)
         out[rows] = attended[0].transpose(0, 1)
     return [hadamard(out, values.block).flatten(1)]

@@ -28,6 +28,9 @@ BINARY_OPS: dict[BinaryOp, Callable[..., Tensor]] = {
     BinaryOp.SOFT_CAP: lambda cap, x: cap * (x / cap).tanh(),
     BinaryOp.CLAMPED_SWIGLU: clamped_swiglu,
     BinaryOp.REGLU: lambda gate, up: gate.relu() * up,
+    BinaryOp.BIAS_GELU: lambda bias, x: gelu(bias + x, approximate="tanh"),
+    BinaryOp.MAXIMUM: torch.maximum,
+    BinaryOp.MINIMUM: torch.minimum,
 }
 
 

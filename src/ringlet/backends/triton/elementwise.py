@@ -59,6 +59,21 @@ def geglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def bias_gelu(bias: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return geglu(bias + x, 1.0)
+
+
+@triton.jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.minimum(a, b)
+
+
+@triton.jit
 def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 
@@ -82,7 +97,7 @@ def reglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 BINARY_OPS = {
     BinaryOp(f.__name__): f
     for f in (copy, add, swiglu, sigmoid_gate, geglu, multiply, soft_cap, clamped_swiglu, reglu)
-}
+} | {BinaryOp.BIAS_GELU: bias_gelu, BinaryOp.MAXIMUM: maximum, BinaryOp.MINIMUM: minimum}
 
 
 class Source(NamedTuple):

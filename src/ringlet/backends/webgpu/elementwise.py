@@ -14,13 +14,16 @@ EXPRESSIONS = {
     BinaryOp.ADD: "left + right",
     BinaryOp.SWIGLU: "silu(left) * right",
     BinaryOp.SIGMOID_GATE: "sigmoid(left) * right",
-    BinaryOp.GEGLU: "left * sigmoid(1.5957691216 * (left + 0.044715 * left * left * left)) * right",
+    BinaryOp.GEGLU: "tanh_gelu(left) * right",
     BinaryOp.MULTIPLY: "left * right",
     BinaryOp.SOFT_CAP: "left * safe_tanh(right / left)",
     BinaryOp.CLAMPED_SWIGLU: (
         "silu(1.702 * min(left, vec4f(7))) / 1.702 * (clamp(right, vec4f(-7), vec4f(7)) + 1.0)"
     ),
     BinaryOp.REGLU: "max(left, vec4f()) * right",
+    BinaryOp.BIAS_GELU: "tanh_gelu(left + right)",
+    BinaryOp.MAXIMUM: "max(left, right)",
+    BinaryOp.MINIMUM: "min(left, right)",
 }
 
 

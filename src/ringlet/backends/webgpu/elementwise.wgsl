@@ -6,6 +6,7 @@
 {{ teams.reduction("head_sum", "sum", "f32", HEAD // 4) }}
 #endif
 
+fn tanh_gelu(x: vec4f) -> vec4f { return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)); }
 fn combine(left: vec4f, right: vec4f) -> vec4f { return {{ FN }}; }
 
 fn main() {

@@ -9,6 +9,7 @@ from ringlet.check.cases import (
     experts,
     latent_attention,
     matmul,
+    pictures,
     public,
     rowwise,
     sample,
@@ -31,6 +32,7 @@ CASES: dict[str, Case] = {
         sparse_attention,
         sample,
         encoder,
+        pictures,
         public,
     )
     for name, case in module.cases()

@@ -13,8 +13,7 @@ from ringlet.cli.conversation import Message
 from ringlet.cli.text_input import read_text
 from ringlet.errors import InputError
 
-MAX_PICTURE_BYTES, MAX_CHAT_BYTES = 50 << 20, 500 << 20
-_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF": "webp", b"BM": "bmp"}
+MAX_CHAT_BYTES = 500 << 20
 
 
 def typed_path(text: str) -> Path:
@@ -28,13 +27,13 @@ def typed_path(text: str) -> Path:
 
 
 def picture_part(path: Path) -> dict[str, Any]:
-    data = _within(path, MAX_PICTURE_BYTES).read_bytes()
-    if not (kind := next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)):
-        raise InputError(f"{path} is not a picture. Give a PNG, JPEG, WebP, GIF or BMP file.")
-    return {
-        "type": "image_url",
-        "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"},
-    }
+    """Read a picture into a data URL, which a saved chat can hold. A damaged one is refused now."""
+    from ringlet.media.picture import Picture, read_file
+
+    picture = Picture(data := read_file(path), str(path))
+    picture.decode()
+    url = f"data:image/{str(picture.format).lower()};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def save_messages(path: Path, messages: list[Message]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from ringlet.cli.chat.files import load_messages, picture_part, save_messages, t
 from ringlet.cli.chat.markdown import MarkdownStream
 from ringlet.cli.chat.replies import write_reply
 from ringlet.cli.chat.settings import THINKING, describe, parse_option
-from ringlet.cli.conversation import Conversation, Message, as_message
+from ringlet.cli.conversation import Conversation, Message, as_message, user_content
 from ringlet.cli.signals import handling
 from ringlet.cli.terminal import harmless, print_error
 from ringlet.errors import InputError
@@ -25,9 +25,9 @@ Ctrl-C           Stop a reply, or clear the line'''
 
 
 class Session:
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, pictures: Sequence[dict[str, Any]] = ()) -> None:
         self._conversation, self._model = conversation, conversation.model
-        self._pictures: list[dict[str, Any]] = []  # for the next message
+        self._pictures = [*pictures]  # for the next message
         self._files: set[Path] = set()  # those that this chat saved or loaded, and so may overwrite
 
     def run(self, *, history: bool) -> None:
@@ -62,7 +62,7 @@ class Session:
             print_error(harmless(f"{error.filename}: {error.strerror}. Check the path and its permissions."))
 
     def _say(self, text: str) -> None:
-        content = [*self._pictures, {"type": "text", "text": text}] if self._pictures else text
+        content = user_content(self._pictures, text)
         self._answer([*self._conversation.turns, {"role": "user", "content": content}])
         self._pictures = []
 
@@ -107,7 +107,7 @@ class Session:
         self._answer(turns[: questions[-1] + 1])
 
     def image(self, name: str) -> None:
-        self._check_sight()
+        self._model.require_sight()
         self._pictures.append(picture_part(path := typed_path(name)))
         note(harmless(f"{path.name} will go with your next message."))
 
@@ -122,7 +122,7 @@ class Session:
         conversation, messages = self._conversation, load_messages(path := typed_path(name))
         parts = (part for each in messages if isinstance(each["content"], list) for part in each["content"])
         if any(part["type"] == "image_url" for part in parts):
-            self._check_sight()
+            self._model.require_sight()
         has_system = bool(messages) and messages[0]["role"] == "system"
         conversation.system = messages[0]["content"] if has_system else None
         conversation.restart(messages[has_system:])
@@ -139,10 +139,6 @@ class Session:
 
     def exit(self, _: str) -> None:
         raise EOFError
-
-    def _check_sight(self) -> None:
-        if not self._model.sees_pictures:
-            raise InputError(f"{self._model.path.name} cannot see pictures. Run a model that can.")
 
 
 class Command(NamedTuple):

@@ -13,6 +13,7 @@ from ringlet.engine.core.grammar import Grammar
 from ringlet.engine.core.logprobs import Logprob, queue_logprobs
 from ringlet.engine.core.params import LogitsParams, PoolingParams, SamplingParams
 from ringlet.engine.kv_cache.sequence import SequenceState
+from ringlet.media.tiles import Tile
 from ringlet.models import Pooling
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -30,6 +31,7 @@ class Request(SequenceState, ABC):
         self.grammar: Grammar | None = None
         self.held_logits: Buffer | None = None  # `[1, vocabulary]`, kept while the grammar's mask is late
         self.bias: Buffer | None = None  # `logit_bias` as `[vocabulary]`, on the device while running
+        self.embeddings: dict[Tile, np.ndarray] = {}  # those of the tiles that the next chunk needs
 
     @property
     @abstractmethod
@@ -54,11 +56,22 @@ class Request(SequenceState, ABC):
         """Take the next `count` tokens into a step."""
         start = self.num_computed_tokens
         self.num_computed_tokens += count
-        return self._scheduled(self._span(start, start + count), start)
+        return self.as_scheduled(self._span(start, start + count), start)
 
-    def _scheduled(self, tokens: list[int], start: int) -> ScheduledSeq:
-        pages, slot = tuple(self.pages), self.slot
-        return ScheduledSeq(tokens, start, pages, slot, slot, lora_scales=self.lora_scales)
+    def as_scheduled(self, tokens: Sequence[int], start: int) -> ScheduledSeq:
+        """Describe these tokens from position `start` on, and hand over the embeddings of their pictures."""
+        seq = ScheduledSeq(
+            tokens, start, tuple(self.pages), self.slot, self.slot, lora_scales=self.lora_scales
+        )
+        if not (media := self.media):
+            return seq
+        stop, pictures = start + len(tokens), []
+        for tile in media.within(start, stop):
+            rows = self.embeddings.pop(tile) if tile.stop <= stop else self.embeddings[tile]
+            first = max(tile.start, start)
+            pictures.append((first - start, rows[first - tile.start : stop - tile.start]))
+        coordinates, key_ranges = media.coordinates(start, stop), media.key_ranges(start, stop)
+        return seq._replace(coordinates=coordinates, key_ranges=key_ranges, pictures=pictures)
 
     def _span(self, start: int, stop: int) -> list[int]:
         return self.token_ids[start:stop] + [pending_token(self.slot)] * (stop > len(self.token_ids))
@@ -165,7 +178,7 @@ class SamplingRequest(Request):
     def schedule_drafts(self, drafts: Sequence[int]) -> ScheduledSeq:
         """Take the last token and these drafts into a step. None of them counts as computed yet."""
         self.drafted += len(drafts)
-        return self._scheduled([self.token_ids[-1], *drafts], self.num_computed_tokens)
+        return self.as_scheduled([self.token_ids[-1], *drafts], self.num_computed_tokens)
 
     def schedule_sample(self) -> SamplingMetadata:
         metadata = self.sampling_metadata((), self.slot)

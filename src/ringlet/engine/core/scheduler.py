@@ -31,6 +31,7 @@ class Scheduler:
     With `swa_pages`, layers with a sliding `window` have a pool of that many pages.
     With pipeline `stages`, the decodes are dealt among as many steps, and each waits for its last token.
     `restore` may fill more of an admitted request's caches, and returns whether it wrote to them.
+    `feed` gets a request its pictures' embeddings up to a position, and returns whether they are ready.
     """
 
     def __init__(
@@ -45,12 +46,13 @@ class Scheduler:
         swa_pages: int = 0,
         stages: int = 1,
         restore: Callable[["Scheduler", Request], bool] | None = None,
+        feed: Callable[[Request, int], bool] | None = None,
     ) -> None:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self._pages, self._slots, self._prefill_tokens = pages, slots, prefill_tokens
         self._host_states, self._window, self._swa_pages = host_states, window, swa_pages
-        self._host_pages, self._stages, self.restore = host_pages, stages, restore
+        self._host_pages, self._stages, self.restore, self.feed = host_pages, stages, restore, feed
         self.reset()
 
     def reset(self) -> None:
@@ -108,6 +110,7 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         self._refused = request.held_logits = request.bias = None
+        request.embeddings.clear()
         if request in self.running:
             self.running.remove(request)
             self.cache.release(request)
@@ -124,6 +127,12 @@ class Scheduler:
         count = min(stop - request.num_computed_tokens, room)
         if count < request.length and not request.may_be_chunked:
             return 0  # It is the oldest of some later step, which then has room.
+        if request.media and self.feed:
+            count = (
+                request.media.chunk_stop(request.num_computed_tokens + count) - request.num_computed_tokens
+            )
+            if count <= 0 or not self.feed(request, request.num_computed_tokens + count):
+                return 0
         step.prefills.append(self._take(request, count))
         step.prefill_requests.append(request)
         if request.checkpoints[-1:] == [request.num_computed_tokens]:

@@ -29,7 +29,7 @@ def fingerprint(runner: ModelRunner) -> bytes:
             for name in (plan.config.cache_type_k, plan.config.cache_type_v)
         )
         facts += [type(backend).__name__, *types, *((workspace.kind(state), state) for state in states)]
-    for part in file.parts:
+    for part in *file.parts, *(file.projector.parts if file.projector else ()):
         facts += [part.size, part.path.stat().st_mtime_ns]
         for name in part.tensors:
             digest.update(part.data(name)[:SAMPLE_BYTES].data)

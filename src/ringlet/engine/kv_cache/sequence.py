@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ringlet.media.tiles import PromptMedia
+
 
 class SequenceState:
     def __init__(self, prompt: Sequence[int], boundaries: Sequence[int] | None) -> None:
         self.token_ids = list(prompt)  # the prompt, then the reply so far
         self.boundaries = boundaries  # where the prompt's messages end; None bypasses the prefix cache
+        self.media: PromptMedia | None = None
         self.end_token: list[int] = []  # This is not in the reply, but a device that runs ahead reads it.
         self.lora_scales: tuple[float, ...] = ()  # Only sequences with equal scales share cached pages.
         self.num_pending_tokens = 0  # sampled on the device, and not yet read by the host
@@ -24,5 +27,8 @@ class SequenceState:
         return len(self.token_ids) + self.num_pending_tokens
 
     def cache_keys(self, token_ids: Sequence[int]) -> NDArray[np.int32]:
-        """Return the prefix cache's key for this sequence's first tokens."""
-        return np.array(token_ids, np.int32)
+        """Return the prefix cache's key for this sequence's first tokens. A picture's tokens are negative."""
+        keys = np.array(token_ids, np.int32)
+        if self.media:
+            self.media.stamp(keys)
+        return keys

@@ -18,5 +18,11 @@ def bucket_for(decodes: int, prefill_tokens: int) -> Bucket:
     return Bucket(round_up(decodes), prefill_tokens and max(rounded, MIN_PREFILL))
 
 
+def tile_bucket(tokens: int) -> int:
+    """Round a tile's tokens up, to a multiple of 16 and to one of four sizes between powers of two."""
+    step = max(1 << max(tokens.bit_length() - 3, 0), 16)
+    return -(-tokens // step) * step
+
+
 def max_head_rows(slots: int) -> int:
     return max(round_up(slots), MIN_HEAD_ROWS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ringlet.engine.kv_cache.sliding_window import count_swa_pages
-from ringlet.engine.planning.buckets import bucket_for
+from ringlet.engine.planning.buckets import bucket_for, round_up
 from ringlet.engine.planning.plan import Plan, Stage
 from ringlet.engine.planning.spec_costs import MAX_VERIFY_ROWS
 from ringlet.errors import DeviceMemoryError
@@ -51,6 +51,7 @@ class Usage(NamedTuple):
     states: int
     activations: int
     scratch: int
+    vision: int
     reserve: int = RESERVE
 
     @classmethod
@@ -62,6 +63,7 @@ class Usage(NamedTuple):
             (slots + stage.spare_slots) * stage.slot_bytes,
             4 * sum(stage.arena_sizes(slots, prefill_tokens).values()),
             stage.scratch_bytes(slots, prefill_tokens),
+            _vision_bytes(stage),
         )
 
 
@@ -71,6 +73,7 @@ def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequen
     if not plan.causal:  # An encoder reads a text in one step, and has only its trained positions.
         context = min(context or plan.trained_context, plan.trained_context)
         sizes = tuple(max(size, bucket_for(0, context).prefill) for size in sizes)
+    sizes = tuple(max(size, round_up(plan.unchunked_tokens)) for size in sizes)
     wanted, least = context or plan.trained_context, context or min(plan.trained_context, MIN_CONTEXT)
     if plan.window and not sequences and all(has_room(s, wanted, MAX_NUM_SEQS) for s in plan.stages):
         sequences = MAX_NUM_SEQS  # The sequences' sliding windows then cost no context.
@@ -100,19 +103,28 @@ def has_room(stage: Stage, context: int, sequences: int | None) -> bool:
 def summarize(plan: Plan, budget: Budget) -> str:
     def on_device(stage: Stage) -> str:
         usage = Usage.of(stage, budget.pages, budget.slots, budget.prefill_tokens)
-        caches = usage.kv_cache + usage.states
+        caches, vision = (
+            usage.kv_cache + usage.states,
+            f"{_gb(usage.vision)} for pictures + " * bool(usage.vision),
+        )
+        working = sum(usage) - usage.weights - caches - usage.vision
         return (
-            f"{stage.name}: {_gb(usage.weights)} weights + {_gb(caches)} caches + "
-            f"{_gb(sum(usage) - usage.weights - caches)} working, of {_gb(stage.free_bytes)} GB free."
+            f"{stage.name}: {_gb(usage.weights)} weights + {_gb(caches)} caches + {vision}"
+            f"{_gb(working)} working, of {_gb(stage.free_bytes)} GB free."
         )
 
     of_trained = f" of {plan.trained_context}" * (budget.context < plan.trained_context)
     return " ".join([f"Context {budget.context}{of_trained}.", *map(on_device, plan.stages)])
 
 
+def _vision_bytes(stage: Stage) -> int:
+    return int(stage.vision.weight_bytes * REPACKING) + stage.vision.working_bytes if stage.vision else 0
+
+
 def _count_slots(stage: Stage, context: int) -> int:
     """Count the slots whose states and windows fit in an eighth of what weights and context leave."""
     taken = int(stage.weight_bytes * REPACKING) + RESERVE + count_pages(context) * stage.page_bytes
+    taken += _vision_bytes(stage)
     each = stage.slot_bytes + count_swa_pages(stage.window, 1, 0) * stage.swa_page_bytes
     most = min(MAX_NUM_SEQS, stage.max_entries(paged=False) - stage.spare_slots)
     return max(min((stage.free_bytes - taken) // 8 // max(each, 1), most), 1)
@@ -147,6 +159,8 @@ def _refusal(
             f"A layer's KV cache for a context of {context} would exceed the {stage.name}'s largest buffer, "
             f"{_gb(stage.backend.info.largest_buffer)} GB; {', or '.join(own)}."
         )
+    if usage.vision:
+        own.append(f"free the {_gb(usage.vision)} GB for pictures (--no-mmproj)")
     whose = f" of {len(stage.layers)} layers in {plan.depth}" * (len(plan.stages) > 1)
     rest = sum(usage) - usage.weights - usage.kv_cache
     return DeviceMemoryError(

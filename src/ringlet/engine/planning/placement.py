@@ -87,7 +87,8 @@ class Placement:
         cpu = self._backend.host()
         if gpu_layers < self._whole.last_stage_layers:
             return Plan(self._file, cpu, self._config)
-        return Plan(self._file, self._backend, self._config, ahead=[(cpu, self._whole.depth - gpu_layers)])
+        ahead = [(cpu, self._whole.depth - gpu_layers)]
+        return Plan(self._file, self._backend, self._config, ahead=ahead, vision=self._whole.vision)
 
     def _fits(self, plan: Plan, context: int) -> bool:
         return all(has_room(stage, context, self._sequences) for stage in plan.stages)

@@ -6,21 +6,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
 from ringlet.backends.base import Backend
 from ringlet.config import EngineConfig
 from ringlet.engine.planning.buckets import bucket_for, max_head_rows, round_up
 from ringlet.engine.planning.spec_costs import MTP_SLOWNESS, can_pay, spec_method, verify_costs
+from ringlet.errors import ModelError
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.offload import Offload, offload_experts
 from ringlet.graph.ops.base import Op, RowKind, Type
 from ringlet.graph.ops.moe import MoeDown
+from ringlet.graph.ops.pictures import InsertPictures
 from ringlet.graph.ops.ssm import Shift
 from ringlet.graph.trace import apply, trace
 from ringlet.models import Decoder, open_model
 from ringlet.quant import WeightType
 from ringlet.weights import WeightFile
+
+if TYPE_CHECKING:
+    from ringlet.engine.planning.vision import VisionPlan
 
 MTP_STATE = "mtp.hidden"  # each sequence's last hidden state, from which the MTP block drafts
 
@@ -60,6 +66,8 @@ class Stage:
         self.swa_page_bytes = sum(state.entry_bytes for state in paged if state.window)
         self.window = max((state.window for state in paged), default=0)
         self.slot_bytes = sum(state.entry_bytes for state in self.states.values() if not state.paged)
+        self.takes_pictures = any(isinstance(op, InsertPictures) for op in self.ops)  # as its last input
+        self.vision: VisionPlan | None = None  # the encoder for which this device keeps memory
         self.spare_slots = spare_slots  # for the recurrent states after unverified drafts
         self._arena_sizes: dict[tuple[Graph, int], int] = {}
 
@@ -104,7 +112,7 @@ class Plan:
     """The stages' backbones run in turn on all of a step's tokens, and the head on those that need logits.
 
     Each back end `ahead` takes its count of layers, and the first also the experts of `config.n_cpu_moe`.
-    `backend` takes the other layers and the head.
+    `backend` takes the other layers, the head and the vision encoder, whose plan `vision` may already be.
     """
 
     def __init__(
@@ -114,6 +122,7 @@ class Plan:
         config: EngineConfig,
         *,
         ahead: Sequence[tuple[Backend, int]] = (),
+        vision: "VisionPlan | None" = None,
     ) -> None:
         self.file, self.backend, self.config, self._ahead = file, backend, config, ahead
         model = open_model(file, self.config.context)
@@ -139,6 +148,7 @@ class Plan:
         ]
         self.stages.append(stage(backend, runs[-1], backbones[-1], head=self.head, mtp=mtp))
         model.check_nothing_is_left()
+        self.vision = self.stages[-1].vision = vision or self._plan_vision(model)
         self.ops = [op for stage in self.stages for op in stage.ops]
         self.window = max(stage.window for stage in self.stages)
         self.hardware = " + ".join(each.info.name for each in backends)
@@ -148,7 +158,13 @@ class Plan:
         """Return the plan for the context that was found to fit, by which some models choose their RoPE."""
         if self.rope_context in (None, context):
             return self
-        plan = Plan(self.file, self.backend, replace(self.config, context=context), ahead=self._ahead)
+        plan = Plan(
+            self.file,
+            self.backend,
+            replace(self.config, context=context),
+            ahead=self._ahead,
+            vision=self.vision,
+        )
         plan.hardware = self.hardware
         return plan
 
@@ -156,9 +172,24 @@ class Plan:
     def verify_costs(self) -> list[float]:
         return verify_costs(self.backend, self.main_type, self.main_block, has_experts=self.has_experts)
 
+    @property
+    def unchunked_tokens(self) -> int:
+        """The most tokens of a picture that one step must hold, because they attend to each other."""
+        return self.vision.max_tokens if self.vision and self.vision.encoder.bidirectional else 0
+
+    def _plan_vision(self, model: Decoder) -> "VisionPlan | None":
+        if not (projector := self.file.projector):
+            return None
+        from ringlet.engine.planning.vision import VisionPlan
+
+        vision = VisionPlan(projector, self.file, self.backend, self.config)
+        if vision.projector.outputs[0].width != model.picture_planes * model.width:
+            raise ModelError(f"{projector.path} has other DeepStack layers than the model; name its own.")
+        return vision
+
     def _trace(self, model: Decoder, layers: range, *, first: bool) -> Graph:
         if first:
-            return trace(lambda tokens: model.layers(model.embed(tokens), layers))
+            return trace(lambda tokens: model.layers(model.with_pictures(model.embed(tokens)), layers))
         graph = trace(lambda x: model.layers(x, layers), model.stage_width)
         offloaded_layers = max(self.config.n_cpu_moe - layers.start, 0)
         return offload_experts(graph, offloaded_layers, self._ahead[0][0].optimize)

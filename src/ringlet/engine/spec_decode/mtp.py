@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from functools import cached_property
 
-from ringlet.backends.base import Bucket, Program, ScheduledSeq, pending_token
+from ringlet.backends.base import Bucket, Program, pending_token
 from ringlet.engine.core.request import SamplingRequest
 from ringlet.engine.planning.plan import MTP_STATE
 from ringlet.engine.spec_decode.acceptance import AcceptanceRate
@@ -44,7 +44,7 @@ class MtpBlock:
         for draft_slot in slots:
             backend.copy(next_state if drafts else last_states[slot : slot + 1], state)
             token, computed = drafts[-1:] or request.token_ids[-1:], request.num_computed_tokens + len(drafts)
-            program.batch.load([ScheduledSeq(token, computed, request.pages, slot, slot)], [])
+            program.batch.load([request.as_scheduled(token, computed)], [])
             table.load([request.sampling_metadata(drafts, draft_slot)])
             program.run()
             drafts.append(pending_token(draft_slot))

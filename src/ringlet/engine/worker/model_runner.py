@@ -86,6 +86,8 @@ class ModelRunner:
                 rows = program.batch.live_rows
                 hidden = self.workspaces[i - 1].backend.download(backbones[i - 1].outputs[0][:rows])()
                 self.workspaces[i].backend.upload(hidden, program.inputs[0][:rows])
+            if self.workspaces[i].stage.takes_pictures:
+                _upload_pictures(self.workspaces[i].backend, program)
             program.run()
         return backbones[-1]
 
@@ -193,6 +195,12 @@ class ModelRunner:
     def _compile_backbone(self, workspace: Workspace, bucket: Bucket) -> Program:
         with self.compiling(workspace.backend):
             return workspace.compile(workspace.stage.backbone, bucket)
+
+
+def _upload_pictures(backend: Backend, program: Program) -> None:
+    for rows, seq in program.batch.seqs:
+        for start, embeddings in seq.pictures:
+            backend.upload(embeddings, program.inputs[-1][rows.start + start :][: len(embeddings)])
 
 
 def _sizes_up_to(count: int) -> list[int]:

@@ -23,6 +23,14 @@ class Rope(Op):
     frequencies: np.ndarray
     adjacent: bool  # Pair i is columns (2i, 2i + 1), or else (i, i + pairs) as in GPT-NeoX.
     magnitude: float = 1.0  # This factor multiplies the cosines and sines.
+    axes: np.ndarray | None = None  # M-RoPE: pair i turns by entry `axes[i]` of the token's coordinates.
+
+    @cached_property
+    def column_axes(self) -> np.ndarray | None:
+        """The axis of each column that turns."""
+        if self.axes is None:
+            return None
+        return self.axes.repeat(2) if self.adjacent else np.tile(self.axes, 2)
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
         self.expect(inputs, Type(-(-inputs[0].width // self.dim) * self.dim))
@@ -43,6 +51,8 @@ class Attention(Op):
     Given only q it appends nothing, and reads the cache that an earlier op of the step has written.
     With `listed`, a fourth input has the cache's slots of the only keys that a query sees, then -1.
     Unless it is `causal`, a step must hold each of its sequences whole, and a window reaches both ways.
+    If it is `ranged`, a query sees the keys of its row in `Batch.key_ranges`, and a window bounds only the
+    earlier ones. The ranges lie within the step's keys, and neither end ever falls along a sequence.
     Graph passes, not models, set the fields from `key_type` on. The last three are a fused prologue, which
     applies the biases, then the norms, then RoPE.
     """
@@ -57,6 +67,7 @@ class Attention(Op):
     query_scale: QueryScale | None = None
     listed: int = 0  # the width of an `Indexer`'s output
     causal: bool = True
+    ranged: bool = False
     key_type: str | None = None
     value_type: str | None = None
     biases: tuple[np.ndarray | None, ...] = (None, None, None)  # for q, k and v

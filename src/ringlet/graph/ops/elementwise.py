@@ -20,6 +20,9 @@ class BinaryOp(StrEnum):
     SOFT_CAP = auto()  # a * tanh(b / a)
     CLAMPED_SWIGLU = auto()  # as in gpt-oss
     REGLU = auto()  # relu(a) * b
+    BIAS_GELU = auto()  # gelu(a + b), by the tanh approximation
+    MAXIMUM = auto()
+    MINIMUM = auto()
 
 
 @dataclass(frozen=True, eq=False)

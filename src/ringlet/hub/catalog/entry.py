@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from ringlet.gguf import part_names
+from ringlet.hub.projectors import projectors_beside
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,14 @@ class Entry:
     @property
     def parts(self) -> list[Path]:
         return [*map(self.path.with_name, part_names(self.path.name))] if self.path else []
+
+    @property
+    def has_projector(self) -> bool:
+        """Whether a projector is named or lies beside the model. Only loading shows that it suits."""
+        if "--no-mmproj" in self.flags:
+            return False
+        named = any(flag.startswith("--mmproj=") for flag in self.flags)
+        return named or bool(self.path and projectors_beside(self.path))
 
     @property
     def size(self) -> int:

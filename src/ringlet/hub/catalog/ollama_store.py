@@ -1,7 +1,7 @@
 """Lists the models that Ollama has pulled. Its store is only ever read.
 
 manifests/HOST/NAMESPACE/MODEL/TAG   JSON that lists the model's layers, each with a type and a digest
-blobs/sha256-HEX                     a layer: the GGUF file, an adapter, parameters or a system message
+blobs/sha256-HEX                     a layer: the model, its projector, an adapter, parameters, a system text
 """
 
 import json
@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ringlet.errors import ModelError
+from ringlet.gguf import GGUFFile
 from ringlet.hub.catalog.entry import Entry
 
 _ROOTS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # the user's, and the Linux service's
@@ -48,12 +50,22 @@ def _entry(store: Path, manifest: Path) -> Entry:
         (blob := store / "blobs" / layer["digest"].replace(":", "-")).stat()
         layers[layer["mediaType"].rpartition(".")[2]].append(blob)
     flags = [f"--lora={blob}" for blob in layers["adapter"]]
+    flags += [f"--mmproj={blob}" for blob in layers["projector"][:1] if _is_runnable(blob)]
     flags += [f"--system={blob.read_text('utf-8')}" for blob in layers["system"]]
     for blob in layers["params"]:
         params = json.loads(blob.read_bytes())
         flags += [f"{flag}={params[name]}" for name, flag in _FLAGS.items() if params.get(name) is not None]
         flags += ["--stop=" + stop.replace("\\", "\\\\") for stop in params.get("stop") or ()]
     return Entry(_name(*manifest.parts[-4:]), "ollama", layers["model"][0], tuple(flags))
+
+
+def _is_runnable(projector: Path) -> bool:
+    """A model whose projector Ringlet cannot run still reads text."""
+    from ringlet.models.vision import PROJECTORS, projector_type
+
+    with suppress(ModelError):
+        return projector_type(GGUFFile(projector).metadata) in PROJECTORS
+    return False
 
 
 def _name(host: str, namespace: str, model: str, tag: str) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from ringlet.convert import projector_path
 from ringlet.errors import InputError
 from ringlet.hub.catalog.entry import Entry
 
@@ -23,8 +24,10 @@ def remove_model(entry: Entry) -> int:
     """Delete every downloaded revision of the model's files, and return the bytes freed."""
     check_removable(entry)
     if is_conversion(entry):
-        size = entry.size
-        entry.parts[0].unlink()
+        files = [file for file in (entry.parts[0], projector_path(entry.parts[0])) if file.exists()]
+        size = sum(file.stat().st_size for file in files)
+        for file in files:
+            file.unlink()
         return size
     # A snapshot's file links to a blob, which other revisions and repositories may share.
     cache = Path(constants.HF_HUB_CACHE)

@@ -11,11 +11,12 @@ import numpy as np
 from ringlet.errors import ModelError
 from ringlet.graph.ops.attention import Attention, Rope
 from ringlet.graph.ops.norm import RMSNormWeight
-from ringlet.graph.trace import Rows, Tracer, apply, norm, swiglu
+from ringlet.graph.ops.pictures import InsertPictures
+from ringlet.graph.trace import Rows, Tracer, apply, columns, norm, swiglu
 from ringlet.models.layers import ollama
 from ringlet.models.layers.linear import Projection, look_up, project, project_pair
 from ringlet.models.layers.pooling import Pooling, Task
-from ringlet.models.layers.rope import inverse_frequencies, yarn_magnitude, yarn_scaling
+from ringlet.models.layers.rope import inverse_frequencies, mrope_axes, yarn_magnitude, yarn_scaling
 from ringlet.models.layers.tensors import Tensors
 from ringlet.weights import WeightFile
 
@@ -34,6 +35,7 @@ class Decoder(ABC):
     has_mtp_layer = False  # whether the architecture defines `mtp_layer`
     last_stage_layers = 1  # The last so many layers share caches, so one device must run them all.
     causal = True
+    picture_planes = 1  # the embeddings that a vision encoder gives for one token
 
     def __init__(self, file: WeightFile, context: int | None = None) -> None:
         """Read the metadata. `context` is the requested length, by which some models choose their RoPE."""
@@ -55,6 +57,7 @@ class Decoder(ABC):
         self.vocabulary = file.packed("token_embd.weight").rows
         self.table = self.tensors.table("token_embd", self.vocabulary, self.width)
         self.task, self.pooling = self.read_task()
+        self.sees = file.projector is not None
 
     @property
     def rope_follows_context(self) -> bool:
@@ -80,6 +83,13 @@ class Decoder(ABC):
 
     def embed(self, tokens: Tracer) -> Rows:
         return look_up(tokens, self.table)
+
+    def with_pictures(self, x: Rows, plane: int = 0) -> Rows:
+        """Put the first of the pictures' embeddings in their placeholders' rows, or add a later one."""
+        if not (self.sees and plane < self.picture_planes):
+            return x
+        planes = x.tracer.side_input(self.picture_planes * self.width)
+        return apply(InsertPictures(adds=plane > 0), x, columns(planes, plane * self.width, self.width))
 
     def layers(self, x: Rows, indices: range) -> Rows:
         for index in indices:
@@ -225,6 +235,14 @@ class Decoder(ABC):
             long, short = (w.floats(f"rope_factors_{kind}.weight", dims // 2) for kind in ("long", "short"))
             frequencies /= long if self.context > original else short
         return Rope(self.head_dim, frequencies, adjacent, magnitude)
+
+    def with_mrope(self, rope: Rope, *, interleaved: bool) -> Rope:
+        """Give each pair its axis. A text's coordinates are equal, so only a model that sees needs it."""
+        if not self.sees:
+            return rope
+        sections = self.keys.numbers("rope.dimension_sections")
+        self.require(len(sections) >= 3, "too few rope.dimension_sections")
+        return replace(rope, axes=mrope_axes(len(rope.frequencies), sections[:3], interleaved))
 
     def rope_base(self, key: str) -> float:
         base = self.keys.number(key, 10000.0)

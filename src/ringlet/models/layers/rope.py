@@ -11,6 +11,14 @@ def inverse_frequencies(base: float, dims: int) -> np.ndarray:
     return np.reciprocal(np.power(np.float32(base), exponents, dtype=np.float64).astype(np.float32))
 
 
+def mrope_axes(pairs: int, sections: np.ndarray, interleaved: bool) -> np.ndarray:
+    """Return the axis by which M-RoPE turns each pair. `sections` counts those of time, row and column."""
+    pair = np.arange(pairs, dtype=np.int32)
+    if interleaved:
+        return np.where(pair < 3 * sections[pair % 3], pair % 3, 0)
+    return np.searchsorted(sections[:2].cumsum(), pair, side="right").astype(np.int32)
+
+
 def yarn_scaling(
     base: float, dims: int, factor: float, original_context: int, whole_pairs: bool
 ) -> np.ndarray:

@@ -16,8 +16,8 @@ from ringlet.server.dialects.request import (
     Items,
     Json,
     StrictModel,
-    flattened,
     function_call,
+    with_pictures,
 )
 from ringlet.server.dialects.unused_fields import log_left_out
 from ringlet.text import Block
@@ -46,7 +46,7 @@ class Message(StrictModel):
 
     def to_template(self) -> Json:
         calls = [function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or []]
-        return dict(self) | {"content": flattened(self.content), "tool_calls": calls}
+        return dict(self) | {"content": with_pictures(self.content), "tool_calls": calls}
 
 
 class ChatBody(ChoicesBody):

@@ -21,6 +21,7 @@ from ringlet.server.dialects.request import (
     function_call,
     function_tool,
     named_choice,
+    with_pictures,
 )
 from ringlet.server.dialects.unused_fields import log_left_out
 from ringlet.text import Block
@@ -56,15 +57,22 @@ class Message(StrictModel):
         results = [part for part in parts if part.type == "tool_result"]
         for result in results:
             given = result.content
-            text = (
-                json.dumps(given, ensure_ascii=False) if isinstance(given, dict) else flattened(given, "\n")
+            content = (
+                json.dumps(given, ensure_ascii=False)
+                if isinstance(given, dict)
+                else with_pictures(given, "\n")
             )
-            content = "Error: " * bool(result.is_error) + text
+            if result.is_error:
+                content = (
+                    f"Error: {content}"
+                    if isinstance(content, str)
+                    else [{"type": "text", "text": "Error: "}, *content]
+                )
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
         if len(results) < len(parts) or not results:
             yield {
                 "role": self.role,
-                "content": flattened([part for part in parts if part.type not in _NOT_TEXT], "\n"),
+                "content": with_pictures([part for part in parts if part.type not in _NOT_TEXT], "\n"),
                 "reasoning_content": "".join(part.thinking or "" for part in parts) or None,
                 "tool_calls": [function_call(p.id, p.name, p.input) for p in parts if p.type == "tool_use"],
             }

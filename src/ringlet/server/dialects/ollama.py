@@ -13,7 +13,7 @@ from ringlet.server.dialects.ollama_body import (
     ChatBody,
     GenerateBody,
     OllamaBody,
-    refuse_images,
+    content_of,
     with_options_inlined,
 )
 from ringlet.server.dialects.request import GenerationRequest, Infill, Json
@@ -126,11 +126,16 @@ class OllamaGenerate(OllamaDialect):
     body: GenerateBody
 
     def immediate_response(self) -> Json | None:
-        return None if self.body.prompt or self.body.suffix else self.done_without_reply("load")
+        return (
+            None
+            if self.body.prompt or self.body.suffix or self.body.images
+            else self.done_without_reply("load")
+        )
 
     def to_request(self) -> GenerationRequest:
         body, chat = self.body, self.body.own_chat_options()
-        refuse_images(body.images)
+        if body.images and (body.suffix or body.raw or body.template):
+            raise InputError("images needs the chat template; leave out raw, suffix and template.")
         if body.context:
             raise InputError("context is not supported; send the history to /api/chat.")
         if body.template not in ("", "{{ .Prompt }}", "{{.Prompt}}"):
@@ -142,7 +147,8 @@ class OllamaGenerate(OllamaDialect):
                 raise InputError("A raw prompt takes no system message; write it into the prompt.")
             return self._request(prompts=[body.prompt], chat=chat)
         system = [{"role": "system", "content": body.system}] if body.system else []
-        return self._request(messages=[*system, {"role": "user", "content": body.prompt}], chat=chat)
+        question = {"role": "user", "content": content_of(body.prompt, body.images)}
+        return self._request(messages=[*system, question], chat=chat)
 
     def fields(self, text: str, thinking: str, calls: list[Json]) -> Json:
         return {"response": text} | ({"thinking": thinking} if thinking else {})

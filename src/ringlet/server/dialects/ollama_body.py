@@ -10,6 +10,7 @@ from ringlet.engine import MAX_LOGPROBS
 from ringlet.errors import InputError
 from ringlet.server.dialects.chat import Call
 from ringlet.server.dialects.request import (
+    ContentPart,
     Integer,
     Items,
     Json,
@@ -17,6 +18,7 @@ from ringlet.server.dialects.request import (
     StrictModel,
     function_call,
     schema_format,
+    with_pictures,
 )
 from ringlet.text import ChatOptions
 
@@ -71,16 +73,17 @@ class OllamaBody(RequestBody):
         )
 
 
-def refuse_images(images: list[Any] | None) -> None:
-    if images:
-        raise InputError("images is not supported: Ringlet reads only text. Leave the pictures out.")
+def content_of(text: str | None, images: list[str] | None) -> str | list[Json]:
+    """Put the pictures before the text, as Ollama does."""
+    pictures = (ContentPart(type="image_url", image_url=data) for data in images or ())
+    return with_pictures([*pictures, ContentPart(text=text or "")])
 
 
 class Message(StrictModel):
     role: str
     content: str | None = None
     thinking: str | None = None
-    images: list[Any] | None = None
+    images: Items[str] | None = None
     tool_calls: Items[Call] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
@@ -94,8 +97,10 @@ class ChatBody(OllamaBody):
         """Give each call an id, and each result that of its call: by id, else by name, else in order."""
         turns, unanswered = list[Json](), dict[str, str]()
         for index, message in enumerate(self.messages):
-            refuse_images(message.images)
-            turn: Json = {"role": message.role.lower(), "content": message.content or ""}
+            turn: Json = {
+                "role": message.role.lower(),
+                "content": content_of(message.content, message.images),
+            }
             turn["reasoning_content"] = message.thinking or None
             if message.tool_calls:
                 turn["tool_calls"] = calls = [
@@ -116,6 +121,6 @@ class GenerateBody(OllamaBody):
     suffix: str = ""
     system: str = ""
     raw: bool = False
-    images: list[Any] | None = None
+    images: Items[str] | None = None
     template: str = ""
     context: list[Any] | None = None

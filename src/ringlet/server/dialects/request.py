@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
@@ -175,7 +176,12 @@ def _biases(given: Mapping[str, float] | Sequence[Sequence[float]]) -> dict[int,
 class Source(StrictModel):
     type: str = ""
     data: str | None = None
+    url: str | None = None
     content: "Content" = None
+
+
+class ImageUrl(StrictModel):
+    url: str | None = None
 
 
 class ContentPart(StrictModel):
@@ -189,6 +195,17 @@ class ContentPart(StrictModel):
     context: str | None = None
     source: Source | str | None = None
     content: "Content | Json" = None
+    image_url: ImageUrl | str | None = None
+
+    @property
+    def picture(self) -> str | None:
+        """The URL or the base64 of a picture. One that is named by a file's id has neither."""
+        match self.type, self.image_url, self.source:
+            case "image_url" | "input_image", ImageUrl(url=str(url)) | str(url), _:
+                return url
+            case "image", _, Source() as source:
+                return source.url if source.data is None else source.data
+        return None
 
     def as_text(self) -> str:
         """Return the part's text. One that has none becomes a placeholder, as an error would end a chat."""
@@ -201,7 +218,7 @@ class ContentPart(StrictModel):
                 text = next(
                     (each for each in (self.text, self.refusal, self.tool_name) if each is not None), None
                 )
-                return _left_out(self.type) if text is None else text
+                return left_out(self.type) if text is None else text
         return "\n".join(filter(None, lines))
 
 
@@ -214,7 +231,20 @@ def flattened(content: str | Sequence[ContentPart] | None, separator: str = "") 
     return separator.join(part.as_text() for part in content)
 
 
-def _left_out(kind: str) -> str:
+def with_pictures(content: str | Sequence[ContentPart] | None, separator: str = "") -> str | list[Json]:
+    """Flatten the content's text. If it has pictures, return OpenAI's parts, with each in its place."""
+    if content is None or isinstance(content, str) or all(part.picture is None for part in content):
+        return flattened(content, separator)
+    parts: list[Json] = []
+    for is_text, run in groupby(content, lambda part: part.picture is None):
+        if is_text:
+            parts.append({"type": "text", "text": flattened([*run], separator)})
+        else:
+            parts += [{"type": "image_url", "image_url": {"url": part.picture}} for part in run]
+    return parts
+
+
+def left_out(kind: str) -> str:
     log_left_out("content of type", [kind])
     return f"[{'An image' if 'image' in kind else 'An attachment'} was left out: this model reads only text.]"
 

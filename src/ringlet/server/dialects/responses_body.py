@@ -15,6 +15,7 @@ from ringlet.server.dialects.request import (
     flattened,
     function_call,
     function_tool,
+    with_pictures,
 )
 from ringlet.server.dialects.unused_fields import log_left_out
 
@@ -133,7 +134,7 @@ def _add(item: Item, messages: list[Json]) -> None:
         case "message" if item.role == "assistant":
             turn()["content"] += flattened(item.content)
         case "message":
-            messages.append({"role": item.role, "content": flattened(item.content, "\n")})
+            messages.append({"role": item.role, "content": with_pictures(item.content, "\n")})
         case "reasoning":
             thoughts = turn().get("reasoning_content"), flattened(item.content or item.summary)
             turn()["reasoning_content"] = "\n\n".join(filter(None, thoughts))
@@ -143,7 +144,7 @@ def _add(item: Item, messages: list[Json]) -> None:
             turn()["tool_calls"].append(function_call(item.call_id, name, arguments))
         case "function_call_output" | "custom_tool_call_output":
             output = (
-                json.dumps(item.output) if isinstance(item.output, dict) else flattened(item.output, "\n")
+                json.dumps(item.output) if isinstance(item.output, dict) else with_pictures(item.output, "\n")
             )
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         case "item_reference" | "compaction":

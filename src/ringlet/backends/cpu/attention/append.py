@@ -40,10 +40,16 @@ class RopeArgs(NamedTuple):
     pairs: int
     adjacent: bool
     magnitude: float
+    has_axes: bool
+    axes: Any
+    coordinates: Any
 
     @classmethod
     def of(cls, context: Context, op: Rope) -> Self:
-        return cls(context.constant(op.frequencies), len(op.frequencies), op.adjacent, float(op.magnitude))
+        coordinates = context.batch.coordinates
+        axes = op.axes is not None, coordinates if op.axes is None else context.constant(op.axes), coordinates
+        pairs = len(op.frequencies)
+        return cls(context.constant(op.frequencies), pairs, op.adjacent, float(op.magnitude), *axes)
 
 
 @jit
@@ -54,10 +60,11 @@ def _fetch(source: Source, row: int, first: int, x: Pointer, dim: int) -> None:
 
 
 @jit
-def fill_angles(angles: Pointer, rope: RopeArgs, position: int) -> None:
+def fill_angles(angles: Pointer, rope: RopeArgs, row: int, position: int) -> None:
     """Write the cosine and the sine of each pair side by side."""
     for i in range(rope.pairs):
-        angle = np.float32(position) * rope.frequencies[i]
+        at = rope.coordinates[3 * row + rope.axes[i]] if rope.has_axes else position
+        angle = np.float32(at) * rope.frequencies[i]
         angles[2 * i], angles[2 * i + 1] = math.cos(angle) * rope.magnitude, math.sin(angle) * rope.magnitude
 
 
@@ -78,7 +85,7 @@ def rope_token(
 ) -> None:  # fmt: skip
     """Apply a RoPE that was not fused into attention."""
     if row < live[0]:
-        fill_angles(angles, rope, positions[row])
+        fill_angles(angles, rope, row, positions[row])
         copy(x.start + row * x.stride, out.start + row * out.stride, out.stride)
         for first in range(0, out.stride, dim):
             norm_and_rope(out.start + row * out.stride + first, dim, norm, rope, angles)
@@ -93,7 +100,7 @@ def append_token(
     if slot_mapping[row] < 0:
         return
     dim, angles = keys.dim, x + whole_vectors(keys.dim)
-    fill_angles(angles, rope, positions[row])
+    fill_angles(angles, rope, row, positions[row])
     factor = 1 + query_scale.rate * math.log1p(positions[row] // query_scale.period)
     for first in range(0, queries.stride, dim):
         _fetch(q, row, first, x, dim)
@@ -124,7 +131,7 @@ def append_latent(
     if slot < 0:
         return
     angles, second = x + dim, x + keys.dim
-    fill_angles(angles, rope, positions[row])
+    fill_angles(angles, rope, row, positions[row])
     for head in range(queries.stride // dim):
         _fetch(q, row, head * keys.dim, x, keys.dim)
         norm_and_rope(x, keys.dim, absent, rope, angles)

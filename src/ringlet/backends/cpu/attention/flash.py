@@ -19,6 +19,7 @@ from ringlet.graph.ops.state import PAGE
 
 DEPTH = ISA.depth
 ABSENT = np.empty((0, 0, 0, 0), np.float32)
+NO_RANGES = np.empty(0, np.int32)
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -51,6 +52,8 @@ class ScoringArgs(NamedTuple):
     mask: Any  # The mask is added to the scores.
     mask_strides: tuple[int, ...]
     has_mask: bool
+    key_ranges: Any
+    ranged: bool
 
     @classmethod
     def of(
@@ -61,7 +64,7 @@ class ScoringArgs(NamedTuple):
         biases = (part for x in (slopes, sinks) for part in ((ABSENT, False) if x is None else (x, True)))
         added = ABSENT if mask is None else mask
         masking = added, tuple(stride // 4 for stride in added.strides), mask is not None
-        return cls._make((causal, window or 0, float(softcap or 0), *biases, *masking))
+        return cls._make((causal, window or 0, float(softcap or 0), *biases, *masking, NO_RANGES, False))
 
 
 @inline
@@ -136,6 +139,8 @@ def _score(product: Tile, distance: Tile, slopes: Tile, scale: float, rules: Sco
     score -= slopes * apart
     if rules.causal:
         score = where(distance >= 0, score, -np.inf)
+    if rules.ranged:
+        apart = distance
     return where(apart < rules.window, score, -np.inf) if rules.window else score
 
 
@@ -151,7 +156,7 @@ def _contain_nan(value: Pointer, width: int, weights: Pointer) -> None:
 
 
 def many_queries_scratch(width: int) -> int:
-    return LANES * (4 * width + LANES + 3)
+    return LANES * (4 * width + LANES + 5)
 
 
 @inline
@@ -166,6 +171,7 @@ def _attend_lanes(
     scores = queries + LANES * query_dim
     positions = scores + LANES * LANES
     slopes, sinks = positions + LANES, positions + 2 * LANES
+    starts, stops = positions + 3 * LANES, positions + 4 * LANES
     live = min(span.tokens * group - first_query, LANES)
     for lane in range(LANES):
         token, member = divmod(first_query + min(lane, live - 1), group)
@@ -175,6 +181,9 @@ def _attend_lanes(
         positions[lane] = span.past + token
         slopes[lane] = rules.slopes[span.first_page * p.heads + head] if rules.has_slopes else 0.0
         sinks[lane] = rules.sinks[head] if rules.has_sinks else -np.inf
+        if rules.ranged:
+            own = rules.key_ranges + 2 * (span.row + token)
+            starts[lane], stops[lane] = own[0], own[1]
     fill(out, LANES * width, 0.0)
     top = maximum(load(sinks), LOWEST)
     sums = exp(load(sinks) - top)
@@ -185,6 +194,8 @@ def _attend_lanes(
     if rules.window:
         stop = min(stop, span.past + (first_query + live - 1) // group + rules.window)
         start = max(span.past + first_query // group - rules.window + 1, 0) // LANES * LANES
+    if rules.ranged:
+        start, stop = max(start, int(starts[0]) // LANES * LANES), int(stops[LANES - 1])
     for first in range(start, stop, LANES):
         count = min(stop - first, LANES)
         _widen(p, p.keys, span, kv_head, first, count, keys)
@@ -201,6 +212,9 @@ def _attend_lanes(
         for key in range(count):
             row = scores + key * LANES
             store(row, _score(load(row), load(positions) - (first + key), load(slopes), p.scale, rules))
+            if rules.ranged:
+                begun = where(load(starts) <= first + key, load(row), -np.inf)
+                store(row, where(load(stops) > first + key, begun, -np.inf))
             for lane in range(live if rules.has_mask else 0):
                 token, member = divmod(first_query + lane, group)
                 by_batch, by_head, by_query, by_key = rules.mask_strides

@@ -65,6 +65,8 @@ def lower(op: Attention, context: Context, inputs: Arrays, outputs: Arrays) -> l
     keys, values = (Vectors.of(pool, op.dim) for pool in kv_pools(op, context))
     (queries,), scale = context.store.scratch(out.shape), float(op.scale or op.dim**-0.5)
     scoring = ScoringArgs.of(op.causal, op.window, context.constant(op.sinks))
+    if op.ranged:
+        scoring = scoring._replace(causal=False, key_ranges=batch.key_ranges, ranged=True)
     qkv, appended_heads = (inputs, op.kv_heads) if len(inputs) > 1 else ([*inputs] * 3, 0)
     sources = map(Source.of, qkv, map(context.constant, op.biases))
     appending = *sources, Rows.of(queries), keys, values, appended_heads

@@ -37,7 +37,7 @@ def append_index_keys(
             for earlier in range(slot + 1 - block, slot + 1):
                 for i in range(dim):
                     x[i] += keys[earlier * dim + i] / block
-            fill_angles(angles, rope, span.past + token + 1 - block)
+            fill_angles(angles, rope, span.row + token, span.past + token + 1 - block)
             norm_and_rope(x, dim, norm, rope, angles)
             copy(x, pooled + slot // block * dim, dim)
 

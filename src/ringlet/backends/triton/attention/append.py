@@ -71,14 +71,26 @@ def rope_table(
 
 
 @triton.jit
+def _position(
+    Positions: tl.tensor, Axes: tl.tensor, row: tl.tensor, dims: tl.tensor, PAIRS: tl.constexpr
+) -> tl.tensor:
+    """Return the token's position. With each column's axis, `Positions` holds M-RoPE's coordinates."""
+    if Axes is None:
+        return tl.load(Positions + row)
+    else:
+        return tl.load(Positions + 3 * row + tl.load(Axes + dims, dims < 2 * PAIRS, 0))
+
+
+@triton.jit
 def rope(
-    x: Heads, Frequencies: tl.tensor, magnitude: tl.tensor, Positions: tl.tensor, out: Strided,
-    PAIRS: tl.constexpr, ADJACENT: tl.constexpr, PADDED_DIM: tl.constexpr,
+    x: Heads, Frequencies: tl.tensor, magnitude: tl.tensor, Positions: tl.tensor, Axes: tl.tensor,
+    out: Strided, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, PADDED_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
     """Apply a RoPE that was not fused into attention. A program takes one head of a token."""
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, PADDED_DIM)[None, :]
     pdl_launch_dependents()
-    partners, cos, sin = rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    position = _position(Positions, Axes, row, dims, PAIRS)
+    partners, cos, sin = rope_table(position, dims, Frequencies, magnitude, PAIRS, ADJACENT)
     pdl_wait()
     roped = _norm_and_rope(x, row, head, dims, partners, row >= 0, cos, sin)
     store_row(out, row, head * x.DIM + dims, roped, dims < x.DIM)
@@ -86,8 +98,8 @@ def rope(
 
 @triton.jit
 def rope_and_append(
-    q: Heads, k: Heads, v: Heads, Frequencies: tl.tensor, magnitude: tl.tensor,
-    Positions: tl.tensor, SlotMapping: tl.tensor, queries: Vectors, keys: Vectors, values: Vectors,
+    q: Heads, k: Heads, v: Heads, Frequencies: tl.tensor, magnitude: tl.tensor, Positions: tl.tensor,
+    Axes: tl.tensor, SlotMapping: tl.tensor, queries: Vectors, keys: Vectors, values: Vectors,
     PAIRS: tl.constexpr, ADJACENT: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
     SCALE_RATE: tl.constexpr, SCALE_PERIOD: tl.constexpr, APPENDS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -95,7 +107,8 @@ def rope_and_append(
     row, kv_head = tl.program_id(0), tl.program_id(1)
     pdl_launch_dependents()
     dims, slot = tl.arange(0, keys.PADDED_DIM)[None, :], tl.load(SlotMapping + row)
-    partners, cos, sin = rope_table(tl.load(Positions + row), dims, Frequencies, magnitude, PAIRS, ADJACENT)
+    position = _position(Positions, Axes, row, dims, PAIRS)
+    partners, cos, sin = rope_table(position, dims, Frequencies, magnitude, PAIRS, ADJACENT)
     prefetch(q.gain, q.DIM, q.DIM)
     prefetch(k.gain, k.DIM, k.DIM)
     pdl_wait()
@@ -103,7 +116,7 @@ def rope_and_append(
     heads, ours = kv_head * GROUP + members, live & (members < GROUP)
     roped = _norm_and_rope(q, row, heads, dims, partners, ours, cos, sin)
     if SCALE_RATE != 0:
-        roped *= 1 + SCALE_RATE * tl.log(1.0 + tl.load(Positions + row) // SCALE_PERIOD)
+        roped *= 1 + SCALE_RATE * tl.log(1.0 + position // SCALE_PERIOD)
     if APPENDS:
         key = _norm_and_rope(k, row, kv_head, dims, partners, live, cos, sin)
         value = _load(v, row, kv_head * v.DIM + dims, live & (dims < v.DIM))

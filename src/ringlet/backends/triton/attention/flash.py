@@ -49,6 +49,11 @@ def attend_prefill(
         edge = stop
         if rule.CAUSAL:
             edge, stop = span.past + first, tl.minimum(span.past + first + QUERIES, stop)
+        if rule.key_ranges is not None:  # Tiles need no mask only if all the ranges start together.
+            First = rule.key_ranges + 2 * (span.row + first)
+            Last = rule.key_ranges + 2 * (span.row + tl.minimum(first + QUERIES, span.tokens) - 1)
+            start, stop = tl.maximum(start, tl.load(First) // KEYS * KEYS), tl.load(Last + 1)
+            edge = tl.where(tl.load(Last) <= start, tl.load(First + 1), 0)
         edge = tl.maximum(edge // KEYS * KEYS, start)
         state = start_softmax(queries, rule, True)
         state = attend_keys(state, queries, k, v, Pages, rule, span, start, edge, KEYS, False)

@@ -52,9 +52,15 @@ def bind_heads(
     return Heads(Strided.of(x), context.constant(bias), gain, eps, constexpr(block), constexpr(dim))
 
 
-def bind_rope(context: Context, op: Rope) -> tuple[Tensor, float | None, Tensor]:
-    magnitude = None if op.magnitude == 1 else op.magnitude
-    return context.store.constant(op.frequencies), magnitude, context.batch.positions
+def bind_rope(context: Context, op: Rope) -> tuple[Tensor, float | None, Tensor, Tensor | None]:
+    frequencies, batch = context.store.constant(op.frequencies), context.batch
+    positions = batch.positions if op.axes is None else batch.coordinates
+    return (
+        frequencies,
+        None if op.magnitude == 1 else op.magnitude,
+        positions,
+        context.constant(op.column_axes),
+    )
 
 
 def of_rows(x: Tensor, heads: int) -> Vectors:

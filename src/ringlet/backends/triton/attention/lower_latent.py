@@ -71,7 +71,8 @@ def lower(op: LatentAttention, context: Context, inputs: TensorList, outputs: Te
     append = KernelLaunch(
         append_latent, (len(out), op.heads + 1), device,
         *(bind_heads(context, dim, x, None, norm, pool.block) for x, dim, norm, pool in sources),
-        *bind_rope(context, op.rope), batch.slot_mapping, *p[:4], len(op.rope.frequencies), op.rope.adjacent,
+        *bind_rope(context, op.rope)[:3], batch.slot_mapping, *p[:4],
+        len(op.rope.frequencies), op.rope.adjacent,
         num_warps=1,
     )  # fmt: skip
     launches: list[Launch] = [append]

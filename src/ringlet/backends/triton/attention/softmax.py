@@ -28,6 +28,7 @@ class ScoringArgs(NamedTuple):
     softcap: Any
     window: Any
     sinks: Any
+    key_ranges: Any
     CAUSAL: tl.constexpr
     ONLY_SCALES: tl.constexpr  # If true, the scale is folded into the multiply-add before exp2.
     HEADS: tl.constexpr
@@ -38,7 +39,7 @@ def bind_rule(s: Scoring, heads: int, kv_heads: int) -> ScoringArgs:
     adds = s.alibi_slopes is not None or (s.mask is not None and s.mask.dtype != torch.bool)
     constants = s.causal, s.scale > 0 and s.softcap is None and not adds, heads, heads // kv_heads
     mask = [None] * 5 if s.mask is None else [s.mask, *s.mask.stride()]
-    values = s.scale, *mask, s.alibi_slopes, s.softcap, s.window, s.sinks
+    values = s.scale, *mask, s.alibi_slopes, s.softcap, s.window, s.sinks, s.key_ranges
     return ScoringArgs._make([*values, *map(tl.constexpr, constants)])
 
 
@@ -112,8 +113,12 @@ def _score(
         else:
             scores = tl.where(mask, scores, -float("inf"))
     if rule.window is not None:
-        scores = tl.where(tl.abs(distance) < rule.window, scores, -float("inf"))
-    if EDGE:
+        apart = tl.abs(distance) if rule.key_ranges is None else distance
+        scores = tl.where(apart < rule.window, scores, -float("inf"))
+    if EDGE and rule.key_ranges is not None:
+        Own = rule.key_ranges + 2 * (span.row + queries.tokens)
+        scores = tl.where((tl.load(Own) <= keys) & (keys < tl.load(Own + 1)), scores, -float("inf"))
+    elif EDGE:
         scores = tl.where(distance >= 0 if rule.CAUSAL else keys < stop, scores, -float("inf"))
     if not rule.ONLY_SCALES:
         scores *= LOG2_E

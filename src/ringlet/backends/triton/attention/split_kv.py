@@ -39,6 +39,8 @@ def cut_keys(
     """Return the start and stop of the keys that the tile at token `first` sees, and the keys per slice."""
     start = first_seen(rule, span.past + first, slices.KEYS)
     stop = span.past + tl.minimum(first + slices.TOKENS, span.tokens)
+    if rule.key_ranges is not None:
+        stop = span.past + span.tokens
     return start, stop, tl.maximum(tl.cdiv(stop - start, slices.COUNT * slices.KEYS), 1) * slices.KEYS
 
 

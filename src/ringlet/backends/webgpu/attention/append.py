@@ -55,7 +55,7 @@ def rope_arguments(context: Context, rope: Rope | None, **constants: np.ndarray 
     if not rope:
         return context.constants(FREQUENCIES=None, AXES=None, **constants)
     shape = {"PAIRS": len(rope.frequencies), "ADJACENT": rope.adjacent, "MAGNITUDE": float(rope.magnitude)}
-    return shape | context.constants(FREQUENCIES=rope.frequencies, AXES=None, **constants)
+    return shape | context.constants(FREQUENCIES=rope.frequencies, AXES=rope.axes, **constants)
 
 
 def bind_append(

@@ -126,7 +126,7 @@ def lower(op: Attention, context: Context, inputs: BufferList, outputs: BufferLi
         )
     ]
     sources[0] = sources[0]._replace(query_scale=op.query_scale)
-    options: dict[str, Any] = {"CAUSAL": op.causal, "WINDOW": op.window or 0, "RANGED": False}
+    options: dict[str, Any] = {"CAUSAL": op.causal, "WINDOW": op.window or 0, "RANGED": op.ranged}
     options |= {"listed": Scalars(inputs[3])} if op.listed else {}
     return [
         *bind_append(context, sources, op.rope, flash.prepared),

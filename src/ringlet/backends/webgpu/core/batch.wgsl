@@ -19,6 +19,15 @@ fn position_of(row: u32) -> u32 { return table[params.positions + row]; }
 fn slot_of_row(row: u32) -> u32 { return table[params.slots + row]; }
 fn is_padding(row: u32) -> bool { return i32(slot_of_row(row)) < 0; }
 
+fn coordinates_of(row: u32) -> vec3u {
+    let at = params.coordinates + 3u * row;
+    return vec3u(table[at], table[at + 1u], table[at + 2u]);
+}
+
+fn key_range_of(row: u32) -> vec2u {
+    return vec2u(table[params.key_ranges + 2u * row], table[params.key_ranges + 2u * row + 1u]);
+}
+
 fn slot_at(span: Span, position: u32) -> u32 {
     return table[params.pages + span.first_page + position / PAGE] * PAGE + position % PAGE;
 }

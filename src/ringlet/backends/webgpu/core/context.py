@@ -101,6 +101,7 @@ class Context(BaseContext[Device, Store]):
         """Return the arguments of `batch.wgsl`."""
         b = self.batch
         parts = {"positions": b.positions, "slots": b.slot_mapping, "spans": b.spans, "pages": b.page_table}
+        parts |= {"coordinates": b.coordinates, "key_ranges": b.key_ranges}
         starts = {name: Param(part.start) for name, part in parts.items()}
         return {
             "table": self.table,

@@ -1,0 +1,61 @@
+"""Records the projectors that llama.cpp's converter writes for the tiny checkpoints. See their_converter.py.
+
+python -m tests.models.their_projectors LLAMA_CPP_SOURCE
+"""
+
+import json
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import load_file, save_file
+
+from ringlet.gguf import GGUFFile
+from tests.models.their_converter import describe
+from tests.support.model_files import tensors_of, write_floats
+from tests.support.vision import write_checkpoint
+
+RECORDED = Path(__file__).with_suffix(".json")
+NAMES = "smolvlm", "qwen35", "qwen3vl", "qwen25vl", "gemma3", "gemma4", "gemma4-small"
+
+
+def as_they_write_it(name: str, ours: Path, target: Path) -> Path:
+    """Remake their file from ours: the same tensors, which this checks, under their keys."""
+    record, tensors = json.loads(RECORDED.read_text())[name], tensors_of(ours)
+    described = describe(tensors)
+    assert described.keys() == record["tensors"].keys()
+    for tensor, theirs in record["tensors"].items():
+        rounded = name == "gemma3" and "input_projection" in tensor  # They always write it in F16.
+        np.testing.assert_allclose(described[tensor], theirs, 0, 5e-3 if rounded else 2e-4, err_msg=tensor)
+    return write_floats(
+        target, {k: np.array(x) if isinstance(x, list) else x for k, x in record["keys"].items()}, tensors
+    )
+
+
+def record(source: str) -> None:
+    records, script = {}, f"{source}/convert_hf_to_gguf.py"
+    sys.path[:0] = source, f"{source}/gguf-py"
+    for module in [name for name in sys.modules if name.split(".")[0] == "gguf"]:  # Theirs is newer.
+        del sys.modules[module]
+    for name in NAMES:
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoint, path = write_checkpoint(name, Path(folder)), Path(folder, "theirs.gguf")
+            if name == "gemma3":  # Their converter knows only the names of the published checkpoints.
+                tensors = load_file(weights := checkpoint / "model.safetensors")
+                save_file(
+                    {k.replace("tower.", "tower.vision_model."): x.clone() for k, x in tensors.items()},
+                    weights,
+                )
+            sys.argv = [script, str(checkpoint), "--mmproj", "--outtype", "f32", "--outfile", str(path)]
+            runpy.run_path(script, run_name="__main__")
+            wanted, metadata = ("clip.", "general.architecture"), GGUFFile(path).metadata
+            keys = {key: np.asarray(x).tolist() for key, x in metadata.items() if key.startswith(wanted)}
+            records[name] = {"keys": keys, "tensors": describe(tensors_of(path))}
+    lines = (f"{json.dumps(key)}: {json.dumps(x, separators=(',', ':'))}" for key, x in records.items())
+    RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    record(sys.argv[1])
