@@ -98,7 +98,7 @@ class Graph:
         fresh: set[Value] = set()
         for node in self.schedule():
             if node.is_view:
-                fresh.update(node.outputs if node.inputs[0] in fresh else ())
+                fresh.update(() if fresh.isdisjoint(node.inputs) else node.outputs)
                 continue
             if not fresh.isdisjoint(node.inputs):
                 runs.append([])
