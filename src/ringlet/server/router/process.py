@@ -41,7 +41,9 @@ class ModelProcess:
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=variables | {"RINGLET_API_KEY": key},
-            start_new_session=True,  # Ctrl-C reaches only the router, which lets running replies finish.
+            # Ctrl-C reaches only the router, which lets running replies finish. A new session would do that
+            # too, but Linux would schedule it apart, whatever the router's `nice`.
+            process_group=0,
         )
         return cls(name, process, key, on_change)
 
