@@ -8,7 +8,8 @@ sample = OutputProcessor.sample
 
 def make_it_say(monkeypatch, ids):
     def pulled(self, head, requests, samples):
-        (request,), logits = set(requests), head.logits.zero_()
+        (request,), logits = set(requests), head.logits
+        logits[:] = 0
         for row, said in enumerate(range(len(request.tokens), len(request.tokens) + len(samples))):
             logits[row, ids[said] if said < len(ids) else END] = 100
         return sample(self, head, requests, samples)
