@@ -2,11 +2,14 @@
 
 import json
 import math
+from unittest.mock import Mock
 
 import pytest
 from ollama import ResponseError
 
 from ringlet.errors import InputError
+from ringlet.hub.catalog.folder import folder_models
+from ringlet.server import ollama_models
 from ringlet.server.dialects.ollama_body import ChatBody, keep_alive_seconds
 from tests.support.puppet import make_it_say
 from tests.support.scripted import CONTEXT, SENTENCE, write_scripted
@@ -105,3 +108,12 @@ def test_keep_alive():
     for wrong in "1d", "", "m", [1]:
         with pytest.raises(InputError):
             keep_alive_seconds(wrong)
+
+
+def test_a_listing_reads_each_folder_once(tmp_path, monkeypatch):
+    for name in "a", "b", "c", "mmproj-b":
+        (tmp_path / f"{name}.gguf").touch()
+    monkeypatch.setattr(ollama_models, "scan_folders", scan := Mock(wraps=ollama_models.scan_folders))
+    listed = ollama_models.listings(folder_models(tmp_path))
+    assert [each["name"] for each in listed if "vision" in each["capabilities"]] == ["b"]
+    assert (len(listed), scan.call_count) == (3, 1)

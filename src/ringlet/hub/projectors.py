@@ -1,10 +1,12 @@
 """Finds the projector (`mmproj`) that belongs to a model, among the files beside it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from ringlet.gguf.parts import PART_NAME
+
+Scan = Callable[[Path, Path], tuple[list[str], int]]
 
 _TYPE = re.compile(r"(?<![a-z0-9])(?:ud-)?(?:[a-z]?q\d\w*|b?f16|fp16|f32|[mn][xv]fp4\w*)(?![a-z0-9])")
 _TYPES = "f16", "bf16", "q8_0"  # the preferred ones, in order
@@ -33,17 +35,23 @@ def projectors_of(model: str, files: Iterable[str], *, only_model: bool) -> list
     return [str(file) for file in sorted(filter(belongs, map(PurePosixPath, files)), key=rank)]
 
 
-def projectors_beside(model: Path) -> list[Path]:
-    """Look in the model's folder and, in a download from the hub, in the repository's top folder."""
+def scan_folders(top: Path, folder: Path) -> tuple[list[str], int]:
+    """Return the projectors in the two folders, as paths under `top`, and the number of models there."""
+    files = [file.relative_to(top).as_posix() for each in {top, folder} for file in each.glob("[!.]*")]
+    ggufs = {file for file in files if file.lower().endswith(".gguf")}
+    projectors = [file for file in ggufs if "mmproj" in file.lower()]
+    return projectors, len({*map(name_words, ggufs.difference(projectors))})
+
+
+def projectors_beside(model: Path, scan: Scan = scan_folders) -> list[Path]:
+    """Look in the model's folder and, in a download from the hub, in the repository's top folder.
+
+    A caller with many models passes a `scan` that is cached, so that each folder is read once.
+    """
     snapshot = next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
     top = snapshot or model.parent
-    files = [
-        file.relative_to(top).as_posix() for folder in {top, model.parent} for file in folder.glob("[!.]*")
-    ]
-    models = {
-        name_words(file) for file in files if file.lower().endswith(".gguf") and "mmproj" not in file.lower()
-    }
-    alone = bool(snapshot) or len(models) == 1
+    files, models = scan(top, model.parent)
+    alone = bool(snapshot) or models == 1
     return [top / file for file in projectors_of(model.relative_to(top).as_posix(), files, only_model=alone)]
 
 

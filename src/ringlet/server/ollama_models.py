@@ -2,9 +2,10 @@
 
 import hashlib
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from gguf import LlamaFileType
 from ringlet.errors import ModelError
 from ringlet.gguf import open_parts
 from ringlet.hub.catalog import Entry
+from ringlet.hub.projectors import Scan, scan_folders
 from ringlet.models import Pooling
 from ringlet.server.dialects.request import Json
 from ringlet.server.infill import fim_tokens
@@ -31,7 +33,12 @@ class Header(NamedTuple):
     capabilities: list[str]
 
 
-def listing(entry: Entry) -> Json:
+def listings(entries: Iterable[Entry]) -> list[Json]:
+    scan = cache(scan_folders)
+    return [listing(entry, scan) for entry in entries]
+
+
+def listing(entry: Entry, scan: Scan = scan_folders) -> Json:
     """Return the entry of /api/tags. The digest is of the file's path, size and time, not of its bytes."""
     header, stamp = _header(entry), (entry.path, entry.size, entry.modified)
     count, family = header.info.get("general.parameter_count", 0), header.info.get("general.architecture", "")
@@ -50,7 +57,7 @@ def listing(entry: Entry) -> Json:
         "size": entry.size,
         "digest": hashlib.sha256(ascii(stamp).encode()).hexdigest(),
         "details": details,
-        "capabilities": header.capabilities + ["vision"] * entry.has_projector,
+        "capabilities": header.capabilities + ["vision"] * entry.has_projector(scan),
     }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from ringlet.gguf import part_names
-from ringlet.hub.projectors import projectors_beside
+from ringlet.hub.projectors import Scan, projectors_beside
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,12 @@ class Entry:
     def parts(self) -> list[Path]:
         return [*map(self.path.with_name, part_names(self.path.name))] if self.path else []
 
-    @property
-    def has_projector(self) -> bool:
+    def has_projector(self, scan: Scan) -> bool:
         """Whether a projector is named or lies beside the model. Only loading shows that it suits."""
         if "--no-mmproj" in self.flags:
             return False
         named = any(flag.startswith("--mmproj=") for flag in self.flags)
-        return named or bool(self.path and projectors_beside(self.path))
+        return named or bool(self.path and projectors_beside(self.path, scan))
 
     @property
     def size(self) -> int:

@@ -76,7 +76,7 @@ class OllamaRoutes:
 
     async def _tags(self, request: Request, body: bytes) -> Response:
         entries = await self.router.registry.entries()
-        models = await asyncio.to_thread(lambda: [*map(ollama_models.listing, entries)])
+        models = await asyncio.to_thread(ollama_models.listings, entries)
         return JSONResponse({"models": sorted(models, key=lambda model: model["modified_at"], reverse=True)})
 
     async def _ps(self, request: Request, body: bytes) -> Response:
