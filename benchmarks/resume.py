@@ -23,10 +23,10 @@ TURN = 40  # tokens that the next turn adds
 
 
 def first_token(engine: Engine, prompt: list[int], *, cached: bool) -> tuple[float, SamplingRequest]:
-    start = time.perf_counter() - engine.compile_seconds
+    start = time.perf_counter()
     params, boundaries = SamplingParams(temperature=0), [len(prompt) - 1] if cached else None
     engine.run_until_done(request := engine.submit(prompt, params, max_tokens=1, boundaries=boundaries))
-    return time.perf_counter() - engine.compile_seconds - start, request
+    return time.perf_counter() - start, request
 
 
 def drop_from_page_cache(files: list[Path]) -> None:
@@ -51,7 +51,7 @@ def main() -> None:
             first_token(engine, chat[: args.tokens], cached=True)
             while engine.save_while_idle():
                 pass
-            first_token(engine, chat, cached=True)  # This loads the kernels of a short turn.
+            first_token(engine, chat, cached=False)  # This compiles the steps, so that the next run does not.
             prefill, expected = first_token(engine, chat, cached=False)
         files = [path for path in Path(folder).rglob("*") if path.is_file()]
         size = sum(path.stat().st_size for path in files)
@@ -63,7 +63,10 @@ def main() -> None:
             if place == "the disk":
                 drop_from_page_cache(files)
             with closing(model.driver):
-                seconds, request = first_token(model.driver.open_engine(), chat, cached=True)
+                engine = model.driver.open_engine()
+                for length in 1, TURN + 1:  # A server's warm-up would have compiled these steps.
+                    first_token(engine, [0] * length, cached=False)
+                seconds, request = first_token(engine, chat, cached=True)
             same = request.tokens == expected.tokens
             print(
                 f"resumed from {place}: {seconds:.3f} s, {prefill / seconds:.1f} times as fast; "
