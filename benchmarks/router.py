@@ -49,14 +49,23 @@ def one_request(routed: Routed, number: int) -> str:
     return "answered" if text == wanted else f"FAULT: status {reply.status_code}, or wrong text"
 
 
+def kill_while_replying(routed: Routed, model: str) -> str:
+    """Kill a model during a reply of the benchmark's own, which must then end with an error."""
+    body = {"model": model, "prompt": "a", "stream": True}
+    with routed.http.stream("POST", "/v1/completions", json=body) as reply:
+        next(lines := reply.iter_lines())
+        routed.process_of(model).kill()
+        told = any(f"The process of {model} ended" in line for line in lines)
+    return f"lost with {model}" if told else "FAULT: a killed model's reply ended with no error"
+
+
 def soak(routed: Routed, requests: int, clients: int) -> bool:
-    outcomes, sizes, killed = Counter[str](), [], ""
+    outcomes, sizes, killed = Counter[str](), [], MODELS[requests // 2 // PHASE % 3]
     with ThreadPoolExecutor(clients) as pool:
         for half in range(requests // 2), range(requests // 2, requests):
             results = pool.map(lambda number: one_request(routed, number), half)
             if sizes:
-                wait_until(routed.loaded)
-                routed.process_of(killed := min(routed.loaded())).kill()
+                outcomes[kill_while_replying(routed, killed)] += 1
             outcomes.update(results)
             sizes.append(read_metrics(routed.http)["process_resident_memory_bytes"])
     wait_until(lambda: not read_metrics(routed.http)["requests_routed"])
