@@ -11,6 +11,7 @@ import torch
 
 from ringlet import DeviceError
 from ringlet.backends.common.targets import TARGETS
+from ringlet.backends.registry import BACKENDS
 from tests.support.engines import backend_for
 
 
@@ -26,6 +27,7 @@ def machine(monkeypatch, tmp_path):
     )
     machine.programs, machine.builds = {"nvidia-smi", "gcc"}, ["sm_70", "sm_80", "sm_90", "compute_90"]
     find_spec, config = importlib.util.find_spec, sysconfig.get_config_var
+    monkeypatch.setitem(BACKENDS, "webgpu", lambda config: None)  # Vulkan would find a real card.
     for variable in "CC", "CUDA_VISIBLE_DEVICES":
         monkeypatch.delenv(variable, raising=False)
     for owner, name, stand_in in [

@@ -54,7 +54,7 @@ def make_runner(path, device, ahead=()):
     runner = ModelRunner(plan, Budget(640, SLOTS * PAGES_EACH, SLOTS, 256))
     for workspace in runner.workspaces:
         for tensor in itertools.chain(*workspace.caches.values()):
-            tensor.fill_(torch.nan)
+            tensor[...] = torch.nan
     return runner
 
 

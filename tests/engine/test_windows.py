@@ -72,7 +72,7 @@ def test_a_model_on_a_small_pool_scores_as_on_a_whole_one(file, kernels, cpu_bac
     assert whole.runner.budget.swa_pages == 0 < engine.runner.budget.swa_pages * PAGE < len(ids)
     for pools in engine.runner.workspaces[0].caches.values():
         for pool in pools:
-            pool.fill_(torch.nan)
+            pool[...] = torch.nan
     expected = logits_of(whole, ids)
     for length, reused in (790, 0), (800, 790):
         request = engine.submit(ids[:length], SamplingParams(), max_tokens=1, boundaries=[], logprobs=True)

@@ -95,10 +95,10 @@ def test_a_file_that_was_replaced_during_sleep_is_not_mixed_with_the_old_one(tmp
 def test_running_out_of_memory_fails_one_request_and_not_the_server(served, steps, monkeypatch):
     sample = ModelRunner.sample
 
-    def fails_for_two(runner, head, samples):
+    def fails_for_two(runner, head, samples, chosen):
         if len(samples) == 2:
             raise torch.OutOfMemoryError
-        return sample(runner, head, samples)
+        return sample(runner, head, samples, chosen)
 
     monkeypatch.setattr(ModelRunner, "sample", fails_for_two)
     with ThreadPoolExecutor(2) as threads:
