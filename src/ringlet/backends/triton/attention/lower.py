@@ -167,7 +167,8 @@ def _bind_slices(
         attending = KernelLaunch(attend_short, (heads // group, count), *arguments, **options)
     grid = rows * heads, cdiv(dim, tiles.MERGED_DIMS)
     merging = slices, p.out, p.rule, spans, p.keys, tiles.MERGED_DIMS
-    return [attending, KernelLaunch(merge_splits, grid, p.device, *merging)]
+    warps = 1 if count <= 16 else 4  # A batch has many programs, each with few slices.
+    return [attending, KernelLaunch(merge_splits, grid, p.device, *merging, num_warps=warps)]
 
 
 def _bind_listed(p: Problem, listed: Tensor, batch: Batch) -> Launch:

@@ -86,25 +86,33 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
 
 
 @triton.constexpr_function
-def _loading_ptx(bits: int, evicts_first: bool) -> str:
+def _loading_ptx(bits: int, evicts_first: bool, pinned: bool) -> str:
     kind = f"{'b' if bits == 32 else 'u'}{bits}"
+    space = "global" if pinned else "global.nc"
     if not evicts_first:
-        return f"ld.global.nc.{kind} $0, [$1];"
+        return f"ld.{space}.{kind} $0, [$1];"
     policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-    return f"{{{policy} ld.global.nc.L2::cache_hint.{kind} $0, [$1], policy;}}"
+    return f"{{{policy} ld.{space}.L2::cache_hint.{kind} $0, [$1], policy;}}"
 
 
 # tl.load gives a scale a layout of its own, and converting it puts barriers in the inner loop. A load
 # in assembly takes the layout of its use.
 @triton.jit
-def load_weight(pointer: tl.tensor) -> tl.tensor:
-    """Load up to 32 bits as int32. The load may move above `pdl_wait`, so use it for weights only."""
+def load_weight(pointer: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
+    """Load up to 32 bits of a weight as int32. If `PINNED`, the load never sinks below a wait or a fence."""
     if has_ptx():
         bits: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
-        code: tl.constexpr = _loading_ptx(bits, has_ptx(8))
-        return tl.inline_asm_elementwise(code, "=r,l", [pointer], tl.int32, True, 1)
+        code: tl.constexpr = _loading_ptx(bits, has_ptx(8), PINNED)
+        return tl.inline_asm_elementwise(code, "=r,l", [pointer], tl.int32, not PINNED, 1)
     else:
         return tl.load(pointer).to(tl.int32)
+
+
+@triton.jit
+def fence_loads() -> None:
+    """Issue the loads above before those below. To save registers, `ptxas` would sink each to its use."""
+    if has_ptx():
+        tl.inline_asm_elementwise("bar.warp.sync -1;", "=r,~{memory}", [], tl.int32, False, 1)
 
 
 @triton.jit
@@ -155,7 +163,7 @@ def look_up(table: tl.tensor, index: tl.tensor) -> tl.tensor:
             "ld.shared.b32 $0, [$1];", "=r,r", [table + 4 * index], tl.int32, True, 1
         )
     else:
-        return load_weight(table + index)
+        return load_weight(table + index, False)
 
 
 @triton.jit

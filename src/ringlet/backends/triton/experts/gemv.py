@@ -10,7 +10,7 @@ from torch import Tensor
 from ringlet.backends.base import Launch
 from ringlet.backends.common.context import Context
 from ringlet.backends.common.routes import Routes
-from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.core.intrinsics import fence_loads, pdl_launch_dependents, pdl_wait
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.strided import Strided
 from ringlet.backends.triton.experts.slabs import Slabs, add_shared, finish
@@ -36,6 +36,7 @@ def _multiply(
             products *= tl.load(Scales + token)
     else:
         parts, sides = load_parts(w, row, own, True), load_sides(w, row, own, True)
+        fence_loads()
         products = dot_units(wide, parts, sides, X + before * 16, Scales + before * 2, unit)
     return products
 

@@ -16,7 +16,7 @@ def word_of(number: int, index: int = 0) -> int:
 @triton.jit
 def load_word(pointer: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tensor:
     if BY_ASSEMBLY:
-        return load_weight(pointer)
+        return load_weight(pointer, True)
     else:
         return tl.load(pointer).to(tl.int32)
 

@@ -10,6 +10,7 @@ from ringlet.backends.base import Launch
 from ringlet.backends.common.device import Device
 from ringlet.backends.triton.core.intrinsics import (
     dp4a,
+    fence_loads,
     laid_out_like,
     load_pair,
     pdl_launch_dependents,
@@ -81,11 +82,21 @@ def dot_units(
 
 
 @triton.jit
+def _load_units(w: Weights, row: tl.tensor, units: tl.tensor, grid: tl.tensor) -> tl.tuple:
+    unit = tl.minimum(units, w.UNITS - 1)
+    return load_parts(w, row, unit, True, grid), load_sides(w, row, unit, True)
+
+
+@triton.jit
 def packed_gemv(
     w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor,
-    ROWS: tl.constexpr, UNITS: tl.constexpr, TEAMS: tl.constexpr, FIRST: tl.constexpr = 0,
+    ROWS: tl.constexpr, UNITS: tl.constexpr, TEAMS: tl.constexpr, AHEAD: tl.constexpr,
+    FIRST: tl.constexpr = 0,
 ) -> None:  # fmt: skip
-    """Multiply one int8 token by packed weights. A team of `UNITS` threads takes `ROWS` rows."""
+    """Multiply one int8 token by packed weights. A team of `UNITS` threads takes `ROWS` rows.
+
+    With `AHEAD`, each step's weights load during the step before.
+    """
     threads, first_row = tl.arange(0, TEAMS * UNITS)[:, None], (tl.program_id(0) - FIRST) * TEAMS * ROWS
     row = first_row + tl.arange(0, ROWS)[None, :]
     if TEAMS > 1:
@@ -94,12 +105,15 @@ def packed_gemv(
     pdl_launch_dependents()
     grid = share_table(w.grid, 256 * 2**w.HIGH_BITS, TEAMS * UNITS) if w.grid is not None else None
     total = tl.zeros([TEAMS * UNITS, ROWS], tl.float32)
+    coming = _load_units(w, row, threads % UNITS, grid)
+    pdl_wait()  # Wait only now, when the first weights are already on their way.
     for first in tl.static_range(0, w.UNITS, UNITS):
         units = first + threads % UNITS
+        parts, sides = coming if AHEAD or first == 0 else _load_units(w, row, units, grid)
+        if AHEAD and first + UNITS < w.UNITS:
+            coming = _load_units(w, row, units + UNITS, grid)
+            fence_loads()
         unit = tl.minimum(units, w.UNITS - 1)
-        parts, sides = load_parts(w, row, unit, True, grid), load_sides(w, row, unit, True)
-        if first == 0:  # Wait only now, when the first weights are already on their way.
-            pdl_wait()
         total += tl.where(units < w.UNITS, dot_units(w, parts, sides, X, Scales, unit), 0.0)
     rows = first_row + tl.arange(0, TEAMS)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
     tl.store(Y + rows, tl.sum(tl.reshape(total, [TEAMS, UNITS, ROWS]), 1), rows < w.rows)
@@ -142,13 +156,24 @@ def packed_tile(w: Weights, device: Device) -> Tile:
 
 def bind_packed(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
     """Bind the packed GEMV. A grid's codebook goes to shared memory, so many teams share a program."""
-    (rows, units, warps), teams = packed_tile(w, device), 1
+
+    def bind(rows: int, units: int, teams: int = 1) -> KernelLaunch:
+        grid, warps = (triton.cdiv(w.rows, rows * teams),), units * teams // device.target.lanes
+        # Two warps on codes of 4 bits or more have enough loads in flight without looking ahead.
+        ahead = (
+            teams == 1 and w.UNITS.value > 2 * units and (warps == 1 or w.ROW_WORDS.value < 8 * w.UNITS.value)
+        )
+        arguments = w, x, scales, y, rows, units, teams, ahead
+        return KernelLaunch(packed_gemv, grid, device, *arguments, num_warps=warps).fusable()
+
     if w.grid is not None:
-        rows, units, teams = PACKED_ROWS // 2, 16, 16
-        warps = units * teams // device.target.lanes
-    grid = (triton.cdiv(w.rows, rows * teams),)
-    launch = KernelLaunch(packed_gemv, grid, device, w, x, scales, y, rows, units, teams, num_warps=warps)
-    return [launch.fusable()]
+        return [bind(PACKED_ROWS // 2, 16, 16)]
+    rows, units, warps = packed_tile(w, device)
+    launch = bind(rows, units)
+    if warps == 1 and w.rows <= 16 * device.processors and w.UNITS.value > units:
+        narrow, launch = launch, bind(rows, 2 * units)  # Alone, so few warps would leave the device idle.
+        launch.as_part = narrow.as_part
+    return [launch]
 
 
 def bind_float(device: Device, w: Weights, x: Tensor, scales: Tensor | None, y: Tensor) -> list[Launch]:
