@@ -14,6 +14,7 @@ from ringlet.backends.webgpu.core.buffer import Array, GpuBuffer, Scalars
 from ringlet.backends.webgpu.core.device import Device
 from ringlet.backends.webgpu.core.launch import Dispatch
 from ringlet.quant import DType
+from ringlet.quant.arrays import numpy_dtype
 
 if TYPE_CHECKING:
     from ringlet.backends.webgpu.core.queue import Queue
@@ -48,8 +49,8 @@ class GpuMemory(BufferOps):
         if self.is_dry:
             return
         if not target.is_contiguous:
-            return self.copy(self.constant(source.astype(target.dtype)), target)
-        data = np.ascontiguousarray(source, target.dtype).reshape(-1).view(np.uint8)
+            return self.copy(self.constant(source.astype(numpy_dtype(target.dtype))), target)
+        data = np.ascontiguousarray(source, numpy_dtype(target.dtype)).reshape(-1).view(np.uint8)
         if len(data) % 4:  # Only a whole buffer of bytes ends inside a word, and its allocation is padded.
             data = np.pad(data, (0, -len(data) % 4))
         self.queue.write(data, target.memory, target.offset)
@@ -58,7 +59,7 @@ class GpuMemory(BufferOps):
         if not source.is_contiguous:
             self.copy(source, source := self.alloc(source.shape, source.dtype))
         arrive = self.queue.read(source.memory, source.offset, -(-source.extent // 4) * 4)
-        return cache(lambda: arrive()[: source.extent].view(source.dtype).reshape(source.shape))
+        return cache(lambda: arrive()[: source.extent].view(numpy_dtype(source.dtype)).reshape(source.shape))
 
     def copy(self, source: Any, target: Any) -> None:
         if not isinstance(source, GpuBuffer):  # Another rank of a split has sent it, through the host.

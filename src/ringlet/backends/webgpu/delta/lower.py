@@ -13,6 +13,7 @@ from ringlet.graph.ops.ssm import CausalConv1d, DeltaRule, Recurrence, Selective
 
 THREADS = 128
 CHUNK = 32  # tokens that a thread convolves
+STAGED = 2048  # elements of each of a recurrence's two vectors in workgroup memory
 LANES = 8  # threads that share a row of a state
 
 
@@ -47,13 +48,14 @@ def bind_recurrence(
             (convolved,) = context.store.scratch(mixed.shape)
             launches.append(bind_convolution(op.conv, context, mixed, rings[0], convolved))
             mixed = convolved
-        arguments |= {"mixed": Vectors(mixed)} | context.constants(**constants)
+        arguments |= {"mixed": Vectors(mixed), "channels": Scalars(mixed)} | context.constants(**constants)
     lanes = math.gcd(columns // 4, LANES)
+    chunk = min(THREADS // LANES, STAGED // columns, context.batch.bucket.prefill or 1)
     grid = ceil_div(rows * lanes, THREADS), heads, context.sequences
     recur = context.launch(
         f"delta/{template}", grid, 16 * len(out) * states.width, THREADS=THREADS, LANES=lanes,
-        HEADS=heads, ROWS=rows, COLUMNS=columns, states=Array(states, "vec4f"), out=Scalars(out),
-        **context.batch_arguments(), **arguments,
+        CHUNK=chunk, HEADS=heads, ROWS=rows, COLUMNS=columns, states=Array(states, "vec4f"),
+        out=Scalars(out), **context.batch_arguments(), **arguments,
     )  # fmt: skip
     return [*launches, recur]
 

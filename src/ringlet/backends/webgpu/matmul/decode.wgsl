@@ -13,7 +13,9 @@ fn has_quad(quad: u32) -> bool { return true; }
 fn start_of(quad: u32) -> u32 { return quad * QUAD_WORDS; }
 #endif
 
-fn unit_word(plane: u32, unit: u32, word: u32) -> vec4u { return words4[plane / 4u + word * UNITS + unit]; }
+fn unit_word(plane: u32, unit: u32, word: u32) -> vec4u {
+    return words4[plane / 4u + {{ "unit * %du + word" % (8 * KIND.block_bytes) if KIND.dtype else "word * UNITS + unit" }}];
+}
 
 fn unpack_e4m3(bytes: vec4u) -> vec4f {
     let exponent = (bytes >> vec4u(3)) & vec4u(15);

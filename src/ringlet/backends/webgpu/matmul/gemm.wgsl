@@ -21,59 +21,87 @@ var<workgroup> staged_x: array<vec4f, {{ ITEMS * STEP * 8 }}>;  // [item, unit, 
 #endif
 var<private> sums: array<vec4f, {{ OWN_QUADS * OWN_ITEMS }}>;
 
-// Repeats its body, so that the workgroup's threads take each `i` under `count` once.
-#macro spread(count)
-#for first in range(0, count, THREADS)
-if {{ "true" if first + THREADS <= count else "lane < %du" % (count - first) }} {
-    let i = {{ first }}u + lane;
-    {{ caller() }}
+// Adjacent threads share their quads, and the next ones their items, which halves the cost of a read.
+#if PAIRED
+fn own_quad() -> u32 { return lane / 2u % ACROSS; }
+fn own_item(i: u32) -> u32 { return lane % 2u + lane / (2u * ACROSS) * 2u + i * (ITEMS / OWN_ITEMS); }
+#else
+fn own_quad() -> u32 { return lane % ACROSS; }
+fn own_item(i: u32) -> u32 { return lane / ACROSS + i * (ITEMS / OWN_ITEMS); }
+#endif
+
+fn item_at(place: u32) -> u32 { return {{ "sorted[2u * EXPERTS + place]" if TOP_K else "place" }}; }
+
+// Repeats its body with each `i` under `count` that falls to this thread. With too few, some threads repeat.
+#macro spread(count, adjacent=false)
+#set turns = (count + THREADS - 1) // THREADS
+#for turn in range(turns)
+{
+    let i = ({{ "lane * %du + %du" % (turns, turn) if adjacent else "lane + %du" % (turn * THREADS) }}) % {{ count }}u;
+    {{ caller(turn) }}
 }
 #endfor
 #endmacro
 
-fn item_at(place: u32) -> u32 { return {{ "sorted[2u * EXPERTS + place]" if TOP_K else "place" }}; }
+// A step's inputs go through registers, so that they can be loaded while the step before is multiplied.
+#set weight_runs = QUADS * STEP * 8
+#set x_runs = ITEMS * STEP * (3 if INT8 else 8)
+var<private> next_w: array<{{ "vec4u" if INT8 else "mat4x4f" }}, (QUADS * STEP * 8u + THREADS - 1u) / THREADS>;
+var<private> next_x: array<{{ "vec4u" if INT8 else "vec4f" }}, {{ (x_runs + THREADS - 1) // THREADS }}>;
+#if INT8
+var<private> next_scales: array<mat2x4f, {{ (QUADS * STEP * halves + THREADS - 1) // THREADS }}>;
+#endif
 
-fn stage(slab: u32, first: u32, last: u32, done: u32) {
+fn fetch(slab: u32, first: u32, last: u32, done: u32) {
     let first_quad = group.x * QUADS;
-    #call spread(QUADS * STEP * 8)
+    #call(turn) spread(weight_runs, true)
     let start = quad_start(slab, first_quad + i / (8u * STEP));
-    let unit = min(done + i % STEP, UNITS - 1u);
-    let j = i / STEP % 8u;
-    let at = (i % STEP * 8u + j) * PITCH + i / (8u * STEP);
-    #if INT8
-    staged_bytes[at] = codes(start, unit, j);
-    #else
-    let columns = values(start, unit, j);
-    #for column in range(4)
-    staged_w[{{ column * STEP * 8 }}u * PITCH + at] = {{ staged }}(columns[{{ column }}]);
-    #endfor
-    #endif
+    next_w[{{ turn }}] = {{ "codes" if INT8 else "values" }}(start, min(done + i / 8u % STEP, UNITS - 1u), i % 8u);
     #endcall
     #if INT8
-    #call spread(QUADS * STEP * halves)
+    #call(turn) spread(QUADS * STEP * halves)
     let start = quad_start(slab, first_quad + i / {{ STEP * halves }}u);
     let run = min(2u * done + i % {{ STEP * halves }}u * {{ 2 // halves }}u, 2u * UNITS - 1u);
-    let at = i % {{ STEP * halves }}u * QUADS + i / {{ STEP * halves }}u;
-    staged_scales[at] = run_scales(start, run);
-    #if KIND.has_min
-    staged_mins[at] = run_mins(start, run);
-    #endif
+    next_scales[{{ turn }}] = mat2x4f(run_scales(start, run), run_offsets(start, run));
     #endcall
-    #call spread(3 * ITEMS * STEP)
-    let plane = i / (ITEMS * STEP);
-    let words = load_plane(item_at(min(first + i / STEP % ITEMS, last)), min(done + i % STEP, UNITS - 1u), plane);
-    staged_x[i] = select(words, bitcast<vec4u>(with_total(words)), plane == 2u);
+    #call(turn) spread(x_runs)
+    let item = item_at(min(first + i / STEP % ITEMS, last));
+    next_x[{{ turn }}] = load_plane(item, min(done + i % STEP, UNITS - 1u), i / (ITEMS * STEP));
     #endcall
     #else
-    #call spread(ITEMS * STEP * 8)
-    staged_x[i] = load_columns(item_at(min(first + i / (8u * STEP), last)), 32u * done + i % (8u * STEP) * 4u);
+    #call(turn) spread(x_runs)
+    next_x[{{ turn }}] = load_columns(item_at(min(first + i / (8u * STEP), last)), 32u * done + i % (8u * STEP) * 4u);
     #endcall
     #endif
 }
 
+fn stage() {
+    #call(turn) spread(weight_runs, true)
+    let at = i % (8u * STEP) * PITCH + i / (8u * STEP);
+    #if INT8
+    staged_bytes[at] = next_w[{{ turn }}];
+    #else
+    #for column in range(4)
+    staged_w[{{ column * STEP * 8 }}u * PITCH + at] = {{ staged }}(next_w[{{ turn }}][{{ column }}]);
+    #endfor
+    #endif
+    #endcall
+    #if INT8
+    #call(turn) spread(QUADS * STEP * halves)
+    let at = i % {{ STEP * halves }}u * QUADS + i / {{ STEP * halves }}u;
+    staged_scales[at] = next_scales[{{ turn }}][0];
+    #if KIND.has_min
+    staged_mins[at] = next_scales[{{ turn }}][1];
+    #endif
+    #endcall
+    #endif
+    #call(turn) spread(x_runs)
+    staged_x[i] = next_x[{{ turn }}];
+    #endcall
+}
+
 fn multiply(unit: u32) {
-    let quad = lane % ACROSS;
-    let item = lane / ACROSS * OWN_ITEMS;
+    let quad = own_quad();
     #if INT8
     #for q in range(OWN_QUADS)
     var w{{ q }}: Unit;
@@ -90,7 +118,7 @@ fn multiply(unit: u32) {
     #endfor
     #for i in range(OWN_ITEMS)
     {
-        let at = (item + {{ i }}u) * STEP + unit;
+        let at = own_item({{ i }}u) * STEP + unit;
         let low = staged_x[at];
         let high = staged_x[ITEMS * STEP + at];
         let sides = bitcast<vec4f>(staged_x[2u * ITEMS * STEP + at]);
@@ -108,7 +136,7 @@ fn multiply(unit: u32) {
         #endfor
         #for i in range(OWN_ITEMS)
         {
-            let columns = staged_x[(item + {{ i }}u) * STEP * 8u + j];
+            let columns = staged_x[own_item({{ i }}u) * STEP * 8u + j];
             #for q in range(OWN_QUADS)
             #for column in range(4)
             sums[{{ i * OWN_QUADS + q }}] += vec4f(w{{ q }}_{{ column }}) * columns[{{ column }}];
@@ -136,18 +164,33 @@ fn main() {
     let lowest = slab * SLAB_QUADS + group.x * QUADS;
     if lowest + QUADS <= params.first_quad || lowest >= params.first_quad + params.quads { return; }
     #endif
+    #if PREFETCH
+    fetch(slab, first, stop - 1u, 0u);
+    #endif
     for (var done = 0u; done < UNITS; done += STEP) {
+        #if not PREFETCH
+        fetch(slab, first, stop - 1u, done);
+        #endif
         workgroupBarrier();
-        stage(slab, first, stop - 1u, done);
+        stage();
         workgroupBarrier();
+        #if PREFETCH
+        fetch(slab, first, stop - 1u, min(done + STEP, UNITS - 1u));
+        #endif
+        #if PREFETCH == 2
+        #for unit in range(STEP)
+        if {{ "true" if UNITS % STEP == 0 else "done + %du < UNITS" % unit }} { multiply({{ unit }}u); }
+        #endfor
+        #else
         for (var unit = 0u; unit < {{ "STEP" if UNITS % STEP == 0 else "min(STEP, UNITS - done)" }}; unit++) { multiply(unit); }
+        #endif
     }
     #for i in range(OWN_ITEMS)
     {
-        let place = first + lane / ACROSS * OWN_ITEMS + {{ i }}u;
+        let place = first + own_item({{ i }}u);
         #for q in range(OWN_QUADS)
         if place < stop {
-            store_product(item_at(place), slab, group.x * QUADS + lane % ACROSS + {{ q }}u * ACROSS, sums[{{ i * OWN_QUADS + q }}]);
+            store_product(item_at(place), slab, group.x * QUADS + own_quad() + {{ q }}u * ACROSS, sums[{{ i * OWN_QUADS + q }}]);
         }
         #endfor
     }

@@ -1,5 +1,5 @@
 // The matmul for up to ITEMS tokens, which is bound by memory. A team of LANES threads takes a quad, and
-// each thread every LANES-th unit of it.
+// each thread every LANES-th of its PIECES: the units or, of floats, the runs of four columns.
 #import "core/teams.wgsl" as teams with context
 #include "matmul/decode.wgsl"
 #include "matmul/items.wgsl"
@@ -10,8 +10,15 @@
 
 var<private> sums: array<vec4f, ITEMS>;
 
-fn add_unit(start: u32, unit: u32, first: u32, last: u32) {
-    #if INT8
+#if KIND.dtype
+fn add_piece(start: u32, run: u32, first: u32, last: u32) {
+    let w = values(start, run / 8u, run % 8u);
+    #for i in range(ITEMS)
+    sums[{{ i }}] += w * load_columns(min(first + {{ i }}u, last), 4u * run);
+    #endfor
+}
+#elif INT8
+fn add_piece(start: u32, unit: u32, first: u32, last: u32) {
     var w: Unit;
     #for j in range(8)
     w.bytes[{{ j }}] = codes(start, unit, {{ j }}u);
@@ -23,34 +30,32 @@ fn add_unit(start: u32, unit: u32, first: u32, last: u32) {
     #for i in range(ITEMS)
     {
         let item = min(first + {{ i }}u, last);
-        let sides = with_total(load_plane(item, unit, 2u));
+        let sides = bitcast<vec4f>(load_plane(item, unit, 2u));
         sums[{{ i }}] = add_product(sums[{{ i }}], w, load_plane(item, unit, 0u), load_plane(item, unit, 1u), sides);
     }
     #endfor
-    #else
+}
+#else
+fn add_piece(start: u32, unit: u32, first: u32, last: u32) {
     #for half in range(2)
     {
+        let run = 2u * unit + {{ half }}u;
         #for j in range(4)
-        let w{{ j }} = {{ "values" if KIND.dtype else "integers" }}(start, unit, {{ 4 * half + j }}u);
+        let w{{ j }} = integers(start, unit, {{ 4 * half + j }}u);
         #endfor
         #for i in range(ITEMS)
         {
             #for j in range(4)
-            let x{{ j }} = load_columns(min(first + {{ i }}u, last), 32u * unit + {{ 16 * half + 4 * j }}u);
+            let x{{ j }} = load_columns(min(first + {{ i }}u, last), 16u * run + {{ 4 * j }}u);
             #endfor
             let dots = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3;
-            #if KIND.dtype
-            sums[{{ i }}] += dots;
-            #else
-            let run = 2u * unit + {{ half }}u;
             sums[{{ i }}] += dots * run_scales(start, run) - dot(x0 + x1 + x2 + x3, vec4f(1)) * run_offsets(start, run);
-            #endif
         }
         #endfor
     }
     #endfor
-    #endif
 }
+#endif
 
 fn main() {
     let first = group.y * ITEMS;
@@ -64,18 +69,7 @@ fn main() {
     let quad = group.x * (THREADS / LANES) + lane / LANES;
     let start = quad_start(slab, quad);
     if has_quad(slab * SLAB_QUADS + quad) {
-        #set stride = LANES * UNROLL
-        #set whole = UNITS // stride * stride
-        for (var unit = lane % LANES; unit < {{ whole }}u; unit += {{ stride }}u) {
-            #for turn in range(UNROLL)
-            add_unit(start, unit + {{ turn * LANES }}u, first, last);
-            #endfor
-        }
-        #for done in range(whole, UNITS, LANES)
-        if {{ "true" if done + LANES <= UNITS else "lane %% LANES < %du" % (UNITS - done) }} {
-            add_unit(start, {{ done }}u + lane % LANES, first, last);
-        }
-        #endfor
+        for (var piece = lane % LANES; piece < PIECES; piece += LANES) { add_piece(start, piece, first, last); }
     }
     #for i in range(ITEMS)
     {

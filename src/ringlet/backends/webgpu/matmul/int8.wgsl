@@ -2,6 +2,19 @@
 
 struct Unit { bytes: array<vec4u, 8>, scales: array<vec4f, 2>, offsets: array<vec4f, 2> }
 
+// A sum that starts from the bits of MAGIC is the float `MAGIC + sum`. One fused multiply-add then converts
+// and scales it, and exactly, since a scale has at most 22 bits.
+const MAGIC = 12582912.0;
+
+// Adds the scaled dot products of the runs from `first` to `stop`.
+#macro scaled_dots(first, stop, scales)
+    dots = vec4i({{ "0x4b400000" if FUSES_FMA else "0" }});
+    #for j in range(first, stop)
+    dots += dot_rows(w.bytes[{{ j }}], {{ "low" if j < 4 else "high" }}[{{ j % 4 }}]);
+    #endfor
+    total += {{ ("fma(bitcast<vec4f>(dots), %s, -MAGIC * %s)" % (scales, scales)) if FUSES_FMA else "vec4f(dots) * " ~ scales }} * sides.x;
+#endmacro
+
 fn dot_rows(rows: vec4u, column: u32) -> vec4i {
     return vec4i(
         #for row in "xyzw"
@@ -10,34 +23,21 @@ fn dot_rows(rows: vec4u, column: u32) -> vec4i {
     );
 }
 
-// Adds the product to `sum`. The sides are the operand's scale, its two halves' sums, and their total.
 fn add_product(sum: vec4f, w: Unit, low: vec4u, high: vec4u, sides: vec4f) -> vec4f {
     #set has_offsets = KIND.has_min or not (CENTERED or KIND.levels or KIND.bits == 8)
-    var dots = vec4i();
-    #for j in range(4)
-    dots += dot_rows(w.bytes[{{ j }}], low[{{ j }}]);
-    #endfor
+    var total = sum;
+    var dots: vec4i;
     #if KIND.group == 16
-    let first = vec4f(dots) * w.scales[0];
-    dots = vec4i();
-    #endif
-    #for j in range(4)
-    dots += dot_rows(w.bytes[{{ 4 + j }}], high[{{ j }}]);
-    #endfor
-    #if KIND.group == 16
-    let total = sum + (first + vec4f(dots) * w.scales[1]) * sides.x;
-    return total{{ " - w.offsets[0] * sides.y - w.offsets[1] * sides.z" if has_offsets }};
+{{ scaled_dots(0, 4, "w.scales[0]") }}
+{{ scaled_dots(4, 8, "w.scales[1]") }}
+    return total{{ " - w.offsets[0] * sides.z - w.offsets[1] * sides.w" if has_offsets }};
     #else
-    return sum + vec4f(dots) * w.scales[0] * sides.x{{ " - w.offsets[0] * sides.w" if has_offsets }};
+{{ scaled_dots(0, 8, "w.scales[0]") }}
+    return total{{ " - w.offsets[0] * sides.y" if has_offsets }};
     #endif
 }
 
 // Loads a unit's two halves of codes (planes 0 and 1), or its sides (plane 2).
 fn load_plane(item: u32, unit: u32, plane: u32) -> vec4u {
     return x[input_row(item) * (X_WIDTH / 4u) + plane * (X_WIDTH / 32u) + input_column(item) / 32u + unit];
-}
-
-fn with_total(words: vec4u) -> vec4f {
-    let sides = bitcast<vec3f>(words.xyz);
-    return vec4f(sides, sides.y + sides.z);
 }

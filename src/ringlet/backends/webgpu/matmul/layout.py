@@ -3,8 +3,8 @@
 Four rows form a *quad*, and are the fastest axis of every plane, so that a vec4 holds the same word of four
 rows and one decoder serves all four. A quad's planes lie end to end. A *unit* is 32 columns. Planes of codes
 are `[words of a unit, units, 4]`, so that adjacent threads, which take adjacent units, read adjacent words.
-A shift and a mask of such a word give four adjacent columns, a byte each. Base-3 codes are `[words, 4]`,
-where digit `d` of a word's byte `b` is column `4 d + b` of its twenty.
+A shift and a mask of such a word give four adjacent columns, a byte each. Floats and base-3 codes are
+`[words, 4]`. Base-3 digit `d` of a word's byte `b` is column `4 d + b` of its twenty.
 """
 
 from collections.abc import Iterator
@@ -66,9 +66,8 @@ def restore(quads: np.ndarray, kind: WeightType, rows: int, width: int) -> Packe
     for name, (start, _, bits) in layout_of(kind, width).sections:
         data = quads[:, start:].view(np.uint8)[:, : QUAD * counts[name] * bits // 8].copy()
         if name.startswith(("codes", "signs")):
-            words = data.view(np.uint32).reshape(
-                len(quads), -1, 1 if bits == 32 and kind.bits else units, QUAD
-            )
+            in_order = kind.dtype is not None or kind.coding == Coding.TRITS
+            words = data.view(np.uint32).reshape(len(quads), -1, 1 if in_order else units, QUAD)
             values[name] = words.transpose(0, 3, 2, 1).reshape(QUAD * len(quads), -1).copy().view(np.uint8)
         else:
             numbers = data.view(np.float16) if bits == 16 else unpack(data, bits)

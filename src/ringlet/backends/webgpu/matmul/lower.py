@@ -38,14 +38,16 @@ class Product:
             "X_WIDTH": x.width,
             "HEIGHT": height,
             "INT8": self._int8,
+            "FUSES_FMA": not context.device.is_software,
             "TOP_K": 0,
         }
 
     def gemv(self, items: int, depth: int, **arguments: Any) -> list[Launch]:
         """Bind the kernel for few items. Routed ones share no weights, so each has workgroups of its own."""
-        units, together = ceil_div(self._matrix.width, UNIT), 1 if "routes" in arguments else items
+        pieces = ceil_div(self._matrix.width, 4 if self._matrix.type.dtype else UNIT)
+        together = 1 if "routes" in arguments else items
         tile = tiles.gemv_tile(
-            self._context.device, self._quads * depth * (items // together), units, together
+            self._context.device, self._quads * depth * (items // together), pieces, together
         )
         grid = ceil_div(self._quads, tile.THREADS // tile.LANES), ceil_div(items, tile.ITEMS), depth
         live = {"table": self._context.table} if together > 1 else {}

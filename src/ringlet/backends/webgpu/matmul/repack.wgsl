@@ -52,7 +52,7 @@ fn make_{{ name }}(first_row: u32, i: u32) -> u32 {
     for (var b = 0u; b < 4u; b++) {
         var byte = 0u;
         #if KIND.dtype
-        byte = byte_at(row, 4u * nth + b);
+        byte = byte_at(row, i / 4u * 4u + b);
         #elif KIND.grid
         byte = read_{{ name }}(row, 4u * nth + b) % 256u;
         #elif KIND.coding.name == "TRITS"

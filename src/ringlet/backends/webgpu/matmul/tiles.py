@@ -13,7 +13,7 @@ class GemvTile(NamedTuple):
 
     THREADS: int
     LANES: int
-    UNROLL: int
+    PIECES: int
     ITEMS: int
 
 
@@ -25,6 +25,8 @@ class GemmTile(NamedTuple):
     OWN_QUADS: int
     OWN_ITEMS: int
     STEP: int
+    PREFETCH: int = 2
+    PAIRED: int = 1
 
     @property
     def threads(self) -> int:
@@ -33,17 +35,21 @@ class GemmTile(NamedTuple):
 
 def takes_gemv(device: Device, quads: int, tokens: int) -> bool:
     """Take it for few tokens, and where the other's tiles would be too few to fill a large GPU."""
-    tiles = ceil_div(quads, 32) * ceil_div(tokens, 64)
-    return tokens <= GEMV_TOKENS or (device.is_discrete and tiles < 64 and device.config.matmul != "packed")
+    is_sparse = tokens <= 32 or ceil_div(quads, 16) * ceil_div(tokens, 64) < 64
+    return tokens <= GEMV_TOKENS or (device.is_discrete and is_sparse and device.config.matmul != "packed")
 
 
-def gemv_tile(device: Device, quads: int, units: int, tokens: int) -> GemvTile:
-    """Give a quad more threads if the matrix has too few quads to fill the GPU."""
-    threads = 1 << (17 if device.is_discrete else 14)
-    lanes = min(max(power_of_two(threads // quads + 1), 32), 128, max(power_of_two(units) // 2, 4))
-    return GemvTile(128, lanes, 2 if tokens == 1 else 1, min(power_of_two(tokens), GEMV_TOKENS))
+def gemv_tile(device: Device, quads: int, pieces: int, tokens: int) -> GemvTile:
+    """A thread's loads hardly overlap, so a quad gets as many threads as it takes to fill the GPU."""
+    items = min(power_of_two(tokens), GEMV_TOKENS)
+    wanted = (1 << 20 if device.is_discrete else 1 << 15) // (quads * items**2) + 1
+    most = min(512 if quads <= 256 else 128, device.max_threads, max(power_of_two(pieces + 1) // 2, 4))
+    lanes = min(max(power_of_two(wanted), 32), most)
+    return GemvTile(max(lanes, 128), lanes, pieces, items)
 
 
 def gemm_tile(quads: int, items: int, *, int8: bool) -> GemmTile:
     """`items` is the number that a slab can expect."""
-    return GemmTile(32, 64 if items > 32 else 32, 1, 8, 2 if int8 else 1)
+    if int8:
+        return GemmTile(16, 64, 1, 8, 2) if items > 32 else GemmTile(16, 32, 1, 4, 2)
+    return GemmTile(32, 64 if items > 32 else 32, 1, 8, 1)
