@@ -96,7 +96,7 @@ def _guarded(queue):
 def guarding(backend) -> Iterator:
     """Yield the back end with guarded kernels, and assert at the end that none reported a fault."""
     queue, faults = _guarded(backend.queue)
-    queue.write(np.zeros(4, np.uint32), faults, 0)
+    queue.write(np.zeros(16, np.uint8), faults, 0)
     yield replace(backend, queue=queue)
     reported = queue.read(faults, 0, 4 * len(FAULTS))().view(np.uint32)
     found = [fault for fault, flag in zip(FAULTS, reported, strict=True) if flag]

@@ -1,9 +1,11 @@
 """The cases of `ringlet check` on WebGPU, under guards against the faults that a software driver forgives."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from jinja2 import ChoiceLoader, DictLoader
 
 from ringlet.backends.webgpu.core.buffer import Array
@@ -71,6 +73,14 @@ def test_a_matrix_in_shards_and_work_in_short_dispatches(name, webgpu_backend, m
     monkeypatch.setattr(weights, "MAX_SHARD_BYTES", 1 << 14 if "experts" in name else 1300)
     with guarding(webgpu_backend.with_device(submission_operations=4e4)) as backend:
         assert attempt(CASES[name], backend).passed
+
+
+def test_a_linked_program_replays(webgpu_backend, monkeypatch):
+    """Each run adds its input to the state once more, so one that is lost or repeated shows."""
+    monkeypatch.setattr("ringlet.backends.webgpu.backend.MIN_REPLAYED", 1)
+    case, backend = replace(CASES["delta, state in fp32"], replays=3), webgpu_backend
+    replayed, eager = (case.run(backend, eagerly=eagerly) for eagerly in (False, True))
+    assert torch.equal(replayed, eager) and not torch.equal(eager[1], eager[2])
 
 
 def run_source(backend, source, monkeypatch):

@@ -43,7 +43,8 @@ def test_weights_take_little_more_than_in_the_file(name):
     assert 4 * layout.layout_of(kind, width).words <= bound * layout.QUAD * kind.nbytes(width)
 
 
-def test_copies_keep_their_order_within_a_buffer_and_through_the_host(webgpu_backend):
+def test_copies_keep_their_order_within_a_buffer_and_through_the_host(webgpu_backend, monkeypatch):
+    monkeypatch.setattr("ringlet.backends.webgpu.core.queue.PIECE_BYTES", 1000)
     b = webgpu_backend
     x, host = b.constant(ROWS), b.alloc((2, 301), DType.F32, host=True)
     before = b.download(x)

@@ -13,14 +13,18 @@ from ringlet.backends.webgpu import limits
 from ringlet.backends.webgpu.attention.rounding import round_in_attention
 from ringlet.backends.webgpu.core import lowers
 from ringlet.backends.webgpu.core.buffer import GpuBuffer
+from ringlet.backends.webgpu.core.command import CommandTable, tabulate
 from ringlet.backends.webgpu.core.context import Context, Store
 from ringlet.backends.webgpu.core.launch import Dispatch
 from ringlet.backends.webgpu.core.memory import GpuMemory
+from ringlet.backends.webgpu.core.replay import Replay
 from ringlet.backends.webgpu.matmul.weights import make_resident
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import Place
 from ringlet.quant import WeightType
 from ringlet.weights import Matrix
+
+MIN_REPLAYED = 32  # Fewer dispatches are encoded as they come, and share a submission with what follows.
 
 
 @dataclass(frozen=True)
@@ -73,18 +77,22 @@ class WebGpuBackend(GpuMemory, KernelBackend):
     def link(self, launches: Sequence[Launch], store: Store) -> Callable[[], object]:
         """Compile the launches, and list once the commands of those whose work never changes."""
         calls: list[Launch] = []
-        for is_fixed, group in groupby(
-            launches, lambda x: isinstance(x, Dispatch) and not callable(x.operations)
-        ):
-            run = cast(list[Dispatch], list(group))
-            commands = [
-                command for launch in run if isinstance(launch, Dispatch) for command in launch.commands()
-            ]
-            calls += [partial(self.queue.dispatch, commands)] if is_fixed else run
-        return partial(run_each, [*calls, self.queue.submit])
+        for is_fixed, group in groupby(launches, _is_fixed):
+            run = cast(list[Dispatch], [*group])
+            calls += [self._link_fixed(run)] if is_fixed else [*map(_compiled, run)]
+        return partial(run_each, calls)
+
+    def _link_fixed(self, launches: Sequence[Dispatch]) -> Launch:
+        commands = [command for launch in launches for command in launch.commands()]
+        tables = tabulate(commands, self.device.submission_operations)
+        return (
+            Replay(self.queue, tables)
+            if len(commands) >= MIN_REPLAYED
+            else partial(self.queue.dispatch, tables)
+        )
 
     def device_timer(self, launches: Sequence[Launch]) -> Callable[[], list[float]] | None:
-        runs = [launch.commands() for launch in launches if isinstance(launch, Dispatch)]
+        runs = [CommandTable(launch.commands()) for launch in launches if isinstance(launch, Dispatch)]
         return (
             partial(self.queue.time, runs)
             if self.queue.has_timestamps and len(runs) == len(launches)
@@ -110,3 +118,13 @@ class WebGpuBackend(GpuMemory, KernelBackend):
 
     def matrix_rate(self) -> float:
         return limits.matrix_rate(self)
+
+
+def _is_fixed(launch: Launch) -> bool:
+    return isinstance(launch, Dispatch) and not callable(launch.operations)
+
+
+def _compiled(launch: Launch) -> Launch:
+    if isinstance(launch, Dispatch):
+        launch.commands()
+    return launch

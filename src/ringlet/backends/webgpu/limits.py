@@ -33,9 +33,10 @@ def _assume_memory(name: str) -> int:
 
 @cache
 def copy_bandwidth(memory: GpuMemory) -> float:
-    words = min(256 << 20, memory.device.max_binding_bytes) // 4
-    source, target = (memory.alloc((words,), DType.F32) for _ in range(2))
-    return 8 * words / _best_seconds(memory, lambda: memory.copy(source, target))
+    groups = min(128 << 20, memory.device.max_binding_bytes) // (16 * THREADS)
+    source, copied = (Array(memory.alloc((groups, 4 * THREADS), DType.F32), "vec4f") for _ in range(2))
+    launch = memory.launch("copy", [groups], THREADS=THREADS, source=source, copied=copied)
+    return 2 * source.buffer.extent / _best_seconds(memory, launch)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""A WebGPU device and its queue. This is the only module that calls wgpu's C interface.
+"""A WebGPU device and its queue. It calls wgpu's C interface.
 
 The public calls cost the host three times as much, and add bounds checks to every kernel.
 """
@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -18,18 +19,21 @@ import wgpu
 from wgpu.backends.wgpu_native import GPUShaderModule, ffi, lib
 from wgpu.backends.wgpu_native._api import libf  # This is `lib`, with errors raised as exceptions.
 
-from ringlet.backends.webgpu.core.command import Command
+from ringlet.backends.webgpu.core.command import CommandTable
 from ringlet.backends.webgpu.core.device import Device
+from ringlet.backends.webgpu.core.recorder import address_of, record
 from ringlet.errors import DeviceError
+from ringlet.host import count_cores
 
 USAGE = wgpu.BufferUsage
 COPIED = USAGE.COPY_SRC | USAGE.COPY_DST
+PIECE_BYTES = 4 << 20  # of an upload, for one thread
 MAX_STAGED = 256 << 20  # bytes of uploads that may wait in the host's memory
 
 
 class Pipeline(NamedTuple):
-    owner: Any  # the Python object that keeps `handle` alive
-    handle: Any
+    owner: Any  # the Python object that keeps it alive
+    address: int
     layout: Any
 
 
@@ -49,10 +53,7 @@ class Readback:
 
 
 class Queue:
-    """Records commands in order, and submits them when asked, or when they amount to enough work.
-
-    WebGPU cannot replay a command buffer, so each step is recorded again.
-    """
+    """Records commands in order, and submits them when asked, or when they amount to enough work."""
 
     def __init__(self, adapter: Any, facts: Device) -> None:
         wanted = {"subgroup", "shader-f16", "timestamp-query", "mappable-primary-buffers"} & adapter.features
@@ -78,8 +79,8 @@ class Queue:
         with self._naming_faults():
             return self.device.create_buffer(size=max(-(-nbytes // 16) * 16, 16), usage=usage)
 
-    def bind(self, pipeline: Pipeline, ranges: Sequence[tuple[Any, int, int]]) -> Any:
-        """Make a bind group from a buffer, an offset and a size for each binding."""
+    def bind(self, pipeline: Pipeline, ranges: Sequence[tuple[Any, int, int]]) -> tuple[Any, int]:
+        """Return a bind group and its address, given a buffer, an offset and a size for each binding."""
         entries = ffi.new("WGPUBindGroupEntry[]", len(ranges))
         for i, (entry, (memory, offset, size)) in enumerate(zip(entries, ranges, strict=True)):
             entry.binding, entry.buffer, entry.offset, entry.size = i, memory._internal, offset, size
@@ -87,23 +88,25 @@ class Queue:
         descriptor = ffi.new("WGPUBindGroupDescriptor *", fields)
         with self._naming_faults():
             group = libf.wgpuDeviceCreateBindGroup(self.device._internal, descriptor)
-        return ffi.gc(group, lib.wgpuBindGroupRelease)
+        return ffi.gc(group, lib.wgpuBindGroupRelease), address_of(group)
 
-    def dispatch(self, commands: Iterable[Command]) -> None:
-        set_pipeline, set_group = (
-            lib.wgpuComputePassEncoderSetPipeline,
-            lib.wgpuComputePassEncoderSetBindGroup,
-        )
-        dispatch, none = lib.wgpuComputePassEncoderDispatchWorkgroups, ffi.NULL
+    def dispatch(self, tables: Iterable[CommandTable]) -> None:
         with self._lock:
-            for pipeline, bind_group, x, y, z, operations in commands:
-                if operations:
-                    self._reserve(operations)
-                if (compute := self._pass) is None:
-                    compute = self._pass = lib.wgpuCommandEncoderBeginComputePass(self._encoding(), none)
-                set_pipeline(compute, pipeline)
-                set_group(compute, 0, bind_group, 0, none)
-                dispatch(compute, x, y, z)
+            for table in tables:
+                self._reserve(table.operations)
+                if self._pass is None:
+                    self._pass = lib.wgpuCommandEncoderBeginComputePass(self._encoding(), ffi.NULL)
+                record(self._pass, table)
+
+    def encode(self, tables: Iterable[CommandTable]) -> list[Any]:
+        """Return a command buffer for each table, to `submit` later. Any thread may call this."""
+        encoded = []
+        for table in tables:
+            encoder = lib.wgpuDeviceCreateCommandEncoder(self.device._internal, ffi.NULL)
+            record(compute_pass := lib.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL), table)
+            _end(compute_pass)
+            encoded.append(self._finish(encoder))
+        return encoded
 
     def copy(self, source: Any, start: int, target: Any, offset: int, nbytes: int) -> None:
         with self._lock:
@@ -116,13 +119,21 @@ class Queue:
             )
 
     def write(self, data: np.ndarray, target: Any, offset: int) -> None:
-        """Queue an upload of contiguous bytes, a whole number of words."""
+        """Queue an upload of a flat array of bytes, a whole number of words."""
         with self._lock, self._naming_faults():
             if self._encoder is not None:  # An upload goes ahead of all commands that are not yet submitted.
                 self.submit()
-            libf.wgpuQueueWriteBuffer(
-                self.device.queue._internal, target._internal, offset, ffi.from_buffer(data), data.nbytes
-            )
+            queue, starts = self.device.queue._internal, range(0, len(data), PIECE_BYTES)
+
+            def write_piece(start: int) -> None:
+                piece = ffi.from_buffer(data[start : start + PIECE_BYTES])
+                libf.wgpuQueueWriteBuffer(queue, target._internal, offset + start, piece, len(piece))
+
+            if len(starts) > 1:  # One thread reads a mapped file far more slowly than the bus takes it.
+                with ThreadPoolExecutor(count_cores()) as pool:
+                    list(pool.map(write_piece, starts))
+            else:
+                write_piece(0)
             self._staged += data.nbytes
             if self._staged > MAX_STAGED:
                 self.wait()
@@ -154,34 +165,32 @@ class Queue:
         staging.statuses.clear()
         return data
 
-    def submit(self) -> int:
-        """Submit what was recorded, without waiting. Return the submission's number."""
-        with self._lock, self._naming_faults():
-            encoder, self._encoder, self._operations = self._encoding(), None, 0
-            commands = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)  # This raises the passes' errors.
-            lib.wgpuCommandEncoderRelease(encoder)
+    def submit(self, *encoded: Any) -> int:
+        """Submit what was recorded, then these command buffers. Return the submission's number at once."""
+        with self._lock:
+            if self._encoder is not None or not encoded:
+                encoder, self._encoder, self._operations = self._encoding(), None, 0
+                encoded = self._finish(encoder), *encoded
             self._check_alive()
-            listed = ffi.new("WGPUCommandBuffer[]", [commands])
-            submission: int = lib.wgpuQueueSubmitForIndex(self.device.queue._internal, 1, listed)
-            lib.wgpuCommandBufferRelease(commands)
-            return submission
+            listed = ffi.new("WGPUCommandBuffer[]", encoded)
+            return int(lib.wgpuQueueSubmitForIndex(self.device.queue._internal, len(encoded), listed))
 
     def wait(self) -> None:
         self.submit()
         lib.wgpuDevicePoll(self.device._internal, True, ffi.NULL)
         self._staged = 0
 
-    def time(self, runs: Sequence[Sequence[Command]]) -> list[float]:
-        """Return the device's seconds for each run. Each gets a pass, since Metal times only whole passes."""
+    def time(self, runs: Sequence[CommandTable]) -> list[float]:
+        """Return the device's seconds for each table. Each gets a pass, as Metal times only whole passes."""
         stamps = self.device.create_query_set(type="timestamp", count=2 * len(runs))
         results = self.device.create_buffer(size=16 * len(runs), usage=USAGE.QUERY_RESOLVE | USAGE.COPY_SRC)
         with self._lock:
-            for i, commands in enumerate(runs):
-                self._reserve(sum(command.operations for command in commands))
+            for i, table in enumerate(runs):
+                self._reserve(table.operations)
                 writes = ffi.new("WGPUPassTimestampWrites *", (ffi.NULL, stamps._internal, 2 * i, 2 * i + 1))
                 descriptor = ffi.new("WGPUComputePassDescriptor *", {"timestampWrites": writes})
                 self._pass = lib.wgpuCommandEncoderBeginComputePass(self._encoding(), descriptor)
-                self.dispatch(command._replace(operations=0) for command in commands)
+                record(self._pass, table)
             self.wait()
             lib.wgpuCommandEncoderResolveQuerySet(
                 self._encoding(), stamps._internal, 0, 2 * len(runs), results._internal, 0
@@ -199,12 +208,17 @@ class Queue:
     def _encoding(self) -> Any:
         """Return the open encoder, with no pass open in it."""
         if self._pass is not None:
-            lib.wgpuComputePassEncoderEnd(self._pass)
-            lib.wgpuComputePassEncoderRelease(self._pass)
+            _end(self._pass)
             self._pass = None
         if self._encoder is None:
             self._encoder = lib.wgpuDeviceCreateCommandEncoder(self.device._internal, ffi.NULL)
         return self._encoder
+
+    def _finish(self, encoder: Any) -> Any:
+        with self._naming_faults():
+            encoded = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)  # This raises the passes' errors.
+        lib.wgpuCommandEncoderRelease(encoder)
+        return ffi.gc(encoded, lib.wgpuCommandBufferRelease)
 
     def _compile(self, source: str, kinds: tuple[str, ...]) -> Pipeline:
         """Compile WGSL whose bindings have these `wgpu.BufferBindingType`s."""
@@ -223,12 +237,12 @@ class Queue:
             layout=self.device.create_pipeline_layout(bind_group_layouts=[layout]),
             compute={"module": GPUShaderModule("", unchecked, self.device)},
         )
-        return Pipeline(pipeline, pipeline._internal, layout)
+        return Pipeline(pipeline, address_of(pipeline._internal), layout)
 
     def _upload_uniform(self, numbers: tuple[int, ...]) -> Any:
         data = np.array(numbers + (0,) * (-len(numbers) % 4), np.uint32)
         memory = self.device.create_buffer(size=data.nbytes, usage=USAGE.UNIFORM | USAGE.COPY_DST)
-        self.write(data, memory, 0)
+        self.write(data.view(np.uint8), memory, 0)
         return memory
 
     def _hear_of_loss(self, record: logging.LogRecord) -> bool:
@@ -258,3 +272,8 @@ class Queue:
                 f"The driver reset the {self._facts.name}; start again with a smaller batch (-b 128), "
                 "or use --device cpu."
             )
+
+
+def _end(compute_pass: Any) -> None:
+    lib.wgpuComputePassEncoderEnd(compute_pass)
+    lib.wgpuComputePassEncoderRelease(compute_pass)

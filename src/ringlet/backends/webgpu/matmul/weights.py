@@ -13,7 +13,7 @@ from ringlet.quant import DType, WeightType
 from ringlet.quant.table import FP4
 from ringlet.weights import Matrix
 
-SLICE_BYTES = 16 << 20  # of the file, uploaded and repacked at a time
+SLICE_BYTES = 24 << 20  # of the file, uploaded and repacked at a time
 MAX_SHARD_BYTES = 1 << 30
 
 
@@ -55,7 +55,7 @@ def _repack(memory: GpuMemory, matrix: Matrix, quads: GpuBuffer, advance: Callab
             ROW_BYTES=row_bytes, COUNTS=counts, rows=Param(some.rows), first_quad=Param(first // QUAD),
             blocks=Array(staging, "u32", read_only=True), quads=Array(quads, "u32"), **_describe(matrix),
         )  # fmt: skip
-        memory.queue.dispatch(launch.commands())
+        launch.enqueue()
         advance(some.nbytes)
 
 
