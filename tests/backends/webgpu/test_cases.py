@@ -8,6 +8,8 @@ import pytest
 import torch
 from jinja2 import ChoiceLoader, DictLoader
 
+from ringlet.backends.reference.backend import REFERENCE
+from ringlet.backends.webgpu.core import lowers
 from ringlet.backends.webgpu.core.buffer import Array
 from ringlet.backends.webgpu.core.source import TEMPLATES
 from ringlet.backends.webgpu.discovery import TRIAL
@@ -49,6 +51,10 @@ def each_case_and_set_of_features():
         for name in SERVED:
             marks = () if name in SAMPLE.get(disabled, ()) else EXHAUSTIVE
             yield pytest.param(name, disabled, marks=marks, id=" without ".join([name, *disabled]))
+
+
+def test_every_op_has_a_lowering():
+    assert set(REFERENCE.lowerings.entries) <= set(lowers.entries)
 
 
 def test_the_sample_and_an_adapters_trial_name_cases():

@@ -1,6 +1,7 @@
 """The WebGPU back end."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -21,6 +22,7 @@ from ringlet.backends.webgpu.core.replay import Replay
 from ringlet.backends.webgpu.matmul.weights import make_resident
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import Place
+from ringlet.host import count_cores
 from ringlet.quant import WeightType
 from ringlet.weights import Matrix
 
@@ -76,10 +78,13 @@ class WebGpuBackend(GpuMemory, KernelBackend):
 
     def link(self, launches: Sequence[Launch], store: Store) -> Callable[[], object]:
         """Compile the launches, and list once the commands of those whose work never changes."""
+        shaders = {launch.shader() for launch in launches if isinstance(launch, Dispatch)}
+        with ThreadPoolExecutor(count_cores()) as pool:
+            list(pool.map(lambda shader: self.queue.pipeline(*shader), shaders))
         calls: list[Launch] = []
         for is_fixed, group in groupby(launches, _is_fixed):
             run = cast(list[Dispatch], [*group])
-            calls += [self._link_fixed(run)] if is_fixed else [*map(_compiled, run)]
+            calls += [self._link_fixed(run)] if is_fixed else run
         return partial(run_each, calls)
 
     def _link_fixed(self, launches: Sequence[Dispatch]) -> Launch:
@@ -122,9 +127,3 @@ class WebGpuBackend(GpuMemory, KernelBackend):
 
 def _is_fixed(launch: Launch) -> bool:
     return isinstance(launch, Dispatch) and not callable(launch.operations)
-
-
-def _compiled(launch: Launch) -> Launch:
-    if isinstance(launch, Dispatch):
-        launch.commands()
-    return launch

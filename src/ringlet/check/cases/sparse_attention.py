@@ -53,6 +53,6 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "indexer", choice(indexer(3, 24, 2), BLOCKS)
     yield "indexer, tied scores", choice(indexer(1, 16, 3), SHORT, make_input=all_tied)
     yield "sparse attention", sparse(64, 3, BLOCKS)
-    yield "sparse attention, q8_0, two pages", sparse(256, 16, DRAFTED, "q8_0", demanding=True)
+    yield "sparse attention, q8_0, two pages", sparse(256, 9, DRAFTED, "q8_0", demanding=True)
     long: list[Step] = [([], [chunk(0, 2300)]), ([chunk(0, 1, 2300)], [])]
     yield "indexer, 1150 blocks", choice(indexer(4, 128, 512, block=2), long, gpu_only=True)

@@ -10,7 +10,7 @@ class Command(NamedTuple):
     """One dispatch."""
 
     row: tuple[int, ...]  # the addresses of the pipeline and of the bind group, then the grid
-    bind_group: Any  # This keeps the bind group alive.
+    owners: tuple[Any, ...]  # These keep both alive.
     operations: float
 
 

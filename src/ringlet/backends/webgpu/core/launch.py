@@ -1,6 +1,6 @@
 """A kernel bound to its arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from ringlet.backends.webgpu.core.source import Binding, assemble, workgroup_byt
 from ringlet.errors import DeviceError
 
 if TYPE_CHECKING:  # Only a process that opens an adapter loads wgpu.
-    from ringlet.backends.webgpu.core.queue import Queue
+    from ringlet.backends.webgpu.core.queue import Pipeline, Queue
 
 Bound = Array | Scalars | Vectors
 
@@ -57,36 +57,44 @@ class Dispatch:
 
     def commands(self) -> list[Command]:
         """Return one dispatch, or several if one would outlast the watchdog or exceed the grid's limit."""
-        operations = self.operations() if callable(self.operations) else self.operations
-        needed = max(operations / self.device.submission_operations, max(self.grid) / MAX_GRID)
-        pieces = 1 if needed <= 1 else 1 << int(needed).bit_length()
+        operations, pieces = self._work()
         if pieces not in self._commands:
-            self._commands[pieces] = self._split(pieces)
+            pipeline = self.queue.pipeline(*self.shader())
+            self._commands[pieces] = [self._command(pipeline, *piece) for piece in self._split(pieces)]
         return [command._replace(operations=operations / pieces) for command in self._commands[pieces]]
 
-    def _split(self, pieces: int) -> list[Command]:
-        if pieces == 1:
-            return [self._command(self.grid, self._params)]
-        extent, commands = max(self.grid), []
-        axis, step = self.grid.index(extent), -(-extent // pieces)
-        for first in range(0, extent, step):
-            origin = {f"origin_{letter}": first * (i == axis) for i, letter in enumerate("xyz")}
-            grid = *self.grid[:axis], min(step, extent - first), *self.grid[axis + 1 :]
-            commands.append(self._command(grid, self._params | origin))
-        return commands
-
-    def _command(self, grid: tuple[int, ...], params: dict[str, int]) -> Command:
-        kinds = ["read-only-storage" if b.read_only else "storage" for b in self._bindings]
-        ranges = [self._range(x.buffer) for x in self.buffers.values()]
-        if params:
-            uniform = self.queue.uniform(tuple(params.values()))
-            kinds, ranges = [*kinds, "uniform"], [*ranges, (uniform, 0, uniform.size)]
+    def shader(self) -> tuple[str, tuple[str, ...]]:
+        """Return the source that `commands` would now compile, and the types of its bindings."""
+        _, params = next(self._split(self._work()[1]))
         source = assemble(self.template, self._bindings, tuple(params), self._constants)
         if workgroup_bytes(source) > WORKGROUP_MEMORY:
             raise self._refusal("workgroup memory", "try another --device")
-        pipeline = self.queue.pipeline(source, tuple(kinds))
+        kinds = ["read-only-storage" if b.read_only else "storage" for b in self._bindings]
+        return source, (*kinds, *["uniform"] * bool(params))
+
+    def _work(self) -> tuple[float, int]:
+        operations = self.operations() if callable(self.operations) else self.operations
+        needed = max(operations / self.device.submission_operations, max(self.grid) / MAX_GRID)
+        return operations, 1 if needed <= 1 else 1 << int(needed).bit_length()
+
+    def _split(self, pieces: int) -> Iterator[tuple[tuple[int, ...], dict[str, int]]]:
+        """Cut the grid along its longest axis, and yield each piece's grid and parameters."""
+        extent = max(self.grid)
+        axis, step = self.grid.index(extent), -(-extent // pieces)
+        for first in range(0, extent, step):
+            origin = {f"origin_{letter}": first * (i == axis) for i, letter in enumerate("xyz") if pieces > 1}
+            yield (
+                (*self.grid[:axis], min(step, extent - first), *self.grid[axis + 1 :]),
+                self._params | origin,
+            )
+
+    def _command(self, pipeline: "Pipeline", grid: tuple[int, ...], params: dict[str, int]) -> Command:
+        ranges = [self._range(x.buffer) for x in self.buffers.values()]
+        if params:
+            uniform = self.queue.uniform(tuple(params.values()))
+            ranges.append((uniform, 0, uniform.size))
         bind_group, address = self.queue.bind(pipeline, ranges)
-        return Command((pipeline.address, address, *grid), bind_group, 0)
+        return Command((pipeline.address, address, *grid), (pipeline, bind_group), 0)
 
     @cached_property
     def _bindings(self) -> tuple[Binding, ...]:
