@@ -13,7 +13,9 @@ from ringlet.weights import Adapter, WeightFile
 from tests.engine.test_drafts import Foresight
 from tests.support.adapters import Lora
 from tests.support.engines import backend_for, new_engine, new_plan
+from tests.support.kernels import EXHAUSTIVE
 from tests.support.model_files import PROMPT, Converted
+from tests.support.webgpu import open_webgpu
 
 LORAS = Lora(table=True), Lora(rank=20)
 LOADED = 1.0, 0.5
@@ -50,9 +52,10 @@ def alone(path, scales, **options):
     return logprobs(engine, submit(engine, **options))
 
 
-@pytest.mark.parametrize("device", ["reference", "auto"])
+@pytest.mark.parametrize("device", ["reference", "auto", pytest.param("webgpu", marks=EXHAUSTIVE)])
 def test_requests_with_unequal_scales_share_a_batch(path, device):
-    engine = start(path, backend=REFERENCE if device == "reference" else backend_for())
+    backends = {"reference": lambda: REFERENCE, "auto": backend_for, "webgpu": open_webgpu}
+    engine = start(path, backend=backends[device]())
     requests = [submit(engine, CHOICES[0])]
     engine.step()  # The first request then decodes beside the prefills of the others.
     requests += submit(engine, CHOICES[1]), submit(engine)

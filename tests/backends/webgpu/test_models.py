@@ -37,8 +37,13 @@ def crowded_logits(path, backend, ahead=()):
 
 @pytest.mark.parametrize("file", [pytest.param(file, marks=EXHAUSTIVE) for file in (LLAMA, *OTHERS)], ids=str)
 def test_every_architecture_is_close_enough(file, webgpu_backend, tmp_path):
-    path = file.write(tmp_path)
-    assert_close_enough(file, crowded_logits(path, REFERENCE), crowded_logits(path, webgpu_backend))
+    """With an fp32 cache an F32 file has no rounding that could flip a router's near tie."""
+    oracle = crowded_logits(path := file.write(tmp_path), REFERENCE)
+    if file.type == "F32":
+        exact = configured(webgpu_backend, cache_type_k="f32", cache_type_v="f32")
+        assert relative_error(oracle, crowded_logits(path, exact)) < 2e-4
+    else:
+        assert_close_enough(file, oracle, crowded_logits(path, webgpu_backend))
 
 
 @pytest.mark.targets
