@@ -26,6 +26,8 @@ from ringlet.errors import DeviceError
 from ringlet.graph.memory import Needs
 from ringlet.graph.ops.attention import Attention, LatentAttention, QueryScale, Rope
 
+MAX_STACKED = 8
+
 
 def _widest(p: Problem) -> int:
     """Return the padded size of a query, which no key or value exceeds."""
@@ -48,8 +50,11 @@ def _one_query(device: Device, p: Problem, scoring: ScoringArgs) -> Launch:
 def _many_queries(device: Device, p: Problem, scoring: ScoringArgs) -> Launch:
     parts = -(-4 * device.processors // p.kv_heads)
     tasks = len(p.spans) // SPAN_FIELDS * p.kv_heads * parts
-    scratch = flash.many_queries_scratch(_widest(p))
-    return CpuLaunch(flash.attend_many_queries, tasks, device, p, scoring, parts, scratch=scratch)
+    vectors = p.out.size // (p.values.dim * p.kv_heads * LANES)
+    # A mask's handling of NaN changes the widened values, so then no two vectors of queries share them.
+    stacked = 1 if scoring.has_mask else min(max(vectors // parts // 2, 1), MAX_STACKED)
+    scratch = flash.many_queries_scratch(_widest(p), stacked)
+    return CpuLaunch(flash.attend_many_queries, tasks, device, p, scoring, parts, stacked, scratch=scratch)
 
 
 @lowers(Rope)
