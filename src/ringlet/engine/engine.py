@@ -306,6 +306,8 @@ class Engine:
         self._check_ids(ids)
 
     def _check_ids(self, ids: Collection[int]) -> None:
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocabulary:
+            return  # This is several times as fast as the loop, which names the fault.
         for token in ids:
             if not (isinstance(token, (int, Integral)) and 0 <= token < self.vocabulary):
                 raise InputError(f"There is no token {token!r}; ids run from 0 to {self.vocabulary - 1}.")

@@ -10,6 +10,7 @@ from ringlet.text.sentencepiece import SPACE
 from ringlet.text.vocabulary import Vocabulary
 
 _BOUNDARY = re.compile(r"[ \t\r\n]")
+_MAX_WORDS, _MAX_WORD_CHARS = 100_000, 24  # in the cache
 
 
 class WordPiece:
@@ -32,10 +33,18 @@ class WordPiece:
             lowercase=lower, strip_accents=keys.flag("normalizer.strip_accents", lower)
         )
         self._wordpiece.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+        self._words: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int]:
-        (encoding,) = self._wordpiece.encode_batch_fast([text])
-        return list(encoding.ids)
+        """Encode through a cache of words. No token crosses a space, and most of a text's words are common."""
+        if len(self._words) > _MAX_WORDS:
+            self._words = {}
+        words, known, fresh = text.split(" "), self._words, {}
+        if missing := [*set(words).difference(known)]:
+            encodings = self._wordpiece.encode_batch_fast(missing)
+            fresh = {word: encoding.ids for word, encoding in zip(missing, encodings, strict=True)}
+            known.update({word: ids for word, ids in fresh.items() if len(word) <= _MAX_WORD_CHARS})
+        return [token for word in words for token in (fresh[word] if word in fresh else known[word])]
 
     def boundary(self, text: str, start: int, end: int) -> int:
         return found.start() if (found := _BOUNDARY.search(text, start, end)) else end

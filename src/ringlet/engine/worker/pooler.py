@@ -1,6 +1,7 @@
 """What follows the forward pass of a model that embeds or reranks: pooling, and then the head."""
 
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -24,8 +25,11 @@ class Pooler:
             for request, (span, seq) in chunks
             if isinstance(request, PoolingRequest)
         }
-        if all_rows := [row for rows in wanted.values() for row in rows]:
-            hidden = backend.download(backend.gather(backbone.outputs[0], all_rows))()
+        if count := sum(map(len, wanted.values())):
+            states = backbone.outputs[0][: backbone.batch.live_rows]
+            if count < len(states):
+                states = backend.gather(states, [*chain.from_iterable(wanted.values())])
+            hidden = backend.download(states)()
             for request, rows in wanted.items():
                 request.read_hidden_states(hidden[: len(rows)])
                 hidden = hidden[len(rows) :]
