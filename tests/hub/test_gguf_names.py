@@ -4,6 +4,7 @@ import pytest
 
 from ringlet.errors import ModelError
 from ringlet.hub import locate_model
+from ringlet.hub.projectors import projectors_beside
 
 TERNARY = [
     "M-PQ2_0.gguf",
@@ -74,6 +75,17 @@ def test_a_split_model_comes_whole_and_then_works_offline(hub, suffix):
     assert [first.read_text(), first.with_name("M-Q8_0-00002-of-00002.gguf").read_text()] == parts
     hub.go_down()
     assert locate_model(f"owner/repo{suffix}") == first
+
+
+def test_a_projector_comes_with_its_model_when_it_is_wanted(hub, capsys):
+    hub.publish("owner/repo", ["Q8_0/M-Q8_0.gguf", "M-Q4_0.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf"])
+    assert projectors_beside(locate_model("owner/repo")) == []
+    hub.withheld.add("mmproj-F16.gguf")
+    assert projectors_beside(locate_model("owner/repo", projector=True)) == []
+    assert "will not see pictures" in capsys.readouterr().err
+    hub.withheld.clear()
+    (projector,) = projectors_beside(locate_model("owner/repo", projector=True))
+    assert projector.read_text() == "mmproj-F16.gguf"
 
 
 def test_a_file_is_downloaded_once_and_again_when_it_changes(hub):

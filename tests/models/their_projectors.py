@@ -1,6 +1,6 @@
 """Records the projectors that llama.cpp's converter writes for the tiny checkpoints. See their_converter.py.
 
-python -m tests.models.their_projectors LLAMA_CPP_SOURCE
+python -m tests.models.their_projectors LLAMA_CPP_SOURCE [NAME...]
 """
 
 import json
@@ -14,11 +14,12 @@ from safetensors.torch import load_file, save_file
 
 from ringlet.gguf import GGUFFile
 from tests.models.their_converter import describe
+from tests.support.checkpoints import update_json
 from tests.support.model_files import tensors_of, write_floats
 from tests.support.vision import write_checkpoint
 
 RECORDED = Path(__file__).with_suffix(".json")
-NAMES = "smolvlm", "qwen35", "qwen3vl", "qwen25vl", "gemma3", "gemma4", "gemma4-small"
+NAMES = "smolvlm", "qwen35", "qwen3vl", "qwen25vl", "gemma3", "gemma4", "gemma4-small", "gemma4-unified"
 
 
 def as_they_write_it(name: str, ours: Path, target: Path) -> Path:
@@ -34,12 +35,12 @@ def as_they_write_it(name: str, ours: Path, target: Path) -> Path:
     )
 
 
-def record(source: str) -> None:
-    records, script = {}, f"{source}/convert_hf_to_gguf.py"
+def record(source: str, names: list[str]) -> None:
+    records, script = json.loads(RECORDED.read_text()), f"{source}/convert_hf_to_gguf.py"
     sys.path[:0] = source, f"{source}/gguf-py"
     for module in [name for name in sys.modules if name.split(".")[0] == "gguf"]:  # Theirs is newer.
         del sys.modules[module]
-    for name in NAMES:
+    for name in names or NAMES:
         with tempfile.TemporaryDirectory() as folder:
             checkpoint, path = write_checkpoint(name, Path(folder)), Path(folder, "theirs.gguf")
             if name == "gemma3":  # Their converter knows only the names of the published checkpoints.
@@ -48,6 +49,8 @@ def record(source: str) -> None:
                     {k.replace("tower.", "tower.vision_model."): x.clone() for k, x in tensors.items()},
                     weights,
                 )
+            if name == "gemma4-unified":  # It also insists on an audio encoder.
+                update_json(checkpoint / "config.json", audio_config={"audio_embed_dim": 8})
             sys.argv = [script, str(checkpoint), "--mmproj", "--outtype", "f32", "--outfile", str(path)]
             runpy.run_path(script, run_name="__main__")
             wanted, metadata = ("clip.", "general.architecture"), GGUFFile(path).metadata
@@ -58,4 +61,4 @@ def record(source: str) -> None:
 
 
 if __name__ == "__main__":
-    record(sys.argv[1])
+    record(sys.argv[1], sys.argv[2:])

@@ -73,6 +73,25 @@ MODELS = {
         _HALVES | {"size": {"height": 64, "width": 64}, "image_seq_length": 64},
     ),
     "gemma4": _gemma4(CONFIGS["gemma4"] | {"use_bidirectional_attention": "vision"}, {"standardize": True}),
+    # Its own image processor needs torchvision. Gemma 4's gives the same, with one patch to a token.
+    "gemma4-unified": (
+        "gemma4",
+        {"model_type": "gemma4_unified", "image_token_id": PLACEHOLDER}
+        | {
+            "text_config": CONFIGS["gemma4"]
+            | {"model_type": "gemma4_unified_text", "pad_token_id": PLACEHOLDER}
+        }
+        | {
+            "vision_config": {
+                "patch_size": 4,
+                "mm_embed_dim": 64,
+                "output_proj_dims": 64,
+                "mm_posemb_size": 80,
+            }
+        },
+        "Gemma4",
+        {"patch_size": 12, "pooling_kernel_size": 1, "max_soft_tokens": 70},
+    ),
     "gemma4-small": _gemma4(CONFIGS["gemma4-small"], {"use_clipped_linears": True}),
 }
 
@@ -172,4 +191,10 @@ def expected_logits(name, ids, images) -> torch.Tensor:
         inputs.pop(unwanted, None)
     if name != "smolvlm":
         inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (ids == PLACEHOLDER).int()
+    if name == "gemma4-unified":  # Its `forward` and its `generate` make other masks, and the latter's count.
+        model, types = oracle(name), inputs["mm_token_type_ids"]
+        places = torch.zeros(*ids.shape, 1), None, None, torch.arange(ids.shape[1])[None]
+        inputs["attention_mask"] = model.create_masks_for_generate(
+            model.config, *places, mm_token_type_ids=types
+        )
     return oracle(name)(input_ids=ids, **inputs).logits[0]

@@ -85,7 +85,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma4_text": _GEMMA4 | {
         "max_position_embeddings": 131_072, "sliding_window": 512, "hidden_size_per_layer_input": 256,
     },
-    "gemma4_unified_text": _GEMMA4 | {"max_position_embeddings": 262_144, "sliding_window": 1024},
+    "gemma4_unified_text": _GEMMA4 | {
+        "max_position_embeddings": 262_144, "sliding_window": 1024, "use_bidirectional_attention": "vision",
+    },
     "glm4_moe": _COMMON | {
         "vocab_size": 151_552, "num_hidden_layers": 46, "intermediate_size": 10_944, "rms_norm_eps": 1e-5,
         "num_attention_heads": 96, "num_key_value_heads": 8, "max_position_embeddings": 131_072,

@@ -36,7 +36,7 @@ class WordPiece:
         self._words: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int]:
-        """Encode through a cache of words. No token crosses a space, and most of a text's words are common."""
+        """Encode through a cache of words. No token crosses a space, and most words are common."""
         if len(self._words) > _MAX_WORDS:
             self._words = {}
         words, known, fresh = text.split(" "), self._words, {}

@@ -10,6 +10,7 @@ from ringlet.convert.vision import gemma4, qwen, siglip
 PROJECTOR_RECIPES: dict[str, Callable[[Checkpoint], Recipe]] = {
     "gemma3": siglip.gemma3,
     "gemma4": gemma4.recipe,
+    "gemma4_unified": gemma4.unified,
     "idefics3": siglip.idefics3,
     "qwen2_5_vl": qwen.qwen25,
     "qwen3_5": qwen.qwen3,

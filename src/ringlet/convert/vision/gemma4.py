@@ -1,7 +1,11 @@
-"""Converts Gemma 4's vision encoder."""
+"""Converts Gemma 4's two vision encoders."""
 
+from dataclasses import replace
+from functools import partial
 from itertools import product
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from ringlet.convert.checkpoint import Checkpoint
@@ -40,22 +44,47 @@ def recipe(checkpoint: Checkpoint) -> Recipe:
     }
     if config.flag("standardize", False):
         sources |= {f"v.{name}": Source(name, (width,)) for name in ("std_bias", "std_scale")}
-    projection = linear(
-        "mm.input_projection", "model.embed_vision.embedding_projection", tower.text_width, width
-    )
-    merge = size(config, "pooling_kernel_size")
     keys = {
         "projector_type": "gemma4v",
-        "image_size": 224,  # llama.cpp wants one, and does not use it.
-        "projector.scale_factor": merge,
         "attention.head_count_kv": size(config, "num_key_value_heads"),
         "attention.head_dim": size(config, "head_dim"),
-        "attention.layer_norm_epsilon": config.number("rms_norm_eps"),
-        "image_max_pixels": size(tower.processor, "max_soft_tokens", TOKENS) * (merge * patch) ** 2,
-        "bidirectional": checkpoint.config.get("use_bidirectional_attention") == "vision",
     }
-    sources = under(tower.prefix_of(_KERNEL), sources) | projection
-    return tower.recipe({"use_gelu": True}, keys, sources, ((0,) * 3, (1,) * 3))
+    return _recipe(tower, keys, under(tower.prefix_of(_KERNEL), sources))
+
+
+def unified(checkpoint: Checkpoint) -> Recipe:
+    no_blocks = dict.fromkeys(["num_hidden_layers", "intermediate_size", "num_attention_heads"], 0)
+    tower = Tower(checkpoint, _DEFAULTS | no_blocks | {"hidden_size": 3840})
+    width, count = tower.width, size(tower.config, "mm_posemb_size", 1120)
+    inputs = 3 * (tower.patch * size(tower.config, "pooling_kernel_size")) ** 2
+
+    def channels_first(weight: Tensor) -> Tensor:
+        return weight.unflatten(-1, (-1, 3)).mT.flatten(-2)
+
+    first = norms({"v.patch_norm.1": "patch_ln1"}, inputs) | linear(
+        "v.patch_embd", "patch_dense", width, inputs
+    )
+    sources = {name: replace(source, transform=channels_first) for name, source in first.items()}
+    sources |= norms({"v.patch_norm.2": "patch_ln2", "v.patch_norm.3": "pos_norm"}, width)
+    by_axis = partial(torch.transpose, dim0=0, dim1=1)
+    sources["v.position_embd.weight"] = Source(
+        "pos_embedding", (2, count, width), by_axis, True, (count, 2, width)
+    )
+    sources["v.patch_embd.bias"] = Source("patch_dense.bias", (width,))
+    return _recipe(tower, {"projector_type": "gemma4uv"}, under(tower.prefix_of("patch_dense.bias"), sources))
+
+
+def _recipe(tower: Tower, keys: dict[str, Any], sources: Sources) -> Recipe:
+    merge, name = size(tower.config, "pooling_kernel_size"), "model.embed_vision.embedding_projection"
+    shared = {
+        "image_size": 224,  # llama.cpp wants one, and does not use it.
+        "projector.scale_factor": merge,
+        "attention.layer_norm_epsilon": tower.config.number("rms_norm_eps"),
+        "image_max_pixels": size(tower.processor, "max_soft_tokens", TOKENS) * (merge * tower.patch) ** 2,
+        "bidirectional": tower.checkpoint.config.get("use_bidirectional_attention") == "vision",
+    }
+    projection = linear("mm.input_projection", name, tower.text_width, tower.width)
+    return tower.recipe({"use_gelu": True}, keys | shared, sources | projection, ((0,) * 3, (1,) * 3))
 
 
 def _block(tower: Tower) -> Sources:

@@ -12,7 +12,7 @@ from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 
 Sources = dict[str, Source]
-_SPELLINGS = {"depth": "num_hidden_layers", "num_heads": "num_attention_heads"}  # Qwen's
+_SPELLINGS = {"depth": "num_hidden_layers", "num_heads": "num_attention_heads", "mm_embed_dim": "hidden_size"}
 
 
 class Tower:
@@ -26,8 +26,8 @@ class Tower:
             "image_processor."
         )
         self.processor = Metadata({**dict(flattened(older)), **newer}, source="The image processor's config")
-        self.layers, self.width = size(config, "num_hidden_layers"), size(config, "hidden_size")
-        self.ffn, self.patch = size(config, "intermediate_size"), size(config, "patch_size")
+        self.layers, self.width = config.integer("num_hidden_layers"), size(config, "hidden_size")
+        self.ffn, self.patch = config.integer("intermediate_size"), size(config, "patch_size")
         self.text_width = size(checkpoint.config, "hidden_size")
         if self.layers > MAX_LAYERS:
             raise ModelError(
@@ -67,7 +67,7 @@ class Tower:
             "embedding_length": self.width,
             "feed_forward_length": self.ffn,
             "block_count": self.layers,
-            "attention.head_count": size(self.config, "num_attention_heads"),
+            "attention.head_count": self.config.integer("num_attention_heads"),
             "attention.layer_norm_epsilon": self.config.number("layer_norm_eps", 1e-6),
             **{name: np.array(each, np.float32) for name, each in zip(names, normalization, strict=True)},
         }

@@ -4,7 +4,7 @@ from ringlet.config import EngineConfig
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
 from ringlet.models.vision.encoder import VisionEncoder
-from ringlet.models.vision.gemma4 import Gemma4Vision
+from ringlet.models.vision.gemma4 import Gemma4UnifiedVision, Gemma4Vision
 from ringlet.models.vision.qwen import Qwen3Vision, Qwen25Vision
 from ringlet.models.vision.siglip import Gemma3Vision, Idefics3Vision
 from ringlet.weights import WeightFile
@@ -13,6 +13,7 @@ __all__ = ["PROJECTORS", "VisionEncoder", "open_encoder", "projector_type"]
 
 PROJECTORS: dict[str, type[VisionEncoder]] = {
     "gemma3": Gemma3Vision,
+    "gemma4uv": Gemma4UnifiedVision,
     "gemma4v": Gemma4Vision,
     "idefics3": Idefics3Vision,
     "qwen2.5vl_merger": Qwen25Vision,

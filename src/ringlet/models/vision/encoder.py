@@ -42,18 +42,11 @@ class VisionEncoder(ABC):
         self.file, self.keys, self.config = file, file.metadata.under("clip.vision."), config
         self.text_keys = model.metadata.under(f"{model.architecture}.")
         self.tensors = Tensors(file, self.keys.number("attention.layer_norm_epsilon"))
-        self.depth, self.width = self.size("block_count"), self.size("embedding_length")
-        self.heads, self.patch = self.size("attention.head_count"), self.size("patch_size")
-        # Few files have keys for these two.
-        self.head_dim = max(file.packed("v.blk.0.attn_out.weight").width // self.heads, 1)
-        keys = file.shapes.get("v.blk.0.attn_k.weight")
-        self.kv_heads = max(keys[0] // self.head_dim, 1) if keys else self.heads
+        self.width, self.patch = self.size("embedding_length"), self.size("patch_size")
         self.merge = self.size("spatial_merge_size", self.size("projector.scale_factor", self.default_merge))
         self.side, self.text_width = self.patch * self.merge, self.size("projection_dim")
-        self.require(self.heads % self.kv_heads == 0, "heads that its KV heads do not divide")
-        if model.architecture not in self.architectures or self.text_width != self.text_keys.integer(
-            "embedding_length"
-        ):
+        suits = model.architecture in self.architectures
+        if not suits or self.text_width != self.text_keys.integer("embedding_length"):
             raise ModelError(
                 f"{file.path} is the projector of another model than {model.path.name}; name its own."
             )
@@ -62,8 +55,25 @@ class VisionEncoder(ABC):
     @abstractmethod
     def processor(self) -> Processor: ...
 
-    @abstractmethod
-    def block(self, index: int, w: Tensors, x: Rows) -> Rows: ...
+    @cached_property
+    def depth(self) -> int:
+        return self.size("block_count")
+
+    @cached_property
+    def heads(self) -> int:
+        return self.size("attention.head_count")
+
+    @cached_property
+    def head_dim(self) -> int:
+        """Few files have a key for this, or for the KV heads."""
+        return max(self.file.packed("v.blk.0.attn_out.weight").width // self.heads, 1)
+
+    @cached_property
+    def kv_heads(self) -> int:
+        keys = self.file.shapes.get("v.blk.0.attn_k.weight")
+        count = max(keys[0] // self.head_dim, 1) if keys else self.heads
+        self.require(self.heads % count == 0, "heads that its KV heads do not divide")
+        return count
 
     @abstractmethod
     def projector(self, *merged: Rows) -> Rows:
@@ -74,6 +84,14 @@ class VisionEncoder(ABC):
         for index in range(self.depth):
             x = self.block(index, self.of_block(index), x)
         return (self.final_norm(x),)
+
+    def block(self, index: int, w: Tensors, x: Rows) -> Rows:
+        x += self.self_attention(w, self.layer_norm(w, "ln1", x), self.rope)
+        return x + self.mlp(w, self.layer_norm(w, "ln2", x))
+
+    @cached_property
+    def rope(self) -> Rope | None:
+        return None
 
     def final_norm(self, x: Rows) -> Rows:
         return self.layer_norm(self.tensors, "v.post_ln", x)
@@ -100,15 +118,19 @@ class VisionEncoder(ABC):
         return np.asarray(tokens.reshape(grid.tokens * self.merge**2, -1))
 
     def embed(self, pixels: Rows) -> Rows:
-        """Normalize a patch's bytes, which lie by row, column and channel, and apply the convolution."""
+        """Apply the convolution to a patch, whose bytes lie by row, column and channel."""
         w, shape = self.tensors, (self.width, 3, self.patch, self.patch)
-        mean, deviation = (np.tile(each, self.patch**2).astype(np.float32) for each in self.normalization())
-        normalized = add_bias(times(pixels, 1 / (255 * deviation)), -mean / deviation)
         kernel = w.floats("v.patch_embd.weight", *shape)
         if w.has("v.patch_embd.weight.1"):  # A still picture fills both frames of a video's patch.
             kernel += w.floats("v.patch_embd.weight.1", *shape)
-        x = linear(normalized, float_matrix(kernel.transpose(0, 2, 3, 1).reshape(self.width, -1)))
+        x = linear(
+            self.normalized(pixels), float_matrix(kernel.transpose(0, 2, 3, 1).reshape(self.width, -1))
+        )
         return add_bias(x, w.floats("v.patch_embd.bias", self.width) if w.has("v.patch_embd.bias") else None)
+
+    def normalized(self, pixels: Rows) -> Rows:
+        mean, deviation = (np.tile(each, self.patch**2).astype(np.float32) for each in self.normalization())
+        return add_bias(times(pixels, 1 / (255 * deviation)), -mean / deviation)
 
     def normalization(self) -> tuple[np.ndarray, np.ndarray]:
         mean, deviation = self.keys.numbers("image_mean"), self.keys.numbers("image_std")

@@ -1,4 +1,4 @@
-"""Gemma 4's encoder: its language model's layers, with a 2D RoPE and bounds on each linear layer."""
+"""Gemma 4's two encoders."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ringlet.config import EngineConfig
+from ringlet.graph.ops.attention import Rope
 from ringlet.graph.ops.norm import RMSNormWeight
 from ringlet.graph.trace import Rows, add_bias, clamp, geglu, norm, scale
 from ringlet.media.processors import Gemma4Processor, Processor
@@ -18,7 +19,7 @@ from ringlet.weights import WeightFile
 TOKENS = 280  # the default budget of `transformers`
 
 
-class Gemma4Vision(VisionEncoder):
+class Gemma4Encoder(VisionEncoder):
     architectures, default_merge = ("gemma4",), 3
 
     def __init__(self, file: WeightFile, model: WeightFile, config: EngineConfig) -> None:
@@ -26,9 +27,6 @@ class Gemma4Vision(VisionEncoder):
         # llama.cpp's files lack the key. The causal models, E2B and E4B, are those with per-layer embeddings.
         is_small = self.text_keys.integer("embedding_length_per_layer_input", 0) > 0
         self.bidirectional = self.keys.flag("bidirectional", not is_small)
-        self.rope = self.axial_rope(100.0, COLUMN, ROW)
-        # Each half of a head is split in two for RoPE. With its middle quarters swapped, the whole head is.
-        self.quarters = np.arange(self.head_dim).reshape(4, -1)[[0, 2, 1, 3]]
 
     @cached_property
     def processor(self) -> Processor:
@@ -45,6 +43,45 @@ class Gemma4Vision(VisionEncoder):
     def positions(self, grid: Grid) -> np.ndarray:
         across, down = self.position_table
         return np.asarray(down[: grid.rows * self.merge, None] + across[: grid.columns * self.merge])
+
+    def to_text(self, x: Rows) -> Rows:
+        projection = self.tensors.projection("mm.input_projection", self.text_width, self.width)
+        return project(self.unit_norm(x, self.width), projection)
+
+    def unit_norm(self, x: Rows, width: int) -> Rows:
+        return norm(x, RMSNormWeight(np.ones(width, np.float32), self.tensors.eps))
+
+
+class Gemma4UnifiedVision(Gemma4Encoder):
+    """The unified models have no blocks. A token is one large patch, between norms."""
+
+    def __init__(self, file: WeightFile, model: WeightFile, config: EngineConfig) -> None:
+        super().__init__(file, model, config)
+        self.patch, self.merge = self.side, 1
+
+    def by_patch(self, values: np.ndarray, grid: Grid) -> np.ndarray:
+        """Put a patch's channels first, as the file's first norm and matrix have them."""
+        patches = super().by_patch(values, grid).reshape(grid.tokens, -1, values.shape[-1])
+        return patches.transpose(0, 2, 1).reshape(grid.tokens, -1)
+
+    def transformer(self, pixels: Rows, positions: Rows) -> tuple[Rows, ...]:
+        w = replace(self.tensors, eps=1e-5)
+        x = self.layer_norm(w, "v.patch_norm.1", scale(pixels, 1 / 255))
+        x = self.layer_norm(
+            w, "v.patch_norm.2", project(x, w.projection("v.patch_embd", self.width, x.width))
+        )
+        return (self.layer_norm(w, "v.patch_norm.3", x + positions),)
+
+    def projector(self, *merged: Rows) -> Rows:
+        return self.to_text(merged[0])
+
+
+class Gemma4Vision(Gemma4Encoder):
+    """Its blocks are the language model's layers, with a 2D RoPE and bounds on each linear layer."""
+
+    @cached_property
+    def rope(self) -> Rope:
+        return self.axial_rope(100.0, COLUMN, ROW)
 
     def normalization(self) -> tuple[np.ndarray, np.ndarray]:
         """The model itself maps a normalized pixel x to 2x - 1."""
@@ -63,15 +100,18 @@ class Gemma4Vision(VisionEncoder):
         return self.bounded(w, "ffn_down", geglu(gate, up))
 
     def attention(self, w: Tensors, x: Rows) -> Rows:
+        # Each half of a head is split in two for RoPE. With its middle quarters swapped, the whole head is.
+        rope, quarters = self.rope, np.arange(self.head_dim).reshape(4, -1)[[0, 2, 1, 3]]
+
         def turned(name: str, heads: int) -> Rows:
-            starts = (head * self.head_dim + own[0] for head in range(heads) for own in self.quarters)
+            starts = (head * self.head_dim + own[0] for head in range(heads) for own in quarters)
             y = self.bounded(w, name, x, [range(start, start + self.head_dim // 4) for start in starts])
             gain = w.gain(f"{name}_norm", self.head_dim)
-            return norm(y, replace(gain, weight=gain.weight[self.quarters.ravel()]))
+            return norm(y, replace(gain, weight=gain.weight[quarters.ravel()]))
 
         q, k = turned("attn_q", self.heads), turned("attn_k", self.kv_heads)
         v = self.unit_norm(self.bounded(w, "attn_v", x), self.head_dim)
-        return self.bounded(w, "attn_out", self.attend(q, k, v, self.rope, scale=1.0))
+        return self.bounded(w, "attn_out", self.attend(q, k, v, rope, scale=1.0))
 
     def bounded(self, w: Tensors, name: str, x: Rows, runs: list[range] | None = None) -> Rows:
         """Project `x`, clamping the input and the output if the file has bounds for them."""
@@ -91,8 +131,4 @@ class Gemma4Vision(VisionEncoder):
         w, x = self.tensors, scale(self.average(merged[0]), self.width**0.5)
         if w.has("v.std_bias"):
             x = times(add_bias(x, -w.floats("v.std_bias", self.width)), w.floats("v.std_scale", self.width))
-        x = self.unit_norm(x, self.width)
-        return project(x, w.projection("mm.input_projection", self.text_width, self.width))
-
-    def unit_norm(self, x: Rows, width: int) -> Rows:
-        return norm(x, RMSNormWeight(np.ones(width, np.float32), self.tensors.eps))
+        return self.to_text(x)

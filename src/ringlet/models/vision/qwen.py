@@ -80,10 +80,6 @@ class Qwen3Vision(QwenVision):
             states.append(self.block(index, self.of_block(index), states[-1]))
         return self.final_norm(states[-1]), *(states[index + 1] for index in self.deepstack)
 
-    def block(self, index: int, w: Tensors, x: Rows) -> Rows:
-        x += self.self_attention(w, self.layer_norm(w, "ln1", x), self.rope)
-        return x + self.mlp(w, self.layer_norm(w, "ln2", x))
-
     def projector(self, *merged: Rows) -> Rows:
         planes = [self.merger(merged[0], "mm.0", "mm.2")]
         for name, x in zip((f"v.deepstack.{index}" for index in self.deepstack), merged[1:], strict=True):

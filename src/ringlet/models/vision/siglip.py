@@ -9,7 +9,6 @@ from ringlet.graph.trace import Rows, linear, norm
 from ringlet.media.processors import Gemma3Processor, Idefics3Processor, Processor
 from ringlet.media.tiles import Grid
 from ringlet.models.layers.linear import project
-from ringlet.models.layers.tensors import Tensors
 from ringlet.models.vision.encoder import VisionEncoder, float_matrix
 
 
@@ -23,10 +22,6 @@ class Siglip(VisionEncoder):
 
     def positions(self, grid: Grid) -> np.ndarray:
         return self.position_table
-
-    def block(self, index: int, w: Tensors, x: Rows) -> Rows:
-        x += self.self_attention(w, self.layer_norm(w, "ln1", x))
-        return x + self.mlp(w, self.layer_norm(w, "ln2", x))
 
 
 class Idefics3Vision(Siglip):
