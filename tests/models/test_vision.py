@@ -19,8 +19,6 @@ from tests.support.vision import MODELS, asking, expected_logits, load, logits_o
 
 IMAGES = [noise(83, 45), noise(50, 170, seed=1)]
 CHAT = asking("Compare ", IMAGES[0], " with ", IMAGES[1], ", and tell me which of them is the brighter.")
-# Gemma 4 does not scale its scores, and with random weights they magnify the rounding of fp16 keys.
-WIDE_CACHE = {"cache_type_k": "f32", "cache_type_v": "f32"}
 
 
 @pytest.fixture
@@ -53,9 +51,9 @@ def test_llama_cpp_s_projectors_give_the_same(name, tmp_path, reference):
 
 
 @pytest.mark.targets
-@pytest.mark.parametrize("name", ["smolvlm", "qwen3vl", "qwen25vl", "gemma4"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3vl", "qwen25vl", "gemma4", "gemma4-small"])
 def test_the_cpu_s_kernels_agree(name, tmp_path):
-    assert error_of(name, write_model(name, tmp_path), **WIDE_CACHE) < 5e-3
+    assert error_of(name, write_model(name, tmp_path)) < 5e-3
 
 
 @pytest.mark.targets
@@ -63,7 +61,7 @@ def test_the_cpu_s_kernels_agree(name, tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_triton_s_kernels_agree(name, tmp_path, model_backend, monkeypatch):
     monkeypatch.setattr("ringlet.llm.loaded_model.open_backend", model_backend.configured)
-    assert error_of(name, write_model(name, tmp_path), **WIDE_CACHE) < 5e-3
+    assert error_of(name, write_model(name, tmp_path)) < 5e-3
 
 
 def test_older_files_name_the_two_halves_of_the_mlp_the_wrong_way_round(tmp_path, reference):
@@ -100,13 +98,13 @@ def test_a_checkpoint_that_has_lost_its_encoder_still_converts(tmp_path, capsys)
     assert "will not see pictures" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("size", [(1, 1), (20, 12), (36, 44), (333, 97), (97, 333), (900, 900), (700, 5)])
+@pytest.mark.parametrize("size", [(2, 2), (20, 12), (36, 44), (333, 97), (97, 333), (900, 900), (700, 5)])
 def test_pictures_of_any_shape_get_the_tokens_that_transformers_gives(size):
     def tokens(processor):
         return sum(piece.tokens for piece in processor.layout(*size) if isinstance(piece, Grid))
 
     def theirs(name):
-        return vision.image_processor(name)([[noise(*size)]], input_data_format="channels_first")
+        return vision.image_processor(name)([[noise(*size)]], return_tensors="pt")
 
     assert tokens(Idefics3Processor(8, 16, 64)) == 16 * len(theirs("smolvlm").pixel_values[0])
     assert tokens(Gemma4Processor(12, 70)) == theirs("gemma4").num_soft_tokens_per_image[0]

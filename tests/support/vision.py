@@ -114,6 +114,8 @@ def oracle(name):
     )
     for key, tensor in [*model.named_parameters(), *learned]:
         values = _random_values(key, tensor.shape) * (0.3 if tensor.ndim > 3 else 1)
+        if name.startswith("gemma4") and "q_norm" in key:  # Nothing else keeps its scores small.
+            values /= len(values) ** 0.5
         tensor.data = torch.from_numpy(values).float()
     for key, bound in model.named_buffers():
         if key.endswith(("put_min", "put_max")):

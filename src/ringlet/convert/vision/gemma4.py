@@ -59,7 +59,7 @@ def unified(checkpoint: Checkpoint) -> Recipe:
     inputs = 3 * (tower.patch * size(tower.config, "pooling_kernel_size")) ** 2
 
     def channels_first(weight: Tensor) -> Tensor:
-        return weight.unflatten(-1, (-1, 3)).mT.flatten(-2)
+        return torch.unflatten(weight, -1, (-1, 3)).mT.flatten(-2)
 
     first = norms({"v.patch_norm.1": "patch_ln1"}, inputs) | linear(
         "v.patch_embd", "patch_dense", width, inputs
