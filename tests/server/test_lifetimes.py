@@ -12,7 +12,6 @@ from itertools import islice
 
 import httpx
 import pytest
-import torch
 
 from ringlet.engine.worker.model_runner import ModelRunner
 from tests.support.scripted import SENTENCE, write_scripted
@@ -97,7 +96,7 @@ def test_running_out_of_memory_fails_one_request_and_not_the_server(served, step
 
     def fails_for_two(runner, head, samples, chosen):
         if len(samples) == 2:
-            raise torch.OutOfMemoryError
+            raise MemoryError
         return sample(runner, head, samples, chosen)
 
     monkeypatch.setattr(ModelRunner, "sample", fails_for_two)
