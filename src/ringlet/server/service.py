@@ -201,6 +201,7 @@ class ModelService:
     def _warm_up(self) -> None:
         if self.config.warm_up:
             self.model.driver.open_engine().warm_up()
+            self.model.tokenizer.warm_up()
         if self.config.warm_up and self.model.task == Task.GENERATE:
             with suppress(RingletError):  # a request that hits the same error will report it
                 params = resolve_chat_params({"response_format": {"type": "json_object"}})

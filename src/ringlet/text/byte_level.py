@@ -5,7 +5,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.text.merges import load_bpe
+from ringlet.text.merges import Bpe
 from ringlet.text.pre_tokenizers import NORMAL_FORMS, PRE_TOKENIZERS
 from ringlet.text.vocabulary import Vocabulary
 
@@ -26,7 +26,7 @@ class ByteLevel:
         self.adds_bos, self._boundary = rule.adds_bos, rule.boundary
         cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
         to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._bpe = load_bpe(keys, whole_words=keys.flag("ignore_merges", rule.whole_words))
+        self._bpe = Bpe(keys, whole_words=keys.flag("ignore_merges", rule.whole_words))
         if (form := keys.text("normalizer.form", rule.normal_form or "none")) not in NORMAL_FORMS:
             raise ModelError(f"The tokenizer has the Unicode form {form[:80]!r}. Convert the model again.")
         if form != "none":
@@ -34,8 +34,7 @@ class ByteLevel:
         self._bpe.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_alphabet])
 
     def encode(self, text: str) -> list[int]:
-        (encoding,) = self._bpe.encode_batch_fast([text])  # which, unlike `encode`, keeps no offsets
-        return list(encoding.ids)
+        return self._bpe.encode([text])[0]
 
     def boundary(self, text: str, start: int, end: int) -> int:
         return found.start() if (found := self._boundary.search(text, start, end)) else end

@@ -4,7 +4,7 @@ import re
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.text.merges import load_bpe
+from ringlet.text.merges import Bpe
 from ringlet.text.sentencepiece import SPACE, SentencePiece
 
 _LINE_OR_GAP = re.compile(r"[^\n]+|\n+")
@@ -17,12 +17,11 @@ class GemmaBpe(SentencePiece):
         super().__init__(keys)
         if len(self._byte_ids) < 0x100:  # `tokenizers` would drop the characters that need them
             raise ModelError("The tokenizer lacks some of its byte tokens. Convert the model again.")
-        self.prefix, self._bpe = b"", load_bpe(keys, byte_tokens=True)
+        self.prefix, self._bpe = b"", Bpe(keys, byte_tokens=True)
         self._whole_gaps = {text: [token] for text, token in self._ids.items() if not text.strip("\n")}
 
     def encode(self, text: str) -> list[int]:
         runs = _LINE_OR_GAP.findall(text.replace(" ", SPACE))
         distinct = list(set(runs))
-        merged = (encoding.ids for encoding in self._bpe.encode_batch_fast(distinct))
-        ids_of = dict(zip(distinct, merged, strict=True)) | self._whole_gaps
+        ids_of = dict(zip(distinct, self._bpe.encode(distinct), strict=True)) | self._whole_gaps
         return [token for run in runs for token in ids_of[run]]

@@ -7,6 +7,7 @@ from ringlet.errors import InputError, ModelError
 from ringlet.gguf import Metadata
 from ringlet.text.byte_level import ByteLevel
 from ringlet.text.gemma_bpe import GemmaBpe
+from ringlet.text.merges import MAX_SHORT_CHARS
 from ringlet.text.pre_tokenizers import pre_tokenizer_name
 from ringlet.text.sentencepiece import SentencePiece
 from ringlet.text.spacing import Spacing
@@ -73,6 +74,10 @@ class Tokenizer:
 
     def __str__(self) -> str:
         return f"{self._model.name}, {len(self.vocabulary):,} tokens"
+
+    def warm_up(self) -> None:
+        """Encode a long text, so that no request waits for a BPE to build its whole model."""
+        self._model.encode("a " * MAX_SHORT_CHARS)
 
     def encode(self, text: str, limit: TokenLimit | None = None) -> list[int]:
         """Encode a prompt, parsing special tokens and prepending BOS if the model uses one."""

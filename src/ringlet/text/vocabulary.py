@@ -47,11 +47,10 @@ class Vocabulary:
             )
         unmerged = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         always_ends = set(_END_TEXTS) - _ALSO_WORDS
-        self.special_tokens = {
-            text: token
-            for token, (text, kind) in enumerate(zip(self.tokens, self.types, strict=True))
-            if text and (kind in unmerged or (kind == TokenType.NORMAL and text in always_ends))
-        }
+        self._kinds = kinds = np.array(self.types)
+        is_end = np.fromiter(map(always_ends.__contains__, self.tokens), bool, len(self))
+        special = np.flatnonzero(np.isin(kinds, unmerged) | (kinds == TokenType.NORMAL) & is_end).tolist()
+        self.special_tokens = {self.tokens[token]: token for token in special if self.tokens[token]}
         self.special_ids = {
             role: token
             for role in ("bos", "unknown", "padding", *_END_ROLES)
@@ -72,9 +71,10 @@ class Vocabulary:
 
     def allowed_token_mask(self) -> list[bool]:
         """Return the allowed-token mask: for each id, whether it may be sampled."""
-        unused = {token for token, kind in enumerate(self.types) if kind == TokenType.UNUSED}
-        banned = (unused | self._suppressed) - self.end_tokens
-        return [token not in banned for token in range(len(self))]
+        allowed = self._kinds != TokenType.UNUSED
+        allowed[[int(token) for token in self._suppressed if 0 <= token < len(self)]] = False
+        allowed[list(self.end_tokens)] = True
+        return list(allowed.tolist())
 
     def matches(self, other: "Vocabulary") -> bool:
         """Return whether both vocabularies give each id the same text, ignoring padding tokens."""
