@@ -10,7 +10,6 @@ from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.config import EngineConfig
 from ringlet.errors import InputError
-from ringlet.host import count_cores
 from ringlet.progress import note
 
 
@@ -57,6 +56,7 @@ def bench(
     from ringlet.bench.speed import Bench, Case, place
     from ringlet.cli.report import print_json, print_table
     from ringlet.engine.worker.model_runner import ModelRunner
+    from ringlet.host import count_cores
     from ringlet.hub import locate_model
 
     cases = [Case(p, n, depth, batch) for batch in batches for depth in depths for p, n in lengths]

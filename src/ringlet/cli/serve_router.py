@@ -1,6 +1,5 @@
 """`ringlet serve` with no model, which offers all the models on this machine."""
 
-import asyncio
 import signal
 import sys
 from contextlib import closing, suppress
@@ -69,6 +68,8 @@ def _sees_gpu() -> bool:
 
 
 def serve_all(settings: RouterSettings, http: HttpSettings, line: LaunchLine, config: EngineConfig) -> None:
+    import asyncio
+
     from ringlet.cli.presets import ROUTER_FLAGS, read_presets, with_presets
     from ringlet.hub.catalog import find_model, list_models
     from ringlet.server.errors import log_to_stderr

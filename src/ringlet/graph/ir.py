@@ -55,6 +55,7 @@ class Graph:
         self.producer: dict[Value, Node] = {}
         self.readers: defaultdict[Value, list[Node]] = defaultdict(list)
         self._nodes: dict[Node, None] = {}
+        self._order: list[Node] | None = None
         for node in nodes:
             self._add(node)
 
@@ -66,6 +67,7 @@ class Graph:
 
     def replace(self, old: Iterable[Node], new: Iterable[Node]) -> None:
         """Swap nodes. The new must produce every value of the old that is still read, with the same type."""
+        self._order = None
         for node in old:
             del self._nodes[node]
             for value in node.outputs:
@@ -84,6 +86,11 @@ class Graph:
 
     def schedule(self) -> list[Node]:
         """Order the nodes. Narrow ones run first among those ready, while wide ones prefetch weights."""
+        if self._order is None:
+            self._order = self._sorted()
+        return list(self._order)
+
+    def _sorted(self) -> list[Node]:
         needs = {n: [self.producer[v] for v in n.inputs if v not in self.inputs] for n in self._nodes}
         sorter, order = TopologicalSorter(needs), list[Node]()
         sorter.prepare()

@@ -1,15 +1,12 @@
-"""Lists and downloads a Hugging Face repository's files. Offline, it falls back on the download cache."""
+"""Lists and downloads a Hugging Face repository's files. Offline, it falls back on the download cache.
+
+The client's errors bring its HTTP library with them, so they are imported late, and `ringlet list` is spared.
+"""
 
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    RemoteEntryNotFoundError,
-    RepositoryNotFoundError,
-)
 
 from ringlet.convert.files import CONFIG, WEIGHT_FILES, is_optional, vocabulary_files, weight_files
 from ringlet.errors import ModelError
@@ -47,6 +44,8 @@ class Repository:
         return paths[0]
 
     def _fetch(self, file: str) -> Path:
+        from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
+
         if self._downloads:
             return self._downloads[file]
         cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._revision)
@@ -111,6 +110,8 @@ def earlier_downloads(name: str) -> dict[str, Path]:
 
 
 def _hub_error(error: Exception, name: str) -> ModelError:
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
     if isinstance(error, GatedRepoError):
         return ModelError(f"{name} is gated. Accept its terms on the hub, then log in with `hf auth login`.")
     if isinstance(error, RepositoryNotFoundError | HFValidationError):
