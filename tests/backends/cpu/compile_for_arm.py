@@ -15,7 +15,7 @@ def main():
     isa.ISA = isa.ISAS["Arm dot product"]
 
     from ringlet.backends.cpu.compiler.entry import link, optimize
-    from ringlet.backends.cpu.core.threads import WORK
+    from ringlet.backends.cpu.core.threads import LOOPS
     from ringlet.check.cases import CASES
     from tests.support.engines import backend_for
 
@@ -24,7 +24,7 @@ def main():
     )
     triple, fewest = "aarch64-unknown-linux-gnu", {}
     machine = llvm.Target.from_triple(triple).create_target_machine("neoverse-n1", "+dotprod")
-    for variant in {WORK, *(launch.variant for some in launches for launch in some)}:
+    for variant in {*LOOPS, *(launch.variant for some in launches for launch in some)}:
         with global_compiler_lock:
             module = link(variant)
         module.triple, module.data_layout = triple, str(machine.target_data)

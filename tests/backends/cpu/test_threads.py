@@ -4,14 +4,18 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from ringlet import host, ops
-from ringlet.backends.cpu.core import threads
+from ringlet.backends.cpu.core import threads, work
+from ringlet.backends.cpu.core.kernel import jit
+from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.registry import standing_in
 from ringlet.check.cases import CASES
 from ringlet.check.harness.inputs import normal
@@ -30,6 +34,14 @@ assert numba.threading_layer() == "workqueue"
 """
 
 
+@jit
+def sign_scratch(task, scratch, out):
+    """Take a while, and write the first number of this thread's scratch."""
+    for i in range(1 << 16):
+        scratch[1] = scratch[1] * 0.5 + i
+    out[task] = int(scratch[0])
+
+
 @pytest.mark.parametrize("name", ["gemm, ragged tiles", "attention, llama", "delta"])
 def test_the_number_of_threads_changes_no_bit(name, cpu_backend):
     alone, *others = (CASES[name].run(cpu_backend.with_device(processors=count)) for count in (1, 2, 7))
@@ -38,14 +50,38 @@ def test_the_number_of_threads_changes_no_bit(name, cpu_backend):
 
 def test_a_run_needs_no_helper_to_arrive(cpu_backend, monkeypatch):
     late = []
-    monkeypatch.setattr(threads._helpers, "start", late.extend)
+    monkeypatch.setattr(threads._helpers, "start", lambda *job: late.append(job))
     x = normal(100, 64)
     with standing_in(cpu_backend):
         ops.fwht(x, out=x)
-    assert len(late) == 2
-    for job in late:  # and when they do, they find nothing to do
-        job()
+    ((job, _, count),), run = late, threads.ENTRY(threads.entry_points(threads.LOOPS)[0])
+    assert count == 3
+    for thread in 1, 2:  # When they do arrive, they find nothing to do.
+        run(thread, None, job)
     assert torch.allclose(x, hadamard(normal(100, 64), 64), atol=1e-5)
+
+
+def test_helpers_take_tasks_and_then_go_to_sleep(cpu_backend):
+    seen, where, deadline = set(), np.zeros(3, np.int32), time.monotonic() + 60
+    table = threads.LaunchTable([CpuLaunch(sign_scratch, 3, cpu_backend.device, where)])
+    table._scratch[:, 0] = range(3)
+    while len(seen) < 3:
+        assert time.monotonic() < deadline
+        table.run()
+        seen |= {*where.tolist()}
+    while not all(alarm.empty() for alarm in threads._helpers._alarms):  # Each must tire to take its alarm.
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_the_helpers_do_not_keep_old_jobs(cpu_backend):
+    table = threads.LaunchTable([CpuLaunch(sign_scratch, 3, cpu_backend.device, np.zeros(3, np.int32))])
+    for _ in range(50):
+        table.run()
+    while threads._helpers._board[work.BUSY // 8]:
+        time.sleep(0.01)
+    table.run()
+    assert len(threads._helpers._kept) < 10
 
 
 def test_two_python_threads_share_the_helpers(cpu_backend):

@@ -31,7 +31,7 @@ def look_up(
     for first in range(0, w.width, GROUP // 2):
         weight = tile * w.width + first
         scale, bias = scale_of(w, weight)
-        store(view(scratch + CODES, "int32"), quads_of(w, weight // GROUP, 0, 8))
+        store(view(scratch + CODES, "int32"), quads_of(w, weight // GROUP))
         store(scratch + SCALES, scale)
         store(scratch + BIASES, bias)
         for column in range(first, first + GROUP // 2):

@@ -13,7 +13,7 @@ from numba import types
 
 from ringlet.backends.common.grid_words import count_words
 from ringlet.backends.cpu.compiler.instructions import F32, I16, I32, I64, INSTRUCTIONS, vector
-from ringlet.backends.cpu.compiler.primitives import FLOATS, emits, fetch_ahead, primitive
+from ringlet.backends.cpu.compiler.primitives import FLOATS, emits, fetch_ahead, primitive, spread_rows
 from ringlet.backends.cpu.compiler.values import Pointer, Tile
 from ringlet.backends.cpu.compiler.words import Words
 from ringlet.backends.cpu.core.isa import LANES
@@ -102,31 +102,64 @@ DECODERS: dict[Coding, Callable[[Group, int], Words]] = {
 }
 
 
+def _constant(w: Any, name: str) -> int:
+    return w.types[w.fields.index(name)].literal_value
+
+
 def _kind_of(w: Any) -> WeightType:
-    return TYPES_BY_ID[w.types[w.fields.index("TYPE")].literal_value]
+    return TYPES_BY_ID[_constant(w, "TYPE")]
 
 
 def _member(b: Any, w: Any, weights: Any, name: str) -> Any:
     return b.extract_value(weights, w.fields.index(name))
 
 
-@primitive
-def quads_of(_: Any, w: Any, group: Any, FIRST: Any, COUNT: Any) -> Any:
-    """Decode `COUNT` of a group's eight quads as unsigned bytes. `group` is `tile * width / 32 + i`."""
-    kind, quads = _kind_of(w), range(FIRST.literal_value, FIRST.literal_value + COUNT.literal_value)
+def _group_at(b: Any, w: Any, weights: Any, group: Any, *, prefetches: bool) -> Group:
+    """Find a group, which is `tile * width / 32 + i`."""
+    kind, codes = _kind_of(w), _member(b, w, weights, "codes")
     groups, words = ORDERS[kind.coding].period(kind)
+    about = _lines(b, codes, b.udiv(b.mul(group, I64(words)), I64(groups)))
+    for line in range(-(-words // groups) if prefetches else 0):
+        fetch_ahead(b, b.gep(about, [I64(line * LANES + AHEAD // 4)]))
+    period = _lines(b, codes, b.mul(b.udiv(group, I64(groups)), I64(words)))
+    return Group(b, kind, period, b.urem(group, I64(groups)), _member(b, w, weights, "grid"))
 
-    def emit(b: Any, weights: Any, group: Any, *_: Any) -> Sequence[Any]:
-        codes = _member(b, w, weights, "codes")
-        if quads.start == 0:
-            about = _lines(b, codes, b.udiv(b.mul(group, I64(words)), I64(groups)))
-            for line in range(-(-words // groups)):
-                fetch_ahead(b, b.gep(about, [I64(line * LANES + AHEAD // 4)]))
-        period = _lines(b, codes, b.mul(b.udiv(group, I64(groups)), I64(words)))
-        ours = Group(b, kind, period, b.urem(group, I64(groups)), _member(b, w, weights, "grid"))
-        return [DECODERS[kind.coding](ours, quad).value for quad in quads]
 
-    return emits(Tile(types.int32, len(quads)), (w, types.int64, FIRST, COUNT), emit)
+@primitive
+def quads_of(_: Any, w: Any, group: Any) -> Any:
+    """Decode a group as eight *quads*: words whose unsigned bytes are four consecutive codes."""
+
+    def emit(b: Any, weights: Any, group: Any) -> Sequence[Any]:
+        ours = _group_at(b, w, weights, group, prefetches=False)
+        return [DECODERS[ours.kind.coding](ours, quad).value for quad in range(8)]
+
+    return emits(Tile(types.int32, 8), (w, types.int64), emit)
+
+
+@primitive
+def dot_quads(_: Any, w: Any, group: Any, FIRST: Any, COUNT: Any, x: Pointer, stride: Any, DEPTH: Any) -> Any:
+    """Dot `COUNT` of a group's quads with `DEPTH` int8 tokens `stride` words apart. Quad `i` meets `x[i]`."""
+    kind, quads = _kind_of(w), range(FIRST.literal_value, FIRST.literal_value + COUNT.literal_value)
+    bits, depth = _constant(w, "BITS"), DEPTH.literal_value
+
+    def emit(b: Any, weights: Any, group: Any, _: Any, __: Any, x: Any, stride: Any, ___: Any) -> Any:
+        ours = _group_at(b, w, weights, group, prefetches=quads.start == 0)
+        tokens = {quad: spread_rows(b, b.gep(x, [I32(quad)]), stride, depth) for quad in quads}
+
+        def dots(codes: dict[int, Words], bits: int) -> list[Words]:
+            pairs = ([(codes[quad].value, tokens[quad][i]) for quad in codes] for i in range(depth))
+            return [Words(b, INSTRUCTIONS.dot(b, each, bits)) for each in pairs]
+
+        if depth > 1 or kind.coding != Coding.LINEAR or bits > 2:
+            return [x.value for x in dots({q: DECODERS[kind.coding](ours, q) for q in quads}, bits)]
+        # Decoding such narrow codes costs one token more than multiplying them. So an odd quad shares the
+        # shift of the one before it, and the sum of the odd ones is shifted instead.
+        words = {quad: ours.word(quad * bits // 8) >> quad * bits % 8 for quad in quads[::2]}
+        (even,) = dots({quad: word & (2**bits - 1) * BYTES for quad, word in words.items()}, bits)
+        (odd,) = dots({q + 1: word & (2**bits - 1 << bits) * BYTES for q, word in words.items()}, 2 * bits)
+        return [b.add(even.value, b.ashr(odd.value, vector(I32)(bits)))]
+
+    return emits(Tile(types.int32, depth), (w, types.int64, FIRST, COUNT, x, types.int64, DEPTH), emit)
 
 
 def _load(b: Any, plane: Any, line: Any, dtype: str) -> Any:

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ringlet.backends.cpu.compiler.instructions import F32, I8, I32, I64, INSTRUCTIONS, call, shuffle, vector
+from ringlet.backends.cpu.compiler.instructions import F32, I8, I32, I64, call, shuffle, vector
 from ringlet.backends.cpu.compiler.values import Pointer, Tile, broadcast, splat
 from ringlet.backends.cpu.core.isa import LANES
 
@@ -52,8 +52,9 @@ def view(_: Any, p: Pointer, DTYPE: Any) -> Any:
     return emits(other, (p, DTYPE), lambda b, at, _: b.bitcast(at, other.stored.as_pointer()))
 
 
-def fetch_ahead(b: Any, at: Any) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(at, I8.as_pointer()), I32(0), I32(3), I32(1))
+def fetch_ahead(b: Any, at: Any, level: int = 1) -> None:
+    locality = I32(4 - level)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.bitcast(at, I8.as_pointer()), I32(0), locality, I32(1))
 
 
 @primitive
@@ -105,7 +106,7 @@ def load_words(_: Any, p: Pointer, stride: Any) -> Any:
     return emits(Tile(types.int32, LANES), (p, types.int64), emit)
 
 
-def _spread(b: Any, at: Any, stride: Any, depth: int) -> list[Any]:
+def spread_rows(b: Any, at: Any, stride: Any, depth: int) -> list[Any]:
     return [splat(b, b.load(b.gep(at, [b.mul(stride, stride.type(i))]))) for i in range(depth)]
 
 
@@ -114,7 +115,7 @@ def spread(_: Any, p: Pointer, stride: Any, DEPTH: Any) -> Any:
     """Return a tile whose row `i` holds `p[i * stride]` in every lane."""
 
     def emit(b: Any, at: Any, stride: Any, _: Any) -> Any:
-        return [p.widen(b, row) for row in _spread(b, at, stride, DEPTH.literal_value)]
+        return [p.widen(b, row) for row in spread_rows(b, at, stride, DEPTH.literal_value)]
 
     return emits(Tile(p.element, DEPTH.literal_value), (p, types.int64, DEPTH), emit)
 
@@ -244,33 +245,36 @@ def transposed(_: Any, x: Tile) -> Any:
     return emits(x, (x,), emit)
 
 
-@primitive
-def dot(_: Any, quads: Tile, x: Pointer, stride: Any, DEPTH: Any, BITS: Any) -> Any:
-    """Dot 16 rows of unsigned codes, one per lane, with `DEPTH` int8 tokens that lie `stride` words apart.
-
-    A *quad* is four consecutive codes, of at most `BITS` bits, in the bytes of a word. Quad `i` meets `x[i]`.
-    """
-    depth = DEPTH.literal_value
-
-    def emit(b: Any, quads: Any, x: Any, stride: Any, *_: Any) -> Any:
-        tokens = zip(*(_spread(b, b.gep(x, [I32(i)]), stride, depth) for i in range(len(quads))), strict=True)
-        return [
-            INSTRUCTIONS.dot(b, list(zip(quads, words, strict=True)), BITS.literal_value) for words in tokens
-        ]
-
-    return emits(Tile(types.int32, depth), (quads, x, types.int64, DEPTH, BITS), emit)
-
-
 def _word(b: Any, address: Any) -> Any:
     return b.inttoptr(address, I64.as_pointer())
 
 
 @primitive
-def atomic_add(_: Any, address: Any, amount: Any) -> Any:
-    """Add to the int64 at `address`, and return what it held before."""
+def prefetch_far(_: Any, address: Any) -> Any:
+    """Fetch a line into the L2 cache."""
+    return emits(types.none, (types.int64,), lambda b, at: fetch_ahead(b, _word(b, at), level=2))
+
+
+def _atomic(operation: str) -> Any:
+    """Update the int64 at an address, and return what it held before."""
     return emits(
-        types.int64, (types.int64,) * 2, lambda b, at, x: b.atomic_rmw("add", _word(b, at), x, "acq_rel")
+        types.int64, (types.int64,) * 2, lambda b, at, x: b.atomic_rmw(operation, _word(b, at), x, "seq_cst")
     )
+
+
+@primitive
+def atomic_add(_: Any, address: Any, amount: Any) -> Any:
+    return _atomic("add")
+
+
+@primitive
+def atomic_max(_: Any, address: Any, least: Any) -> Any:
+    return _atomic("max")
+
+
+@primitive
+def atomic_store(_: Any, address: Any, value: Any) -> Any:
+    return _atomic("xchg")
 
 
 @primitive

@@ -9,9 +9,12 @@ from ringlet.backends.cpu.core.threads import LaunchTable
 
 
 class CpuLaunch:
-    def __init__(self, kernel: Function, tasks: int, device: Device, *args: Any, scratch: int = 0) -> None:
+    def __init__(
+        self, kernel: Function, tasks: int, device: Device, *args: Any, scratch: int = 0, streams: Any = None
+    ) -> None:
+        """`streams` are weights `[tiles, ...]` that the tasks divide evenly, for idle threads to prefetch."""
         self.name, self.tasks, self.threads = kernel.name, tasks, device.processors
-        self.args, self.scratch = args, scratch
+        self.args, self.scratch, self.streams = args, scratch, streams
         described, self.packed = pack_arguments(args)
         self.variant = Variant(kernel, described)
 

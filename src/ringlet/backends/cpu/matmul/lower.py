@@ -16,11 +16,10 @@ from ringlet.backends.cpu.core.kernel import Constant, inline, jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.values import Pointer, Tile
 from ringlet.backends.cpu.core.vector import (
-    dot,
+    dot_quads,
     load,
     min_at,
     prefetch,
-    quads_of,
     scale_at,
     spread,
     store,
@@ -83,12 +82,12 @@ def packed_sums(w: Weights, tile: int, records: Pointer, TOKENS: Constant) -> Ti
     for group in range(tile * groups, (tile + 1) * groups):
         x, weight = view(records, "int32"), group * GROUP
         if w.GROUP >= GROUP:
-            dots = dot(quads_of(w, group, 0, 8), x, RECORD, TOKENS, w.BITS)
+            dots = dot_quads(w, group, 0, 8, x, RECORD, TOKENS)
             sums = _add_group(sums, w, weight, dots, records, SUM, TOKENS)
         else:
-            dots = dot(quads_of(w, group, 0, 4), x, RECORD, TOKENS, w.BITS)
+            dots = dot_quads(w, group, 0, 4, x, RECORD, TOKENS)
             sums = _add_group(sums, w, weight, dots, records, HALF_SUMS, TOKENS)
-            dots = dot(quads_of(w, group, 4, 4), x + 4, RECORD, TOKENS, w.BITS)
+            dots = dot_quads(w, group, 4, 4, x, RECORD, TOKENS)
             sums = _add_group(sums, w, weight + GROUP // 2, dots, records, HALF_SUMS + 1, TOKENS)
         records = records + TOKENS * RECORD
     return sums
@@ -165,5 +164,6 @@ def bind(context: Context, matrix: Matrix, operand: np.ndarray, y: np.ndarray, h
     kernel, tokens, tasks = packed_tiles, token_tile(len(y)), count_tasks(matrix, context.device)
     if matrix.type.dtype is not None:
         kernel, tokens = float_tiles, min(tokens, 1 << len(y).bit_length() - 1)
-    arguments = bind_weights(context, matrix), Rows.of(operand), y, context.batch.live, tasks, heads
-    return CpuLaunch(kernel, tasks, context.device, *arguments, Constant(tokens), scratch=tokens * LANES)
+    w = bind_weights(context, matrix)
+    arguments = w, Rows.of(operand), y, context.batch.live, tasks, heads, Constant(tokens)
+    return CpuLaunch(kernel, tasks, context.device, *arguments, scratch=tokens * LANES, streams=w.codes)
