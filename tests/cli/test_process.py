@@ -51,7 +51,7 @@ def test_ctrl_c_during_imports_is_silent(scripted_file):
         "sys.addaudithook(lambda event, what: "
         "event == 'import' and what[0] == 'torch._C' and signal.raise_signal(signal.SIGINT))"
     )
-    done = main_after(interrupt, "run", scripted_file, "Hi")
+    done = main_after(interrupt, "run", scripted_file, "Hi", "--device", "cuda")
     assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, "", "")
 
 

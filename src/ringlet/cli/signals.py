@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -24,4 +25,12 @@ def clean_exit_on_signals() -> Iterator[None]:
 
 
 def _exit(number: int, frame: FrameType | None) -> None:
+    if any(_imports_torch(each) for each, _ in traceback.walk_stack(frame)):
+        # An exception there can abort with a stack dump, and nothing is to be cleaned up yet.
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
     sys.exit(128 + number)
+
+
+def _imports_torch(frame: FrameType) -> bool:
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("torch", "<module>")
