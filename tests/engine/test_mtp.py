@@ -81,7 +81,7 @@ def expected_logits(name, known, drafts):
 
 def block_logits(block):
     program = block.program
-    return program.bindings.values[block._workspace.stage.mtp.outputs[1]]
+    return torch.asarray(program.bindings.values[block._workspace.stage.mtp.outputs[1]], device="cpu")
 
 
 def always_drafting(file, device, **options):
@@ -113,7 +113,7 @@ def test_drafts_follow_the_equations_after_a_cached_prefix_and_rejections(name, 
             engine.step()
         block = engine._speculation.planner.method.new_proposer(reply)._block
         drafts = block.draft(reply, 3)
-        ours = block_logits(block).cpu()
+        ours = block_logits(block)
         assert relative_error(expected_logits(name, reply.token_ids, drafts[:2]), ours) < 0.01
         engine.cancel(reply)
     assert reply.num_cached_tokens and reply.drafted > reply.accepted
