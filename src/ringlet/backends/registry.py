@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, cast
 
 from ringlet.backends.base import Backend
-from ringlet.backends.common.gpu_drivers import may_have_gpu
+from ringlet.backends.common.gpu_drivers import may_have_gpu, start_cuda
 from ringlet.backends.common.kernel_backend import KernelBackend
 from ringlet.backends.common.targets import Target
 from ringlet.backends.cpu.backend import CpuBackend
@@ -25,11 +25,18 @@ if TYPE_CHECKING:
 
 
 def _open_triton(config: EngineConfig) -> Backend | None:
-    if config.device == "auto" and "torch" not in sys.modules and not may_have_gpu():
+    is_first = "torch" not in sys.modules
+    if is_first and config.device == "auto" and not may_have_gpu():
         return None
-    from ringlet.backends.triton.backend import TritonBackend
+    index = int(config.device.partition(":")[2] or 0)
+    give_up, backend = start_cuda(index) if is_first else None, None
+    try:
+        from ringlet.backends.triton.backend import TritonBackend
 
-    return TritonBackend.open(config)
+        return (backend := TritonBackend.open(config))
+    finally:
+        if give_up and not (backend and backend.device.place.index == index):
+            give_up()
 
 
 # By the name that `--device` takes. For `auto` each is tried in turn, and returns None if it cannot serve.

@@ -13,7 +13,9 @@ from ringlet.config import EngineConfig
 from ringlet.engine import Engine
 from ringlet.engine.planning.spec_costs import spec_method
 from ringlet.errors import DeviceError, InputError, ModelError
+from ringlet.gguf.read_ahead import reading_ahead
 from ringlet.hub import locate_model, open_adapters
+from ringlet.hub.locate import local_path
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import GenerationParams, Options, recommended_options, resolve_options
 from ringlet.llm.pooling import PoolingBatch
@@ -39,9 +41,10 @@ class LoadedModel:
         ranks: "Leader | None" = None,
     ) -> None:
         # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
-        backend, config = (
-            ranks.open(os.fspath(model), lora, config) if ranks else (open_backend(config), config)
-        )
+        with reading_ahead(local_path(model)):  # A GPU's back end takes seconds to import PyTorch.
+            backend, config = (
+                ranks.open(os.fspath(model), lora, config) if ranks else (open_backend(config), config)
+            )
         self.config, self._adapters = config, open_adapters(lora)
         wants_projector = not (config.mmproj or config.no_mmproj or ranks)
         file = WeightFile(locate_model(model, projector=wants_projector), self._adapters, config)
