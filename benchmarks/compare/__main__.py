@@ -24,8 +24,9 @@ from benchmarks.compare.ours import Setup, measure_ours, outcome_of
 from benchmarks.compare.report import write_report
 from benchmarks.compare.results import Outcome, Results, failure
 from benchmarks.compare.starts import start_ours, start_peer
-from benchmarks.compare.suites import Row
-from ringlet.backends.common.backend import TorchBackend
+from benchmarks.compare.suites import STARTS, Row
+from ringlet.backends.base import Backend
+from ringlet.backends.common.backend import place_of
 from ringlet.backends.registry import open_backend
 from ringlet.bench.peer import Peer
 from ringlet.config import EngineConfig
@@ -34,19 +35,21 @@ from ringlet.host import count_cores
 from ringlet.progress import note
 
 Outcomes = Iterator[tuple[Row, Outcome]]
-STARTS = "first-start", "start"
 
 
 def run_ours(path: Path, rows: Sequence[Row], setup: Setup, kernels: Path) -> Outcomes:
     """The first start comes first, so that the other rows find what it compiled."""
     rows = sorted(rows, key=lambda row: suites.ORDER.index(row.kind))
     starts = [row for row in rows if row.kind in STARTS]
-    if starts and starts[0].kind == "start":
-        start_ours(path, setup)  # compiles what is missing
-    elif starts and kernels.exists():
-        shutil.rmtree(kernels)
+    kinds, once = {row.kind for row in rows}, setup._replace(repetitions=1)
     for row in starts:
-        yield row, start_ours(path, setup)
+        if row.kind.startswith("first-"):
+            shutil.rmtree(kernels, ignore_errors=True)
+        elif f"first-{row.kind}" not in kinds:
+            start_ours(row.kind, path, once)  # This compiles what is missing.
+        yield row, start_ours(row.kind, path, setup)
+    if "memory" in kinds and setup.device == "cpu":  # The compiler's memory is not to be counted.
+        start_ours("first-start", path, once)
     for group in _grouped(rows[len(starts) :], lambda row: row.cache):
         yield from measure_ours(path, group, setup)
 
@@ -58,8 +61,8 @@ def run_peer(
     for group in _grouped(rows, lambda row: (row.kind, row.cache, row.case.depth, row.case.batch)):
         try:
             peer, cases = peer_with(group[0].cache), [row.case for row in group]
-            if group[0].kind == "start":
-                outcomes = [start_peer(path, setup, peer)]
+            if group[0].kind in STARTS:
+                outcomes = [start_peer(group[0].kind, path, setup, peer)]
             else:
                 outcomes = list(map(outcome_of, peer.measure(path, cases, setup.repetitions).values()))
         except RingletError as error:
@@ -75,7 +78,7 @@ def compare(args: argparse.Namespace) -> int:
     )
     if args.only == "peer" and not args.peer:
         raise InputError("--only peer needs llama.cpp. Give --peer the folder of its programs.")
-    setup = Setup(str(backend.device.place), args.threads, args.repetitions, args.patience, rows[0].n_cpu_moe)
+    setup = Setup(str(place_of(backend)), args.threads, args.repetitions, args.patience, rows[0].n_cpu_moe)
     out, kernels = args.out or args.folder / f"{args.suite}.json", args.folder.absolute() / "compiled-kernels"
     for folder in args.folder, out.parent:
         folder.mkdir(parents=True, exist_ok=True)
@@ -128,7 +131,7 @@ def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[R
     return list(groups.values())
 
 
-def _describe(backend: TorchBackend, threads: int | None) -> dict[str, object]:
+def _describe(backend: Backend, threads: int | None) -> dict[str, object]:
     if backend.is_cuda:
         return {"device": backend.info.name, "threads": threads}
     facts = Path("/proc/cpuinfo")

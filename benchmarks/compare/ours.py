@@ -1,4 +1,7 @@
-"""Ringlet's rows of one file, in a process that loads it once. A fault on a GPU ends only that process."""
+"""Ringlet's rows of one file, in a process that loads it once. A fault on a GPU ends only that process.
+
+On a CPU PyTorch is imported only after the memory is measured, since a user's process does without it.
+"""
 
 import multiprocessing
 import resource
@@ -9,11 +12,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from benchmarks.compare.results import Outcome, failure
 from benchmarks.compare.suites import Row
-from ringlet.backends.common.limits import read_bandwidth
 from ringlet.bench.speed import Bench, Case, Result, step_bytes
 from ringlet.bench.timing import seconds
 from ringlet.config import EngineConfig
@@ -76,7 +76,6 @@ class Loaded:
     """A model as `ringlet.load` gives it, with a method for each kind of row."""
 
     def __init__(self, path: Path, rows: Sequence[Row], setup: Setup) -> None:
-        torch.set_num_threads(setup.threads)
         config = EngineConfig.parse(
             device=setup.device,
             context=max(row.case.context for row in rows) + PAGE,
@@ -101,6 +100,8 @@ class Loaded:
             return outcome_of(result)
         if self._backend.is_cuda:
             return outcome_of(result) | {"remark": f"{result.bandwidth_share:.0%} of copy bandwidth"}
+        from ringlet.backends.common.limits import read_bandwidth
+
         nbytes = step_bytes(self._stage, case)
         plain = read_bandwidth(self._backend.device.place, min(int(nbytes), MAX_READ_BYTES))
         share = nbytes * result.tokens_per_second / case.batch / plain
@@ -125,17 +126,24 @@ class Loaded:
         """It must come before the other rows. Weights count as the file's bytes."""
         self._model.generate(self._bench.random_tokens(case.prompt), max_tokens=4, **SAMPLING)
         if self._backend.is_cuda:
+            import torch
+
             peak, held = (
                 torch.cuda.max_memory_reserved(self._backend.device.place),
                 (self._budget.pages, self._budget.slots),
             )
         else:  # only what the one sequence wrote is committed
-            unit = 1 if sys.platform == "darwin" else 1024
-            peak, held = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, (case.pages + 1, 1)
+            peak, held = _peak_resident_bytes(), (case.pages + 1, 1)
         usage = Usage.of(self._stage, *held, self._budget.prefill_tokens)
         states = usage.states if self._backend.is_cuda else self._stage.slot_bytes
         beyond = peak - self._stage.weight_bytes - usage.kv_cache - states
         return {"value": beyond / 1e9, "remark": f"{peak / 1e9:.2f} GB in all"}
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == "linux":  # There `ru_maxrss` would start from the parent's peak.
+        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def outcome_of(result: Result) -> Outcome:

@@ -1,14 +1,18 @@
 """The rows of each comparison."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from ringlet.bench.speed import Case
 
-# start: a process's first token, with kernels cached. first-start: the same, compiling them.
-# memory: the peak after loading and the row's case. generate: the row's case through `model.generate`.
-Kind = Literal["first-start", "start", "memory", "speed", "generate"]
-ORDER: tuple[Kind, ...] = "first-start", "start", "memory", "speed", "generate"
+# start: a process's first token. serve: a server's first answer. With first-, no kernel is cached yet.
+# help, info, list: that whole command. memory: the peak after loading and the row's case.
+# generate: the row's case through `model.generate`. Rows are measured in this order.
+Kind = Literal[
+    "first-serve", "serve", "first-start", "start", "help", "info", "list", "memory", "speed", "generate"
+]
+ORDER: tuple[Kind, ...] = get_args(Kind)
+STARTS = ORDER[: ORDER.index("memory")]  # Each of these starts a command of its own.
 
 
 @dataclass(frozen=True)
@@ -55,17 +59,22 @@ class Row:
         return {
             "first-start": "first token, compiling",
             "start": "first token, kernels cached",
+            "first-serve": "`serve` is ready, compiling",
+            "serve": "`serve` is ready, kernels cached",
+            "help": "`ringlet --help`",
+            "info": "`ringlet info`",
+            "list": "`ringlet list`",
             "memory": "peak beyond weights and caches",
             "generate": f"`generate`, {case.generate} tokens sampled",
         }[self.kind]
 
     @property
     def unit(self) -> str:
-        return {"first-start": "s", "start": "s", "memory": "GB"}.get(self.kind, "tokens/s")
+        return "s" if self.kind in STARTS else "GB" if self.kind == "memory" else "tokens/s"
 
     @property
     def peer_runs(self) -> bool:
-        return self.file.peer_reads and self.kind in ("speed", "start")
+        return self.file.peer_reads and self.kind in ("speed", "start", "serve")
 
 
 def _speed(file: File, case: Case, cache: str | None = None) -> Row:
@@ -84,6 +93,7 @@ TERNARY_9B = File("9b-q2", "qwen35-9b", "Q2_0", 1024)
 MIXTURE = File("35b-q4km", "qwen35-35b-a3b", "Q4_K_M")
 SMALL = File("135m-q8", "smollm2-135m", "Q8_0", checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct")
 MEDIUM = File("1.7b-q4", "smollm2-1.7b", "Q4_0", checkpoint="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+MEDIUM_K = replace(MEDIUM, key="1.7b-q4km", type="Q4_K_M")
 
 
 def _every_speed(file: File) -> list[Row]:
@@ -96,7 +106,7 @@ def _every_speed(file: File) -> list[Row]:
 
 GPU_ROWS = [
     *_every_speed(TERNARY),
-    *(_other(TERNARY, kind, TG128) for kind in ("generate", "start", "first-start")),
+    *(_other(TERNARY, kind, TG128) for kind in ("generate", "start", "first-start", "serve", "first-serve")),
     _other(TERNARY, "memory", PP2048),
     *_every_speed(PAIRED),
     _speed(File("27b-ptq1", "qwen35-27b", "PTQ1_0", 1024), TG128),
@@ -113,10 +123,11 @@ GPU_ROWS = [
     ),
 ]
 CPU_ROWS = [
-    *(_other(SMALL, kind, TG128) for kind in ("start", "first-start")),
+    *(_other(SMALL, kind, TG128) for kind in ("start", "first-start", "serve", "help", "info", "list")),
+    _other(MEDIUM_K, "start", TG128),
     *(
         row
-        for file in (SMALL, MEDIUM, replace(MEDIUM, key="1.7b-q4km", type="Q4_K_M"), TERNARY_9B)
+        for file in (SMALL, MEDIUM, MEDIUM_K, TERNARY_9B)
         for row in (
             _speed(file, Case(0, 32) if file == TERNARY_9B else TG128),
             _speed(file, PP512),
