@@ -12,7 +12,7 @@ from dataclasses import replace
 from benchmarks.products import bind, resident_copies, seconds
 from ringlet.backends.common.backend import TorchBackend
 from ringlet.backends.registry import open_backend
-from ringlet.backends.triton.core.launch import compile_all
+from ringlet.backends.triton.core.compiler import compile_all
 from ringlet.config import EngineConfig
 
 SHAPES = [(12288, 4096), (17408, 5120)]

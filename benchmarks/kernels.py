@@ -77,7 +77,7 @@ def measure(backend: TorchBackend, name: str, sizes: Sizes, copy_bandwidth: floa
 
 def compile_together(names: Sequence[str], sizes: Sizes) -> None:
     """On all cores. What fails here is left for its case to report."""
-    from ringlet.backends.triton.core.launch import compile_all
+    from ringlet.backends.triton.core.compiler import compile_all
 
     def launches() -> Iterator[Launch]:
         for name in names:

@@ -77,7 +77,7 @@ def serve(
     sleep_idle_seconds: Annotated[
         float | None, option(min=0, max=1e6, metavar="S", help="Unload the model after S idle seconds.")
     ] = None,
-    warmup: Annotated[bool, Option(help="Compile all kernels before opening the port.")] = True,
+    warmup: Annotated[bool, Option(help="Compile the common kernels before opening the port.")] = True,
     replicas: Annotated[
         int | None,
         option(min=1, metavar="N", help="Run N copies of the model on Ray Serve. Needs the ray extra."),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ringlet.backends.base import Backend, Bucket
+from ringlet.backends.base import Backend
 from ringlet.config import EngineConfig
 from ringlet.engine.core.grammar import Grammar
 from ringlet.engine.core.params import LogitsParams, PoolingParams, SamplingParams
@@ -149,7 +149,7 @@ class Engine:
             return self.run_until_done(self.submit_pooling([0], PoolingParams()))
         if self._pipeline:
             self._pipeline.warm_up(self._host_cache.pinned_states)
-        with progress("Warming up", 1) as advance:
+        with progress("Warming up", 1) as advance, self.runner.compiling_together():
             self.runner.warm_up(advance, self._host_cache.pinned_states)
             if self._speculation:
                 self._speculation.warm_up()
@@ -184,8 +184,8 @@ class Engine:
         self._check_ids(params.logit_bias)
         room = self.context - len(prompt)
         limit = room if max_tokens is None else min(max_tokens, room)
-        if limit > 1 and not self._runs_ahead:  # Compile the decode step now, not before the second token.
-            self.runner.backbones(Bucket(1, 0))
+        if limit:
+            self.runner.prepare_first_reply(len(prompt), decodes=limit > 1)
         request = SamplingRequest(prompt, params, limit, end_tokens, None if prompt_logprobs else boundaries)
         request.grammar, request.lora_scales = grammar, lora_scales or self._lora_scales
         request.media = media
@@ -274,6 +274,8 @@ class Engine:
             with self._backend.in_use():
                 self._saver.close()
         self._saver = self._scheduler.restore = self.pictures = self._scheduler.feed = None
+        if hasattr(self, "runner"):
+            self.runner.close()
         self._backend.synchronize()  # The last stage finishes last, so this waits for all.
         for holder in "runner", "_outputs", "_pooler", "_speculation":
             self.__dict__.pop(holder, None)

@@ -112,6 +112,10 @@ class Backend(BufferOps):
         linked = self.link([launch for _, launch in launches], bindings.store)
         return Program(linked, graph, bindings, launches)
 
+    def compiling_together(self) -> AbstractContextManager[None]:
+        """Let `compile` finish its programs only as the block ends, so that all kernels compile at once."""
+        return nullcontext()
+
     @abstractmethod
     def dry_run(self, graph: Graph, bucket: Bucket) -> list[tuple[Node, Launch]]:
         """Lower a graph with no weights and no memory, only to name its launches."""

@@ -1,14 +1,16 @@
 """The base of the back ends that lower each op by a table. It imports no tensor library."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from ringlet import host
-from ringlet.backends.base import Backend, Batch, Bindings, Bucket, DeviceInfo, Launch
+from ringlet.backends.base import Backend, Batch, Bindings, Bucket, DeviceInfo, Launch, Program
 from ringlet.backends.common.host_call import HostLaunch
 from ringlet.backends.common.lowering import Lowerings
 from ringlet.backends.common.store import AnyContext, BaseContext
@@ -19,6 +21,15 @@ from ringlet.graph.memory import Needs, Place
 from ringlet.graph.ops.base import Layout
 from ringlet.quant import DType
 from ringlet.weights import Matrix
+
+
+class Unlinked(NamedTuple):
+    backend: "KernelBackend"
+    launches: list[Launch]
+    link: Callable[[], Launch]  # It does its work only once.
+
+
+_unlinked = ContextVar[list[Unlinked] | None]("unlinked", default=None)  # set by `compiling_together`
 
 
 class KernelBackend(Backend):
@@ -67,6 +78,32 @@ class KernelBackend(Backend):
 
     def link(self, launches: Sequence[Launch], store: Any) -> Callable[[], object]:
         return partial(run_each, launches)
+
+    def compile_kernels(self, launches: Sequence[Launch]) -> None:
+        """Compile, in parallel, the kernels of launches that are about to be linked."""
+
+    def compile(self, graph: Graph, bindings: Bindings) -> Program:
+        if (unlinked := _unlinked.get()) is None:
+            return super().compile(graph, bindings)
+        lowered = self.lower(graph, bindings)
+        launches = [launch for _, launch in lowered]
+        unlinked.append(Unlinked(self, launches, link := cache(partial(self.link, launches, bindings.store))))
+        return Program(lambda: link()(), graph, bindings, lowered)
+
+    @contextmanager
+    def compiling_together(self) -> Iterator[None]:
+        """This takes in the programs of every stage, whatever its back end."""
+        token = _unlinked.set(programs := list[Unlinked]())
+        try:
+            yield
+        finally:
+            _unlinked.reset(token)
+        for backend in {id(each.backend): each.backend for each in programs}.values():
+            own = [each for each in programs if each.backend is backend]
+            with backend.in_use():
+                backend.compile_kernels([launch for each in own for launch in each.launches])
+                for each in own:
+                    each.link()
 
     @abstractmethod
     def without_memory(self, matrices: Iterable[Matrix]) -> tuple[Self, Any]:

@@ -67,6 +67,12 @@ class CpuBackend(NumpyBuffers, KernelBackend):
 
         return link_around_host_calls(launches, lambda some: LaunchTable(some, store).run)
 
+    def compile_kernels(self, launches: Sequence[Launch]) -> None:
+        from ringlet.backends.cpu.core.launch import CpuLaunch
+        from ringlet.backends.cpu.core.machine_code import entry_points
+
+        entry_points(launch.variant for launch in launches if isinstance(launch, CpuLaunch))
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         try:

@@ -15,7 +15,7 @@ from ringlet.backends.common.device import HOST, Device
 from ringlet.backends.common.kernel_backend import link_around_host_calls
 from ringlet.backends.common.targets import Target
 from ringlet.backends.cpu.backend import CpuBackend
-from ringlet.backends.triton.core import lowers
+from ringlet.backends.triton.core import capture_lock, lowers
 from ringlet.backends.triton.core.operands import Operand
 from ringlet.backends.triton.discovery import find_gpu
 from ringlet.backends.triton.matmul import layout
@@ -24,6 +24,7 @@ from ringlet.config import HORIZONTAL_FUSION, EngineConfig
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.ops.base import Layout
 from ringlet.quant import WeightType
+from ringlet.weights import Matrix
 
 
 class TritonBackend(TorchBackend):
@@ -74,6 +75,13 @@ class TritonBackend(TorchBackend):
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(place))
         return min(free + torch.cuda.memory_reserved(place), allowed) - torch.cuda.memory_allocated(place)
 
+    def load_matrix(self, store: Store, matrix: Matrix, advance: Callable[[int], None]) -> None:
+        if self.is_cuda:
+            from ringlet.backends.triton.core.compiler import start_triton
+
+            start_triton()
+        super().load_matrix(store, matrix, advance)
+
     def typed_view(self, place: Tensor, layout: Layout) -> Tensor | Operand:
         return place if layout in (Layout.DENSE, Layout.ROUTES) else Operand.of(place, layout, self.device)
 
@@ -92,12 +100,20 @@ class TritonBackend(TorchBackend):
 
         return link_around_host_calls(launches, partial(capture, place=self.device.place))
 
+    def compile_kernels(self, launches: Sequence[Launch]) -> None:
+        if self.is_cuda:
+            from ringlet.backends.triton.core.compiler import compile_all
+
+            compile_all(launches)
+
     def synchronize(self) -> None:
         if self.is_cuda:
-            torch.cuda.synchronize(self.device.place)
+            with capture_lock:
+                torch.cuda.synchronize(self.device.place)
 
     def release_memory(self) -> None:
-        torch.cuda.empty_cache()
+        with capture_lock:
+            torch.cuda.empty_cache()
 
     def verify_sizes(self, kind: WeightType, max_rows: int, block: int = 1) -> list[int]:
         """Return `max_rows`, and each of 8, 4 and 2 that is cheaper than the next larger size kept."""

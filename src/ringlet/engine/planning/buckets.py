@@ -24,5 +24,19 @@ def tile_bucket(tokens: int) -> int:
     return -(-tokens // step) * step
 
 
+def powers_up_to(count: int) -> list[int]:
+    return [1 << power for power in range(round_up(count).bit_length())]
+
+
+def common_buckets(slots: int, prefill_tokens: int) -> list[Bucket]:
+    """Return the buckets of a lone request, and a few that are large enough for any step of several.
+
+    So a lone request's result never depends on what has been compiled.
+    """
+    alone = {Bucket(1, 0), *(bucket_for(0, tokens) for tokens in range(1, prefill_tokens + 1))}
+    sizes = (0, prefill_tokens >> 4, prefill_tokens >> 2, prefill_tokens) if slots > 1 else ()
+    return sorted(alone | {bucket_for(slots, tokens) for tokens in sizes}, reverse=True)
+
+
 def max_head_rows(slots: int) -> int:
     return max(round_up(slots), MIN_HEAD_ROWS)

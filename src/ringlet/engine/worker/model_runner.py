@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,17 @@ from ringlet.backends.base import Backend, Bucket, Buffer, Program, ScheduledSeq
 from ringlet.backends.base.sampling import SamplingMetadata, SamplingTable
 from ringlet.engine.core.scheduler import SchedulerOutput
 from ringlet.engine.kv_cache.prefix_cache import Copy, CopyKind
-from ringlet.engine.planning.buckets import MIN_HEAD_ROWS, bucket_for, max_head_rows, round_up
+from ringlet.engine.planning.buckets import (
+    MIN_HEAD_ROWS,
+    bucket_for,
+    common_buckets,
+    max_head_rows,
+    powers_up_to,
+    round_up,
+)
 from ringlet.engine.planning.budget import Budget
 from ringlet.engine.planning.plan import Plan, Stage
+from ringlet.engine.worker.backbones import Backbones
 from ringlet.engine.worker.workspace import Plane, Workspace
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.ops.sample import Sample
@@ -51,7 +60,7 @@ class ModelRunner:
         if allowed_token_mask is not None:
             allowed = _padded(np.array(allowed_token_mask, np.int8), plan.vocabulary)
         self.allowed, self._allowed = allowed.astype(bool), self.backend.constant(allowed)
-        self._backbones: dict[Bucket, list[Program]] = {}
+        self._backbones = Backbones(partial(_compile_backbones, self.workspaces))
         self._heads: dict[int, LmHead] = {}
 
     def execute(self, step: SchedulerOutput, hidden: Buffer | None = None) -> Program:
@@ -67,7 +76,8 @@ class ModelRunner:
 
         `hidden` is the residual stream from the stage before, if another process has that stage.
         """
-        backbones = self.backbones(bucket_for(len(decodes), sum(len(seq.tokens) for seq in prefills)))
+        bucket = bucket_for(len(decodes), sum(len(seq.tokens) for seq in prefills))
+        backbones = self._backbones.without_waiting(bucket) or self.backbones(bucket)
         if hidden is not None:
             self.workspaces[0].backend.copy(hidden, backbones[0].inputs[0][: len(hidden)])
         return self.run(backbones, decodes, prefills)
@@ -145,22 +155,34 @@ class ModelRunner:
         self.backend.gather(backbone.outputs[0], [*rows] + [rows[0]] * (len(target) - len(rows)), target)
 
     def warm_up(self, advance: Callable[[float], None], host_states: int) -> None:
-        """Compile every shape of step, and pin memory, so that no request waits for either."""
+        """Pin memory, and compile a bucket that can take any step, so that no request waits for either."""
         for workspace in self.workspaces:
             workspace.pin_host_states(host_states)
-        slots, tokens = self.budget.slots, self.budget.prefill_tokens
-        buckets = {bucket_for(d, p) for d in _sizes_up_to(slots) for p in range(tokens + 1) if d or p}
-        for bucket in sorted(buckets, reverse=True):
+        buckets = common_buckets(self.budget.slots, self.budget.prefill_tokens)
+        for bucket in buckets:
             self.backbones(bucket)
             advance(1 / len(buckets))
-        for rows in _sizes_up_to(max_head_rows(slots))[1:] if self.workspaces[-1].stage.head else ():
+        for rows in powers_up_to(max_head_rows(self.budget.slots)) if self.workspaces[-1].stage.head else ():
             self.head(rows)
+        self._backbones.allow_stand_ins()
+
+    def prepare_first_reply(self, prompt_tokens: int, *, decodes: bool) -> None:
+        """Compile what a reply needs all at once, and so that its second token need not wait."""
+        buckets = [Bucket(1, 0)] * decodes
+        if not self._backbones.ready:
+            buckets.append(bucket_for(0, min(prompt_tokens, self.budget.prefill_tokens)))
+        if missing := [bucket for bucket in buckets if bucket not in self._backbones.ready]:
+            with self.compiling_together():
+                for bucket in missing:
+                    self.backbones(bucket)
+                self.head(1)
 
     def backbones(self, bucket: Bucket) -> list[Program]:
         """Return each stage's program for a bucket, compiled on first use."""
-        if bucket not in self._backbones:
-            self._backbones[bucket] = [self._compile_backbone(each, bucket) for each in self.workspaces]
-        return self._backbones[bucket]
+        if bucket in self._backbones.ready:
+            return self._backbones.ready[bucket]
+        with self.compiling(self.backend):
+            return self._backbones.exactly(bucket)
 
     def head(self, rows: int) -> LmHead:
         if rows not in self._heads:
@@ -180,10 +202,19 @@ class ModelRunner:
     @contextmanager
     def compiling(self, backend: Backend) -> Iterator[None]:
         """Count the time inside as compiling, which the reported speeds leave out."""
-        start = time.perf_counter()
+        start = time.perf_counter() - self.compile_seconds  # Nested calls are then counted once.
         with backend.in_use():
             yield
-        self.compile_seconds += time.perf_counter() - start
+        self.compile_seconds = time.perf_counter() - start
+
+    @contextmanager
+    def compiling_together(self) -> Iterator[None]:
+        with self.compiling(self.backend), self.backend.compiling_together():
+            yield
+
+    def close(self) -> None:
+        """Wait for the bucket that is being compiled, if there is one."""
+        self._backbones.close()
 
     def _run_head(self, backbone: Program, rows: Sequence[int]) -> LmHead:
         head = self.head(round_up(len(rows)))
@@ -192,10 +223,6 @@ class ModelRunner:
         head.program.run()
         return head
 
-    def _compile_backbone(self, workspace: Workspace, bucket: Bucket) -> Program:
-        with self.compiling(workspace.backend):
-            return workspace.compile(workspace.stage.backbone, bucket)
-
 
 def _upload_pictures(backend: Backend, program: Program) -> None:
     for rows, seq in program.batch.seqs:
@@ -203,8 +230,12 @@ def _upload_pictures(backend: Backend, program: Program) -> None:
             backend.upload(embeddings, program.inputs[-1][rows.start + start :][: len(embeddings)])
 
 
-def _sizes_up_to(count: int) -> list[int]:
-    return [0, *(1 << power for power in range(round_up(count).bit_length()))]
+def _compile_backbones(workspaces: Sequence[Workspace], bucket: Bucket) -> list[Program]:
+    programs = []
+    for workspace in workspaces:
+        with workspace.backend.in_use():
+            programs.append(workspace.compile(workspace.stage.backbone, bucket))
+    return programs
 
 
 def _padded(mask: np.ndarray, size: int) -> np.ndarray:

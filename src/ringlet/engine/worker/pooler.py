@@ -43,8 +43,9 @@ class Pooler:
     def warm_up(self) -> None:
         """Compile every shape of step. None of them decodes."""
         sizes = range(1, self._runner.budget.prefill_tokens + 1)
-        for bucket in sorted({bucket_for(0, tokens) for tokens in sizes}, reverse=True):
-            self._runner.backbones(bucket)
+        with self._runner.compiling_together():
+            for bucket in sorted({bucket_for(0, tokens) for tokens in sizes}, reverse=True):
+                self._runner.backbones(bucket)
 
     def _run_head(self, requests: list[PoolingRequest]) -> np.ndarray:
         pooled = np.stack([request.mean for request in requests])

@@ -60,7 +60,8 @@ class Follower:
 
     def on_warm_up(self, body: Body, hidden: None) -> None:
         self._ring.send(body)
-        self._runner.warm_up(lambda share: None, body["host_states"])
+        with self._runner.compiling_together():
+            self._runner.warm_up(lambda share: None, body["host_states"])
 
     def on_step(self, body: Body, hidden: Tensor | None) -> None:
         decodes = [ScheduledSeq(*chunk) for chunk in body["decodes"]]
@@ -73,7 +74,9 @@ class Follower:
             self._ring.send(body, as_tensor(out if self._backend.is_cuda else self._backend.download(out)()))
 
     def on_unload(self, body: Body, hidden: None) -> None:
-        self.__dict__.pop("_runner", None)
+        if hasattr(self, "_runner"):
+            self._runner.close()
+            del self._runner
         gc.collect()
         self._backend.release_memory()
         self._ring.send(body)

@@ -33,16 +33,29 @@ def entry_points(variants: Iterable[Variant]) -> list[int]:
     variants = list(variants)
     if missing := [variant for variant in dict.fromkeys(variants) if variant not in _addresses]:
         with _lock:
-            for variant in progress_if_slow("Compiling kernels, once for this model and CPU", missing):
-                if variant not in _addresses:
-                    _addresses[variant] = _load(variant.symbol, object_code(variant))
+            if absent := [x for x in missing if x not in _addresses and not os.access(_path(x), os.R_OK)]:
+                _compile(absent)
+            for variant in missing:
+                _load(variant)
     return [_addresses[variant] for variant in variants]
 
 
-def object_code(variant: Variant) -> bytes:
+def _compile(variants: list[Variant]) -> None:
+    from ringlet.backends.cpu.core.compile_workers import own_share
+
+    # The workers could not hand their code over without the cache.
+    in_turn = own_share(variants, object_code) if os.access(_path(variants[0]).parent, os.W_OK) else variants
+    for variant in progress_if_slow("Compiling kernels, once for this model and CPU", in_turn, len(variants)):
+        _load(variant)
+
+
+def _path(variant: Variant) -> Path:
     chosen = os.environ.get("NUMBA_CACHE_DIR")
-    path = (Path(chosen, "ringlet") if chosen else cache_folder()) / "kernels" / variant.symbol
-    if (code := read_entry(path)) is None:
+    return (Path(chosen, "ringlet") if chosen else cache_folder()) / "kernels" / variant.symbol
+
+
+def object_code(variant: Variant) -> bytes:
+    if (code := read_entry(path := _path(variant))) is None:
         from ringlet.backends.cpu.compiler.entry import compile_object
 
         code = compile_object(variant, target_machine())
@@ -72,7 +85,8 @@ def _engine() -> Any:
     return binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
 
 
-def _load(symbol: str, code: bytes) -> int:
-    _engine().add_object_file(binding.ObjectFileRef.from_data(code))
-    _engine().finalize_object()
-    return int(_engine().get_function_address(symbol))
+def _load(variant: Variant) -> None:
+    if variant not in _addresses:
+        _engine().add_object_file(binding.ObjectFileRef.from_data(object_code(variant)))
+        _engine().finalize_object()
+        _addresses[variant] = int(_engine().get_function_address(variant.symbol))

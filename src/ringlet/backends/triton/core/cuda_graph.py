@@ -1,6 +1,5 @@
 """Captures launches as a CUDA graph."""
 
-import threading
 from collections.abc import Sequence
 from functools import cache
 
@@ -8,9 +7,9 @@ import torch
 
 from ringlet.backends.base import Launch
 from ringlet.backends.common.kernel_backend import run_each
-from ringlet.backends.triton.core.launch import compile_all, start_blas
-
-_capture_lock = threading.Lock()
+from ringlet.backends.triton.core import capture_lock
+from ringlet.backends.triton.core.compiler import compile_all
+from ringlet.backends.triton.core.launch import start_blas
 
 
 @cache
@@ -23,7 +22,7 @@ def capture(launches: Sequence[Launch], place: torch.device) -> Launch:
     """Compile and capture the launches, and return their replay. The caller keeps their buffers alive."""
     compile_all(launches)
     graph = torch.cuda.CUDAGraph()
-    with _capture_lock, torch.cuda.stream(_capture_stream(place)):
+    with capture_lock, torch.cuda.stream(_capture_stream(place)):
         start_blas(launches, place)
         graph.capture_begin(capture_error_mode="thread_local")
         try:

@@ -1,20 +1,16 @@
 """A Triton kernel, or a call of the BLAS library, bound to its arguments."""
 
 import math
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from copy import copy
 from typing import Any, Self
 
 import torch
-import triton
 from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.common.device import Device
 from ringlet.backends.triton.core.cache import check_cached_files
-from ringlet.progress import QUIET_SECONDS, progress
 
 check_cached_files()
 
@@ -72,15 +68,3 @@ def start_blas(launches: Iterable[Launch], place: torch.device) -> None:
     if any(isinstance(launch, BlasLaunch) for launch in launches):
         zeros = torch.zeros(64, 64, dtype=torch.float16, device=place)
         BlasLaunch(zeros, zeros.T, zeros.float())()
-
-
-def compile_all(launches: Iterable[Launch]) -> None:
-    """Compile, on all cores, the kernels that Triton's cache lacks. Show progress if that takes a while."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool, triton.AsyncCompileMode(pool) as mode:
-        for launch in launches:
-            if isinstance(launch, KernelLaunch):
-                launch.compile()
-        if slow := wait(mode.raw_futures, timeout=QUIET_SECONDS).not_done:
-            with progress("Compiling kernels, once for this model and GPU", len(slow)) as advance:
-                for _ in as_completed(slow):
-                    advance(1)

@@ -1,0 +1,36 @@
+"""What is done early, or at once, to start a GPU. The driver is a stand-in."""
+
+import ctypes
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ringlet.backends.common.gpu_drivers import start_cuda
+from tests.support.engines import absent_gpu
+
+
+@pytest.mark.parametrize("failing", [None, "cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain"])
+def test_an_early_context_is_released_only_if_it_was_made(failing, monkeypatch):
+    names, calls = ["cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuDevicePrimaryCtxRelease_v2"], []
+    driver = {name: lambda *given, name=name: calls.append(name) or int(name == failing) for name in names}
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: SimpleNamespace(**driver))
+    monkeypatch.setenv("CUDA_MODULE_LOADING", "LAZY")
+    start_cuda(0)()
+    assert calls == (names[: names.index(failing) + 1] if failing else names)
+
+
+def test_launches_that_differ_only_in_addresses_are_compiled_once(monkeypatch):
+    tl = pytest.importorskip("triton.language")
+    from ringlet.backends.triton.core import compiler
+    from ringlet.backends.triton.core.launch import KernelLaunch
+
+    def launch(x, block=64, warps=4):
+        return KernelLaunch(print, (1,), device, (x, tl.constexpr(block)), num_warps=warps)
+
+    device, x, compiled = absent_gpu("sm_90").device, torch.zeros(64), []
+    monkeypatch.setattr(compiler, "start_triton", list)
+    monkeypatch.setattr(compiler, "_compile", compiled.extend)
+    distinct = [launch(x), launch(x[1:]), launch(x.half()), launch(x, block=32), launch(x, warps=8)]
+    compiler.compile_all([launch(x[16:]), launch(x.clone()), *distinct])
+    assert {*compiled} == {*distinct}
