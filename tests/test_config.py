@@ -80,6 +80,7 @@ def test_every_command_that_runs_a_model_takes_the_flags_that_place_it(command):
         "device",
         "gpu_layers",
         "n_cpu_moe",
+        "override_tensor",
         "threads",
         "cache_type_k",
         "cache_type_v",

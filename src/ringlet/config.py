@@ -127,6 +127,17 @@ def _overrides(value: str | Mapping[str, object]) -> dict[str, object]:
     return overrides
 
 
+def _tensor_patterns(value: str) -> tuple[tuple[re.Pattern[str], str], ...]:
+    """Parse llama.cpp's `REGEX=BUFFER,...`. A comma that follows no buffer is part of a pattern."""
+    *entries, rest = re.split(r"=\s*(\w+)\s*(?:[,;]\s*|$)", str.strip(value))
+    if rest or not entries:
+        raise ValueError
+    try:
+        return tuple(zip(map(re.compile, entries[::2]), entries[1::2], strict=True))
+    except re.error:
+        raise ValueError from None
+
+
 _BOOLEAN = _one_of({"0": False, "1": True, "false": False, "true": True})
 _TOKENS = _integer(1, "a positive whole number of tokens")
 _PICTURE_TOKENS = _integer(1, "a whole number from 1 to 16384", 16384)
@@ -202,7 +213,18 @@ class EngineConfig(KernelConfig):
         variable=False,
     )
     n_cpu_moe: int = _option(
-        0, _LAYERS, "Run the experts of the first N layers on the CPU.", "-ncmoe --n-cpu-moe N"
+        0,
+        _LAYERS,
+        "Keep the experts of the first N layers in host memory.  [default: those that do not fit]",
+        "-ncmoe --n-cpu-moe N",
+    )
+    override_tensor: tuple[tuple[re.Pattern[str], str], ...] | None = _option(
+        None,
+        Parser(_tensor_patterns, "REGEX=CPU, such as exps=CPU"),
+        "Keep in host memory the experts whose tensors match. Repeats.",
+        "-ot --override-tensor REGEX=CPU",
+        variable=False,
+        repeats=True,
     )
     spec_type: str = _option(
         "auto",

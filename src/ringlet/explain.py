@@ -25,7 +25,7 @@ def explain(file: WeightFile, backend: Backend, config: EngineConfig, *, tokens:
     step = "a decode step" if bucket.decodes else f"a prefill step of {bucket.prefill} tokens"
     yield f"{file.path.name} on {plan.hardware}"
     for stage in plan.stages:
-        graphs = zip(stage.graphs, (bucket, Bucket(1, 0)), strict=False)
+        graphs = zip([stage.backbone_for(bucket), *stage.graphs[1:]], (bucket, Bucket(1, 0)), strict=False)
         steps = [launch for graph, rows in graphs for launch in list_launches(graph, rows, stage.backend)]
         count = sum(len(kernels) for _, kernels in steps)
         ending = ", then sampling" if stage.head and not plan.pooling else ""
@@ -33,7 +33,8 @@ def explain(file: WeightFile, backend: Backend, config: EngineConfig, *, tokens:
         yield from _table((f"{n} x", work, _runs(kernels)) for (work, kernels), n in Counter(steps).items())
     yield "\nFused"
     ahead = [(stage.backend.unfused(), len(stage.layers)) for stage in plan.stages[:-1]]
-    yield from _table(_fusions(Plan(file, plan.backend.unfused(), config, ahead=ahead), config))
+    unfused = Plan(file, plan.backend.unfused(), config, ahead=ahead, host_experts=plan.host_experts)
+    yield from _table(_fusions(unfused, config))
     yield "\nNot fused"
     misses = Counter(miss for stage in plan.stages for graph in stage.graphs for miss in _misses(graph))
     yield from _table((f"{count} x", *miss) for miss, count in misses.items())
@@ -77,7 +78,8 @@ def _memory(stage: Stage, budget: Budget) -> Iterator[tuple[str, str, str]]:
         (usage.kv_cache, "KV cache", f"{budget.pages * PAGE} tokens"),
         (usage.states, "recurrent states", f"{budget.slots} sequences"),
         (usage.activations, "activations", f"{budget.prefill_tokens} prompt tokens in a step"),
-        (usage.scratch, "scratch", "weights unpacked for BLAS, or experts' products"),
+        (usage.scratch - stage.staging_bytes, "scratch", "weights unpacked for BLAS, or experts' products"),
+        (stage.staging_bytes, "streamed experts", "two layers' copies from the host"),
         (usage.reserve, "reserve", "other scratch, kernels and CUDA graphs"),
         (sum(usage), "total", free),
     ]:

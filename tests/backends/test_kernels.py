@@ -31,7 +31,7 @@ SLOW = {
 }
 
 
-@each_case(on_gpu=torch.cuda.is_available(), slow=SLOW)
+@each_case(on_gpu=torch.cuda.is_available(), offloads=True, slow=SLOW)
 def test_kernels_agree_with_float64(name, kernel_backend):
     if reason := skip_reason(CASES[name], kernel_backend):
         pytest.skip(reason)

@@ -1,12 +1,14 @@
 """The newer architectures: against `transformers`, from both converters, and in each way of running."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
 import torch
 
 from ringlet import InputError, ModelError
+from ringlet.backends.base import Bucket
 from ringlet.backends.reference.backend import REFERENCE
 from ringlet.convert import convert
 from ringlet.engine import SamplingParams
@@ -82,6 +84,16 @@ def test_the_cpus_kernels_agree_in_two_stages_and_crowded_steps(name, written, c
     runner = make_runner(written(name), device, ahead=[(cpu_backend, 1)])
     logits = logits_in_steps(runner, [5, 6, 7, 70, 79, 80], crowded=True)
     assert mean_kl(expected(name), logits) < 1e-5
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if re.search("moe|deepseek|qwen", name)])
+def test_a_gpu_can_send_or_stream_every_layers_experts(name, written):
+    """A streamed step must read the very matrices that the host holds, or the GPU would load its own."""
+    gpu = configured(absent_gpu("sm_90"), n_cpu_moe=99)
+    host, stage = new_plan(WeightFile(written(name)), gpu, ahead=[(gpu.host(), 0)]).stages
+    read = {matrix for op in stage.backbone_for(Bucket(0, 512)).ops() for matrix in op.matrices()}
+    assert read - set(stage.matrices) == {matrix for layer in stage.streamed for matrix in layer} != set()
+    assert {len(graph.inputs) for graph in host.offloads} == {2}
 
 
 @each_family

@@ -13,6 +13,7 @@ from ringlet.backends.base import Backend
 from ringlet.backends.common.backend import place_of
 from ringlet.bench.speed import Case, Result
 from ringlet.config import EngineConfig
+from ringlet.engine.planning.plan import Plan
 from ringlet.errors import InputError, RingletError
 from ringlet.host import count_cores
 from ringlet.progress import note
@@ -35,15 +36,15 @@ class Peer:
             raise InputError(f"The llama-bench in {folder} finds no GPU. Give --peer a GPU build.")
 
     def measure(
-        self, path: Path, cases: Sequence[Case], repetitions: int, gpu_layers: int | None = None
+        self, path: Path, cases: Sequence[Case], repetitions: int, like: Plan | None = None
     ) -> dict[Case, Result]:
-        """Run llama.cpp once for each depth and batch. A `gpu_layers` of None puts all layers on the GPU."""
+        """Run llama.cpp once for each depth and batch, with its layers and experts placed `like` ours."""
         results: dict[Case, Result] = {}
         for (_, batch), group in groupby(cases, lambda case: (case.depth, case.batch)):
             note("Running llama.cpp...")
             measure = self._measure_alone if batch == 1 else self._measure_together
             try:
-                results |= measure(self.options(path, gpu_layers), list(group), repetitions)
+                results |= measure(self.options(path, like), list(group), repetitions)
             except InputError:
                 raise
             except (ValueError, KeyError, TypeError) as error:
@@ -52,16 +53,20 @@ class Peer:
                 ) from error
         return results
 
-    def options(self, path: Path, gpu_layers: int | None = None) -> list[str]:
+    def options(self, path: Path, like: Plan | None = None) -> list[str]:
         """Return the options that all of llama.cpp's programs share."""
         backend, config = self._backend, self._config
         batch_size = str(config.max_prefill_tokens or BATCH_SIZE)
         placement = ["--n-gpu-layers", "0", "--device", "none"]
         if backend.info.is_accelerator:
-            layers = 999 if gpu_layers is None else gpu_layers and gpu_layers + 1  # llama.cpp counts the head
+            count = like.gpu_layers if like and like.gpu_layers < like.depth else None
+            layers = 999 if count is None else count and count + 1  # llama.cpp counts the head.
             placement = ["--n-gpu-layers", str(layers), "--split-mode", "none"]
             placement += ["--main-gpu", str(place_of(backend).index)]
-            placement += ["--n-cpu-moe", str(config.n_cpu_moe)] if config.n_cpu_moe else []
+            if config.n_cpu_moe and not config.override_tensor:
+                placement += ["--n-cpu-moe", str(config.n_cpu_moe)]
+            elif like and (hosted := "|".join(map(str, sorted(like.host_experts.layers)))):
+                placement += ["--override-tensor", rf"blk\.({hosted})\.ffn_.*_exps=CPU"]
         model = ["--model", str(path), "--threads", str(config.threads or count_cores())]
         batches = ["--batch-size", batch_size, "--ubatch-size", batch_size]
         k, v = config.cache_type_k or "f16", config.cache_type_v or "f16"

@@ -41,6 +41,8 @@ def skip_reason(case: Case, backend: Backend) -> str | None:
         return "needs a back end that serves ringlet.ops"
     if case.memory > backend.info.largest_buffer:
         return "needs larger buffers than the device has"
+    if case.offloads and not backend.info.offloads_experts:
+        return "needs a back end that streams experts"
     if case.memory and case.memory > backend.free_memory():
         return f"needs {case.memory >> 30} GiB free"
     return None

@@ -68,11 +68,12 @@ def bench(
         placement = place(path := locate_model(model), cases, backend, config)
         plan, budget = placement.plan, placement.budget().capped(config.max_prefill_tokens)
         if profile and plan.stages[0].offloads:
-            raise InputError("--profile cannot time experts on the CPU. Drop --profile or --n-cpu-moe.")
+            raise InputError(
+                "--profile cannot time experts on the CPU. Drop --profile, or use a smaller file."
+            )
         placement.announce(budget)
         # The peer goes first, while this process holds no weights on the device.
-        layers = plan.gpu_layers if plan.gpu_layers < plan.depth else None
-        theirs = llama_cpp.measure(path, cases, repetitions, layers) if llama_cpp else {}
+        theirs = llama_cpp.measure(path, cases, repetitions, plan) if llama_cpp else {}
         with plan.backend.in_use():
             for stage in plan.stages:  # before the weights fill the memory
                 stage.backend.copy_bandwidth()

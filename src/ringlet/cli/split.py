@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _CONFLICTS = {
     "-ngl": "gpu_layers",
     "--n-cpu-moe": "n_cpu_moe",
+    "-ot": "override_tensor",
     "--spec-type": "spec_type",
     "-md": "model_draft",
 }

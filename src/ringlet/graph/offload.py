@@ -1,6 +1,6 @@
-"""Cuts routed experts out of a traced graph, so that the CPU can hold their weights."""
+"""Cuts routed experts out of a traced graph, so that the host can hold their weights."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ringlet.graph.ir import Graph, Node, Value
@@ -8,12 +8,18 @@ from ringlet.graph.ops.base import Op, Type
 from ringlet.graph.ops.elementwise import Elementwise
 from ringlet.graph.ops.moe import MoeDown
 
+Optimize = Callable[[Graph], Graph]
+
 
 @dataclass(frozen=True, eq=False)
 class Offload(Op):
-    """Runs `graph`, which keeps no state, on the host in the middle of another device's step."""
+    """Starts `graph`, which keeps no state, on the host. Only a `Join` may read the output.
+
+    `on_device` does the work of both ops, and takes the inputs of this one and then the `Join`'s later ones.
+    """
 
     graph: Graph
+    on_device: Graph
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
         self.expect(inputs, *(value.type for value in self.graph.inputs))
@@ -23,23 +29,64 @@ class Offload(Op):
         return "experts, offloaded to the CPU"
 
 
-def offload_experts(graph: Graph, count: int, optimize: Callable[[Graph], Graph]) -> Graph:
-    """Offload the first `count` MoE layers of an unfused graph. Routers' matrices and shared experts stay."""
-    for down in [node for node in graph.schedule() if isinstance(node.op, MoeDown)][:count]:
-        routes = down.inputs[1]
+@dataclass(frozen=True)
+class Join(Op):
+    """Awaits an `Offload`'s output, and adds a shared expert's as `MoeDown` does."""
+
+    def infer(self, *inputs: Type) -> tuple[Type, ...]:
+        out = inputs[0].dense()
+        self.expect(inputs, out, *[out.dense(1)] * (len(inputs) > 2), *[out] * (len(inputs) > 1))
+        return (out,)
+
+    def describe(self, inputs: int) -> str:
+        return f"await the CPU's experts{' + shared' * (inputs > 1)}"
+
+
+def offload_experts(graph: Graph, chosen: Container[int], host: Optimize, device: Optimize) -> Graph:
+    """Offload the `chosen` of an unfused graph's MoE layers, which are counted from 0.
+
+    Routers' matrices and shared experts stay, and the device runs the latter while it waits.
+    """
+    downs = [node for node in graph.schedule() if isinstance(node.op, MoeDown)]
+    for down in (node for i, node in enumerate(downs) if i in chosen):
+        operand, routes, *shared = down.inputs
         gate_ups = [node for node in graph.readers[routes] if node is not down]
         moved = list(dict.fromkeys([graph.producer[routes], *_onward(graph, gate_ups, down)]))
         # Each device rounds its own operands, so these are copied: other nodes here may read them too.
         epilogues = [each for node in gate_ups for each in _epilogues_before(graph, node.inputs[0])]
-        nodes = list(dict.fromkeys(epilogues + moved))
-        made = {value for node in nodes for value in node.outputs}
-        inputs = tuple(dict.fromkeys(value for node in nodes for value in node.inputs if value not in made))
-        offload = Offload(optimize(Graph(inputs, nodes, down.outputs)))
-        graph.replace(moved, [Node(offload, inputs, down.outputs)])
+        before = [node for node in dict.fromkeys(epilogues + moved) if node is not down]
+        made = {value for node in before for value in node.outputs}
+        inputs = tuple(dict.fromkeys(value for node in before for value in node.inputs if value not in made))
+        routed = Node.of(down.op, operand, routes)
+        on_host = host(Graph(inputs, [*before, routed], routed.outputs))
+        on_device = device(Graph((*inputs, *shared), [*before, down], down.outputs))
+        offload = Node.of(Offload(on_host, on_device), *inputs)
+        graph.replace(moved, [offload, Node(Join(), (*offload.outputs, *shared), down.outputs)])
         for node in epilogues:
             if node in graph and not graph.readers[node.outputs[0]]:
                 graph.replace([node], [])
     return graph
+
+
+def inline_offloads(graph: Graph) -> Graph:
+    """Return a graph in which the device runs each offload itself. It shares all weights with `graph`."""
+    nodes: list[Node] = []
+    for node in graph.schedule():
+        if isinstance(node.op, Join):
+            sent = graph.producer[node.inputs[0]]
+            assert isinstance(sent.op, Offload)
+            nodes += _applied(sent.op.on_device, sent.inputs + node.inputs[1:], node.outputs)
+        elif not isinstance(node.op, Offload):
+            nodes.append(node)
+    return Graph(graph.inputs, nodes, graph.outputs)
+
+
+def _applied(graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> Iterator[Node]:
+    """Yield copies of a graph's nodes that lie between these inputs and outputs."""
+    values = {value: Value(value.type) for value in graph.producer}
+    values |= zip(graph.inputs + graph.outputs, (*inputs, *outputs), strict=True)
+    for node in graph.schedule():
+        yield Node(node.op, tuple(values[x] for x in node.inputs), tuple(values[x] for x in node.outputs))
 
 
 def _onward(graph: Graph, nodes: Iterable[Node], last: Node) -> Iterator[Node]:

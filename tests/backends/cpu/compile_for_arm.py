@@ -20,7 +20,9 @@ def main():
     from tests.support.engines import backend_for
 
     launches = (
-        case.launches(backend_for("cpu")) for case in CASES.values() if not case.gpu_only and not case.repeats
+        case.launches(backend_for("cpu"))
+        for case in CASES.values()
+        if not (case.gpu_only or case.repeats or case.offloads)
     )
     triple, fewest = "aarch64-unknown-linux-gnu", {}
     machine = llvm.Target.from_triple(triple).create_target_machine("neoverse-n1", "+dotprod")

@@ -27,7 +27,7 @@ from tests.support.webgpu import guarding
 SERVED = [
     name
     for name, case in CASES.items()
-    if not case.gpu_only and not (isinstance(case, CallCase) and case.is_public)
+    if not (case.gpu_only or case.offloads or (isinstance(case, CallCase) and case.is_public))
 ]
 # Between them these run every kernel. The keys are the features that are switched off.
 SAMPLE = {

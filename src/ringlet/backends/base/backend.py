@@ -28,6 +28,7 @@ class DeviceInfo(NamedTuple):
     has_timeline: bool = False  # PyTorch's profiler records its kernels.
     memory_id: str = ""  # Back ends of one machine with the same id compete for memory.
     largest_buffer: int = 1 << 62  # the most bytes of one buffer that a kernel can reach
+    offloads_experts: bool = False  # Where memory is short, it is better to give `host` experts than layers.
 
 
 class Backend(BufferOps):
@@ -94,6 +95,18 @@ class Backend(BufferOps):
     @abstractmethod
     def load_matrix(self, store: Any, matrix: Matrix, advance: Callable[[int], None]) -> None:
         """Repack a matrix into its one resident layout. Call `advance` with the bytes of each slice read."""
+
+    def can_stream(self, matrix: Matrix) -> bool:
+        """Tell whether a program can multiply by a matrix that only `host` holds, by copying it each time."""
+        return False
+
+    def staging_bytes(self, layers: Sequence[Sequence[Matrix]]) -> int:
+        """Return the memory that `stream_from_host` takes."""
+        raise NotImplementedError
+
+    def stream_from_host(self, store: Any, layers: Sequence[Sequence[Matrix]], host_store: Any) -> None:
+        """Let programs use these matrices of the host, each layer's while the next one's are copied."""
+        raise NotImplementedError
 
     @abstractmethod
     def view(self, arena: Buffer, place: Place) -> Buffer:

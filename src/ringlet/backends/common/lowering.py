@@ -7,11 +7,11 @@ from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from ringlet.backends.base import Launch
-from ringlet.backends.common.host_call import lower_offload
+from ringlet.backends.common.host_call import lower_join, lower_offload
 from ringlet.backends.common.ngram import lower_ngram
 from ringlet.errors import DeviceError
 from ringlet.graph.memory import Needs
-from ringlet.graph.offload import Offload
+from ringlet.graph.offload import Join, Offload
 from ringlet.graph.ops.base import Op
 from ringlet.graph.ops.ngram import NgramEmbed
 
@@ -34,7 +34,11 @@ class Lowerings:
 
     def __init__(self, package: str, *, without: Collection[str] = ()) -> None:
         self._package, self._without = package, without
-        self._entries: dict[type[Op], Entry] = {Offload: Entry(lower_offload), NgramEmbed: Entry(lower_ngram)}
+        self._entries: dict[type[Op], Entry] = {
+            Offload: Entry(lower_offload),
+            Join: Entry(lower_join),
+            NgramEmbed: Entry(lower_ngram),
+        }
 
     def __call__(self, op: type[Op], *, needs: NeedsOf | None = None) -> Callable[[F], F]:
         def register(lower: F) -> F:

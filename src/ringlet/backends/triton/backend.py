@@ -15,6 +15,7 @@ from ringlet.backends.common.device import HOST, Device
 from ringlet.backends.common.kernel_backend import link_around_host_calls
 from ringlet.backends.common.targets import Target
 from ringlet.backends.cpu.backend import CpuBackend
+from ringlet.backends.cpu.core.context import Store as HostStore
 from ringlet.backends.triton.core import capture_lock, lowers
 from ringlet.backends.triton.core.operands import Operand
 from ringlet.backends.triton.discovery import find_gpu
@@ -23,7 +24,7 @@ from ringlet.backends.triton.matmul.policy import Method, choose
 from ringlet.config import HORIZONTAL_FUSION, EngineConfig
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.ops.base import Layout
-from ringlet.quant import WeightType
+from ringlet.quant import Coding, WeightType
 from ringlet.weights import Matrix
 
 
@@ -44,7 +45,7 @@ class TritonBackend(TorchBackend):
 
     @cached_property
     def info(self) -> DeviceInfo:
-        info = DeviceInfo(self.device.name, is_accelerator=True, is_async=True)
+        info = DeviceInfo(self.device.name, is_accelerator=True, is_async=True, offloads_experts=True)
         if not self.is_cuda:
             return info._replace(is_emulated=True)
         card = torch.cuda.get_device_properties(self.device.place)
@@ -85,8 +86,26 @@ class TritonBackend(TorchBackend):
     def typed_view(self, place: Tensor, layout: Layout) -> Tensor | Operand:
         return place if layout in (Layout.DENSE, Layout.ROUTES) else Operand.of(place, layout, self.device)
 
+    def can_stream(self, matrix: Matrix) -> bool:
+        """Base 3 packs several weights into a number, whose bits do not survive a change of order."""
+        return matrix.type.coding != Coding.TRITS
+
+    def staging_bytes(self, layers: Sequence[Sequence[Matrix]]) -> int:
+        from ringlet.backends.triton.offload.streaming import staging_bytes
+
+        return staging_bytes(layers)
+
+    def stream_from_host(
+        self, store: Store, layers: Sequence[Sequence[Matrix]], host_store: HostStore
+    ) -> None:
+        from ringlet.backends.triton.offload.streaming import stream_from_host
+
+        stream_from_host(store, layers, host_store, self.device)
+
     def lower(self, graph: Graph, bindings: Bindings) -> list[tuple[Node, Launch]]:
-        launches = super().lower(graph, bindings)
+        from ringlet.backends.triton.offload.streaming import with_fetches
+
+        launches = list(with_fetches(bindings.store, super().lower(graph, bindings)))
         if bindings.batch.bucket.rows > 1 or HORIZONTAL_FUSION in self.config.no_fuse:
             return launches
         from ringlet.backends.triton.horizontal import fuse_launches
@@ -94,10 +113,18 @@ class TritonBackend(TorchBackend):
         return list(fuse_launches(graph, launches, self.device))
 
     def link(self, launches: Sequence[Launch], store: Store) -> Callable[[], object]:
+        from ringlet.backends.triton.offload.mailbox import Relay, Request
+
+        step, requests = self._capture(launches, store), [x for x in launches if isinstance(x, Request)]
+        return Relay(step, requests, self.synchronize) if requests else step
+
+    def _capture(self, launches: Sequence[Launch], store: Store) -> Launch:
         if not self.is_cuda:
             return super().link(launches, store)
         from ringlet.backends.triton.core.cuda_graph import capture
+        from ringlet.backends.triton.offload.streaming import pin_for
 
+        pin_for(launches, store)
         return link_around_host_calls(launches, partial(capture, place=self.device.place))
 
     def compile_kernels(self, launches: Sequence[Launch]) -> None:

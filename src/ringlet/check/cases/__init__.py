@@ -7,6 +7,7 @@ from ringlet.check.cases import (
     delta,
     encoder,
     experts,
+    host_experts,
     latent_attention,
     matmul,
     pictures,
@@ -24,6 +25,7 @@ CASES: dict[str, Case] = {
     for module in (
         matmul,
         experts,
+        host_experts,
         rowwise,
         attention,
         latent_attention,

@@ -34,6 +34,7 @@ class Case(ABC):
     demanding: bool = False  # The case gives its kernels their largest tiles.
     repeats: bool = False  # The case only adds a weight type to kernels that other cases cover.
     gpu_only: bool = False  # The case is too large for the interpreter.
+    offloads: bool = False  # The case is for back ends that keep experts in host memory.
     memory: int = 0  # bytes that the GPU must have free, if that is in doubt
 
     @abstractmethod

@@ -101,6 +101,8 @@ def run_doubled(launch: Any, run: Callable[[], None]) -> bool:
 def _double_changes(arguments: list[Tensor], run: Callable[[], None]) -> bool:
     before = [x.clone() for x in arguments]
     run()
+    if any(x.is_cuda for x in arguments):  # The launch may write pinned memory too.
+        torch.cuda.synchronize()
     changes = [(x, (x != old) & ~x.isnan()) for x, old in zip(arguments, before, strict=True)]
     outputs = [(x, changed) for x, changed in changes if changed.any() and x.itemsize > 1]
     # All are read before any is written, since two arguments may be the same memory.

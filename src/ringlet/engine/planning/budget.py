@@ -62,14 +62,14 @@ class Usage(NamedTuple):
             pages * stage.page_bytes + swa_pages * stage.swa_page_bytes,
             (slots + stage.spare_slots) * stage.slot_bytes,
             4 * sum(stage.arena_sizes(slots, prefill_tokens).values()),
-            stage.scratch_bytes(slots, prefill_tokens),
+            stage.scratch_bytes(slots, prefill_tokens) + stage.staging_bytes,
             _vision_bytes(stage),
         )
 
 
 def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequence[str] = ()) -> Budget:
     """Budget for `context`, or the largest that fits up to the trained one. A refusal lists `remedies`."""
-    sizes = min(stage.backend.info.prefill_sizes for stage in plan.stages)
+    sizes = plan.prefill_sizes
     if not plan.causal:  # An encoder reads a text in one step, and has only its trained positions.
         context = min(context or plan.trained_context, plan.trained_context)
         sizes = tuple(max(size, bucket_for(0, context).prefill) for size in sizes)
@@ -95,9 +95,11 @@ def fit(plan: Plan, context: int | None, sequences: int | None, remedies: Sequen
     return Budget(context, pages, slots, prefill_tokens, swa_pages if has_swa_pool else 0)
 
 
-def has_room(stage: Stage, context: int, sequences: int | None) -> bool:
+def has_room(
+    stage: Stage, context: int, sequences: int | None, prefill_tokens: int = MIN_STEP_TOKENS
+) -> bool:
     slots = sequences or _count_slots(stage, context)
-    return _count_spare_pages(stage, slots, MIN_STEP_TOKENS) >= count_pages(context)
+    return _count_spare_pages(stage, slots, prefill_tokens) >= count_pages(context)
 
 
 def summarize(plan: Plan, budget: Budget) -> str:
@@ -124,7 +126,7 @@ def _vision_bytes(stage: Stage) -> int:
 def _count_slots(stage: Stage, context: int) -> int:
     """Count the slots whose states and windows fit in an eighth of what weights and context leave."""
     taken = int(stage.weight_bytes * REPACKING) + RESERVE + count_pages(context) * stage.page_bytes
-    taken += _vision_bytes(stage)
+    taken += _vision_bytes(stage) + stage.staging_bytes
     each = stage.slot_bytes + count_swa_pages(stage.window, 1, 0) * stage.swa_page_bytes
     most = min(MAX_NUM_SEQS, stage.max_entries(paged=False) - stage.spare_slots)
     return max(min((stage.free_bytes - taken) // 8 // max(each, 1), most), 1)

@@ -1,15 +1,17 @@
-"""Chooses how many layers the GPU takes.
+"""Chooses how many layers, and how many layers' experts, the GPU takes.
 
 The CPU takes the embedding and the first layers, and the GPU the last ones and the head. So a step crosses
 the bus once, the GPU holds no table of which it would read one row, and the widest matmul and sampling run
-on it. A tied table lies on both sides. On request the CPU also takes routed experts of the GPU's layers.
+on it. A tied table lies on both sides. A mixture gives up its routed experts before any whole layer.
 """
 
 from bisect import bisect_left
+from functools import cache, partial
 
 from ringlet.backends.base import Backend
 from ringlet.config import EngineConfig
-from ringlet.engine.planning.budget import MIN_CONTEXT, Budget, fit, has_room, summarize
+from ringlet.engine.planning.budget import AMPLE_CONTEXT, MIN_CONTEXT, Budget, fit, has_room, summarize
+from ringlet.engine.planning.host_experts import HostExperts, asked_layers, moe_layers, override_notes
 from ringlet.engine.planning.plan import Plan
 from ringlet.progress import note
 from ringlet.weights import WeightFile
@@ -34,9 +36,15 @@ class Placement:
         self._asked, self._has_gpu = config.gpu_layers, backend.info.is_accelerator
         self.plan = self._whole = Plan(file, backend, config)
         self._least = config.context or min(self._whole.trained_context, MIN_CONTEXT)
+        self._moe_layers = [layer for layer in moe_layers(file) if layer < self._whole.depth]
+        self._experts = HostExperts(asked_layers(file, config))
+        self._experts_by_hand = bool(config.n_cpu_moe or config.override_tensor)
         if self._has_gpu:
-            if config.n_cpu_moe and self._whole.has_experts:
+            if self._experts.layers:
                 self._whole = self._split(self._whole.depth)
+                if not self._fits(self._whole, self._least):
+                    self._experts = self._experts._replace(streamed=False)
+                    self._whole = self._split(self._whole.depth)
             self.plan = self._fullest() if self._asked is None else self._by_hand(self._asked)
 
     def budget(self) -> Budget:
@@ -51,17 +59,30 @@ class Placement:
         elif 0 < (self._asked or 0) < plan.last_stage_layers:
             count = plan.last_stage_layers
             note(f"The last {count} layers share KV caches, so the {gpu} takes none for -ngl under {count}.")
-        elif plan is not self._whole:
+        elif plan is not self._whole and (plan.gpu_layers < plan.depth or not plan.stages[0].offloads):
             cause = "" if self._asked is not None and self._asked < plan.depth else "For lack of memory, "
             rest = "the rest" if plan.gpu_layers < plan.depth else "the embedding"
             note(f"{cause}{plan.gpu_layers} of {plan.depth} layers run on the {gpu}, and {rest} on the CPU.")
-        if offloads := plan.stages[0].offloads:
-            note(f"The experts of {len(offloads)} of the {gpu}'s layers run on the CPU.")
-        elif self._config.n_cpu_moe:
-            note("No layer on a GPU has experts to give to the CPU, so --n-cpu-moe has no effect.")
+        self._announce_experts()
         if self._config.spec_type == "mtp" and plan.spec_method == "lookup":
             note("The file has no MTP block, so drafts come from lookup.")
         announce_budget(plan, budget)
+
+    def _announce_experts(self) -> None:
+        plan, gpu = self.plan, self._backend.info.name
+        if not (offloads := plan.stages[0].offloads):
+            if self._experts_by_hand:
+                flag = "--n-cpu-moe" if self._config.n_cpu_moe else "-ot"
+                note(f"No layer on a GPU has experts to give to the CPU, so {flag} has no effect.")
+            return
+        cause = "The" if self._experts_by_hand else "For lack of memory, the"
+        note(f"{cause} experts of {len(offloads)} of the {gpu}'s layers run on the CPU.")
+        if not plan.host_experts.streamed:
+            note(f"The {gpu} has no room for copies, so the CPU multiplies by them for prompts too.")
+        elif not plan.stages[-1].streamed:
+            note(f"The {gpu} cannot stream these experts, so the CPU multiplies by them for prompts too.")
+        for remark in override_notes(self._file, self._config):
+            note(remark)
 
     def _by_hand(self, gpu_layers: int) -> Plan:
         if gpu_layers >= self._whole.depth and self._fits(self._whole, self._least):
@@ -73,22 +94,52 @@ class Placement:
         if self._backend.info.is_integrated or self._fits(self._whole, self._least):
             return self._whole
         roomy = self._context or min(self._whole.trained_context, SPLIT_CONTEXT)
-        plan = self._fill_gpu(roomy)
-        return plan if roomy == self._least or self._fits(plan, roomy) else self._fill_gpu(self._least)
+        experts = self._experts
+        if self._moe_layers and not self._experts_by_hand and self._backend.info.offloads_experts:
+            if plan := self._fill_with_experts(roomy):
+                return plan
+            experts = HostExperts(frozenset(self._moe_layers), streamed=False)
+        plan = self._fill_gpu(roomy, experts)
+        if roomy == self._least or self._fits(plan, roomy):
+            return plan
+        return self._fill_gpu(self._least, experts)
 
-    def _fill_gpu(self, context: int) -> Plan:
+    def _fill_with_experts(self, roomy: int) -> Plan | None:
+        """Keep every layer on the GPU, with as many experts as fit. Room for fast prompts comes first."""
+        ample, (best, *_, least) = self._context or AMPLE_CONTEXT, self._backend.info.prefill_sizes
+        aims = (  # Each is a context, the prompt tokens in a step, and whether prompts stream the experts.
+            (min(ample, self._whole.trained_context), best, True),
+            (roomy, least, True),
+            (roomy, least, False),
+        )
+
+        @cache
+        def giving(count: int, streamed: bool) -> Plan:
+            return self._split(self._whole.depth, HostExperts(frozenset(self._moe_layers[:count]), streamed))
+
+        def fits(context: int, step: int, streamed: bool, count: int) -> bool:
+            return has_room(giving(count, streamed).stages[-1], max(context, roomy), self._sequences, step)
+
+        for aim in aims:
+            if fits(*aim, most := len(self._moe_layers)):
+                return giving(bisect_left(range(most), True, key=partial(fits, *aim)), aim[-1])
+        return None
+
+    def _fill_gpu(self, context: int, experts: HostExperts | None = None) -> Plan:
         def overflows(gpu_layers: int) -> bool:
-            return not has_room(self._split(gpu_layers).stages[-1], context, self._sequences)
+            return not has_room(self._split(gpu_layers, experts).stages[-1], context, self._sequences)
 
         least = self._whole.last_stage_layers
-        return self._split(least - 1 + bisect_left(range(least, self._whole.depth + 1), True, key=overflows))
+        fitting = bisect_left(range(least, self._whole.depth + 1), True, key=overflows)
+        return self._split(least - 1 + fitting, experts)
 
-    def _split(self, gpu_layers: int) -> Plan:
+    def _split(self, gpu_layers: int, experts: HostExperts | None = None) -> Plan:
         cpu = self._backend.host()
         if gpu_layers < self._whole.last_stage_layers:
             return Plan(self._file, cpu, self._config)
         ahead = [(cpu, self._whole.depth - gpu_layers)]
-        return Plan(self._file, self._backend, self._config, ahead=ahead, vision=self._whole.vision)
+        experts, vision = experts or self._experts, self._whole.vision
+        return Plan(self._file, self._backend, self._config, ahead=ahead, host_experts=experts, vision=vision)
 
     def _fits(self, plan: Plan, context: int) -> bool:
         return all(has_room(stage, context, self._sequences) for stage in plan.stages)
@@ -100,6 +151,8 @@ class Placement:
         if self._asked is not None:
             fullest = self._fullest()
             if self._fits(fullest, self._least):
+                if fullest.host_experts != self._experts:
+                    return ["leave out -ngl to keep the experts that do not fit in host memory"]
                 return [f"put {fullest.gpu_layers} layers on the GPU (-ngl {fullest.gpu_layers})"]
         elif self._least > MIN_CONTEXT and self._fits(self._fill_gpu(MIN_CONTEXT), MIN_CONTEXT):
             return ["leave out -c to take what fits"]

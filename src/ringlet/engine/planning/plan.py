@@ -8,14 +8,21 @@ from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
-from ringlet.backends.base import Backend
+from ringlet.backends.base import Backend, Bucket
 from ringlet.config import EngineConfig
 from ringlet.engine.planning.buckets import bucket_for, max_head_rows, round_up
-from ringlet.engine.planning.spec_costs import MTP_SLOWNESS, can_pay, spec_method, verify_costs
+from ringlet.engine.planning.host_experts import HostExperts, asked_layers, moe_layers
+from ringlet.engine.planning.spec_costs import (
+    MAX_VERIFY_ROWS,
+    MTP_SLOWNESS,
+    can_pay,
+    spec_method,
+    verify_costs,
+)
 from ringlet.errors import ModelError
 from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
-from ringlet.graph.offload import Offload, offload_experts
+from ringlet.graph.offload import Offload, inline_offloads, offload_experts
 from ringlet.graph.ops.base import Op, RowKind, Type
 from ringlet.graph.ops.moe import MoeDown
 from ringlet.graph.ops.pictures import InsertPictures
@@ -23,12 +30,13 @@ from ringlet.graph.ops.ssm import Shift
 from ringlet.graph.trace import apply, trace
 from ringlet.models import Decoder, open_model
 from ringlet.quant import WeightType
-from ringlet.weights import WeightFile
+from ringlet.weights import Matrix, WeightFile
 
 if TYPE_CHECKING:
     from ringlet.engine.planning.vision import VisionPlan
 
 MTP_STATE = "mtp.hidden"  # each sequence's last hidden state, from which the MTP block drafts
+STREAMING_PAIRS = 8  # With this many tokens for each expert, a copy to the GPU beats the CPU's matmul.
 
 
 def weights_read(ops: Iterable[Op], tokens: int) -> float:
@@ -36,10 +44,15 @@ def weights_read(ops: Iterable[Op], tokens: int) -> float:
     return sum(op.weight_bytes(tokens) for op in ops)
 
 
+def _matrices(ops: Iterable[Op]) -> list[Matrix]:
+    return list(dict.fromkeys(matrix for op in ops for matrix in op.matrices()))
+
+
 class Stage:
     """A run of layers on one back end. The first stage also has the embedding, and the last the LM head.
 
     `offloads` are the parts of a later stage that run here, and `mtp` is the multi-token prediction block.
+    From `streams_from` prompt tokens on, the later stage runs them itself, on copies of the host's weights.
     """
 
     def __init__(
@@ -52,13 +65,14 @@ class Stage:
         head: Graph | None = None,
         mtp: Graph | None = None,
         offloads: Sequence[Graph] = (),
+        streams_from: int = 0,
     ) -> None:
         self.backend, self.layers, self.backbone, self.head, self.mtp = backend, layers, backbone, head, mtp
         self.name = backend.info.name
         self.graphs, self.offloads = [backbone, head] if head else [backbone], offloads
         graphs = [graph for graph in (*self.graphs, *offloads, mtp) if graph]
         self.ops = [op for graph in graphs for op in graph.ops()]
-        self.matrices = list(dict.fromkeys(matrix for op in self.ops for matrix in op.matrices()))
+        self.matrices = _matrices(self.ops)
         self.states = {name: state for graph in graphs for name, state in graph.states().items()}
         self.weight_bytes = sum(matrix.nbytes for matrix in self.matrices)
         paged = [state for state in self.states.values() if state.paged]
@@ -69,7 +83,15 @@ class Stage:
         self.takes_pictures = any(isinstance(op, InsertPictures) for op in self.ops)  # as its last input
         self.vision: VisionPlan | None = None  # the encoder for which this device keeps memory
         self.spare_slots = spare_slots  # for the recurrent states after unverified drafts
+        self.streams_from = streams_from
+        own = [op.graph for op in self.ops if isinstance(op, Offload) and streams_from]
+        self.streamed = [_matrices(graph.ops()) for graph in own]  # for each layer, in the order of use
+        self.staging_bytes = backend.staging_bytes(self.streamed) if own else 0
+        self._streaming_backbone = inline_offloads(backbone) if own else backbone
         self._arena_sizes: dict[tuple[Graph, int], int] = {}
+
+    def backbone_for(self, bucket: Bucket) -> Graph:
+        return self._streaming_backbone if bucket.prefill >= self.streams_from else self.backbone
 
     @cached_property
     def free_bytes(self) -> int:
@@ -94,6 +116,8 @@ class Stage:
         for step in steps - self._arena_sizes.keys():
             self._arena_sizes[step] = plan_memory(*step, self.backend.needs).size
         sizes = {graph: self._arena_sizes[graph, rows] for graph, rows in steps}
+        if self.streamed and self._streaming_backbone in sizes:
+            sizes[self.backbone] = max(sizes[self.backbone], sizes.pop(self._streaming_backbone))
         if self.offloads:
             sizes[self.offloads[0]] = max(map(sizes.pop, self.offloads))
         return sizes
@@ -104,14 +128,17 @@ class Stage:
         return max(self.backend.needs(node, rows).scratch for node, rows in nodes if not node.is_view)
 
     def _largest_steps(self, slots: int, prefill_tokens: int) -> set[tuple[Graph, int]]:
-        rows = bucket_for(slots, prefill_tokens).rows, max_head_rows(slots)
-        return set(zip(self.graphs, rows, strict=False)) | {(graph, rows[0]) for graph in self.offloads}
+        bucket = bucket_for(slots, prefill_tokens)
+        offloaded = bucket_for(slots, min(prefill_tokens, self.streams_from // 2 or prefill_tokens)).rows
+        steps = {(self.backbone_for(bucket), bucket.rows), *((graph, offloaded) for graph in self.offloads)}
+        steps |= {(self.backbone, offloaded)} if self.streamed else set()
+        return steps | {(self.head, max_head_rows(slots))} if self.head else steps
 
 
 class Plan:
     """The stages' backbones run in turn on all of a step's tokens, and the head on those that need logits.
 
-    Each back end `ahead` takes its count of layers, and the first also the experts of `config.n_cpu_moe`.
+    Each back end `ahead` takes its count of layers, and the first also `host_experts`, or those of `config`.
     `backend` takes the other layers, the head and the vision encoder, whose plan `vision` may already be.
     """
 
@@ -123,7 +150,9 @@ class Plan:
         *,
         ahead: Sequence[tuple[Backend, int]] = (),
         vision: "VisionPlan | None" = None,
+        host_experts: HostExperts | None = None,
     ) -> None:
+        self.host_experts = host_experts or HostExperts(asked_layers(file, config))
         self.file, self.backend, self.config, self._ahead = file, backend, config, ahead
         model = open_model(file, self.config.context)
         self.depth, self.vocabulary = model.depth, model.vocabulary
@@ -141,7 +170,9 @@ class Plan:
         self._weigh([op for graph in (*backbones, self.head, *offloads) for op in graph.ops()])
         if mtp := self._choose_spec_method(model):
             backbones[-1] = self._with_mtp_cache(backbones[-1], model, mtp)
-        stage = partial(Stage, spare_slots=1 if self.spec_method else 0)
+        stage = partial(
+            Stage, spare_slots=1 if self.spec_method else 0, streams_from=self._streams_from(offloads)
+        )
         self.stages = [
             stage(backends[i], runs[i], backbones[i], offloads=() if i else offloads)
             for i in range(len(ahead))
@@ -163,10 +194,17 @@ class Plan:
             self.backend,
             replace(self.config, context=context),
             ahead=self._ahead,
+            host_experts=self.host_experts,
             vision=self.vision,
         )
         plan.hardware = self.hardware
         return plan
+
+    @property
+    def prefill_sizes(self) -> tuple[int, ...]:
+        """The useful prompt tokens per step, the best first. Each step copies all streamed experts."""
+        stages = self.stages[-1:] if self.stages[-1].streamed else self.stages
+        return min(stage.backend.info.prefill_sizes for stage in stages)
 
     @cached_property
     def verify_costs(self) -> list[float]:
@@ -191,8 +229,18 @@ class Plan:
         if first:
             return trace(lambda tokens: model.layers(model.with_pictures(model.embed(tokens)), layers))
         graph = trace(lambda x: model.layers(x, layers), model.stage_width)
-        offloaded_layers = max(self.config.n_cpu_moe - layers.start, 0)
-        return offload_experts(graph, offloaded_layers, self._ahead[0][0].optimize)
+        own = [layer for layer in moe_layers(self.file) if layer in layers]
+        chosen = {i for i, layer in enumerate(own) if layer in self.host_experts.layers}
+        return offload_experts(graph, chosen, self._ahead[0][0].optimize, self.backend.optimize)
+
+    def _streams_from(self, offloads: Sequence[Graph]) -> int:
+        """Return the least bucket of prompt tokens that streams the host's experts, or 0 if none does."""
+        ops = [op for graph in offloads for op in graph.ops()]
+        if not (ops and self.host_experts.streamed and all(map(self.backend.can_stream, _matrices(ops)))):
+            return 0
+        router = next(op.router for op in ops if isinstance(op, MoeDown))
+        tokens = round_up(STREAMING_PAIRS * router.experts // router.top_k)
+        return min(max(tokens, 2 * MAX_VERIFY_ROWS), 512)
 
     def _weigh(self, ops: Sequence[Op]) -> None:
         self.has_experts = any(isinstance(op, MoeDown) for op in ops)

@@ -234,7 +234,8 @@ def _compile_backbones(workspaces: Sequence[Workspace], bucket: Bucket) -> list[
     programs = []
     for workspace in workspaces:
         with workspace.backend.in_use():
-            programs.append(workspace.compile(workspace.stage.backbone, bucket))
+            stage = workspace.stage
+            programs.append(workspace.compile(stage.backbone_for(bucket), bucket, arena=stage.backbone))
     return programs
 
 

@@ -49,6 +49,8 @@ class Workspace:
             # The scratch starts at full size, because earlier launches would keep outgrown buffers alive.
             self._store = backend.new_store(stage.scratch_bytes(budget.slots, budget.prefill_tokens))
             self._load_weights(file)
+            if host and stage.streamed:
+                backend.stream_from_host(self._store, stage.streamed, host._store)
             # These are never cleared, so a CPU commits a page or a slot only when a sequence first writes it.
             slots = budget.slots + stage.spare_slots
             counts = {"page": budget.pages, "swa_page": budget.swa_pages, "state": slots}

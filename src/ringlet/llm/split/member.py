@@ -28,7 +28,7 @@ class Member(NamedTuple):
 
 def for_split(arguments: Mapping[str, object]) -> EngineConfig:
     """Parse the user's arguments on this rank, with speculative decoding and expert offload off."""
-    return EngineConfig.parse(**{**arguments, "spec_type": "none", "n_cpu_moe": 0})
+    return EngineConfig.parse(**{**arguments, "spec_type": "none", "n_cpu_moe": 0, "override_tensor": None})
 
 
 def own_backend(config: EngineConfig, rank: int, size: int) -> Backend:

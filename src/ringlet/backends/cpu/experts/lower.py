@@ -92,32 +92,32 @@ def _gather_floats(out: Pointer, pairs: Pairs, first: int, stop: int, count: int
         copy(pairs.x + token * pairs.x_stride + slot * pairs.slot_stride, out + i * pairs.width, pairs.width)
 
 
-@jit
-def packed_batches(
-    task: int, scratch: Pointer, w: Weights, slabs: Slabs, pairs: Pairs, y: Pointer, TOKENS: Constant
-) -> None:
-    expert, start, stop, tiles = _claim(task, slabs, pairs)
-    x = scratch + TOKENS * LANES
-    for first in range(start, stop, TOKENS):
-        _gather_records(x, pairs, first, stop, TOKENS)
-        for tile in tiles:
-            slab = _slab_of(slabs, expert, tile)
-            sums = packed_sums(w, slab * slabs.tiles + tile % slabs.tiles, x, TOKENS)
-            _scatter(sums, scratch, y, slabs, slab, tile, pairs, range(first, min(first + TOKENS, stop)))
+@inline
+def _gathered_float_sums(w: Weights, tile: int, x: Pointer, TOKENS: Constant) -> Tile:
+    return float_sums(w, tile, x, w.width, TOKENS)
 
 
-@jit
-def float_batches(
-    task: int, scratch: Pointer, w: Weights, slabs: Slabs, pairs: Pairs, y: Pointer, TOKENS: Constant
-) -> None:
-    expert, start, stop, tiles = _claim(task, slabs, pairs)
-    x = scratch + TOKENS * LANES
-    for first in range(start, stop, TOKENS):
-        _gather_floats(x, pairs, first, stop, TOKENS)
-        for tile in tiles:
-            slab = _slab_of(slabs, expert, tile)
-            sums = float_sums(w, slab * slabs.tiles + tile % slabs.tiles, x, pairs.width, TOKENS)
-            _scatter(sums, scratch, y, slabs, slab, tile, pairs, range(first, min(first + TOKENS, stop)))
+def _batches_kernel(name: str, gather: Any, multiply: Any) -> Any:
+    """Make the kernel for one kind of operand, which `gather` lays out and `multiply` reads."""
+
+    def kernel(
+        task: int, scratch: Pointer, w: Weights, slabs: Slabs, pairs: Pairs, y: Pointer, TOKENS: Constant
+    ) -> None:
+        expert, start, stop, tiles = _claim(task, slabs, pairs)
+        x = scratch + TOKENS * LANES
+        for first in range(start, stop, TOKENS):
+            gather(x, pairs, first, stop, TOKENS)
+            for tile in tiles:
+                slab = _slab_of(slabs, expert, tile)
+                sums = multiply(w, slab * slabs.tiles + tile % slabs.tiles, x, TOKENS)
+                _scatter(sums, scratch, y, slabs, slab, tile, pairs, range(first, min(first + TOKENS, stop)))
+
+    kernel.__name__ = name
+    return jit(kernel)
+
+
+packed_batches = _batches_kernel("packed_batches", _gather_records, packed_sums)
+float_batches = _batches_kernel("float_batches", _gather_floats, _gathered_float_sums)
 
 
 @jit
