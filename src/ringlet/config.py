@@ -226,6 +226,13 @@ class EngineConfig(KernelConfig):
         variable=False,
         repeats=True,
     )
+    moe_cache_mib: int = _option(
+        0,
+        _integer(0, "a whole number of MiB, 0 or more"),
+        "GPU memory for the experts in host memory that tokens choose most.",
+        "--moe-cache-mib MIB",
+        variable=False,
+    )
     spec_type: str = _option(
         "auto",
         _one_of(SPEC_TYPES),

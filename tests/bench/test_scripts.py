@@ -3,7 +3,8 @@
 import json
 from dataclasses import replace
 
-from benchmarks import draft_steps, products, scripted_agent, synth_gguf
+from benchmarks import draft_steps, expert_cache, products, scripted_agent, synth_gguf
+from ringlet.config import EngineConfig
 from tests.support.serving import HELLO, serving
 
 
@@ -26,6 +27,20 @@ def test_draft_steps_take_as_many_drafts_as_they_say(tmp_path, capsys):
             " 2 ",
             " 9 ",
         ]
+
+
+def test_the_expert_cache_learns_a_skewed_router(tmp_path, cpu_backend, monkeypatch):
+    """The CPU's kernels stand in for the GPU's, and no weights are swapped."""
+    monkeypatch.setattr(expert_cache, "ROUNDS", 3)
+    monkeypatch.setattr(expert_cache, "open_backend", lambda config: cpu_backend)
+    info = cpu_backend.info._replace(is_accelerator=True, offloads_experts=True)
+    for name, value in ("info", info), ("host", lambda self: self), ("replace_rows", lambda *_: None):
+        monkeypatch.setattr(type(cpu_backend), name, value)
+    shape = synth_gguf.Shape("qwen35moe", 1, 64, 64, 1, 1, 64, 260, 1, 2, 32, experts=128, used=2)
+    synth_gguf.write(path := tmp_path / "moe.gguf", shape, "F16", 0, 0)
+    bench = expert_cache.load(path, EngineConfig(n_cpu_moe=1, moe_cache_mib=1, spec_type="none"), skew=5)
+    first, _, last = (int(line.partition("%")[0].split()[-1]) for line in expert_cache.rounds(bench))
+    assert first < 50 < last
 
 
 def test_the_scripted_agent_makes_its_call_and_confirms_only_the_right_result(tmp_path):

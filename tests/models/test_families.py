@@ -87,9 +87,10 @@ def test_the_cpus_kernels_agree_in_two_stages_and_crowded_steps(name, written, c
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if re.search("moe|deepseek|qwen", name)])
-def test_a_gpu_can_send_or_stream_every_layers_experts(name, written):
+@pytest.mark.parametrize("cache_mib", [0, 1])
+def test_a_gpu_can_send_or_stream_every_layers_experts(name, cache_mib, written):
     """A streamed step must read the very matrices that the host holds, or the GPU would load its own."""
-    gpu = configured(absent_gpu("sm_90"), n_cpu_moe=99)
+    gpu = configured(absent_gpu("sm_90"), n_cpu_moe=99, moe_cache_mib=cache_mib)
     host, stage = new_plan(WeightFile(written(name)), gpu, ahead=[(gpu.host(), 0)]).stages
     read = {matrix for op in stage.backbone_for(Bucket(0, 512)).ops() for matrix in op.matrices()}
     assert read - set(stage.matrices) == {matrix for layer in stage.streamed for matrix in layer} != set()

@@ -79,7 +79,7 @@ GROUPS = (
     Ignored(
         "One device runs the model; use --split N for several, and -ngl or --n-cpu-moe for the CPU's share.",
         "-nkvo --no-kv-offload",
-        """-sm --split-mode --rpc -ncffn --n-cpu-ffn --moe-cache-mib --moe-cache-cpu-share""",
+        """-sm --split-mode --rpc -ncffn --n-cpu-ffn --moe-cache-cpu-share""",
         explained=True,
     ),
     Ignored(

@@ -67,6 +67,7 @@ _SPELLINGS = {
     "-ngl --gpu-layers --n-gpu-layers": Flag(1, _gpu_layers),
     "-ncmoe --n-cpu-moe": _alias("--n-cpu-moe"),
     "-cmoe --cpu-moe": Flag(0, lambda: ["--n-cpu-moe=9999"]),
+    "--moe-cache-mib": _alias("--moe-cache-mib"),
     "-ot --override-tensor": _alias("--override-tensor"),
     "-dev --device": Flag(1, _device),
     "-t --threads": _alias_unless("--threads", "-1", "0"),

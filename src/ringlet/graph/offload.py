@@ -1,12 +1,14 @@
 """Cuts routed experts out of a traced graph, so that the host can hold their weights."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ringlet.graph.ir import Graph, Node, Value
 from ringlet.graph.ops.base import Op, Type
 from ringlet.graph.ops.elementwise import Elementwise
-from ringlet.graph.ops.moe import MoeDown
+from ringlet.graph.ops.expert_cache import CachedRoute, ExpertCache
+from ringlet.graph.ops.moe import MoeDown, MoeMatmul, TopKRoute
+from ringlet.weights import ExpertWeights
 
 Optimize = Callable[[Graph], Graph]
 
@@ -42,26 +44,41 @@ class Join(Op):
         return f"await the CPU's experts{' + shared' * (inputs > 1)}"
 
 
-def offload_experts(graph: Graph, chosen: Container[int], host: Optimize, device: Optimize) -> Graph:
+def offload_experts(
+    graph: Graph, chosen: Container[int], host: Optimize, device: Optimize, cache_bytes: int = 0
+) -> Graph:
     """Offload the `chosen` of an unfused graph's MoE layers, which are counted from 0.
 
-    Routers' matrices and shared experts stay, and the device runs the latter while it waits.
+    Routers' matrices and shared experts stay, and the device runs the latter while it waits. So it does
+    with the experts that it caches, of which `cache_bytes` holds the same share in every layer.
     """
     downs = [node for node in graph.schedule() if isinstance(node.op, MoeDown)]
-    for down in (node for i, node in enumerate(downs) if i in chosen):
-        operand, routes, *shared = down.inputs
-        gate_ups = [node for node in graph.readers[routes] if node is not down]
-        moved = list(dict.fromkeys([graph.producer[routes], *_onward(graph, gate_ups, down)]))
+    layers = [_routed_nodes(graph, down) for i, down in enumerate(downs) if i in chosen]
+    nbytes = sum(weights.matrix.nbytes for nodes in layers for weights in _stacks(nodes))
+    for moved in layers:
+        route, down = moved[0], moved[-1]
+        assert isinstance(route.op, TopKRoute)
         # Each device rounds its own operands, so these are copied: other nodes here may read them too.
+        gate_ups = (node for node in graph.readers[route.outputs[0]] if node is not down)
         epilogues = [each for node in gate_ups for each in _epilogues_before(graph, node.inputs[0])]
-        before = [node for node in dict.fromkeys(epilogues + moved) if node is not down]
-        made = {value for node in before for value in node.outputs}
+        before = list(dict.fromkeys(epilogues + moved[:-1]))
+        made = _outputs(before)
         inputs = tuple(dict.fromkeys(value for node in before for value in node.inputs if value not in made))
-        routed = Node.of(down.op, operand, routes)
+        operand, routes, *shared = down.inputs
+        router, kept = route.op.router, list[Node]()
+        if size := min(router.experts * cache_bytes // nbytes, router.experts):
+            cache = ExpertCache(_stacks(moved), router.experts, size)
+            hits = [replace(node, op=_on_hits(node.op, cache)) for node in moved]
+            outer = {value for node in moved for value in node.inputs} - _outputs(moved)
+            shared = [Value(down.outputs[0].type)]
+            kept = [*_applied(Graph([*outer], hits, down.outputs), [*outer], shared)]
+            misses = replace(route, op=CachedRoute(router, cache, hits=False))
+            before = [misses if node is route else node for node in before]
+        routed, whole = Node.of(down.op, operand, routes), Node.of(down.op, operand, routes, *shared)
         on_host = host(Graph(inputs, [*before, routed], routed.outputs))
-        on_device = device(Graph((*inputs, *shared), [*before, down], down.outputs))
+        on_device = device(Graph((*inputs, *shared), [*before, whole], whole.outputs))
         offload = Node.of(Offload(on_host, on_device), *inputs)
-        graph.replace(moved, [offload, Node(Join(), (*offload.outputs, *shared), down.outputs)])
+        graph.replace(moved, [offload, *kept, Node(Join(), (*offload.outputs, *shared), down.outputs)])
         for node in epilogues:
             if node in graph and not graph.readers[node.outputs[0]]:
                 graph.replace([node], [])
@@ -87,6 +104,27 @@ def _applied(graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) ->
     values |= zip(graph.inputs + graph.outputs, (*inputs, *outputs), strict=True)
     for node in graph.schedule():
         yield Node(node.op, tuple(values[x] for x in node.inputs), tuple(values[x] for x in node.outputs))
+
+
+def _routed_nodes(graph: Graph, down: Node) -> list[Node]:
+    """Return a layer's nodes from its routing, which comes first, to `down`, which comes last."""
+    routes = down.inputs[1]
+    later = _onward(graph, graph.readers[routes], down)
+    return [graph.producer[routes], *dict.fromkeys(node for node in later if node is not down), down]
+
+
+def _outputs(nodes: Iterable[Node]) -> set[Value]:
+    return {value for node in nodes for value in node.outputs}
+
+
+def _stacks(nodes: Iterable[Node]) -> list[ExpertWeights]:
+    return [node.op.weights for node in nodes if isinstance(node.op, MoeMatmul)]
+
+
+def _on_hits(op: Op, cache: ExpertCache) -> Op:
+    if isinstance(op, TopKRoute):
+        return CachedRoute(op.router, cache, hits=True)
+    return replace(op, weights=cache.copies[op.weights]) if isinstance(op, MoeMatmul) else op
 
 
 def _onward(graph: Graph, nodes: Iterable[Node], last: Node) -> Iterator[Node]:

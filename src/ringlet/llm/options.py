@@ -33,6 +33,7 @@ class EngineOptions(TypedDict, total=False):
     webgpu_memory_mib: int | None
     n_cpu_moe: int | None
     override_tensor: str | None
+    moe_cache_mib: int | None
     spec_type: str | None
     spec_draft_n_max: int | None
     model_draft: str | os.PathLike[str] | None

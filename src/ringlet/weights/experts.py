@@ -1,6 +1,6 @@
 """All experts' weights of a projection, as one matrix."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -31,6 +31,21 @@ class ExpertWeights:
     def steps(self) -> tuple[int, int]:
         """The strides, in slabs, from one expert to the next and from one part to the next."""
         return (self.parts, 1) if self.alternating else (1, len(self.scales) // self.parts)
+
+    def slabs(self, experts: np.ndarray) -> np.ndarray:
+        """Return the slabs of these experts: all their first parts, then all their second."""
+        return np.ravel(experts * self.steps[0] + np.arange(self.parts)[:, None] * self.steps[1])
+
+    def rows(self, slabs: np.ndarray) -> np.ndarray:
+        return np.ravel(slabs[:, None] * self.height + np.arange(self.height))
+
+    def first(self, count: int) -> Self:
+        """Return the first `count` experts, with scales and biases of their own."""
+        slabs = np.sort(self.slabs(np.arange(count)))
+        runs = np.split(slabs, 1 if self.alternating else self.parts)
+        cuts = (self.matrix.cut(run[0] * self.height, (run[-1] + 1) * self.height) for run in runs)
+        bias = None if self.bias is None else self.bias[self.rows(slabs)]
+        return replace(self, matrix=Matrix.stack(*cuts), scales=self.scales[slabs], bias=bias)
 
     def joined(self, other: Self) -> list[Self]:
         """Stack both as two parts if one matmul can serve them, or else return the two."""

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from ringlet.backends.base.batch import Bucket
 from ringlet.backends.base.buffers import Buffer, BufferOps
 from ringlet.backends.base.program import Bindings, Launch, Program
@@ -13,7 +15,7 @@ from ringlet.config import FUSION_RULES, KernelConfig
 from ringlet.graph.fusion import RULES, fuse, set_cache_types
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.memory import Needs, Place
-from ringlet.quant import WeightType
+from ringlet.quant import Packed, WeightType
 from ringlet.weights import Matrix
 
 
@@ -106,6 +108,10 @@ class Backend(BufferOps):
 
     def stream_from_host(self, store: Any, layers: Sequence[Sequence[Matrix]], host_store: Any) -> None:
         """Let programs use these matrices of the host, each layer's while the next one's are copied."""
+        raise NotImplementedError
+
+    def replace_rows(self, store: Any, matrix: Matrix, rows: np.ndarray, source: Packed) -> None:
+        """Queue a change of these rows of a resident matrix. It is for back ends that offload experts."""
         raise NotImplementedError
 
     @abstractmethod

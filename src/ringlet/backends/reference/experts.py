@@ -8,12 +8,13 @@ from ringlet.backends.common.context import Context, as_tensor
 from ringlet.backends.reference.lowering import computes
 from ringlet.backends.reference.matmul import matmul
 from ringlet.graph.ops.base import Type
+from ringlet.graph.ops.expert_cache import MISSING, CachedRoute
 from ringlet.graph.ops.moe import TINY_SUM, MoeDown, MoeGateUp, TopKRoute
 from ringlet.weights import ExpertWeights
 
 
 @computes(TopKRoute)
-def _(op: TopKRoute, context: Context, logits: Tensor) -> list[Tensor]:
+def route(op: TopKRoute, context: Context, logits: Tensor) -> list[Tensor]:
     router = op.router
     logits = logits + as_tensor(router.bias).to(logits)
     scores = logits.sigmoid() if router.sigmoid else logits.softmax(1)
@@ -28,6 +29,16 @@ def _(op: TopKRoute, context: Context, logits: Tensor) -> list[Tensor]:
         weights = weights / (weights.sum(1, keepdim=True) + TINY_SUM)
     routes = torch.cat([chosen.to(logits), weights * router.scale], 1)
     return [pad(routes, (0, router.routes(Type(logits.shape[1])).width - routes.shape[1]))]
+
+
+@computes(CachedRoute)
+def _(op: CachedRoute, context: Context, logits: Tensor) -> list[Tensor]:
+    (routes,) = route(op, context, logits)
+    chosen, weights = routes[:, : 2 * op.router.top_k].chunk(2, 1)
+    slots = as_tensor(op.cache.slots).to(routes)[chosen.long()]
+    kept = (slots != MISSING) == op.hits
+    chosen[:], weights[:] = (slots if op.hits else chosen) * kept, weights * kept
+    return [routes]
 
 
 def _in_best_groups(keys: Tensor, used: int) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,7 @@ from ringlet.backends.triton.matmul.policy import Method, choose
 from ringlet.config import HORIZONTAL_FUSION, EngineConfig
 from ringlet.graph.ir import Graph, Node
 from ringlet.graph.ops.base import Layout
-from ringlet.quant import Coding, WeightType
+from ringlet.quant import Coding, Packed, WeightType
 from ringlet.weights import Matrix
 
 
@@ -101,6 +102,13 @@ class TritonBackend(TorchBackend):
         from ringlet.backends.triton.offload.streaming import stream_from_host
 
         stream_from_host(store, layers, host_store, self.device)
+
+    def replace_rows(self, store: Store, matrix: Matrix, rows: np.ndarray, source: Packed) -> None:
+        fresh = layout.make_resident(passing := self.new_store(), Matrix((source,)))
+        indices = passing.constant(rows)
+        for plane, values in zip(layout.make_resident(store, matrix), fresh, strict=True):
+            if plane is not None and values is not None:
+                plane.view(torch.uint8)[indices] = values.view(torch.uint8)
 
     def lower(self, graph: Graph, bindings: Bindings) -> list[tuple[Node, Launch]]:
         from ringlet.backends.triton.offload.streaming import with_fetches

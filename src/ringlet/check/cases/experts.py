@@ -10,8 +10,10 @@ from ringlet.check.cases.matmul import DP4A, SAMPLE, exact_in_int8
 from ringlet.check.harness.case import FP16, FP32, INT8, Case
 from ringlet.check.harness.inputs import Step, chunk, parameter, random_matrix, random_rotation, rows
 from ringlet.check.harness.step_case import StepCase
-from ringlet.graph.ops.moe import Router
-from ringlet.graph.trace import Rows, clamped_swiglu, linear, swiglu
+from ringlet.graph.ops.base import Layout
+from ringlet.graph.ops.expert_cache import MISSING, CachedRoute, ExpertCache
+from ringlet.graph.ops.moe import MoeDown, Router
+from ringlet.graph.trace import Rows, apply, clamped_swiglu, linear, operand, swiglu
 from ringlet.models.layers.moe import Routing
 from ringlet.weights import ExpertWeights
 
@@ -51,6 +53,20 @@ def down_projection(type_name: str, width: int, steps: Sequence[Step], **options
         return Routing(random_router(6, 3), logits).down(x, weights, shared)
 
     return StepCase(function, [3 * width, 6, 1, 16], steps, **options)
+
+
+def cached(steps: Sequence[Step], *, hits: bool, **options: Any) -> StepCase:
+    """Make a case for the hits, or the misses, of a cache that holds three of six experts out of order."""
+
+    def function(x: Rows, logits: Rows, shared: Rows) -> Rows:
+        router, weights = random_router(6, 3), random_experts("F16", 6, 16, 64)
+        cache = ExpertCache([weights], 6, 3)
+        cache.slots[:] = 2, MISSING, MISSING, 0, MISSING, 1
+        down = MoeDown(router, cache.copies[weights] if hits else weights)
+        routes = apply(CachedRoute(router, cache, hits), logits)
+        return apply(down, operand(x, weights.matrix, Layout.for_experts(weights.matrix)), routes, shared)
+
+    return StepCase(function, [3 * 64, 6, 16], steps, offloads=True, **options)
 
 
 def scored(steps: Sequence[Step], rule: dict[str, Any], **options: Any) -> StepCase:
@@ -140,3 +156,6 @@ def cases() -> Iterator[tuple[str, Case]]:
             yield f"experts in {name}, {tokens} tokens", layer(f"{name} " * 3, 9, 3, 768, 256, tokens, **warm)
     yield "experts on Turing", layer("Q4_K Q4_K Q6_K", 9, 3, 768, 256, 300, target="sm_75", **warm)
     yield "experts, 80,000 pairs", layer("Q8_0 Q8_0 Q8_0", 16, 8, 128, 64, 10_000, gpu_only=True)
+    yield "host experts, cached", cached(rows(1), hits=True, tolerance=INT8)
+    yield "host experts, cached, sorted", cached(PADDED, hits=True, tolerance=FP16)
+    yield "host experts, not cached", cached(PADDED, hits=False, tolerance=FP16)

@@ -70,6 +70,8 @@ class Placement:
 
     def _announce_experts(self) -> None:
         plan, gpu = self.plan, self._backend.info.name
+        if self._config.moe_cache_mib and not plan.stages[-1].expert_caches:
+            note("--moe-cache-mib has no effect without experts on the CPU and room for one of each layer.")
         if not (offloads := plan.stages[0].offloads):
             if self._experts_by_hand:
                 flag = "--n-cpu-moe" if self._config.n_cpu_moe else "-ot"

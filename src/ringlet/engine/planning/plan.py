@@ -24,6 +24,7 @@ from ringlet.graph.ir import Graph
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.offload import Offload, inline_offloads, offload_experts
 from ringlet.graph.ops.base import Op, RowKind, Type
+from ringlet.graph.ops.expert_cache import CachedRoute
 from ringlet.graph.ops.moe import MoeDown
 from ringlet.graph.ops.pictures import InsertPictures
 from ringlet.graph.ops.ssm import Shift
@@ -83,6 +84,7 @@ class Stage:
         self.takes_pictures = any(isinstance(op, InsertPictures) for op in self.ops)  # as its last input
         self.vision: VisionPlan | None = None  # the encoder for which this device keeps memory
         self.spare_slots = spare_slots  # for the recurrent states after unverified drafts
+        self.expert_caches = [op.cache for op in backbone.ops() if isinstance(op, CachedRoute)]
         self.streams_from = streams_from
         own = [op.graph for op in self.ops if isinstance(op, Offload) and streams_from]
         self.streamed = [_matrices(graph.ops()) for graph in own]  # for each layer, in the order of use
@@ -231,7 +233,8 @@ class Plan:
         graph = trace(lambda x: model.layers(x, layers), model.stage_width)
         own = [layer for layer in moe_layers(self.file) if layer in layers]
         chosen = {i for i, layer in enumerate(own) if layer in self.host_experts.layers}
-        return offload_experts(graph, chosen, self._ahead[0][0].optimize, self.backend.optimize)
+        cache_bytes = self.config.moe_cache_mib << 20 if self.backend.info.offloads_experts else 0
+        return offload_experts(graph, chosen, self._ahead[0][0].optimize, self.backend.optimize, cache_bytes)
 
     def _streams_from(self, offloads: Sequence[Graph]) -> int:
         """Return the least bucket of prompt tokens that streams the host's experts, or 0 if none does."""

@@ -86,6 +86,8 @@ class ModelRunner:
         self, backbones: Sequence[Program], decodes: Sequence[ScheduledSeq], prefills: Sequence[ScheduledSeq]
     ) -> Program:
         first = self.workspaces[0]
+        if self.workspaces[-1].expert_caches.before_step():
+            self.plan.file.release()
         if len(backbones) > 1 and any(seq.tokens[-1] < 0 for seq in (*decodes, *prefills)):
             # The pending token was sampled on the last stage.
             first.backend.upload(self.backend.download(self.latest)(), first.latest)

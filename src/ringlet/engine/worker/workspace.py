@@ -12,6 +12,7 @@ from ringlet.engine.planning.buckets import bucket_for, max_head_rows
 from ringlet.engine.planning.budget import Budget
 from ringlet.engine.planning.host_cache import PAGES_AT_ONCE
 from ringlet.engine.planning.plan import Stage
+from ringlet.engine.worker.expert_cache import ExpertCaches
 from ringlet.engine.worker.lora_scales import LoraScales
 from ringlet.graph.ir import Graph, Value
 from ringlet.graph.memory import plan_memory
@@ -51,6 +52,7 @@ class Workspace:
             self._load_weights(file)
             if host and stage.streamed:
                 backend.stream_from_host(self._store, stage.streamed, host._store)
+            self.expert_caches = ExpertCaches(stage.expert_caches, backend, self._store)
             # These are never cleared, so a CPU commits a page or a slot only when a sequence first writes it.
             slots = budget.slots + stage.spare_slots
             counts = {"page": budget.pages, "swa_page": budget.swa_pages, "state": slots}

@@ -130,7 +130,8 @@ def mix_rows(
         for i in range(0, width, LANES):
             total = opening * load(shared.start + token * shared.stride + i) if has_shared else zeros(1)
             for pair in range(token * top_k, (token + 1) * top_k):
-                total += weights[pair] * load(products + pair * width + i)
+                if weights[pair] != 0:  # A pair that the GPU takes has no product here.
+                    total += weights[pair] * load(products + pair * width + i)
             store(y + token * width + i, total)
 
 

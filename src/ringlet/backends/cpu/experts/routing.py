@@ -14,6 +14,7 @@ from ringlet.backends.cpu.core.kernel import jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.values import Pointer
 from ringlet.backends.cpu.core.vector import view
+from ringlet.graph.ops.expert_cache import MISSING, CachedRoute
 from ringlet.graph.ops.moe import TINY_SUM, Router, TopKRoute
 
 
@@ -103,12 +104,13 @@ def batch_pairs(
     task: int, scratch: Pointer, chosen: Pointer, order: Pointer, batches: Pointer, count: int,
     experts: int, top_k: int, live: Pointer,
 ) -> None:  # fmt: skip
-    """Group the pairs by expert with a counting sort. Spare batches are empty."""
+    """Group the pairs that have an expert with a counting sort. Spare batches are empty."""
     places, batch, start = view(scratch, "int32"), 0, 0
     for expert in range(experts):
         places[expert] = 0
     for pair in range(live[0] * top_k):
-        places[chosen[pair]] += 1
+        if chosen[pair] != MISSING:
+            places[chosen[pair]] += 1
     for expert in range(experts):
         stop = start + places[expert]
         if stop > start:
@@ -118,8 +120,24 @@ def batch_pairs(
     for word in range(3 * batch, 3 * count):
         batches[word] = 0
     for pair in range(live[0] * top_k):
-        order[places[chosen[pair]]] = pair
-        places[chosen[pair]] += 1
+        if chosen[pair] != MISSING:
+            order[places[chosen[pair]]] = pair
+            places[chosen[pair]] += 1
+
+
+@jit
+def narrow_pairs(
+    task: int, scratch: Pointer, chosen: Pointer, weights: Pointer, slots: Pointer, counts: Pointer,
+    top_k: int, hits: bool, live: Pointer,
+) -> None:  # fmt: skip
+    """Count each expert's pairs, and keep only the cache's hits, by their slots, or only its misses."""
+    for pair in range(live[0] * top_k):
+        expert = chosen[pair]
+        counts[expert] += 1
+        if (slots[expert] != MISSING) != hits:
+            chosen[pair], weights[pair] = MISSING, 0.0
+        elif hits:
+            chosen[pair] = slots[expert]
 
 
 def count_batches(router: Router, tokens: int) -> int:
@@ -141,3 +159,10 @@ def lower(op: TopKRoute, context: Context, inputs: Arrays, outputs: Arrays) -> l
     tasks = -(-len(out) // TASK_ROWS)
     rank = CpuLaunch(rank_experts, tasks, device, *ranking, scratch=5 * (router.experts + 1))
     return [rank, CpuLaunch(batch_pairs, 1, device, *batching, scratch=router.experts)]
+
+
+@lowers(CachedRoute)
+def lower_cached(op: CachedRoute, context: Context, inputs: Arrays, outputs: Arrays) -> list[Launch]:
+    (rank, batch), routes = lower(op, context, inputs, outputs), Routes.of(op.router, outputs[0])
+    arguments = routes.chosen, routes.weights, op.cache.slots, op.cache.counts, op.router.top_k, op.hits
+    return [rank, CpuLaunch(narrow_pairs, 1, context.device, *arguments, context.batch.live), batch]
