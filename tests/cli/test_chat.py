@@ -136,6 +136,37 @@ def test_ctrl_c_clears_the_line_or_stops_the_reply(chat):
     assert said(chat) == ["Go", "So **far**", "On"]
 
 
+def test_keys_typed_during_a_reply_wait_for_the_prompt(chat):
+    chat.will_say(f"So far{STALL}")
+    chat.type("Ahead\r")
+    chat.wait(lambda: chat.text.endswith("So far"))
+    assert not chat.echoes  # An echoed Enter would move the cursor, and each redraw would leave a stale line.
+    chat.type("\x03")
+    chat.wait_for_prompt()
+
+
+def test_ollamas_spellings_and_a_system_message_of_several_lines(chat):
+    chat.enter('/system """Be\rbrief"""')
+    chat.enter("Hi")
+    assert said(chat) == ["Be", "brief", "Hi"]
+    assert chat.enter('/set system """Be\rkind"""').endswith("System message: Be\nkind")
+    for line, level in {
+        "think": "on",
+        "think high": "high",
+        "nothink": "off",
+        "think default": "default",
+    }.items():
+        assert chat.enter(f"/set {line}").endswith(f"Thinking: {level}")
+    chat.enter("/system default")
+
+
+def test_text_that_is_no_unicode_is_refused(chat):
+    (cut := chat.folder / "cut.json").write_text('[{"role": "assistant", "content": "\\ud83e"}]')
+    for line in "caf\udce9", "/system caf\udce9", f"/load {cut}":
+        assert "error: " in chat.enter(line)
+    assert "Fine." in chat.enter("Hi")
+
+
 def test_system_set_and_retry(chat):
     assert "no reply to retry" in chat.enter("/retry")
     chat.enter("/system Be brief")
@@ -203,6 +234,22 @@ def test_a_picture_goes_with_the_next_message_if_the_model_can_see(model, tmp_pa
     assert [turn["content"] for turn in seen[-1]] == [[part, {"type": "text", "text": "What?"}], ".", "And?"]
 
 
+def test_a_refused_message_takes_its_pictures_with_it(model, tmp_path, monkeypatch, capsys):
+    def prompt(turns):
+        return Prompt([ord("!")] * (1 if isinstance(turns[-1]["content"], str) else CONTEXT))
+
+    noise(9, 9).save(picture := tmp_path / "a.png")
+    loaded = LoadedModel(model, EngineConfig(device="cpu"))
+    with closing(loaded.driver):
+        session = Session(conversation := Conversation(loaded, {"max_tokens": 1}, {}, None, False))
+        monkeypatch.setattr(conversation, "prompt", prompt)
+        loaded.sees_pictures = True
+        for line in f"/image {picture}", "What?", "Hi":
+            session.handle(line)
+    assert "pictures are no longer attached" in capsys.readouterr().err
+    assert [turn["content"] for turn in conversation.turns] == ["Hi", "."]
+
+
 @pytest.mark.targets
 def test_ctrl_d_leaves_and_a_raw_reply_is_harmless_too(model, tmp_path):
     with in_terminal(tmp_path, "run", model, "--no-history") as chat:
@@ -211,6 +258,7 @@ def test_ctrl_d_leaves_and_a_raw_reply_is_harmless_too(model, tmp_path):
         chat.type("\x04")
         chat.wait(lambda: b"\x1b[?2004l" in chat.output.rpartition(b"\x1b[?2004h")[2])
         assert chat.process.wait(PATIENCE) == 0 and not (tmp_path / "ringlet").exists()
+        assert chat.echoes
     with in_terminal(tmp_path, "run", model, "Hi", "--raw") as chat:
         chat.will_say("**a**\x1b[2J")
         chat.wait(lambda: "**a**␛[2J\nprompt: " in chat.text)

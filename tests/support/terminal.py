@@ -8,6 +8,7 @@ import subprocess
 import sys
 import termios
 import time
+import tty
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,10 +29,14 @@ class Terminal:
         self._stream = pyte.ByteStream(self.screen)
 
     def type(self, keys):
-        os.write(self._keyboard, keys.encode())
+        os.write(self._keyboard, keys.encode(errors="surrogateescape"))
 
     def will_say(self, text):
         (self.folder / "reply").write_bytes(text.encode())
+
+    @property
+    def echoes(self):
+        return bool(termios.tcgetattr(self._keyboard)[tty.LFLAG] & termios.ECHO)
 
     @property
     def prompt(self):

@@ -68,8 +68,9 @@ class Conversation:
         starts = [at for at in range(self.skipped, last) if turns[at]["role"] == "user"]
         start = [*starts, last][bisect_left(starts, True, key=lambda at: bool(within(at, ROOM * context)))]
         if not (prompt := within(start, context)):
+            subject = "This message, with the system message," if self.system else "This message"
             raise InputError(
-                f"This message is too long for the context of {context} tokens. The chat is as it was; "
+                f"{subject} is too long for the context of {context} tokens. The chat is as it was; "
                 "send less, or start again with a larger -c."
             )
         self.skipped = start

@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from ringlet.cli.text_input import clean_text
 from ringlet.progress import note
@@ -27,6 +28,25 @@ def piped_text() -> str:
     finally:
         reminder.cancel()
     return clean_text(data, "The piped text")
+
+
+@contextmanager
+def without_echo() -> Iterator[None]:
+    """Hide keys until something reads them. Their echo would move the cursor under a redrawn reply."""
+    if sys.platform == "win32":  # Its console echoes only while it is read.
+        yield
+        return
+    import termios
+    import tty
+
+    before, quiet = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
+    quiet[tty.LFLAG] &= ~termios.ECHO
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, quiet)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # The terminal may have gone.
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 def harmless(text: str) -> str:

@@ -1,6 +1,7 @@
 """Reads the user's messages, with line editing, history, completion and paste."""
 
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -16,14 +17,14 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from ringlet.progress import note
 
 QUOTES = '"""'  # as in Ollama, these enclose a message of several lines
+_OPENED = re.compile(rf"\s*(/(?:set\s+)?system\s+)?{QUOTES}(.*)", re.DOTALL)
 
 _KEYS = KeyBindings()
 
 
 @_KEYS.add("enter")
 def _send(event: KeyPressEvent) -> None:
-    text = event.current_buffer.text.strip()
-    if text.startswith(QUOTES) and QUOTES not in text.removeprefix(QUOTES):
+    if (opened := _OPENED.match(event.current_buffer.text)) and QUOTES not in opened[2]:
         event.current_buffer.insert_text("\n")
     else:
         event.current_buffer.validate_and_handle()
@@ -56,9 +57,11 @@ class Editor:
             if not self._session.default_buffer.text:
                 note("/exit or Ctrl-D leaves.")
             raise
-        inner = text.strip().removeprefix(QUOTES).removesuffix(QUOTES)
-        is_enclosed = text.strip() == QUOTES + inner + QUOTES and QUOTES not in inner
-        return (inner if is_enclosed else text).strip("\n").rstrip()
+        if opened := _OPENED.match(text):
+            inner, closed, rest = opened[2].partition(QUOTES)
+            if closed and not rest.strip():
+                text = (opened[1] or "") + inner
+        return text.strip("\n").rstrip()
 
 
 def _history() -> History:

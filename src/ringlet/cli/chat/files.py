@@ -12,6 +12,7 @@ from typing import Any
 from ringlet.cli.conversation import Message
 from ringlet.cli.text_input import read_text
 from ringlet.errors import InputError
+from ringlet.text.special_tokens import checked
 
 MAX_CHAT_BYTES = 500 << 20
 
@@ -42,7 +43,8 @@ def save_messages(path: Path, messages: list[Message]) -> None:
         raise InputError(f"The folder {path.parent} is missing or read-only. Choose another.")
     with TemporaryDirectory(dir=path.parent) as folder:
         partial = Path(folder, path.name)
-        partial.write_text(json.dumps({"messages": messages}, indent=1, ensure_ascii=False) + "\n", "utf-8")
+        text = json.dumps({"messages": messages}, indent=1, ensure_ascii=False)
+        partial.write_text(checked(text) + "\n", "utf-8")
         partial.replace(path)
 
 
@@ -51,6 +53,7 @@ def load_messages(path: Path) -> list[Message]:
     with suppress(ValueError, RecursionError):
         match json.loads(text):
             case {"messages": list(messages)} | list(messages) if all(map(_is_message, messages)):
+                json.dumps(messages, ensure_ascii=False).encode()  # JSON can spell half a surrogate pair.
                 return messages
     raise InputError(f"{path} holds no list of messages in JSON. Give a file that /save wrote.")
 

@@ -14,9 +14,10 @@ from ringlet.cli.chat.replies import write_reply
 from ringlet.cli.chat.settings import THINKING, describe, parse_option
 from ringlet.cli.conversation import Conversation, Message, as_message, user_content
 from ringlet.cli.signals import handling
-from ringlet.cli.terminal import harmless, print_error
+from ringlet.cli.terminal import harmless, print_error, without_echo
 from ringlet.errors import InputError
 from ringlet.progress import note
+from ringlet.text.special_tokens import checked
 
 _KEYS = '''\
 Alt-Enter        Start a new line. Or paste lines, or enclose them in """ marks
@@ -36,7 +37,7 @@ class Session:
         editor = Editor(COMMANDS, file_commands, remember=history)
         note(f"{model.path.name} on {model.hardware}, with a context of {model.context} tokens.")
         note("/help lists the commands and keys. /exit or Ctrl-D leaves.")
-        with handling(signal.SIGINT, signal.default_int_handler):
+        with handling(signal.SIGINT, signal.default_int_handler), without_echo():
             while True:
                 try:
                     self.handle(editor.read())
@@ -48,7 +49,7 @@ class Session:
     def handle(self, line: str) -> None:
         """Run a command or answer a message. A path such as /etc/hosts is a message."""
         try:
-            if command := re.fullmatch(r"(/[a-zA-Z?]+)(?:\s+(.*))?", line, re.DOTALL):
+            if command := re.fullmatch(r"(/[a-zA-Z?]+)(?:\s+(.*))?", checked(line), re.DOTALL):
                 if (name := _ALIASES.get(command[1], command[1].lower())) not in COMMANDS:
                     raise InputError(f"There is no command {name}. See /help; a space before it sends it.")
                 COMMANDS[name].run(self, command[2] or "")
@@ -62,9 +63,14 @@ class Session:
             print_error(harmless(f"{error.filename}: {error.strerror}. Check the path and its permissions."))
 
     def _say(self, text: str) -> None:
-        content = user_content(self._pictures, text)
-        self._answer([*self._conversation.turns, {"role": "user", "content": content}])
-        self._pictures = []
+        """Send a message. If it fails, its pictures go too, or every later message would fail with them."""
+        conversation, pictures, self._pictures = self._conversation, self._pictures, []
+        before = conversation.turns
+        try:
+            self._answer([*before, {"role": "user", "content": user_content(pictures, text)}])
+        finally:
+            if pictures and conversation.turns is before:
+                note("The message got no reply, and its pictures are no longer attached.")
 
     def _answer(self, turns: list[Message]) -> None:
         """Make `turns` and their reply the conversation, unless the reply fails or stays empty."""
@@ -87,6 +93,13 @@ class Session:
         conversation = self._conversation
         if not text:
             return note(harmless(describe(conversation.params)))
+        match text.split(maxsplit=1):  # These are Ollama's spellings.
+            case ["system", *message]:
+                return self.system("".join(message))
+            case ["think", *level]:
+                return self.think("".join(level))
+            case ["nothink"]:
+                return self.think("off")
         change = parse_option(text)
         params = self._model.generation_params(conversation.flags, conversation.options, change)
         if params.max_tokens is not None and params.max_tokens < 1:
