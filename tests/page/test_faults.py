@@ -125,6 +125,51 @@ def test_replies_and_drafts_stay_with_their_conversations(tab, proxy):
     expect(tab.reply).not_to_contain_text("Interrupted")
 
 
+@pytest.mark.targets
+def test_a_tab_that_only_showed_a_draft_does_not_save_it_again(tab, new_tab):
+    tab.box.fill("Old")
+    tab.wait_until_saved()
+    expect((other := new_tab()).box).to_have_value("Old")
+    tab.box.fill("Newer")
+    tab.wait_until_saved()
+    assert other.open().box.input_value() == "Newer"
+
+
+@pytest.mark.targets
+def test_a_file_that_is_slow_to_read_stays_with_its_message(tab, proxy):
+    def attach(name, content=b"text"):
+        tab.choose("Attach", name, content, "text/plain")
+        tab.wait(lambda: tab.page.evaluate("reads.length"))
+
+    def finish_reading():
+        tab.page.evaluate("reads.pop()()")
+
+    tab.page.evaluate("""() => {
+        const read = Blob.prototype.arrayBuffer;
+        window.reads = [];
+        Blob.prototype.arrayBuffer = function () {
+            return new Promise((resolve) => reads.push(resolve)).then(() => read.call(this));
+        };
+    }""")
+    attach("bad.bin", b"\xff")
+    tab.send("Read it")
+    finish_reading()
+    expect(tab.alert).to_contain_text("bad.bin is neither")
+    assert tab.box.input_value() == "Read it" and not proxy.chats
+    attach("a.txt")
+    tab.box.press("Enter")
+    finish_reading()
+    expect(tab.texts).to_have_text(["Read it", SENTENCE])
+    assert tab.sent == ["a.txt:\n```\ntext\n```\n\nRead it"]
+
+    attach("b.txt")
+    tab.go("New chat")
+    finish_reading()
+    tab.go("Read it")
+    expect(tab.find("#attached li")).to_have_text(["b.txt"])
+    expect(tab.box).to_have_value("")
+
+
 def test_a_full_context_has_a_way_on(tab):
     tab.chat("Hi")
     tab.chat("x" * 600)
@@ -138,6 +183,20 @@ def test_a_full_context_has_a_way_on(tab):
     requests = len(tab.proxy.chats)
     tab.chat("More")
     assert tab.sent == ["z" * 250, SENTENCE, "More"] and len(tab.proxy.chats) == requests + 1
+
+
+@pytest.mark.targets
+def test_an_edit_can_remove_the_file_that_did_not_fit(tab):
+    for name, size in ("long.txt", 600), ("short.txt", 1):
+        tab.choose("Attach", name, b"x" * size, "text/plain")
+    expect(tab.find("#attached li")).to_have_count(2)
+    tab.chat("Hi")
+    expect(tab.alert).to_contain_text("too long")
+    for name in "Edit", "Remove long.txt", "Save and send":
+        tab.press(name)
+    expect(tab.texts).to_have_text(["Hi", SENTENCE])
+    tab.press("Previous version")
+    expect(tab.find(".user li")).to_have_text(["long.txt", "short.txt"])
 
 
 def test_a_failure_says_what_happened_and_what_to_do(tab, proxy):
@@ -194,6 +253,24 @@ def test_markdown_is_commonmark_and_a_wide_table_scrolls(tab):
     assert [cell.evaluate(lines) for cell in tab.find("td").all()[:2]] == [1, 1]
     overflow = "(node) => node.scrollWidth > node.clientWidth"
     assert [tab.find(each).evaluate(overflow) for each in (".table", "#scroller")] == [True, False]
+
+
+@pytest.mark.targets
+def test_text_from_right_to_left_keeps_its_order(tab):
+    text = "ראשון and אחרון"
+    tab.chat(text, f"# {text}\n\n{text}\n\n- {text}\n\n|{text}|\n|-|\n|{text}|")
+    expect(blocks := tab.find("#log :is(.bubble, h1, p:not(.progress), th, td)")).to_have_count(6)
+    starts_on_the_right = """(all) => all.map(({ firstChild: text }) => {
+        const [first, last] = [0, text.length - 1].map((at) => {
+            const range = new Range();
+            range.setStart(text, at);
+            range.setEnd(text, at + 1);
+            return range.getBoundingClientRect().x;
+        });
+        return first > last;
+    })"""
+    assert blocks.evaluate_all(starts_on_the_right) == [True] * 6
+    expect(tab.find(".markdown ul")).to_have_css("direction", "rtl")
 
 
 def test_a_selection_outlasts_the_stream(tab, proxy):
@@ -257,6 +334,20 @@ def test_the_focus_goes_where_one_would_type_next(tab, proxy):
     tab.page.keyboard.press("Enter")
     enter(tab.titles)
     expect(tab.find("nav")).to_be_hidden()
+
+
+@pytest.mark.targets
+def test_escape_stops_a_reply_unless_it_closes_something(tab, proxy):
+    script = proxy.script().say("One")
+    tab.page.set_viewport_size(PHONE)
+    tab.send("Hi")
+    for name in "Settings", "Chats":
+        tab.press(name)
+        tab.page.keyboard.press("Escape")
+    script.say(" more")
+    tab.find("p", has_text="One more").click()
+    tab.page.keyboard.press("Escape")
+    expect(tab.reply).to_contain_text("Stopped")
 
 
 @pytest.mark.targets

@@ -183,6 +183,8 @@ def test_a_chosen_model_loads_reads_and_gets_pictures(proxy, new_tab):
     ]
     assert (proxy.chats[-1]["model"], text) == ("eyes", {"type": "text", "text": "What is this?"})
     expect(tab.open().find(".user img")).to_have_count(2)
+    tab.wait(lambda: tab.find(".user img").last.evaluate("(picture) => picture.width") == 288)
+    assert tab.find(".user li").last.evaluate("(frame) => frame.clientWidth") == 288
     tab.find("#model").select_option("test")
     expect(tab.alert).to_contain_text("test cannot see pictures")
 

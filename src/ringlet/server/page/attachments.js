@@ -1,6 +1,6 @@
 // A message's files: a picture is `{ name, url }` with a data URL, and a text file is `{ name, text }`.
 
-import { element, icon } from "./dom.js";
+import { element, icon, iconButton } from "./dom.js";
 
 const MAX_PICTURE_BYTES = 50 << 20, MAX_TEXT_BYTES = 8 << 20;
 const MAX_SIDE = 2048; // A larger picture is scaled down, since every later request carries it again.
@@ -35,7 +35,11 @@ async function readPicture(file) {
   return canvas.toDataURL(file.type === "image/jpeg" ? file.type : "image/png", 0.92);
 }
 
-export function attachmentView({ name, url }, ...extras) {
-  const parts = url ? [element("img", { src: url, alt: name })] : [icon("file"), element("span", {}, name)];
-  return element("li", { title: name, className: url ? "picture" : "file" }, ...parts, ...extras);
+// With `onRemove`, each item has a button, which calls it with the other attachments.
+export function attachmentViews(attachments, onRemove) {
+  return attachments.map(({ name, url }, index) => {
+    const parts = url ? [element("img", { src: url, alt: name })] : [icon("file"), element("span", {}, name)];
+    const remove = onRemove && iconButton("close", `Remove ${name}`, () => onRemove(attachments.toSpliced(index, 1)));
+    return element("li", { title: name, className: url ? "picture" : "file" }, ...parts, remove);
+  });
 }

@@ -1,13 +1,16 @@
 // The box in which a message is written: its draft, its attachments, and how full the context is.
 
-import { attachmentView, isPicture, readAttachment } from "./attachments.js";
-import { $, count, focusComposer, iconButton, isSubmit, setText } from "./dom.js";
+import { attachmentViews, isPicture, readAttachment } from "./attachments.js";
+import { $, count, focusComposer, isSubmit, setText } from "./dom.js";
 import { model } from "./models.js";
 import { dismiss, notify } from "./notices.js";
 import { events, save } from "./store.js";
 
 const form = $("#composer"), text = $("#text");
 let shown = null, attachments = [];
+let edited = false; // whether this tab has changed the draft on show
+let reading = 0; // the pastes, drops and choices whose files are still being read
+let sendWhenRead = false;
 
 const draft = () => (text.value || attachments.length ? { content: text.value, attachments } : null);
 const cannotSee = () => `${model.id} cannot see pictures.`;
@@ -16,7 +19,8 @@ const cannotSee = () => `${model.id} cannot see pictures.`;
 export function onSend(send) {
   form.onsubmit = (event) => {
     event.preventDefault();
-    if (!shown || shown.running || !(text.value.trim() || attachments.length)) return;
+    sendWhenRead = reading > 0;
+    if (sendWhenRead || !shown || shown.running || !(text.value.trim() || attachments.length)) return;
     const message = draft();
     setDraft(null);
     save(shown, { draft: null });
@@ -33,6 +37,7 @@ export function showComposer(conversation) {
     const orphan = (!shown || shown.deleted) && draft();
     shown = conversation;
     setDraft(orphan ? joined(conversation.draft, orphan) : conversation.draft);
+    [edited, sendWhenRead] = [Boolean(orphan), false];
   }
   const stopHadFocus = document.activeElement === $("#stop"), path = conversation.path();
   $("#send").hidden = Boolean(conversation.running);
@@ -44,17 +49,19 @@ export function showComposer(conversation) {
   else dismiss("sight");
 }
 
-// Another tab may have saved its own draft since the last key press here.
+// Another tab may have saved its own draft since the last key press here. A draft that was only shown may be out of date.
 export function keepDraft() {
-  if (shown && !shown.deleted && draft()) saveDraft();
+  if (edited && shown && !shown.deleted && draft()) saveDraft();
 }
 
 function joined(first, second) {
   if (!first) return second;
-  return { content: `${first.content}\n${second.content}`, attachments: [...first.attachments, ...second.attachments] };
+  const content = [first.content, second.content].filter(Boolean).join("\n");
+  return { content, attachments: [...first.attachments, ...second.attachments] };
 }
 
 function saveDraft() {
+  edited = true;
   if (shown) save(shown, { draft: draft() });
 }
 
@@ -65,31 +72,37 @@ function setDraft(value) {
 
 function setAttachments(value) {
   attachments = value;
-  const views = attachments.map((attachment) => {
-    const remove = () => {
-      setAttachments(attachments.filter((each) => each !== attachment));
-      saveDraft();
-      focusComposer();
-    };
-    return attachmentView(attachment, iconButton("close", `Remove ${attachment.name}`, remove));
+  const views = attachmentViews(attachments, (others) => {
+    setAttachments(others);
+    saveDraft();
+    focusComposer();
   });
   $("#attached").replaceChildren(...views);
 }
 
+// A photo takes a while to read. Meanwhile Send waits for it, and it stays with its conversation if another is opened.
 async function attach(files) {
-  const problems = [];
+  const problems = [], conversation = shown;
+  reading++;
   for (const file of files) {
     try {
       if (isPicture(file) && model.sees === false) throw new Error(`${cannotSee()} Choose a model that can, to attach ${file.name}.`);
       const attachment = await readAttachment(file);
-      setAttachments([...attachments, attachment]);
+      if (conversation && conversation !== shown && !conversation.deleted) {
+        save(conversation, { draft: joined(conversation.draft, { content: "", attachments: [attachment] }) });
+      } else {
+        setAttachments([...attachments, attachment]);
+        saveDraft();
+      }
     } catch (error) {
       problems.push(error.message);
+      sendWhenRead = false;
     }
   }
+  reading--;
   if (problems.length) notify("files", problems.join(" "));
   else dismiss("files");
-  saveDraft();
+  if (sendWhenRead) form.requestSubmit();
   focusComposer();
 }
 
@@ -105,7 +118,6 @@ events.addEventListener("text", ({ detail: reply }) => reply.tokens && shown?.ru
 
 text.oninput = saveDraft;
 text.onkeydown = (event) => {
-  if (event.key === "Escape" && !event.isComposing) shown?.running?.stop();
   if (!isSubmit(event)) return;
   event.preventDefault();
   form.requestSubmit();
@@ -117,6 +129,10 @@ text.onpaste = (event) => {
   event.preventDefault();
   attach([...files]);
 };
+// In the settings and in the list of conversations, Escape closes or clears something instead.
+document.addEventListener("keydown", ({ key, isComposing, target }) => {
+  if (key === "Escape" && !isComposing && !target.closest("dialog, #search") && !$("nav.open")) shown?.running?.stop();
+});
 $("#stop").onclick = () => {
   shown.running?.stop();
   focusComposer();

@@ -151,6 +151,7 @@ function create([tag, attributes], parent) {
   const isMath = tag === "math" || parent.namespaceURI === MATHML;
   const node = isMath ? document.createElementNS(MATHML, tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  if (["ul", "ol"].includes(tag) && !parent.closest("li")) node.dir = "auto"; // Its markers go where its text starts.
   if (tag === "table") return [element("div", { className: "table" }, node), node];
   if (tag !== "pre") return [node, node];
   const caption = element("figcaption", {}, node.dataset.language || "text", copyButton("Copy code", () => node.textContent));

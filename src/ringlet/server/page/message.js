@@ -1,6 +1,6 @@
 // One message on the page, with its buttons and its editor.
 
-import { attachmentView } from "./attachments.js";
+import { attachmentViews } from "./attachments.js";
 import { button, copyButton, count, element, focusComposer, iconButton, isSubmit, setText } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 import { answer } from "./reply.js";
@@ -32,7 +32,7 @@ export class MessageView {
       this.#thinking.ontoggle = () => this.showText();
       this.#body.append(this.#thinking, this.#answer.node, this.#progress);
     } else {
-      const files = message.attachments?.map((each) => attachmentView(each)) ?? [];
+      const files = attachmentViews(message.attachments ?? []);
       if (files.length) this.#body.append(element("ul", { className: "attachments" }, ...files));
       if (message.content) this.#body.append(element("div", { className: "bubble" }, message.content));
     }
@@ -103,31 +103,37 @@ export class MessageView {
   }
 
   #edit() {
-    const conversation = this.#conversation, { role, parent, content, attachments, reasoning_content } = this.#message;
+    const conversation = this.#conversation, { role, parent, content, reasoning_content } = this.#message;
+    let { attachments = [] } = this.#message;
     const text = element("textarea", { value: content, ariaLabel: "Edited message" });
+    const files = element("ul", { className: "attachments" });
+    const setAttachments = (value) => {
+      files.replaceChildren(...attachmentViews((attachments = value), setAttachments));
+      text.focus();
+    };
     const close = () => {
       editor.remove();
       this.#body.hidden = this.footer.hidden = false;
       focusComposer();
     };
     const submit = () => {
-      if (conversation.running || !(text.value.trim() || attachments?.length)) return;
+      if (conversation.running || !(text.value.trim() || attachments.length)) return;
       const edited = conversation.add(parent, { role, content: text.value, attachments, reasoning_content });
       save(conversation, { leaf: edited.id, updated: Date.now() }, [edited]);
       close();
       if (role === "user") answer(conversation, edited);
       else emit("change", conversation);
     };
-    text.onkeydown = (event) => {
-      if (event.key === "Escape") close();
-      else if (isSubmit(event)) submit();
+    const onkeydown = (event) => {
+      if (event.key === "Escape" && !event.isComposing) close();
+      else if (event.target === text && isSubmit(event)) submit();
       else return;
       event.preventDefault();
       event.stopPropagation();
     };
     const buttons = element("div", {}, button("Cancel", close), button(role === "user" ? "Save and send" : "Save", submit, "primary"));
-    const editor = this.node.appendChild(element("div", { className: "editor" }, text, buttons));
+    const editor = this.node.appendChild(element("div", { className: "editor", onkeydown }, files, text, buttons));
     this.#body.hidden = this.footer.hidden = true;
-    text.focus();
+    setAttachments(attachments);
   }
 }
