@@ -34,6 +34,7 @@ def main() -> None:
     parser.add_argument("--messages", type=int, default=500)
     parser.add_argument("--tokens", type=int, default=20_000, help="of four characters each")
     parser.add_argument("--rate", type=float, default=250, help="tokens a second")
+    parser.add_argument("--skip", type=int, default=0, help="the first tokens, which come at once, untimed")
     arguments = parser.parse_args()
     history = [{"role": "user", "content": "And then?"}, {"role": "assistant", "content": PROSE}]
     with (
@@ -53,12 +54,16 @@ def main() -> None:
                 tab.open().reply.locator("pre").wait_for()
                 print(f"{name}: {arguments.messages} messages open in {time.perf_counter() - started:.1f} s")
                 tab.find("article").nth(1).locator("pre").wait_for()
-                stream(tab, (start + unit * arguments.tokens)[: 4 * arguments.tokens], arguments.rate)
+                text, cut = (start + unit * arguments.tokens)[: 4 * arguments.tokens], 4 * arguments.skip
+                stream(tab, text[:cut], text[cut:], arguments.rate)
 
 
-def stream(tab: Tab, text: str, rate: float) -> None:
+def stream(tab: Tab, skipped: str, text: str, rate: float) -> None:
     devtools, script = tab.page.context.new_cdp_session(tab.page), tab.proxy.script()
     tab.send("Go on")
+    if skipped:
+        script.say(skipped)
+        tab.find("[aria-busy=true] pre").first.wait_for()
     devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
     tab.page.evaluate(WATCH_FRAMES)
     started = time.perf_counter()
