@@ -18,7 +18,7 @@ def test_a_file_is_read_to_its_end_while_the_block_lasts(tmp_path, monkeypatch):
     (path := tmp_path / "model.gguf").write_bytes(bytes(1000))
     monkeypatch.setattr("ringlet.gguf.read_ahead.CHUNK_BYTES", 64)
     with path.open("rb", buffering=0) as ours:  # A duplicate of its descriptor shares its position.
-        monkeypatch.setattr(Path, "open", lambda *given, **more: os.fdopen(os.dup(ours.fileno()), "rb"))
+        monkeypatch.setattr(Path, "open", lambda *given, **more: os.fdopen(os.dup(ours.fileno()), "rb", 0))
         with reading_ahead(path):
             finish_reading()
         assert ours.tell() == 1000
