@@ -19,6 +19,7 @@ from ringlet.check.harness.case import CallCase
 from ringlet.check.trial import attempt, mutate
 from ringlet.config import WEBGPU_FEATURES
 from ringlet.errors import DeviceError
+from ringlet.graph.ops.expert_cache import CachedRoute
 from ringlet.quant import DType
 from tests.support.engines import configured
 from tests.support.kernels import EXHAUSTIVE
@@ -54,7 +55,8 @@ def each_case_and_set_of_features():
 
 
 def test_every_op_has_a_lowering():
-    assert set(REFERENCE.lowerings.entries) <= set(lowers.entries)
+    """Only a back end that offloads experts by itself is given a cache of them."""
+    assert set(REFERENCE.lowerings.entries) - set(lowers.entries) == {CachedRoute}
 
 
 def test_the_sample_and_an_adapters_trial_name_cases():
