@@ -50,6 +50,24 @@ def test_downloads_are_found_by_any_spelling(hub, name, file):
     assert (entry and entry.path.name) == file
 
 
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        (":Q4_K_XL", ["m-UD-Q4_K_XL.gguf", "m-Q8_0.gguf"]),
+        (":i1-Q4_K_S", ["m.i1-Q4_K_S.gguf", "m-Q8_0.gguf"]),
+        (":fp16", ["m-fp16.gguf"]),
+        (":Q2_0", ["m-Q2_0.gguf", "m-Q2_0-mtp.gguf"]),
+        ("", ["m-UD-Q4_K_M.gguf", "m-Q8_0.gguf"]),
+    ],
+)
+def test_a_download_is_found_by_the_name_that_pulled_it(hub, quant, files):
+    hub.publish("o/r", files)
+    for each in files:
+        locate_model(f"o/r/{each}")
+    assert find_model(models := list_models(), f"hf.co/o/r{quant}").path == locate_model(f"o/r{quant}")
+    assert not any(find_model(models, name) for name in ("o", "o:fp16", "o/r:Q4", "o/r2"))
+
+
 def test_ollamas_store_is_read_in_place(tmp_path):
     store, params = tmp_path / "ollama", b'{"temperature": 0.2, "stop": ["a\\\\n"], "top_k": null}'
     add_to_ollama(store, "ollama.test/library/a/7b", model=b"A", params=params, adapter=b"L", system=b"Hi")

@@ -43,6 +43,7 @@ def pull(
 def list_(models_dir: ModelsDir = None) -> None:
     """List the models on this machine."""
     from ringlet.hub.catalog import list_models
+    from ringlet.hub.catalog.downloads import unfinished_downloads
 
     rows = [
         (
@@ -54,6 +55,12 @@ def list_(models_dir: ModelsDir = None) -> None:
         for name, entry in list_models(checked_folder(models_dir)).items()
     ]
     _print_table(("NAME", "SIZE", "SOURCE", "MODIFIED"), rows)
+    for repository, file, size in unfinished_downloads():
+        note(
+            harmless(
+                f"{_size(size)} of {repository} is an unfinished download. Pull it again, or delete {file}"
+            )
+        )
 
 
 def rm(models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from `ringlet list`.")]) -> None:
@@ -70,7 +77,7 @@ def rm(models: Annotated[list[str], Argument(metavar="MODEL...", help="Names fro
     for name, entry in chosen.items():
         print(f"Deleted {harmless(name)}, which frees {_size(remove_model(entry))}.")
         if is_conversion(entry):
-            note(f"Its checkpoint stays in the hub's cache: `hf cache rm model/{name.partition(':')[0]}`.")
+            note(f"Its checkpoint stays in the hub's cache: `hf cache rm model/{entry.repository}`.")
 
 
 def ps(

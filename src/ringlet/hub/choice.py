@@ -29,8 +29,13 @@ def choose_gguf(repository: Repository, quant: str | None) -> str:
     files = runnable_files(repository.files)
     wanted = (quant,) if quant else DEFAULT_QUANTS
     for name in wanted:
-        if matches := [file for file in files if _has_part(file, name)]:
-            return _base_file(repository, matches, name)
+        if len(matches := files_of_quant(files, name)) > 1:
+            raise ModelError(
+                f"{repository.name} has several {name} files. "
+                f"Add /FILE to choose one of: {', '.join(matches)}."
+            )
+        if matches:
+            return matches[0]
     if not quant and len(files) == 1:
         return files[0]
     raise repository.missing_error(
@@ -38,18 +43,18 @@ def choose_gguf(repository: Repository, quant: str | None) -> str:
     )
 
 
+def files_of_quant(files: Iterable[str], quant: str) -> list[str]:
+    """List the matches, or only the one whose name all others extend: X-Q2_0 rather than X-Q2_0-mtp."""
+    fields = {
+        file: set(re.split(r"[-./]", PART_NAME.sub(r"\g<prefix>-split.gguf", file)))
+        for file in files
+        if _has_part(file, quant)
+    }
+    bases = [file for file in fields if all(fields[file] <= others for others in fields.values())]
+    return bases[:1] or [*fields]
+
+
 def _has_part(file: str, quant: str) -> bool:
     """Match `quant` as a whole field of the name: Q8_0 is in model_Q8_0, Q2_0 not in PQ2_0 or Q2_0_g64."""
     start = r"(^|[-./]|_(?=[a-z]+\d))"
     return re.search(rf"{start}{re.escape(quant)}[-./]", file, re.IGNORECASE) is not None
-
-
-def _base_file(repository: Repository, matches: list[str], quant: str) -> str:
-    """Return the match whose name all the others extend: X-Q2_0.gguf rather than X-Q2_0-mtp.gguf."""
-    parts = {file: set(re.split(r"[-./]", PART_NAME.sub(r"\g<prefix>-split.gguf", file))) for file in matches}
-    for file in matches:
-        if all(parts[file] <= others for others in parts.values()):
-            return file
-    raise ModelError(
-        f"{repository.name} has several {quant} files. Add /FILE to choose one of: {', '.join(matches)}."
-    )

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -18,10 +19,22 @@ _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[A-Z]?Q\d\w*|B?F16|F32|MXFP4\w*))(
 
 def downloaded_models() -> Iterator[Entry]:
     for folder in Path(constants.HF_HUB_CACHE).glob("models--*--*"):
-        repository = folder.name.removeprefix("models--").replace("--", "/", 1)
+        repository = _repository(folder)
         for file_type, path in conversions_of(repository).items():
             yield Entry(f"{repository}:{file_type}", "cache", path)
         yield from _gguf_models(repository)
+
+
+def unfinished_downloads() -> Iterator[tuple[str, Path, int]]:
+    """Yield the repository, the file and its bytes for each download that is running or was stopped."""
+    for file in sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*/blobs/*.incomplete")):
+        with suppress(OSError):
+            if size := file.stat().st_size:
+                yield _repository(file.parents[1]), file, size
+
+
+def _repository(folder: Path) -> str:
+    return folder.name.removeprefix("models--").replace("--", "/", 1)
 
 
 def _gguf_models(repository: str) -> Iterator[Entry]:

@@ -18,6 +18,11 @@ class Entry:
     aliases: tuple[str, ...] = ()
 
     @property
+    def repository(self) -> str:
+        """The `owner/repo` of a model in the hub's cache, and otherwise empty."""
+        return "/".join(self.name.partition(":")[0].split("/")[:2]) if self.source == "cache" else ""
+
+    @property
     def parts(self) -> list[Path]:
         return [*map(self.path.with_name, part_names(self.path.name))] if self.path else []
 

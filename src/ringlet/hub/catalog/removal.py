@@ -7,6 +7,9 @@ from huggingface_hub import constants
 from ringlet.convert import projector_path
 from ringlet.errors import InputError
 from ringlet.hub.catalog.entry import Entry
+from ringlet.hub.choice import runnable_files
+from ringlet.hub.projectors import projectors_of
+from ringlet.hub.repository import earlier_downloads
 
 
 def check_removable(entry: Entry) -> None:
@@ -21,7 +24,7 @@ def is_conversion(entry: Entry) -> bool:
 
 
 def remove_model(entry: Entry) -> int:
-    """Delete every downloaded revision of the model's files, and return the bytes freed."""
+    """Delete every downloaded revision of the model's files and projectors, and return the bytes freed."""
     check_removable(entry)
     if is_conversion(entry):
         files = [file for file in (entry.parts[0], projector_path(entry.parts[0])) if file.exists()]
@@ -31,7 +34,7 @@ def remove_model(entry: Entry) -> int:
         return size
     # A snapshot's file links to a blob, which other revisions and repositories may share.
     cache = Path(constants.HF_HUB_CACHE)
-    wanted = {_without_revision(part.relative_to(cache)) for part in entry.parts}
+    wanted = {_without_revision(file.relative_to(cache)) for file in entry.parts + _own_projectors(entry)}
     blobs = {file: file.resolve() for file in cache.glob("*/snapshots/*/**/*") if file.is_file()}
     chosen = {file for file in blobs if _without_revision(file.relative_to(cache)) in wanted}
     unshared = {blobs[file] for file in chosen} - {blobs[file] for file in blobs.keys() - chosen}
@@ -40,6 +43,16 @@ def remove_model(entry: Entry) -> int:
     for file in *chosen, *links, *sizes:
         file.unlink(missing_ok=True)
     return sum(sizes.values())
+
+
+def _own_projectors(entry: Entry) -> list[Path]:
+    """List the model's downloaded projectors that no other download from its repository may use."""
+    paths = earlier_downloads(entry.repository)
+    own, shared = set[str](), set[str]()
+    for model in runnable_files(paths):
+        users = own if paths.get(model) == entry.path else shared
+        users.update(projectors_of(model, paths, only_model=True))
+    return [paths[file] for file in own - shared]
 
 
 def _without_revision(file: Path) -> tuple[str, ...]:
