@@ -7,11 +7,14 @@ import random
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 from huggingface_hub.constants import DOWNLOAD_CHUNK_SIZE
+from huggingface_hub.file_download import http_get
 
+from ringlet.hub.locate import download_model
 from tests.cli.conftest import ringlet  # noqa: F401
 from tests.support.routing import add_to_ollama
 from tests.support.serving import wait_until
@@ -37,6 +40,15 @@ def test_a_pulled_model_is_listed_until_it_is_removed(ringlet, hub, tmp_path):
     assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file()) < 10_000
 
 
+def test_a_projector_is_removed_with_the_last_model_that_uses_it(ringlet, hub, tmp_path):
+    hub.publish("o/r", {"m-Q4_0.gguf": b"4", "Q8_0/m-Q8_0.gguf": b"8", "mmproj-F16.gguf": bytes(500_000)})
+    for quant in "Q4_0", "Q8_0":
+        ringlet("pull", f"o/r:{quant}")
+    assert "frees 0.0 MB" in ringlet("rm", "o/r:Q4_0").out
+    assert "frees 0.5 MB" in ringlet("rm", "o/r:Q8_0").out
+    assert not [*tmp_path.glob("cache/*/blobs/*")]
+
+
 def test_a_pull_that_was_stopped_resumes(ringlet, hub, tmp_path):
     hub.publish("o/r", {"m.gguf": (content := random.Random(0).randbytes(DOWNLOAD_CHUNK_SIZE + 1000))})
     hub.stall_at, cache = DOWNLOAD_CHUNK_SIZE + 1, tmp_path / "cache"
@@ -46,7 +58,8 @@ def test_a_pull_that_was_stopped_resumes(ringlet, hub, tmp_path):
             wait_until(lambda: any(file.stat().st_size for file in cache.rglob("*.incomplete")))
         finally:
             process.send_signal(signal.SIGTERM)
-    assert names(ringlet("list")) == []
+    listed, (partial,) = ringlet("list"), cache.rglob("*.incomplete")
+    assert names(listed) == [] and "10.5 MB of o/r" in listed.err and str(partial) in listed.err
     hub.stall_at = None
     assert Path(ringlet("pull", "o/r").out.strip()).read_bytes() == content
     assert hub.starts == [0, DOWNLOAD_CHUNK_SIZE] and not [*cache.rglob("*.incomplete")]
@@ -59,7 +72,21 @@ def test_what_an_earlier_pull_left_is_checked(ringlet, hub, tmp_path, left, star
     hub.publish("o/r", {"m.gguf": b"weights"})
     (blobs := tmp_path / "cache/models--o--r/blobs").mkdir(parents=True)
     (blobs / f"{hashlib.sha256(b'weights').hexdigest()}.incomplete").write_bytes(left)
-    assert (Path(ringlet("pull", "o/r").out.strip()).read_bytes(), hub.starts) == (b"weights", starts)
+    pulled = ringlet("pull", "o/r")
+    assert (Path(pulled.out.strip()).read_bytes(), hub.starts) == (b"weights", starts)
+    assert ("starts over" in pulled.err) == (0 in starts)
+
+
+def test_two_pulls_at_once_make_a_sound_file_where_locks_do_not_hold(hub, monkeypatch):
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr("ringlet.hub.download.http_get", http_get)
+        download_model("o/r")
+        http_get(*arguments, **options)
+
+    hub.publish("o/r", {"m.gguf": b"weights"})
+    monkeypatch.setattr("ringlet.hub.download.WeakFileLock", nullcontext)
+    monkeypatch.setattr("ringlet.hub.download.http_get", overtaken)
+    assert download_model("o/r").read_bytes() == b"weights" and hub.starts == [0, 0]
 
 
 def test_only_the_hubs_models_are_pulled_and_removed(ringlet, hub, tmp_path):

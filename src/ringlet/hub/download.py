@@ -5,12 +5,16 @@ which the client looks for it, and the client then only links it into a snapshot
 """
 
 import hashlib
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
+
+from ringlet.progress import note
 
 _SHA256 = re.compile("[0-9a-f]{64}")  # This is the ETag of every large file.
 
@@ -36,11 +40,16 @@ def download(repository: str, file: str, bar: type | None) -> Path:
 
 
 def _fetch(url: str, blob: Path, size: int, title: str, bar: type | None) -> None:
-    """Append to what an earlier run left. If that proves damaged, as after a power cut, start over."""
-    partial = blob.with_suffix(".incomplete")
-    with partial.open("a+b") as file:
-        for start in file.tell(), 0:
-            file.truncate(start := min(start, size))
+    """Go on from what an earlier run left. If that proves damaged, as after a power cut, start over.
+
+    Some network file systems grant a lock to everyone. So each byte is written at its own offset, and not
+    appended: two runs at once then write the same file.
+    """
+    (partial := blob.with_suffix(".incomplete")).touch()
+    with partial.open("r+b") as file:
+        if (start := file.seek(0, os.SEEK_END)) > size:
+            start = file.truncate(size)
+        while True:
             file.seek(start)
             http_get(
                 url, file, resume_size=start, expected_size=size, headers=build_hf_headers(),
@@ -49,4 +58,7 @@ def _fetch(url: str, blob: Path, size: int, title: str, bar: type | None) -> Non
             file.seek(0)
             if not start or hashlib.file_digest(file, "sha256").hexdigest() == blob.name:
                 break
-    partial.replace(blob)
+            note(f"The earlier part of {title} is damaged, so the download starts over.")
+            start = file.truncate(0)
+    with suppress(FileNotFoundError):  # Another run has finished first.
+        partial.replace(blob)
