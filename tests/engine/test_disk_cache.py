@@ -197,6 +197,13 @@ def test_the_folder_keeps_its_size_and_evicts_the_oldest_prompt_from_its_end(tmp
     assert own.exists() and not abandoned.exists()
 
 
+def test_the_folder_may_be_deleted_at_any_time(tmp_path):
+    store = DiskStore(tmp_path / "cache", 1 << 20)
+    for entry in (Entry("page", 64, digit * 32) for digit in "ab"):
+        assert store.write(entry, [np.zeros(8, np.uint8)], stamp=1) and store.has(entry)
+        shutil.rmtree(tmp_path / "cache")
+
+
 def test_the_stored_format_is_version_1_and_private(tmp_path):
     (tmp_path / FOLDER).mkdir(0o755)
     store, entry = DiskStore(tmp_path, 1 << 20), PromptKeys(b"model", np.arange(100)).entry("state", 70)

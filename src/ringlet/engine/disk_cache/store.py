@@ -86,12 +86,13 @@ class DiskStore:
     def write(self, entry: Entry, planes: Sequence[np.ndarray], stamp: int) -> bool:
         """Store an entry, evicting those last used before `stamp`. Return False if that leaves no room."""
         nbytes = _HEADER.size + sum(plane.nbytes for plane in planes)
-        if self._room < nbytes:
-            self._make_folders()  # The user may delete the cache at any time.
+        path = self.folder / entry.name
+        if self._room < nbytes or not path.parent.is_dir():  # The user may delete the cache at any time.
+            self._make_folders()
             self._room = self._evict(max(nbytes, self._limit // SCAN_SHARE), stamp)
         if self._room < nbytes:
             return False
-        path, room, self._room = self.folder / entry.name, self._room - nbytes, 0
+        room, self._room = self._room - nbytes, 0
         handle, partial = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)  # Its mode is 0600.
         try:
             with os.fdopen(handle, "wb") as file:
