@@ -90,6 +90,11 @@ def test_ollamas_client_lists_and_chats(routed, capsys):
         assert caught.value.status_code == status
 
 
+def test_a_picture_alone_is_answered_and_is_no_request_to_unload(routed):
+    reply = routed.ollama.generate("one", images=[b"picture"], keep_alive=0)
+    assert reply.response.startswith("One")
+
+
 def test_a_disconnect_aborts_the_reply(routed):
     body = {"model": "two", "prompt": "a", "stream": True, "n": 128}
     with routed.http.stream("POST", "/v1/completions", json=body) as reply:

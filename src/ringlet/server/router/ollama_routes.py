@@ -53,7 +53,7 @@ class OllamaRoutes:
     ) -> Response:
         def read() -> tuple[object, float | None, bool]:
             fields = parse_body(body)
-            is_empty = not any(map(fields.get, ["messages", "prompt", "suffix"]))
+            is_empty = not any(map(fields.get, ["messages", "prompt", "suffix", "images"]))
             return fields.get("model"), keep_alive_seconds(fields.get("keep_alive")), is_empty
 
         name, keep_alive, is_empty = await run_parser(read, len(body))
