@@ -3,6 +3,7 @@
 import struct
 import zlib
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -74,6 +75,22 @@ def test_a_follow_up_encodes_nothing_and_another_picture_never_hits(open_model, 
     assert other.token_ids[: other.prompt_length] == first.token_ids[: first.prompt_length]
     assert other.num_cached_tokens == other.media.tiles[1].start
     check_against_one_pass(model, chat, other)
+
+
+@pytest.mark.parametrize("name", ["qwen3vl", "gemma3"])
+def test_a_prompt_resumes_from_disk_inside_a_picture_but_not_another(open_model, tmp_path, name):
+    restart = partial(load, write_model(name, tmp_path), spec_type="none", cache_dir=str(tmp_path))
+    model = restart()
+    text = "a" * (131 - model.prompter.plain_chat(asking("a", FIRST)).media.tiles[0].stop)
+    reply(model, asking(text, FIRST, "x"))
+    for picture, cached in (FIRST, 128), (SECOND, 64):
+        model.driver.close()
+        model = restart()
+        request = reply(model, chat := asking(text, picture, "y"))
+        assert 64 <= request.media.tiles[0].start < 128 < request.media.tiles[0].stop
+        assert request.num_cached_tokens == cached
+        check_against_one_pass(model, chat, request)
+    model.driver.close()
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma4"])
