@@ -1,6 +1,8 @@
 """Write a projector with random weights at the shapes of Qwen3.5's encoder, beside a file of synth_gguf.py.
 
 python -m benchmarks.synth_projector model.gguf
+
+For a Qwen3-VL it also has DeepStack's mergers.
 """
 
 import sys
@@ -16,7 +18,7 @@ from ringlet.gguf import GGUFFile, write_gguf
 WIDTH, FFN, HEADS, PATCH, POSITIONS = 1152, 4304, 16, 16, 48
 
 
-def tensors(layers: int, text_width: int) -> Iterator[Tensor]:
+def tensors(layers: int, text_width: int, deepstack: int) -> Iterator[Tensor]:
     def with_bias(name: str, *shape: int) -> Iterator[Tensor]:
         yield f"{name}.weight", shape, "F16" if len(shape) > 1 else "F32"
         yield f"{name}.bias", shape[:1], "F32"
@@ -29,6 +31,10 @@ def tensors(layers: int, text_width: int) -> Iterator[Tensor]:
     for index in range(layers):
         for name, shape in shapes.items():
             yield from with_bias(f"v.blk.{index}.{name}", *shape)
+    for index in [8 * (number + 1) % layers for number in range(deepstack)]:
+        yield from with_bias(f"v.deepstack.{index}.norm", 4 * WIDTH)
+        yield from with_bias(f"v.deepstack.{index}.fc1", 4 * WIDTH, 4 * WIDTH)
+        yield from with_bias(f"v.deepstack.{index}.fc2", text_width, 4 * WIDTH)
     yield from with_bias("v.post_ln", WIDTH)
     yield from with_bias("mm.0", 4 * WIDTH, 4 * WIDTH)
     yield from with_bias("mm.2", text_width, 4 * WIDTH)
@@ -36,7 +42,8 @@ def tensors(layers: int, text_width: int) -> Iterator[Tensor]:
 
 def write(model: Path, layers: int = 27) -> None:
     metadata = GGUFFile(model).metadata
-    text_width = metadata.integer(f"{metadata['general.architecture']}.embedding_length")
+    text = metadata.under(f"{metadata['general.architecture']}.")
+    text_width, deepstack = text.integer("embedding_length"), text.integer("n_deepstack_layers", 0)
     vision = {
         **{"block_count": layers, "embedding_length": WIDTH, "feed_forward_length": FFN},
         **{"attention.head_count": HEADS, "attention.layer_norm_epsilon": 1e-6, "projection_dim": text_width},
@@ -46,7 +53,7 @@ def write(model: Path, layers: int = 27) -> None:
     keys = {"has_vision_encoder": True, "projector_type": "qwen3vl_merger", "use_gelu": True}
     keys |= {f"vision.{key}": value for key, value in vision.items()}
     header = {"general.architecture": "clip"} | {f"clip.{key}": value for key, value in keys.items()}
-    pending = random_tensors([*tensors(layers, text_width)], np.random.default_rng(0))
+    pending = random_tensors([*tensors(layers, text_width, deepstack)], np.random.default_rng(0))
     write_gguf(projector_path(model), header, pending)
 
 
