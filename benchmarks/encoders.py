@@ -12,7 +12,6 @@ import base64
 import io
 import random
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -97,12 +96,6 @@ def send(client: httpx.Client, bodies: Sequence[Body]) -> tuple[float, int]:
         return time.perf_counter() - start, total
 
 
-def median_of(
-    run: Callable[[Sequence[Body]], tuple[float, int]], rounds: list[list[Body]]
-) -> tuple[float, int]:
-    return statistics.median_low(map(run, rounds))
-
-
 def library(model: str, on_gpu: bool) -> Callable[[Sequence[Body]], tuple[float, int]]:
     """sentence-transformers at its best: all texts in one call, with no HTTP, and in fp16 on a GPU."""
     from sentence_transformers import SentenceTransformer
@@ -138,9 +131,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def measure(name: str, run: Callable[[Sequence[Body]], tuple[float, int]]) -> float:
         run(warm_up)
-        seconds, tokens = median_of(run, rounds)
+        seconds, tokens = np.mean([*map(run, rounds)], 0)
         figure = f"first token after {1e3 * seconds:,.0f} ms" if sees else f"{count / seconds:,.0f} texts/s"
-        print(f"{name} on {backend.info.name}: {figure}" + f", {tokens:,} tokens" * bool(tokens), flush=True)
+        print(
+            f"{name} on {backend.info.name}: {figure}" + f", {tokens:,.0f} tokens" * bool(tokens), flush=True
+        )
         return seconds
 
     shared = ["--mmproj", str(projectors_beside(path)[0]), "-c", "8192"] if sees else ["--embeddings"]

@@ -64,6 +64,14 @@ def test_triton_s_kernels_agree(name, tmp_path, model_backend, monkeypatch):
     assert error_of(name, write_model(name, tmp_path)) < 5e-3
 
 
+@pytest.mark.targets
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["qwen3vl", "qwen25vl", "gemma4-small"])
+def test_webgpu_s_kernels_agree(name, tmp_path, webgpu_backend, monkeypatch):
+    monkeypatch.setattr("ringlet.llm.loaded_model.open_backend", webgpu_backend.configured)
+    assert error_of(name, write_model(name, tmp_path)) < 5e-3
+
+
 def test_older_files_name_the_two_halves_of_the_mlp_the_wrong_way_round(tmp_path, reference):
     projector = projector_path(path := write_model("smolvlm", tmp_path))
     swapped = {
