@@ -9,6 +9,7 @@ from typer.main import get_command
 from ringlet.cli.app import app
 from ringlet.cli.presets import read_presets, with_presets
 from ringlet.errors import InputError
+from ringlet.gguf import write_gguf
 from ringlet.hub import locate_model
 from ringlet.hub.catalog import find_model, list_models
 from tests.support.routing import add_to_ollama
@@ -84,6 +85,15 @@ def test_ollamas_store_is_read_in_place(tmp_path):
     adapter, *flags = models["a:7b"].flags
     assert Path(adapter.removeprefix("--lora=")).read_text() == "L"
     assert flags == ["--system=Hi", "--temp=0.2", "--stop=a\\\\n"]
+
+
+@pytest.mark.parametrize(("kind", "sees"), [("gemma3", True), ("mlp", False)])
+def test_ollamas_projector_is_named_only_if_it_can_run(tmp_path, kind, sees):
+    write_gguf(projector := tmp_path / "p.gguf", {"clip.projector_type": kind}, [])
+    add_to_ollama(
+        tmp_path / "ollama", "ollama.test/library/a/7b", model=b"A", projector=projector.read_bytes()
+    )
+    assert [flag.partition("=")[0] for flag in list_models()["a:7b"].flags] == ["--mmproj"] * sees
 
 
 @pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", " \r\n\t")])
