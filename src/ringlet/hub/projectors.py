@@ -15,7 +15,7 @@ _TYPES = "f16", "bf16", "q8_0"  # the preferred ones, in order
 def projectors_of(model: str, files: Iterable[str], *, only_model: bool) -> list[str]:
     """List the projectors that may be a model's, the likeliest first. All are paths under one folder.
 
-    They lie in its folder or above. Unless it is the `only_model` there, their names must not name another.
+    They lie in its folder or at the top. Unless it is the `only_model`, their names must not name another.
     """
     path, own = PurePosixPath(model), name_words(model)
 
@@ -24,7 +24,9 @@ def projectors_of(model: str, files: Iterable[str], *, only_model: bool) -> list
             "mmproj" in file.name.lower() and file.suffix.lower() == ".gguf" and file.name[0] != "."
         )
         return (
-            is_projector and path.is_relative_to(file.parent) and (only_model or name_words(file.name) <= own)
+            is_projector
+            and file.parent in (path.parent, PurePosixPath())
+            and (only_model or name_words(file.name) <= own)
         )
 
     def rank(file: PurePosixPath) -> tuple[object, ...]:
