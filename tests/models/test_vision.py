@@ -50,6 +50,18 @@ def test_llama_cpp_s_projectors_give_the_same(name, tmp_path, reference):
     assert error_of(name, path, mmproj=str(theirs), image_max_tokens=limit) < 1e-4
 
 
+def test_deepstack_reaches_layers_on_both_devices(tmp_path, monkeypatch, capsys):
+    class Accelerator(type(REFERENCE)):
+        info = REFERENCE.info._replace(is_accelerator=True)
+
+        def host(self):
+            return REFERENCE
+
+    monkeypatch.setattr("ringlet.llm.loaded_model.open_backend", lambda config: Accelerator(REFERENCE.device))
+    assert error_of("qwen3vl", write_model("qwen3vl", tmp_path), gpu_layers=1) < 1e-4
+    assert "1 of 2 layers run on" in capsys.readouterr().err
+
+
 @pytest.mark.targets
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3vl", "qwen25vl", "gemma4", "gemma4-small"])
 def test_the_cpu_s_kernels_agree(name, tmp_path):
