@@ -167,7 +167,7 @@ class TritonBackend(TorchBackend):
         """Estimate the decode steps that verifying `rows` costs. The figures are an H100's, and err high."""
         match choose(self.device, kind, rows, 1 << 12, 1 << 12, block).method:
             case Method.INT8:
-                return 1.6 if rows <= 8 else 2.0
+                return 1.7 if rows <= 8 else 2.15
             case Method.DP4A:
                 return 1.1 + 0.32 * rows / min(kind.bits_per_weight, 4.5)
         return 2.45 * max(2.25 / kind.bits_per_weight, 1)
