@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from ringlet.engine.planning.vision import VisionPlan
 
 MTP_STATE = "mtp.hidden"  # each sequence's last hidden state, from which the MTP block drafts
-STREAMING_PAIRS = 8  # With this many tokens for each expert, a copy to the GPU beats the CPU's matmul.
+STREAMING_PAIRS = 8  # With this many tokens for each expert, a copy to the GPU should beat the CPU's matmul.
 
 
 def weights_read(ops: Iterable[Op], tokens: int) -> float:
