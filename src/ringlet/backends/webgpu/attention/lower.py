@@ -17,7 +17,6 @@ from ringlet.graph.ops.attention import Attention, LatentAttention
 from ringlet.graph.ops.base import Layout
 from ringlet.graph.ops.epilogue import Epilogue
 
-TILED = 64  # queries of a workgroup in `flash_tiles.wgsl`
 MAX_SLICES = 32
 WORKGROUPS = 256  # Keys are split until a launch has about this many.
 MAX_STAGED = 4096  # elements of the queries in workgroup memory
@@ -55,21 +54,15 @@ class Flash:
         for rows, is_decoding in (range(decodes), True), (range(decodes, batch.bucket.rows), False):
             if not rows:
                 continue
-            queries = self._count_queries(len(rows), is_decoding)
-            if is_decoding:
-                tiles, spare = len(rows) * ceil_div(self._group, queries), 0
-            else:  # Each chunk may end inside a tile.
-                tiles, spare = ceil_div(len(rows) * self._group, queries), MAX_PREFILLS - 1
+            most = min(power_of_two(MAX_STAGED // self._dim + 1) // 2, 16)
+            queries = min(max(power_of_two(self._group), 4), most) if is_decoding else most
+            tiles = (
+                len(rows) * ceil_div(self._group, queries)
+                if is_decoding
+                else ceil_div(len(rows) * self._group, queries)
+            )
             slices = min(max(WORKGROUPS // (tiles * self._kv_heads), 1), MAX_SLICES, batch.max_pages)
-            yield Part(rows, is_decoding, queries, tiles + spare, slices)
-
-    def _count_queries(self, rows: int, is_decoding: bool) -> int:
-        """Return the number of queries that a workgroup takes."""
-        most = min(power_of_two(MAX_STAGED // self._dim + 1) // 2, 16)
-        if is_decoding:
-            return min(max(power_of_two(self._group), 4), most)
-        fits_registers = isinstance(self._op, Attention) and self._dim <= 256
-        return TILED if fits_registers and rows * self._group >= 2 * TILED else most
+            yield Part(rows, is_decoding, queries, tiles if is_decoding else tiles + MAX_PREFILLS - 1, slices)
 
     def bind(
         self, keys: KVPool, values: KVPool, out: GpuBuffer, sinks: Any = None, **options: Any
@@ -82,9 +75,8 @@ class Flash:
 
     def _attend(self, part: Part, keys: KVPool, values: KVPool, options: dict[str, Any]) -> Launch:
         grid = part.tiles, self._kv_heads, part.slices
-        template = "attention/flash_tiles" if part.queries == TILED else "attention/flash"
         return self._context.launch(
-            template, grid, 0 if part.is_decoding else self._operations, THREADS=256,
+            "attention/flash", grid, 0 if part.is_decoding else self._operations, THREADS=256,
             QUERIES=part.queries, LOADS=32 // part.queries, GROUP=self._group, KV_HEADS=self._kv_heads,
             KEY_DIM=self._op.dims[0], KEY_TYPE=keys.kind, VALUE_TYPE=values.kind, DECODING=part.is_decoding,
             LATENT=isinstance(self._op, LatentAttention), LISTED=self._listed, MAX_PREFILLS=MAX_PREFILLS,

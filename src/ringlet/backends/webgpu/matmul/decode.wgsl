@@ -151,6 +151,16 @@ fn codes(start: u32, unit: u32, j: u32) -> vec4u {
     return bytes;
 }
 
+// Returns the integers of four columns, each as a vec4 over the rows.
+fn integers(start: u32, unit: u32, j: u32) -> mat4x4f {
+    let bytes = bitcast<vec4i>(codes(start, unit, j));
+    return mat4x4f(
+        #for i in range(4)
+        vec4f(extractBits(bytes, {{ 8 * i }}u, 8u)),
+        #endfor
+    );
+}
+
 // Returns what to subtract from `scale * byte` in a run of 16 columns.
 fn run_offsets(start: u32, run: u32) -> vec4f {
     return {{ "run_mins(start, run)" if KIND.has_min else "run_scales(start, run) * ZERO" }};
@@ -158,12 +168,12 @@ fn run_offsets(start: u32, run: u32) -> vec4f {
 
 // Returns four columns, each as a vec4 over the rows.
 fn values(start: u32, unit: u32, j: u32) -> mat4x4f {
-    let bytes = bitcast<vec4i>(codes(start, unit, j));
+    let bytes = integers(start, unit, j);
     let scales = run_scales(start, 2u * unit + j / 4u);
     let offsets = run_offsets(start, 2u * unit + j / 4u);
     return mat4x4f(
         #for i in range(4)
-        vec4f(extractBits(bytes, {{ 8 * i }}u, 8u)) * scales - offsets,
+        bytes[{{ i }}] * scales - offsets,
         #endfor
     );
 }

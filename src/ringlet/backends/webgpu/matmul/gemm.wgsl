@@ -21,15 +21,8 @@ var<workgroup> staged_x: array<vec4f, {{ ITEMS * STEP * 8 }}>;  // [item, unit, 
 #endif
 var<private> sums: array<vec4f, {{ OWN_QUADS * OWN_ITEMS }}>;
 
-// Adjacent threads share their quads, and the next ones their items, which halves the cost of a read.
-#if PAIRED
-fn own_quad() -> u32 { return lane / 2u % ACROSS; }
-fn own_item(i: u32) -> u32 { return lane % 2u + lane / (2u * ACROSS) * 2u + i * (ITEMS / OWN_ITEMS); }
-#else
 fn own_quad() -> u32 { return lane % ACROSS; }
-fn own_item(i: u32) -> u32 { return lane / ACROSS + i * (ITEMS / OWN_ITEMS); }
-#endif
-
+fn own_item(i: u32) -> u32 { return lane / ACROSS * OWN_ITEMS + i; }
 fn item_at(place: u32) -> u32 { return {{ "sorted[2u * EXPERTS + place]" if TOP_K else "place" }}; }
 
 // Repeats its body with each `i` under `count` that falls to this thread. With too few, some threads repeat.
@@ -43,7 +36,7 @@ fn item_at(place: u32) -> u32 { return {{ "sorted[2u * EXPERTS + place]" if TOP_
 #endfor
 #endmacro
 
-// A step's inputs go through registers, so that they can be loaded while the step before is multiplied.
+// A step's inputs go through registers, so that their loads start before the barrier.
 #set weight_runs = QUADS * STEP * 8
 #set x_runs = ITEMS * STEP * (3 if INT8 else 8)
 var<private> next_w: array<{{ "vec4u" if INT8 else "mat4x4f" }}, (QUADS * STEP * 8u + THREADS - 1u) / THREADS>;
@@ -164,26 +157,12 @@ fn main() {
     let lowest = slab * SLAB_QUADS + group.x * QUADS;
     if lowest + QUADS <= params.first_quad || lowest >= params.first_quad + params.quads { return; }
     #endif
-    #if PREFETCH
-    fetch(slab, first, stop - 1u, 0u);
-    #endif
     for (var done = 0u; done < UNITS; done += STEP) {
-        #if not PREFETCH
         fetch(slab, first, stop - 1u, done);
-        #endif
         workgroupBarrier();
         stage();
         workgroupBarrier();
-        #if PREFETCH
-        fetch(slab, first, stop - 1u, min(done + STEP, UNITS - 1u));
-        #endif
-        #if PREFETCH == 2
-        #for unit in range(STEP)
-        if {{ "true" if UNITS % STEP == 0 else "done + %du < UNITS" % unit }} { multiply({{ unit }}u); }
-        #endfor
-        #else
         for (var unit = 0u; unit < {{ "STEP" if UNITS % STEP == 0 else "min(STEP, UNITS - done)" }}; unit++) { multiply(unit); }
-        #endif
     }
     #for i in range(OWN_ITEMS)
     {

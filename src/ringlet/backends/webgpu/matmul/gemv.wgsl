@@ -36,36 +36,20 @@ fn add_piece(start: u32, unit: u32, first: u32, last: u32) {
     #endfor
 }
 #else
-#set is_signed = KIND.levels or KIND.bits == 8
-
-// Returns four unsigned codes of each row, times 2⁻²⁴. A byte read as a subnormal fp16 number needs no
-// conversion from an integer, which most GPUs do at a quarter of their speed.
-fn tiny_codes(start: u32, unit: u32, j: u32) -> mat4x4f {
-    let bytes = codes(start, unit, j){{ " ^ (ONES * 128u)" if is_signed }};
-    let even = bytes & vec4u(0x00ff00ffu);
-    let odd = (bytes >> vec4u(8)) & vec4u(0x00ff00ffu);
-    return transpose(mat4x4f(
-        #for row in "xyzw"
-        vec4f(unpack2x16float(even.{{ row }}), unpack2x16float(odd.{{ row }})).xzyw,
-        #endfor
-    ));
-}
-
 fn add_piece(start: u32, unit: u32, first: u32, last: u32) {
     #for half in range(2)
     {
         let run = 2u * unit + {{ half }}u;
         #for j in range(4)
-        let w{{ j }} = tiny_codes(start, unit, {{ 4 * half + j }}u);
+        let w{{ j }} = integers(start, unit, {{ 4 * half + j }}u);
         #endfor
         #for i in range(ITEMS)
         {
             #for j in range(4)
             let x{{ j }} = load_columns(min(first + {{ i }}u, last), 16u * run + {{ 4 * j }}u);
             #endfor
-            let total = dot(x0 + x1 + x2 + x3, vec4f(1));
-            let dots = (w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3) * 16777216.0 - total * {{ "128.0" if is_signed else "ZERO" }};
-            sums[{{ i }}] += dots * run_scales(start, run){{ " - total * run_mins(start, run)" if KIND.has_min }};
+            let dots = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3;
+            sums[{{ i }}] += dots * run_scales(start, run) - dot(x0 + x1 + x2 + x3, vec4f(1)) * run_offsets(start, run);
         }
         #endfor
     }

@@ -2,17 +2,13 @@
 
 struct Unit { bytes: array<vec4u, 8>, scales: array<vec4f, 2>, offsets: array<vec4f, 2> }
 
-// A sum that starts from the bits of MAGIC is the float `MAGIC + sum`. One fused multiply-add then converts
-// and scales it, and exactly, since a scale has at most 22 bits.
-const MAGIC = 12582912.0;
-
 // Adds the scaled dot products of the runs from `first` to `stop`.
 #macro scaled_dots(first, stop, scales)
-    dots = vec4i({{ "0x4b400000" if FUSES_FMA else "0" }});
+    dots = vec4i();
     #for j in range(first, stop)
     dots += dot_rows(w.bytes[{{ j }}], {{ "low" if j < 4 else "high" }}[{{ j % 4 }}]);
     #endfor
-    total += {{ ("fma(bitcast<vec4f>(dots), %s, -MAGIC * %s)" % (scales, scales)) if FUSES_FMA else "vec4f(dots) * " ~ scales }} * sides.x;
+    total += vec4f(dots) * {{ scales }} * sides.x;
 #endmacro
 
 fn dot_rows(rows: vec4u, column: u32) -> vec4i {

@@ -38,7 +38,6 @@ class Product:
             "X_WIDTH": x.width,
             "HEIGHT": height,
             "INT8": self._int8,
-            "FUSES_FMA": not context.device.is_software,
             "TOP_K": 0,
         }
 

@@ -25,8 +25,6 @@ class GemmTile(NamedTuple):
     OWN_QUADS: int
     OWN_ITEMS: int
     STEP: int
-    PREFETCH: int = 2
-    PAIRED: int = 1
 
     @property
     def threads(self) -> int:
