@@ -61,7 +61,8 @@ def test_the_dot_product_is_exact_up_to_the_largest_codes(name, bits):
     codes[:2], x[0], x[1] = 2**bits - 1, 127, -127
 
     def emit(b, rows):
-        return Instructions(*ISAS[name]).dot(b, list(zip(rows[:8], rows[8:], strict=True)), bits)
+        form = Instructions(*ISAS[name])
+        return form.dot(b, range(8), lambda quad: rows[quad], lambda quad: [rows[8 + quad]], bits)[0]
 
     words = np.concatenate([codes, x], 1).astype(np.uint8).view(np.int32)
     assert np.array_equal(

@@ -144,20 +144,22 @@ def dot_quads(_: Any, w: Any, group: Any, FIRST: Any, COUNT: Any, x: Pointer, st
 
     def emit(b: Any, weights: Any, group: Any, _: Any, __: Any, x: Any, stride: Any, ___: Any) -> Any:
         ours = _group_at(b, w, weights, group, prefetches=quads.start == 0)
-        tokens = {quad: spread_rows(b, b.gep(x, [I32(quad)]), stride, depth) for quad in quads}
 
-        def dots(codes: dict[int, Words], bits: int) -> list[Words]:
-            pairs = ([(codes[quad].value, tokens[quad][i]) for quad in codes] for i in range(depth))
-            return [Words(b, INSTRUCTIONS.dot(b, each, bits)) for each in pairs]
+        def tokens(quad: int) -> list[Any]:
+            return spread_rows(b, b.gep(x, [I32(quad)]), stride, depth)
 
         if depth > 1 or kind.coding != Coding.LINEAR or bits > 2:
-            return [x.value for x in dots({q: DECODERS[kind.coding](ours, q) for q in quads}, bits)]
+            return INSTRUCTIONS.dot(b, quads, lambda q: DECODERS[kind.coding](ours, q).value, tokens, bits)
         # Decoding such narrow codes costs one token more than multiplying them. So an odd quad shares the
         # shift of the one before it, and the sum of the odd ones is shifted instead.
-        words = {quad: ours.word(quad * bits // 8) >> quad * bits % 8 for quad in quads[::2]}
-        (even,) = dots({quad: word & (2**bits - 1) * BYTES for quad, word in words.items()}, bits)
-        (odd,) = dots({q + 1: word & (2**bits - 1 << bits) * BYTES for q, word in words.items()}, 2 * bits)
-        return [b.add(even.value, b.ashr(odd.value, vector(I32)(bits)))]
+        words = {quad // 2: ours.word(quad * bits // 8) >> quad * bits % 8 for quad in quads[::2]}
+
+        def codes(quad: int) -> Any:
+            return (words[quad // 2] & (2**bits - 1 << quad % 2 * bits) * BYTES).value
+
+        (even,) = INSTRUCTIONS.dot(b, quads[::2], codes, tokens, bits)
+        (odd,) = INSTRUCTIONS.dot(b, quads[1::2], codes, tokens, 2 * bits)
+        return [b.add(even, b.ashr(odd, vector(I32)(bits)))]
 
     return emits(Tile(types.int32, depth), (w, types.int64, FIRST, COUNT, x, types.int64, DEPTH), emit)
 

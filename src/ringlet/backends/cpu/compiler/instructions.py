@@ -1,7 +1,7 @@
 """What differs between instruction sets: the int8 dot product, table lookup and the fp16 conversions."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -16,8 +16,8 @@ PMADDWD = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 
-# Each pair is a vector of unsigned codes, and the vector of signed activations that it multiplies.
-Pairs = Sequence[tuple[Any, Any]]
+Codes = Callable[[int], Any]  # emits a quad's vector of unsigned codes
+Tokens = Callable[[int], Sequence[Any]]  # emits each token's vector of signed activations for a quad
 
 
 def vector(element: Any, lanes: int = LANES) -> Any:
@@ -33,73 +33,82 @@ def shuffle(b: Any, first: Any, second: Any, picks: Sequence[int]) -> Any:
     return b.shuffle_vector(first, second, vector(I32, len(picks))(list(picks)))
 
 
-def _cut(b: Any, picks: Sequence[int], x: Any) -> Any:
-    return shuffle(b, x, x, picks)
-
-
 def _as(b: Any, x: Any, element: Any) -> Any:
     return b.bitcast(x, vector(element, x.type.count * x.type.element.width // element.width))
 
 
-def _vnni(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
-    for codes, x in pairs:
-        total = call(b, f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}", total.type, total, codes, x)
-    return total
+def _join(b: Any, registers: Sequence[Any]) -> Any:
+    while len(registers) > 1:
+        halves = zip(registers[::2], registers[1::2], strict=True)
+        registers = [shuffle(b, x, y, range(2 * x.type.count)) for x, y in halves]
+    return registers[0]
 
 
-def _pmadd(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
-    """Multiply by `pmaddubsw`, summing in 16 bits for as long as codes of `bits` bits cannot overflow."""
-    lanes = total.type.count
-    shorts, safe = vector(I16, 2 * lanes), 32767 // (2 * 127 * (2**bits - 1))
-    products = [call(b, PMADDUBSW[lanes], shorts, _as(b, c, I8), _as(b, x, I8)) for c, x in pairs]
-    for first in range(0, len(products), safe):
-        some = reduce(b.add, products[first : first + safe])
-        total = b.add(total, call(b, PMADDWD[lanes], total.type, some, shorts(1)))
-    return total
+def _in_order(b: Any, x: Any) -> Any:
+    """Pass `x` through empty assembly. LLVM would otherwise reorder a sum's terms until registers spill."""
+    same = b.asm(ir.FunctionType(x.type, [x.type]), "", "=v,0", [x], side_effect=True)
+    same.attributes.add("readnone")  # Loads on its two sides may still be merged.
+    return same
 
 
-def _arm(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
-    for codes, x in pairs:
-        total = call(b, SDOT, total.type, total, _as(b, codes, I8), _as(b, x, I8))
-    return total
+def _vnni(b: Any, total: Any, codes: Any, x: Any) -> Any:
+    return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}", total.type, total, codes, x)
 
 
-def _portable(b: Any, total: Any, pairs: Pairs, bits: int) -> Any:
+def _pmadd(b: Any, total: Any, codes: Any, x: Any) -> Any:
+    """Add to the 16-bit halves of `total`, which `_add_halves` then widens."""
+    shorts = _as(b, total, I16)
+    products = call(b, PMADDUBSW[total.type.count], shorts.type, _as(b, codes, I8), _as(b, x, I8))
+    return _as(b, _in_order(b, b.add(shorts, products)), I32)
+
+
+def _add_halves(b: Any, total: Any) -> Any:
+    shorts = _as(b, total, I16)
+    return call(b, PMADDWD[total.type.count], total.type, shorts, shorts.type(1))
+
+
+def _arm(b: Any, total: Any, codes: Any, x: Any) -> Any:
+    return call(b, SDOT, total.type, total, _as(b, codes, I8), _as(b, x, I8))
+
+
+def _portable(b: Any, total: Any, codes: Any, x: Any) -> Any:
     """Multiply even and odd bytes separately, in the 16-bit lanes that every vector unit has."""
-    for pair in pairs:
-        codes, x = (_as(b, words, I16) for words in pair)
-        eight = codes.type(8)
-        even = b.mul(b.and_(codes, codes.type(255)), b.ashr(b.shl(x, eight), eight))
-        sums = _as(b, b.add(even, b.mul(b.lshr(codes, eight), b.ashr(x, eight))), I32)
-        sixteen = total.type(16)
-        total = b.add(total, b.add(b.ashr(sums, sixteen), b.ashr(b.shl(sums, sixteen), sixteen)))
-    return total
+    codes, x = _as(b, codes, I16), _as(b, x, I16)
+    eight, sixteen = codes.type(8), total.type(16)
+    even = b.mul(b.and_(codes, codes.type(255)), b.ashr(b.shl(x, eight), eight))
+    sums = _as(b, b.add(even, b.mul(b.lshr(codes, eight), b.ashr(x, eight))), I32)
+    return b.add(total, b.add(b.ashr(sums, sixteen), b.ashr(b.shl(sums, sixteen), sixteen)))
 
 
 MULTIPLY = {"vnni": _vnni, "pmadd": _pmadd, "arm": _arm, "portable": _portable}
 
 
 class Instructions(Isa):
-    def _by_registers(self, b: Any, emit: Callable[[Callable[[Any], Any]], Any]) -> Any:
-        """Call `emit(cut)` for each register and join the results. `cut` takes that register of a vector."""
-        firsts = range(0, LANES, self.lanes)
-        registers = [emit(partial(_cut, b, range(first, first + self.lanes))) for first in firsts]
-        while len(registers) > 1:
-            halves = zip(registers[::2], registers[1::2], strict=True)
-            registers = [shuffle(b, x, y, range(2 * x.type.count)) for x, y in halves]
-        return registers[0]
+    def _registers(self, b: Any, x: Any) -> list[Any]:
+        return [shuffle(b, x, x, range(first, first + self.lanes)) for first in range(0, LANES, self.lanes)]
 
-    def dot(self, b: Any, pairs: Pairs, bits: int) -> Any:
-        """Emit each lane's dot product, summed over its four bytes and over the pairs."""
+    def dot(self, b: Any, quads: range, codes: Codes, tokens: Tokens, bits: int) -> list[Any]:
+        """Emit for each token each lane's dot product, summed over its four bytes and over the quads.
+
+        A quad meets all tokens before the next is decoded, so that few registers are live.
+        """
+        words, in_shorts = vector(I32), self.multiply == "pmadd"
         if bits > self.max_bits:
-            words = vector(I32)
-            low = [(b.and_(c, words(0x0F0F0F0F)), x) for c, x in pairs]
-            high = [(b.and_(b.lshr(c, words(4)), words(0x0F0F0F0F)), x) for c, x in pairs]
-            return b.add(self.dot(b, low, 4), b.shl(self.dot(b, high, 4), words(4)))
-        zero, multiply = vector(I32, self.lanes)(0), MULTIPLY[self.multiply]
-        return self._by_registers(
-            b, lambda cut: multiply(b, zero, [(cut(codes), cut(x)) for codes, x in pairs], bits)
-        )
+            nibbles = words(0x0F0F0F0F)
+            low = self.dot(b, quads, lambda quad: b.and_(codes(quad), nibbles), tokens, 4)
+            high = self.dot(b, quads, lambda quad: b.and_(b.lshr(codes(quad), words(4)), nibbles), tokens, 4)
+            return [b.add(x, b.shl(y, words(4))) for x, y in zip(low, high, strict=True)]
+        if in_shorts and len(quads) > (safe := 32767 // (2 * 127 * (2**bits - 1))):
+            parts = (self.dot(b, some, codes, tokens, bits) for some in (quads[:safe], quads[safe:]))
+            return list(map(b.add, *parts))
+        multiply, zeros = MULTIPLY[self.multiply], [vector(I32, self.lanes)(0)] * (LANES // self.lanes)
+        totals = defaultdict[int, list[Any]](lambda: zeros)
+        for quad in quads:
+            weights = self._registers(b, codes(quad))
+            for token, x in enumerate(tokens(quad)):
+                operands = zip(totals[token], weights, self._registers(b, x), strict=True)
+                totals[token] = [multiply(b, *each) for each in operands]
+        return [_join(b, [_add_halves(b, x) if in_shorts else x for x in each]) for each in totals.values()]
 
     def look_up(self, b: Any, table: Sequence[int], words: Any) -> Any:
         """Emit `table[byte]` for each byte. The table has 8 or 16 entries."""
@@ -111,9 +120,8 @@ class Instructions(Isa):
                 choices = [b.select(clear, *pair) for pair in zip(choices[::2], choices[1::2], strict=True)]
             return _as(b, choices[0], I32)
         entries = vector(I8, 4 * self.lanes)([*table] * (4 * self.lanes // len(table)))
-        return self._by_registers(
-            b, lambda cut: _as(b, call(b, name, entries.type, entries, _as(b, cut(words), I8)), I32)
-        )
+        found = (call(b, name, entries.type, entries, _as(b, x, I8)) for x in self._registers(b, words))
+        return _join(b, [_as(b, x, I32) for x in found])
 
     def widen_halves(self, b: Any, halves: Any) -> Any:
         if self.has_halves:

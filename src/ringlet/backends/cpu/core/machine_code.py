@@ -75,6 +75,7 @@ def target_machine() -> Any:
     """Describe the host to LLVM, with the options for code that is loaded at any address, as Numba does."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     target = binding.Target.from_triple(binding.get_process_triple())
     relocation = "static" if target.name.startswith("x86") else "pic" if "ppc" in target.name else "default"
     return target.create_target_machine(PROCESSOR, FEATURES, 3, relocation, "jitdefault", jit=True)
