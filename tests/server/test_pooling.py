@@ -87,6 +87,7 @@ def test_ollama_s_client_gets_vectors_and_cuts_long_texts(embedder):
         ("/v1/embeddings", {"input": ["a"] * 2049}, "from 1 to 2,048"),
         ("/v1/embeddings", {"input": [[5], []]}, "Input 1 is empty"),
         ("/v1/embeddings", {"input": [5, 90_000]}, "id outside 0 to 319"),
+        ("/v1/embeddings", {"input": [5, -1]}, "id outside 0 to 319"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "from 1 to 64"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ("/api/embed", {"input": "cat " * 99, "truncate": False}, "Input 0 has 101 tokens"),

@@ -101,8 +101,9 @@ class LoadedModel:
     def embedding_batch(self, inputs: Sequence[str | Sequence[int]], *, truncate: bool) -> PoolingBatch:
         self.task.require(Task.EMBED)
         prompts = PoolingPromptBuilder(self.tokenizer, self.context, truncate=truncate).texts(inputs)
+        size = self._vocabulary_size
         for index, (ids, _) in enumerate(prompts):
-            if not 0 <= min(ids) <= max(ids) < (size := self._vocabulary_size):
+            if not 0 <= min(ids) <= max(ids) < size:
                 raise InputError(
                     f"Input {index} has an id outside 0 to {size - 1}; give text, or this model's ids."
                 )
