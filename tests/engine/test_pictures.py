@@ -1,5 +1,6 @@
 """Pictures with the prefix cache, batches, drafts and the budget, and as people save them."""
 
+import io
 import struct
 import zlib
 from contextlib import closing
@@ -187,6 +188,13 @@ def _turned(orientation, turn, format):
     return saved(CLEAN.transpose(turn), format, exif=exif, lossless=True, quality=100, subsampling=0)
 
 
+def _with_exif_last(png):
+    """Move the EXIF chunk behind the pixels."""
+    start = png.index(b"eXIf") - 4
+    stop = start + 12 + int.from_bytes(png[start : start + 4])
+    return png[:start] + png[stop:-12] + png[start:stop] + png[-12:]
+
+
 def _on_clear_ground(mode, format):
     ink = np.asarray(CLEAN)[..., 0] < 255
     black = Image.fromarray(np.dstack([np.asarray(CLEAN) * ink[..., None], ink * np.uint8(255)]))
@@ -205,6 +213,12 @@ SAVED = {
         f"clear {x}": _on_clear_ground(*x)
         for x in (("RGBA", "WEBP"), ("LA", "PNG"), ("P", "PNG"), ("RGBA", "GIF"))
     },
+    "EXIF last": _with_exif_last(_turned(6, Image.Transpose.ROTATE_90, "PNG")),
+    "not EXIF": saved(CLEAN) + b"\0\0\0\x08eXIf",
+    **{
+        f"{format} with damaged EXIF": saved(CLEAN, format, exif=b"Exif\0\0junk", dpi=(72, 72), lossless=True)
+        for format in ("PNG", "JPEG", "WEBP")
+    },
     "CMYK": saved(CLEAN.convert("CMYK"), "JPEG", quality=100),
     "16-bit": saved(Image.fromarray(np.asarray(CLEAN)[..., 0] * np.uint16(257))),
     "animated": saved(CLEAN, "GIF", save_all=True, append_images=[noise(48, 32)]),
@@ -216,6 +230,17 @@ def test_a_picture_as_devices_save_it_is_the_clean_picture(kind):
     picture = Picture(SAVED[kind])
     assert picture.size == CLEAN.size
     np.testing.assert_allclose(np.asarray(picture.decode(), int), np.asarray(CLEAN, int), atol=3)
+
+
+def test_a_pil_image_is_the_clean_picture():
+    (exif := Image.Exif())[0x0112] = 6
+    scan = saved(CLEAN.transpose(Image.Transpose.ROTATE_90), "TIFF", exif=exif)
+    files = scan, SAVED["EXIF last"], SAVED["mirrored"], SAVED["16-bit"], SAVED["PNG with damaged EXIF"]
+    wide = Image.open(io.BytesIO(SAVED["16-bit"])).convert("I")
+    for image in CLEAN.convert("I"), wide, *(Image.open(io.BytesIO(file)) for file in files):
+        for picture in Picture(image), Picture(image):  # The second finds it loaded.
+            assert picture.size == CLEAN.size
+            np.testing.assert_array_equal(picture.decode(), CLEAN)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,12 +40,14 @@ class Picture:
             raise InputError(f"{name} is a {type(source).__name__}. Give a path, bytes or a PIL image.")
         self._source, self._name = source, name
         with self._opened() as image:
-            (width, height), self.format = image.size, image.format
-            if not 0 < width * height <= MAX_PIXELS:
+            if not 0 < image.width * image.height <= MAX_PIXELS:
                 raise self._too_large()
-            # A PNG's own `getexif` would decode it, to look behind the pixels.
-            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-            self._turn = _UPRIGHT.get(orientation)
+            if isinstance(source, Image.Image):
+                image.load()  # This turns a TIFF upright, and reads what follows a PNG's pixels.
+            elif image.format == "PNG" and (exif := _last_exif_chunk(source)):
+                image.info["exif"] = exif
+            (width, height), orientation = image.size, _orientation(image)
+            self.format, self._turn = image.format, _UPRIGHT.get(orientation)
             self.size = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
             if isinstance(source, Image.Image):
                 self._source = upright = _as_rgb(image).copy()  # The caller may go on drawing in its own.
@@ -101,10 +104,29 @@ def read_file(name: str | os.PathLike[str]) -> bytes:
     return data
 
 
+def _orientation(image: Image.Image) -> int:
+    """Return the EXIF orientation. A picture whose EXIF data is damaged counts as upright."""
+    try:
+        # A PNG's own `getexif` would decode it, to look behind the pixels.
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return 1
+
+
+def _last_exif_chunk(png: bytes) -> bytes | None:
+    """Find a PNG's EXIF data without decoding it. Some programs write that chunk after the pixels."""
+    if (start := png.rfind(b"eXIf")) < 0:
+        return None
+    stop = start + 4 + int.from_bytes(png[start - 4 : start])
+    is_chunk = png[stop : stop + 4] == zlib.crc32(png[start:stop]).to_bytes(4)
+    return png[start + 4 : stop] if is_chunk else None
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit greys at 255.
         greys, clear = np.asarray(image), image.info.get("transparency", -1)
-        image = Image.fromarray(np.where(greys == clear, 255, greys >> 8).astype(np.uint8))
+        shift = 0 if image.mode == "I" and greys.max() < 256 else 8  # The 32-bit mode has no fixed range.
+        image = Image.fromarray(np.where(greys == clear, 255, greys >> shift).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image.load()
