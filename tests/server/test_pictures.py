@@ -86,6 +86,29 @@ def test_a_tool_result_keeps_its_picture_between_its_texts(served, prompts):
     assert len(prompts) == 2
 
 
+def test_a_document_keeps_its_picture(served, prompts):
+    source = {"type": "content", "content": [{"type": "text", "text": "before"}, BLOCK]}
+    document = {"type": "document", "title": "Title", "source": source}
+    assert "warning" not in served.post("/v1/messages", messages=user(document)).json()
+    (tile,) = prompts[0].media.tiles
+    text = served.service.model.tokenizer.decode(prompts[0].ids[: tile.start])
+    assert text.endswith("Title\nbefore<|vision_start|>")
+
+
+@pytest.mark.parametrize("sees", [True, False])
+def test_the_reply_says_that_a_picture_named_by_a_file_id_was_left_out(served, prompts, monkeypatch, sees):
+    monkeypatch.setattr(served.service.model, "sees_pictures", sees)
+    block = {"type": "image", "source": {"type": "file", "file_id": "1"}}
+    replies = (
+        served.post("/v1/messages", messages=user(block)),
+        served.post("/v1/responses", input=user({"type": "input_image", "file_id": "1"})),
+    )
+    for reply, prompt in zip(replies, prompts, strict=True):
+        text = served.service.model.tokenizer.decode(prompt.ids)
+        for remark in reply.json()["warning"], text:
+            assert "was left out" in remark and ("reads only text" in remark) != sees
+
+
 @pytest.mark.parametrize(
     ("urls", "cause"),
     [

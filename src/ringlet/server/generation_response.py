@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from ringlet.server.dialects.base import Dialect, Event
 from ringlet.server.dialects.request import GenerationRequest, Json
 from ringlet.server.errors import as_http_error, error_response
-from ringlet.server.pictures import LEFT_OUT, count_pictures
+from ringlet.server.pictures import left_out_warning
 from ringlet.server.service import ModelService
 from ringlet.server.threads import run_parser, run_prompter
 from ringlet.server.worker import Job
@@ -44,8 +44,7 @@ class GenerationResponse(Response):
             if answer := dialect.immediate_response():
                 return await JSONResponse(answer)(scope, receive, send)
             tasks = await run_prompter(lambda: service.tasks(request), self._body_size)
-            if not service.model.sees_pictures and count_pictures(request.messages or []):
-                self._warning = {"warning": LEFT_OUT}
+            self._warning = left_out_warning(request.messages or [], sees=service.model.sees_pictures)
             await service.compile_grammars(tasks)
             with service.running(tasks) as job:
                 await _next_change(job)  # before any headers, so that a rejected prompt gets its status

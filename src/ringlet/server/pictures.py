@@ -8,10 +8,11 @@ from urllib.parse import unquote
 
 from ringlet.errors import InputError
 from ringlet.server.dialects.request import Json, left_out
+from ringlet.server.dialects.unused_fields import log_left_out
 from ringlet.text.pictures import check_count
 
 MAX_TOTAL_BYTES = 256 << 20  # Files and downloads are not bounded by the size of the body.
-LEFT_OUT = "A picture was left out: this model reads only text."
+_NO_DATA = "was left out: it has no data or URL, and this server keeps no files."
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,28 @@ class MediaPolicy:
         return path
 
 
-def count_pictures(messages: list[Json]) -> int:
+def left_out_warning(messages: list[Json], *, sees: bool) -> Json:
+    """Return the field by which a response says that a picture was left out, if one was."""
+    if (urls := _urls(messages)) and not sees:
+        return {"warning": "A picture was left out: this model reads only text."}
+    return {"warning": f"A picture {_NO_DATA}"} if None in urls else {}
+
+
+def _urls(messages: list[Json]) -> list[str | None]:
+    """Return each picture's URL, or None for one that is named by a file's id."""
     contents = (each["content"] for each in messages if isinstance(each["content"], list))
-    return sum(part["type"] == "image_url" for parts in contents for part in parts)
+    return [part["image_url"]["url"] for parts in contents for part in parts if part["type"] == "image_url"]
 
 
 def with_picture_bytes(messages: list[Json], policy: MediaPolicy) -> list[Json]:
-    check_count(count_pictures(messages))
+    check_count(len(_urls(messages)))
     room = MAX_TOTAL_BYTES
 
-    def read(url: str) -> Json:
+    def read(url: str | None) -> Json:
         nonlocal room
+        if url is None:
+            log_left_out("picture named by", ["file_id"])
+            return {"type": "text", "text": f"[An image {_NO_DATA}]"}
         if (room := room - len(data := policy.read(url))) < 0:
             raise InputError(f"A request's pictures may have {MAX_TOTAL_BYTES >> 20} MiB in all. Send fewer.")
         return {"type": "image", "image": data}
@@ -71,7 +83,7 @@ def without_pictures(messages: list[Json]) -> list[Json]:
     return _replaced(messages, lambda url: {"type": "text", "text": left_out("image")})
 
 
-def _replaced(messages: list[Json], replacement: Callable[[str], Json]) -> list[Json]:
+def _replaced(messages: list[Json], replacement: Callable[[str | None], Json]) -> list[Json]:
     def replaced(part: Json) -> Json:
         return replacement(part["image_url"]["url"]) if part["type"] == "image_url" else part
 

@@ -198,6 +198,10 @@ class ContentPart(StrictModel):
     image_url: ImageUrl | str | None = None
 
     @property
+    def is_picture(self) -> bool:
+        return self.type in ("image", "image_url", "input_image")
+
+    @property
     def picture(self) -> str | None:
         """The URL or the base64 of a picture. One that is named by a file's id has neither."""
         match self.type, self.image_url, self.source:
@@ -206,6 +210,13 @@ class ContentPart(StrictModel):
             case "image", _, Source() as source:
                 return source.url if source.data is None else source.data
         return None
+
+    def unpacked(self) -> "list[ContentPart]":
+        """Return the parts of a document that has pictures, or else this part alone."""
+        match self.type, self.source:
+            case "document", Source(content=[*parts]) if any(part.is_picture for part in parts):
+                return [*(ContentPart(text=line) for line in (self.title, self.context) if line), *parts]
+        return [self]
 
     def as_text(self) -> str:
         """Return the part's text. One that has none becomes a placeholder, as an error would end a chat."""
@@ -233,14 +244,17 @@ def flattened(content: str | Sequence[ContentPart] | None, separator: str = "") 
 
 def with_pictures(content: str | Sequence[ContentPart] | None, separator: str = "") -> str | list[Json]:
     """Flatten the content's text. If it has pictures, return OpenAI's parts, with each in its place."""
-    if content is None or isinstance(content, str) or all(part.picture is None for part in content):
+    if content is None or isinstance(content, str):
+        return content or ""
+    content = [inner for part in content for inner in part.unpacked()]
+    if not any(part.is_picture for part in content):
         return flattened(content, separator)
     parts: list[Json] = []
-    for is_text, run in groupby(content, lambda part: part.picture is None):
-        if is_text:
-            parts.append({"type": "text", "text": flattened([*run], separator)})
-        else:
+    for is_picture, run in groupby(content, lambda part: part.is_picture):
+        if is_picture:
             parts += [{"type": "image_url", "image_url": {"url": part.picture}} for part in run]
+        else:
+            parts.append({"type": "text", "text": flattened([*run], separator)})
     return parts
 
 
