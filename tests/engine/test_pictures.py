@@ -232,6 +232,13 @@ def test_a_picture_as_devices_save_it_is_the_clean_picture(kind):
     np.testing.assert_allclose(np.asarray(picture.decode(), int), np.asarray(CLEAN, int), atol=3)
 
 
+def test_an_image_part_without_its_picture_is_told_the_form(open_model):
+    prompter = open_model("qwen3vl").prompter
+    for part in {"type": "image"}, {"type": "image", "source": {"type": "base64", "data": "AAAA"}}:
+        with pytest.raises(InputError, match="'image': Path"):
+            prompter.plain_chat(asking(part))
+
+
 def test_a_pil_image_is_the_clean_picture():
     (exif := Image.Exif())[0x0112] = 6
     scan = saved(CLEAN.transpose(Image.Transpose.ROTATE_90), "TIFF", exif=exif)

@@ -94,6 +94,8 @@ class ChatPictures:
             raise InputError(
                 "This model cannot see pictures. Run one that can, with its projector (--mmproj)."
             )
+        if source is None:
+            raise InputError("An image part has no picture. Write {'type': 'image', 'image': Path('a.png')}.")
         from ringlet.media.picture import Picture
 
         check_count((number := len(self._pictures)) + 1)
