@@ -1,6 +1,7 @@
 """Chooses an adapter, and tries the kernels on it before its first use. wgpu is imported only if need be."""
 
 import os
+import platform
 import subprocess
 import sys
 from contextlib import suppress
@@ -21,6 +22,8 @@ TRIAL = (
     "attention, llama", "delta, grouped heads", "experts, gate and up in batches", "sample",
 )  # fmt: skip
 TRIAL_SECONDS = 180
+# These exit statuses tell of SIGHUP, SIGINT, SIGKILL, SIGTERM or Windows' Ctrl-C, and nothing of the driver.
+INTERRUPTED = {-1, -2, -9, -15, 130, 143, 0xC000013A}
 DRIVERS = {
     "linux": "install its Vulkan driver (`apt install libvulkan1 mesa-vulkan-drivers`)",
     "win32": "update its driver",
@@ -29,14 +32,25 @@ DRIVERS = {
 
 def open_webgpu(config: EngineConfig) -> Backend | None:
     """Open `webgpu` or `webgpu:N`, or raise `DeviceError`. For `auto`, return None if no real GPU works."""
-    is_auto, index = config.device == "auto", int(config.device.partition(":")[2] or 0)
-    hides_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # Vulkan itself ignores this wish.
-    if is_auto and (hides_gpus or not may_have_adapter()):
+    if config.device != "auto":
+        return _open(config)
+    try:
+        return _open(config) if auto_may_take_adapter() else None
+    except DeviceError as error:
+        note(f"Running on the CPU. {error}")
         return None
-    from ringlet.backends.webgpu.adapters import describe, list_adapters, open_queue
+
+
+def _open(config: EngineConfig) -> Backend | None:
+    is_auto, index = config.device == "auto", int(config.device.partition(":")[2] or 0)
+    try:
+        from ringlet.backends.webgpu.adapters import describe, list_adapters, open_queue
+
+        adapters = list_adapters()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise DeviceError(f"WebGPU cannot start ({error}); reinstall wgpu, or use --device cpu.") from error
     from ringlet.backends.webgpu.backend import WebGpuBackend
 
-    adapters = list_adapters()
     devices = [replace(describe(adapter), config=config) for adapter in adapters]
     if is_auto and not (devices and not devices[0].is_software and _passes_trial(devices[0])):
         return None
@@ -46,9 +60,15 @@ def open_webgpu(config: EngineConfig) -> Backend | None:
     if index >= len(devices):
         listed = ", ".join(f"webgpu:{i} ({each.name}, {each.api})" for i, each in enumerate(devices))
         raise DeviceError(f"There is no {config.device}; use {listed}.")
+    backend = WebGpuBackend(open_queue(adapters[index]), devices[index])
     if is_auto:
         note(f"Running on the {devices[0].name}, through WebGPU on {devices[0].api}.")
-    return WebGpuBackend(open_queue(adapters[index]), devices[index])
+    return backend
+
+
+def auto_may_take_adapter() -> bool:
+    hides_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # Vulkan itself ignores this wish.
+    return not hides_gpus and may_have_adapter()
 
 
 def may_have_adapter() -> bool:
@@ -64,12 +84,15 @@ def _passes_trial(device: Device) -> bool:
         device.name,
         device.api,
         device.driver,
+        platform.mac_ver()[0],  # Metal's driver comes with macOS, and has no version of its own.
         *filter(device.uses, sorted(device.features)),
     )
     entry = cache_folder() / "adapters" / digest(*(fact.encode() for fact in facts))
     if (verdict := read_entry(entry)) is None:
         note(f"Checking the kernels on the {device.name}, once...")
-        verdict = b"passed" if _run_trial(device) else b"failed"
+        if (status := _run_trial(device)) in INTERRUPTED:
+            raise DeviceError("The check was interrupted, so the next start repeats it.")
+        verdict = b"failed" if status else b"passed"
         with suppress(OSError):
             write_entry(entry, verdict)
     if verdict != b"passed":
@@ -80,12 +103,15 @@ def _passes_trial(device: Device) -> bool:
     return verdict == b"passed"
 
 
-def _run_trial(device: Device) -> bool:
-    command = sys.executable, "-m", "ringlet", "check", "--device", "webgpu", *TRIAL
+def _run_trial(device: Device) -> int:
+    """Return the check's exit status."""
+    command = sys.executable, "-P", "-m", "ringlet", "check", "--device", "webgpu", *TRIAL
     variables = os.environ | {"RINGLET_WEBGPU_DISABLE": ",".join(device.config.webgpu_disable)}
     try:
-        return not subprocess.run(
-            command, env=variables, capture_output=True, timeout=TRIAL_SECONDS
+        return subprocess.run(
+            command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=TRIAL_SECONDS
         ).returncode
     except subprocess.TimeoutExpired:
-        return False
+        return 1
+    except OSError as error:
+        raise DeviceError(f"The check cannot start ({error}); --device webgpu skips it.") from error
