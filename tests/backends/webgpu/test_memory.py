@@ -2,13 +2,15 @@
 
 import signal
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 import torch
 
-from ringlet.backends.webgpu.core.buffer import Array
+from ringlet.backends.webgpu.core.buffer import Array, Scalars
+from ringlet.backends.webgpu.core.command import CommandTable
 from ringlet.backends.webgpu.matmul import layout, weights
 from ringlet.errors import DeviceError
 from ringlet.quant import TYPES, Coding, DType, Packed
@@ -90,6 +92,41 @@ def test_a_failed_allocation_names_the_remedy(webgpu_backend):
             webgpu_backend.alloc((1 << 28,), DType.F32)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def test_a_kernel_that_the_driver_refuses_names_the_remedy(webgpu_backend):
+    with pytest.raises(DeviceError, match=r"(?s)cannot compile .*RINGLET_WEBGPU_DISABLE=all.*nonsense"):
+        webgpu_backend.queue.pipeline("nonsense", ())
+
+
+def counting_launch(backend):
+    """Return a launch that adds 1 to a number, and that number's buffer."""
+    total = backend.constant(np.zeros((1, 1), np.float32))
+    buffers = {"logits": Scalars(total), "bias": Scalars(backend.constant(np.ones((1, 1), np.float32)))}
+    return backend.launch("core/add_bias", [1], 1, THREADS=32, WIDTH=1, **buffers), total
+
+
+def test_on_metal_no_command_buffers_wait_for_a_later_step(webgpu_backend, monkeypatch):
+    """wgpu declares a Metal device lost at 4,096 unsubmitted command buffers, of which a pass takes three."""
+    b = webgpu_backend.with_device(api="Metal", submission_operations=1)
+    launch, total = counting_launch(b)
+    monkeypatch.setattr(b.queue, "encode", encode := Mock(wraps=b.queue.encode))
+    monkeypatch.setattr(b.queue, "submit", submit := Mock(wraps=b.queue.submit))
+    step = b.link([launch] * 40, b.new_store())
+    submit.reset_mock()
+    step()
+    assert sum(len(call.args[0]) for call in encode.call_args_list) == submit.call_count == 40
+    assert b.download(total)().item() == 40
+
+
+def test_timing_many_launches_submits_their_passes_in_parts(webgpu_backend, monkeypatch):
+    if not (queue := webgpu_backend.queue).has_timestamps:
+        pytest.skip("The adapter has no timestamps.")
+    launch, _ = counting_launch(webgpu_backend)
+    runs = [CommandTable(launch.commands())] * 1400
+    monkeypatch.setattr(queue, "submit", submit := Mock(wraps=queue.submit))
+    assert len(queue.time(runs)) == 1400 and submit.call_count > 4
+    assert webgpu_backend.device_timer([launch] * 2049) is None
 
 
 def test_a_lost_device_is_an_error_and_not_an_abort(webgpu_backend):

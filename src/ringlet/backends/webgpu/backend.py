@@ -91,7 +91,7 @@ class WebGpuBackend(GpuMemory, KernelBackend):
         commands = [command for launch in launches for command in launch.commands()]
         tables = tabulate(commands, self.device.submission_operations)
         return (
-            Replay(self.queue, tables)
+            Replay(self.queue, tables, ahead=self.device.api != "Metal")
             if len(commands) >= MIN_REPLAYED
             else partial(self.queue.dispatch, tables)
         )
@@ -100,7 +100,7 @@ class WebGpuBackend(GpuMemory, KernelBackend):
         runs = [CommandTable(launch.commands()) for launch in launches if isinstance(launch, Dispatch)]
         return (
             partial(self.queue.time, runs)
-            if self.queue.has_timestamps and len(runs) == len(launches)
+            if self.queue.can_time(runs) and len(runs) == len(launches)
             else None
         )
 

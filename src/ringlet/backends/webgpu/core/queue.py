@@ -29,6 +29,8 @@ USAGE = wgpu.BufferUsage
 COPIED = USAGE.COPY_SRC | USAGE.COPY_DST
 PIECE_BYTES = 4 << 20  # of an upload, for one thread
 MAX_STAGED = 256 << 20  # bytes of uploads that may wait in the host's memory
+MAX_PASSES = 256  # in a submission; each takes three of the 4,096 command buffers that wgpu allows on Metal
+MAX_TIMED = 2048  # A query set holds 4,096 timestamps.
 
 
 class Pipeline(NamedTuple):
@@ -62,7 +64,7 @@ class Queue:
         self._lock = threading.RLock()  # Models in one process share the queue.
         self._encoder: Any = None
         self._pass: Any = None
-        self._operations, self._staged, self._lost = 0.0, 0, False
+        self._operations, self._passes, self._staged, self._lost = 0.0, 0, 0, False
         self._readbacks: defaultdict[int, list[Readback]] = defaultdict(list)  # by size
         self._relay = cache(self.allocate)
         self.pipeline, self.uniform = cache(self._compile), cache(self._upload_uniform)
@@ -95,7 +97,7 @@ class Queue:
             for table in tables:
                 self._reserve(table.operations)
                 if self._pass is None:
-                    self._pass = lib.wgpuCommandEncoderBeginComputePass(self._encoding(), ffi.NULL)
+                    self._begin_pass(ffi.NULL)
                 record(self._pass, table)
 
     def encode(self, tables: Iterable[CommandTable]) -> list[Any]:
@@ -169,7 +171,7 @@ class Queue:
         """Submit what was recorded, then these command buffers. Return the submission's number at once."""
         with self._lock:
             if self._encoder is not None or not encoded:
-                encoder, self._encoder, self._operations = self._encoding(), None, 0
+                encoder, self._encoder, self._operations, self._passes = self._encoding(), None, 0, 0
                 encoded = self._finish(encoder), *encoded
             self._check_alive()
             listed = ffi.new("WGPUCommandBuffer[]", encoded)
@@ -180,6 +182,9 @@ class Queue:
         lib.wgpuDevicePoll(self.device._internal, True, ffi.NULL)
         self._staged = 0
 
+    def can_time(self, runs: Sequence[CommandTable]) -> bool:
+        return self.has_timestamps and len(runs) <= MAX_TIMED
+
     def time(self, runs: Sequence[CommandTable]) -> list[float]:
         """Return the device's seconds for each table. Each gets a pass, as Metal times only whole passes."""
         stamps = self.device.create_query_set(type="timestamp", count=2 * len(runs))
@@ -189,7 +194,7 @@ class Queue:
                 self._reserve(table.operations)
                 writes = ffi.new("WGPUPassTimestampWrites *", (ffi.NULL, stamps._internal, 2 * i, 2 * i + 1))
                 descriptor = ffi.new("WGPUComputePassDescriptor *", {"timestampWrites": writes})
-                self._pass = lib.wgpuCommandEncoderBeginComputePass(self._encoding(), descriptor)
+                self._begin_pass(descriptor)
                 record(self._pass, table)
             self.wait()
             lib.wgpuCommandEncoderResolveQuerySet(
@@ -201,9 +206,14 @@ class Queue:
 
     def _reserve(self, operations: float) -> None:
         """Count work that is about to be recorded. Submit first if the sum would be too much."""
-        if self._operations and self._operations + operations > self._facts.submission_operations:
+        is_full = self._operations and self._operations + operations > self._facts.submission_operations
+        if is_full or self._passes >= MAX_PASSES:
             self.submit()
         self._operations += operations
+
+    def _begin_pass(self, descriptor: Any) -> None:
+        self._pass = lib.wgpuCommandEncoderBeginComputePass(self._encoding(), descriptor)
+        self._passes += 1
 
     def _encoding(self) -> Any:
         """Return the open encoder, with no pass open in it."""
@@ -222,6 +232,16 @@ class Queue:
 
     def _compile(self, source: str, kinds: tuple[str, ...]) -> Pipeline:
         """Compile WGSL whose bindings have these `wgpu.BufferBindingType`s."""
+        try:
+            with self._naming_faults():
+                return self._build_pipeline(source, kinds)
+        except wgpu.GPUError as error:
+            raise DeviceError(
+                f"The {self._facts.name} cannot compile a kernel; update its driver, set "
+                f"RINGLET_WEBGPU_DISABLE=all, or use --device cpu. It says: {' '.join(str(error).split())}"
+            ) from error
+
+    def _build_pipeline(self, source: str, kinds: tuple[str, ...]) -> Pipeline:
         text = ffi.new("char[]", source.encode())
         wgsl = ffi.new("WGPUShaderSourceWGSL *", {"code": (text, len(text) - 1)})
         wgsl.chain.sType = lib.WGPUSType_ShaderSourceWGSL
