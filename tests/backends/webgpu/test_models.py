@@ -1,7 +1,11 @@
 """Whole models on WebGPU."""
 
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
+from ringlet import host
 from ringlet.backends.reference.backend import REFERENCE
 from ringlet.check.harness.watch import poisoning
 from ringlet.engine.planning.budget import Budget
@@ -63,6 +67,24 @@ def test_a_model_that_does_not_fit_gives_layers_to_the_cpu(webgpu_backend, tmp_p
         ).plan.gpu_layers
 
     assert gpu_layers(1024) == 4 and any(0 < gpu_layers(mib) < 4 for mib in range(514, 524))
+
+
+@pytest.mark.parametrize(("api", "share"), [("Metal", 2 / 3), ("Vulkan", 1 / 2)])
+def test_an_integrated_gpu_takes_only_its_share_of_the_host(
+    api, share, webgpu_backend, monkeypatch, tmp_path
+):
+    file = WeightFile(PACKED_MIXTURE.write(tmp_path))
+    backend = webgpu_backend.with_device(name="laptop", api=api, is_software=False, is_discrete=False)
+
+    def gpu_layers(share_mib, free_mib):
+        monkeypatch.setattr(
+            psutil, "virtual_memory", lambda: SimpleNamespace(total=share_mib / share * 2**20)
+        )
+        monkeypatch.setattr(host, "free_memory", lambda: free_mib << 20)
+        return new_placement(file, backend, context=512).plan.gpu_layers
+
+    assert gpu_layers(1024, 2048) == 4 and any(0 < gpu_layers(mib, 2048) < 4 for mib in range(514, 524))
+    assert gpu_layers(1024, 514) == 4  # The CPU has no more memory to offer.
 
 
 def test_the_context_keeps_a_layers_cache_within_one_binding(webgpu_backend, tmp_path):

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from functools import cache
 
+import psutil
+
 from ringlet import host
 from ringlet.backends.webgpu.core.buffer import Array
 from ringlet.backends.webgpu.core.device import Device
@@ -20,9 +22,19 @@ def free_memory(device: Device) -> int:
     """WebGPU cannot tell a discrete card's free memory, so Vulkan is asked directly."""
     if mib := device.config.webgpu_memory_mib:
         return mib << 20
-    if not device.is_discrete:
+    if device.is_software:
         return host.free_memory()
+    if not device.is_discrete:
+        return min(host.free_memory(), _share_of_host(device))
     return free_device_memory(device.name) or _assume_memory(device.name)
+
+
+def _share_of_host(device: Device) -> int:
+    """Return what the system lets an integrated GPU take. Past it, Metal may drop work without an error."""
+    total = psutil.virtual_memory().total
+    if device.api == "Metal":  # This follows its recommended working set.
+        return round(total * (2 / 3 if total <= 32 << 30 else 3 / 4))
+    return max(round(total / 2), free_device_memory(device.name) or 0)
 
 
 @cache

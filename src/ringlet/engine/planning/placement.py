@@ -8,11 +8,23 @@ on it. A tied table lies on both sides. A mixture gives up its routed experts be
 from bisect import bisect_left
 from functools import cache, partial
 
+from ringlet import host
 from ringlet.backends.base import Backend
 from ringlet.config import EngineConfig
-from ringlet.engine.planning.budget import AMPLE_CONTEXT, MIN_CONTEXT, Budget, fit, has_room, summarize
+from ringlet.engine.planning.budget import (
+    AMPLE_CONTEXT,
+    MIN_CONTEXT,
+    MIN_STEP_TOKENS,
+    RESERVE,
+    Budget,
+    Usage,
+    fit,
+    has_room,
+    summarize,
+)
 from ringlet.engine.planning.host_experts import HostExperts, asked_layers, moe_layers, override_notes
 from ringlet.engine.planning.plan import Plan
+from ringlet.graph.ops.state import count_pages
 from ringlet.progress import note
 from ringlet.weights import WeightFile
 
@@ -92,10 +104,12 @@ class Placement:
         return self._split(min(gpu_layers, self._whole.depth))
 
     def _fullest(self) -> Plan:
-        # Beside an integrated GPU the CPU has no memory of its own to offer.
-        if self._backend.info.is_integrated or self._fits(self._whole, self._least):
+        if self._fits(self._whole, self._least):
             return self._whole
         roomy = self._context or min(self._whole.trained_context, SPLIT_CONTEXT)
+        # Beside an integrated GPU the CPU can offer only the host's memory beyond that GPU's share.
+        if self._backend.info.is_integrated and not self._fits_host(roomy):
+            return self._whole
         experts = self._experts
         if self._moe_layers and not self._experts_by_hand and self._backend.info.offloads_experts:
             if plan := self._fill_with_experts(roomy):
@@ -145,6 +159,12 @@ class Placement:
 
     def _fits(self, plan: Plan, context: int) -> bool:
         return all(has_room(stage, context, self._sequences) for stage in plan.stages)
+
+    def _fits_host(self, context: int) -> bool:
+        """Tell whether the host's memory holds the whole model, and the reserve of a second stage."""
+        sizes = count_pages(context), self._sequences or 1, MIN_STEP_TOKENS
+        needed = sum(sum(Usage.of(stage, *sizes)) for stage in self._whole.stages)
+        return needed + RESERVE <= host.free_memory()
 
     def _remedies(self) -> list[str]:
         """Return the remedies for a refusal that lie in another split between CPU and GPU."""
