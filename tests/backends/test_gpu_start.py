@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ringlet.backends.common import gpu_drivers
 from ringlet.backends.common.gpu_drivers import start_cuda
 from tests.support.engines import absent_gpu
 
@@ -18,6 +19,24 @@ def test_an_early_context_is_released_only_if_it_was_made(failing, monkeypatch):
     monkeypatch.setenv("CUDA_MODULE_LOADING", "LAZY")
     start_cuda(0)()
     assert calls == (names[: names.index(failing) + 1] if failing else names)
+
+
+@pytest.mark.parametrize(
+    ("driver", "hip", "expected"),
+    [("amdhip64_6.dll", "None", False), ("amdhip64_6.dll", "'7.1.2'", True), ("nvcuda.dll", "None", True)],
+)
+def test_a_radeon_waits_for_pytorch_only_if_it_is_built_for_rocm(
+    driver, hip, expected, monkeypatch, tmp_path
+):
+    (tmp_path / "System32").mkdir()
+    (tmp_path / "System32" / driver).touch()
+    (tmp_path / "version.py").write_text(f"cuda: Optional[str] = None\nhip: Optional[str] = {hip}\n")
+    monkeypatch.setenv("SYSTEMROOT", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.__spec__, "origin", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(gpu_drivers, "has_gpu_tools", bool)
+    monkeypatch.setattr(gpu_drivers, "sys", SimpleNamespace(platform="win32"))
+    assert gpu_drivers.may_have_gpu() == expected
 
 
 def test_launches_that_differ_only_in_addresses_are_compiled_once(monkeypatch):

@@ -2,15 +2,17 @@
 
 import ctypes
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
-# NVIDIA's driver, that of its Jetsons, AMD's, and that of WSL.
-DEVICE_FILES = "nvidiactl", "nvgpu", "nvhost-gpu", "kfd", "dxg"
+# NVIDIA's driver, that of its Jetsons, and that of WSL.
+DEVICE_FILES = "nvidiactl", "nvgpu", "nvhost-gpu", "dxg"
 
 
 def has_gpu_tools() -> bool:
@@ -18,12 +20,23 @@ def has_gpu_tools() -> bool:
 
 
 def may_have_gpu() -> bool:
+    """Tell whether PyTorch might find a GPU. Every Radeon has AMD's driver, which only a ROCm build uses."""
     if sys.platform == "win32":
         system = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32")
-        drivers = [*system.glob("nvcuda.dll"), *system.glob("amdhip64*.dll")]
+        has_cuda, has_hip = any(system.glob("nvcuda.dll")), any(system.glob("amdhip64*.dll"))
     else:
-        drivers = [path for name in DEVICE_FILES if (path := Path("/dev", name)).exists()]
-    return has_gpu_tools() or (bool(drivers) and not _are_hidden())
+        has_cuda = any(Path("/dev", name).exists() for name in DEVICE_FILES)
+        has_hip = Path("/dev/kfd").exists()
+    return has_gpu_tools() or (not _are_hidden() and (has_cuda or (has_hip and _may_be_rocm_build())))
+
+
+def _may_be_rocm_build() -> bool:
+    """Read PyTorch's `version.py`, to spare its import."""
+    with suppress(OSError):
+        if (spec := find_spec("torch")) and spec.origin:
+            source = Path(spec.origin).with_name("version.py").read_bytes()
+            return not re.search(rb"^hip\b.*= None\s*$", source, re.MULTILINE)
+    return True
 
 
 def start_cuda(index: int) -> Callable[[], None]:
