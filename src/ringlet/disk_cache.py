@@ -36,6 +36,9 @@ def write_entry(path: Path, content: bytes) -> None:
     try:
         partial.write_bytes(_checksum(path, content) + content)
         partial.replace(path)
+    except PermissionError:  # Windows cannot replace an entry while another process reads it.
+        if read_entry(path) is None:
+            raise
     finally:
         partial.unlink(missing_ok=True)
 

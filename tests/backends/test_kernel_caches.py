@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from ringlet.backends.cpu.compiler import entry
 from ringlet.backends.cpu.core import kernel, machine_code
 from ringlet.backends.cpu.core.arguments import pack_arguments
 from ringlet.backends.cpu.core.kernel import Constant, Variant
+from ringlet.disk_cache import write_entry
 
 SOURCE = """
 from typing import NamedTuple
@@ -96,6 +98,16 @@ def test_a_cache_that_cannot_be_written_is_a_note(compilations, tmp_path, capsys
     (tmp_path / "ringlet").touch()
     assert machine_code.object_code(variant())
     assert "NUMBA_CACHE_DIR" in capsys.readouterr().err
+
+
+def test_an_entry_that_another_process_holds_open_counts_as_saved(tmp_path, monkeypatch):
+    """Windows refuses to replace an open file."""
+    write_entry(tmp_path / "entry", b"code")
+    monkeypatch.setattr(Path, "replace", Mock(side_effect=PermissionError))
+    write_entry(tmp_path / "entry", b"code")
+    with pytest.raises(PermissionError):
+        write_entry(tmp_path / "other", b"code")
+    assert [path.name for path in tmp_path.iterdir()] == ["entry"]
 
 
 def test_triton(tmp_path, monkeypatch):
