@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers
 from typer.main import get_command
 
+from ringlet.cli import serve_router
 from ringlet.cli.app import app, run_app
 from ringlet.cli.ignored_flags import GROUPS
 from ringlet.cli.llama_variables import translate
@@ -37,6 +38,7 @@ def resolve(words, **variables):
         ("--grammar -x --no-webui -r -y", "--grammar=-x --no-ui --stop=-y", ""),
         ("-fa m.gguf -fa on --flash-attn=off", "m.gguf", "-fa -fa --flash-attn"),
         ("--ctx-size 0 -ngl all -n -1 --top_k 5", "--gpu-layers=9999 --top-k=5", ""),
+        ("-dev Vulkan1 -dev MTL0 -dev Metal", "--device=webgpu:1 --device=webgpu:0 --device=metal", ""),
         ("-dev CUDA1 -dev cuda:0 --api-key -mg", "--device=cuda:1 --device=cuda:0 --api-key=-mg", ""),
         (
             "--control-vector-layer-range 1 2 my_model=1.gguf",
@@ -276,3 +278,14 @@ def test_the_main_gpu_is_taken_if_it_exists(launch, monkeypatch, gpus, device):
 )
 def test_a_template_may_be_named(name, prompt):
     assert render(template_source(name), {"messages": HELLO, "add_generation_prompt": True}) == prompt
+
+
+@pytest.mark.parametrize(
+    ("device", "has_adapter", "expected"),
+    [("vulkan:1", False, True), ("auto", True, True), ("auto", False, False), ("cpu", True, False)],
+)
+def test_the_router_keeps_models_whole_on_webgpu_too(device, has_adapter, expected, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("ringlet.backends.webgpu.discovery.may_have_adapter", lambda: has_adapter)
+    assert serve_router._sees_gpu(device) == expected

@@ -1,5 +1,6 @@
 """Translates llama-server's flags before Typer sees them, since Typer would read `-mg 0` as `-m g`."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -28,7 +29,7 @@ def _gpu_layers(value: str) -> list[str]:
 
 
 def _device(value: str) -> list[str]:
-    name = value.lower().replace("rocm", "cuda")
+    name = re.sub(r"^(vulkan|mtl)(?=[0-9])", "webgpu:", value.lower().replace("rocm", "cuda"))
     return [f"--device={'cpu' if name == 'none' else f'cuda:{name[4:]}' if name[4:].isdigit() else name}"]
 
 

@@ -59,7 +59,13 @@ def checked_folder(folder: Path | None) -> Path | None:
     return folder
 
 
-def _sees_gpu() -> bool:
+def _sees_gpu(device: str) -> bool:
+    from ringlet.backends.webgpu.discovery import auto_may_take_adapter
+
+    if device.partition(":")[0] not in ("auto", "cuda"):
+        return device != "cpu"
+    if device == "auto" and auto_may_take_adapter():
+        return True
     if "torch" not in sys.modules and not may_have_gpu():
         return False
     import torch
@@ -87,7 +93,7 @@ def serve_all(settings: RouterSettings, http: HttpSettings, line: LaunchLine, co
         flags += [f"--model={entry.path}"] if entry.path else []
         return [sys.executable, "-P", "-m", "ringlet.cli.routed", "serve", *flags]
 
-    has_gpu = config.device != "cpu" and _sees_gpu()
+    has_gpu = _sees_gpu(config.device)
     folder = checked_folder(settings.folder)
     presets = read_presets(settings.preset.expanduser(), line.own_flags) if settings.preset else {}
     registry = Registry(lambda: with_presets(list_models(folder), presets))
