@@ -8,8 +8,8 @@ from ringlet.config import EngineConfig
 from ringlet.engine.planning.budget import MIN_STEP_TOKENS, Usage, has_room
 from ringlet.engine.planning.plan import Plan
 from ringlet.errors import ModelError
-from ringlet.gguf import Metadata
 from ringlet.graph.ops.state import count_pages
+from ringlet.projector import open_projector
 from ringlet.text import Tokenizer
 from ringlet.weights import WeightFile
 
@@ -26,7 +26,10 @@ def describe(file: WeightFile, backend: Backend, config: EngineConfig, context: 
     yield from _types(file)
     yield "rotation", _rotation(file)
     try:
-        yield from _text(file.metadata)
+        yield "tokenizer", str(tokenizer := Tokenizer(file.metadata))
+        yield "chat template", "yes" if file.metadata.text("tokenizer.chat_template", "") else "none"
+        if sight := open_projector(file, tokenizer.vocabulary, config):
+            file.projector, _ = sight
         plan = Plan(file, backend, config)
     except ModelError as refusal:
         yield "cannot run", str(refusal)
@@ -58,11 +61,6 @@ def _rotation(file: WeightFile) -> str:
     return f"Hadamard in blocks of {rotations[0].block}, {signs} signs, on {len(rotations)} of the tensors"
 
 
-def _text(metadata: Metadata) -> Iterator[Fact]:
-    yield "tokenizer", str(Tokenizer(metadata))
-    yield "chat template", "yes" if metadata.text("tokenizer.chat_template", "") else "none"
-
-
 def _memory(plan: Plan, context: int) -> Iterator[Fact]:
     """Yield the minimum memory for `context` tokens: one sequence, at the smallest prefill size."""
     (stage,) = plan.stages
@@ -73,6 +71,8 @@ def _memory(plan: Plan, context: int) -> Iterator[Fact]:
     yield "", f"KV cache: {_size(usage.kv_cache)}"
     if usage.states:
         yield "", f"recurrent state: {_size(usage.states)}"
+    if usage.vision:
+        yield "", f"pictures: {_size(usage.vision)}"
     yield "", f"working: {_size(usage.activations + usage.scratch + usage.reserve)}"
     yield "", f"{verdict} the {stage.name}, which has {_size(stage.free_bytes)} free"
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from ringlet.backends.common import limits
+from ringlet.convert import convert
+from tests.support.encoders import save_encoder
 
 # Answers as llama-bench does, at 1,000 tokens/s plus the depth, and keeps its arguments beside itself.
 PEER = """
@@ -122,3 +124,13 @@ def test_a_failing_peer_gives_one_line(bench, tmp_path, source, cause):
 )
 def test_bad_options_give_one_line(bench, options, cause):
     assert cause in bench(*options).complaint
+
+
+def test_a_model_that_cannot_generate_has_no_decode_speed(ringlet, tmp_path):
+    save_encoder("bert", tmp_path / "bert")
+    convert(tmp_path / "bert", path := tmp_path / "bert.gguf", type="F32")
+    both, decode = (
+        ringlet("bench", path, "--device", "cpu", "-r", 1, "-p", p, "-n", 2, "--json") for p in (8, 0)
+    )
+    assert [record["test"] for record in json.loads(both.out)] == ["pp8"] and "only prefill" in both.err
+    assert decode.status == 1 and "cannot generate" in decode.err

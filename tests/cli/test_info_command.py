@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ from benchmarks import synth_gguf
 from ringlet.cli.app import run_app
 from ringlet.gguf import write_gguf
 from tests.support.scripted import write_scripted
+from tests.support.vision import write_model
 from tests.support.vocabularies import sentencepiece
 
 
@@ -85,3 +87,11 @@ def test_a_name_that_the_locale_cannot_read_is_printed_as_it_is(monkeypatch, cap
 def test_a_damaged_file_is_an_error(ringlet, scripted_file, tmp_path):
     (tmp_path / "cut.gguf").write_bytes(scripted_file.read_bytes()[:-1000])
     assert "truncated" in ringlet("info", tmp_path / "cut.gguf").complaint
+
+
+def test_the_memory_counts_the_projector_that_run_would_take(ringlet, tmp_path):
+    path = write_model("smolvlm", tmp_path)
+    seeing, blind = (ringlet("info", path, "--device", "cpu", *flag).out for flag in ([], ["--no-mmproj"]))
+    assert "pictures: " in seeing and "pictures: " not in blind
+    totals = [float(re.search(r"memory +([0-9.]+) MB", out)[1]) for out in (seeing, blind)]
+    assert totals[0] > totals[1]

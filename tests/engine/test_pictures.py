@@ -232,6 +232,12 @@ def test_a_picture_as_devices_save_it_is_the_clean_picture(kind):
     np.testing.assert_allclose(np.asarray(picture.decode(), int), np.asarray(CLEAN, int), atol=3)
 
 
+def test_ollamas_form_of_a_picture_is_not_dropped_in_silence(open_model, capsys):
+    message = {"role": "user", "content": "Hi", "images": ["photo.png"]}
+    Model(open_model("smolvlm")).chat([message], max_tokens=1)
+    assert "'images' is left out" in capsys.readouterr().err
+
+
 def test_an_image_part_without_its_picture_is_told_the_form(open_model):
     prompter = open_model("qwen3vl").prompter
     for part in {"type": "image"}, {"type": "image", "source": {"type": "base64", "data": "AAAA"}}:

@@ -166,3 +166,9 @@ def test_urls_are_fetched_only_as_the_flags_allow(served, prompts, monkeypatch):
         for path, cause in ("loop", "redirects too often"), ("file", "no HTTP address"), ("gone", "404"):
             assert cause in refusal(ask(served, f"{root}/{path}"))
         host.shutdown()
+
+
+def test_ollamas_form_of_a_picture_in_a_chat_completion_is_logged(served, caplog):
+    messages = [{"role": "user", "content": "Hi", "images": [URL]}]
+    assert served.post("/v1/chat/completions", messages=messages, max_tokens=1).status_code == 200
+    assert "'images' is not supported" in caplog.text

@@ -58,6 +58,7 @@ def bench(
     from ringlet.engine.worker.model_runner import ModelRunner
     from ringlet.host import count_cores
     from ringlet.hub import locate_model
+    from ringlet.models.layers.pooling import Task
 
     cases = [Case(p, n, depth, batch) for batch in batches for depth in depths for p, n in lengths]
     with clean_exit_on_signals():
@@ -67,6 +68,10 @@ def bench(
         llama_cpp = Peer(peer, backend, config) if peer else None
         placement = place(path := locate_model(model), cases, backend, config)
         plan, budget = placement.plan, placement.budget().capped(config.max_prefill_tokens)
+        if plan.task != Task.GENERATE and any(case.generate for case in cases):
+            if not (cases := [case for case in cases if case.prompt]):
+                plan.task.require(Task.GENERATE)
+            note("This model generates no text, so only prefill is measured.")
         if profile and plan.stages[0].offloads:
             raise InputError(
                 "--profile cannot time experts on the CPU. Drop --profile, or use a smaller file."

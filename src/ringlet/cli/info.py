@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ringlet.cli.engine_flags import engine_flags
+from ringlet.cli.engine_flags import PICTURES, engine_flags
 from ringlet.cli.parameters import ModelName
 from ringlet.cli.signals import clean_exit_on_signals
 from ringlet.config import EngineConfig
@@ -15,7 +15,7 @@ _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _CONTEXT_HELP = "Context length in tokens to size the memory for.  [default: as trained]"
 
 
-@engine_flags(only=("device", "cache_type_k", "cache_type_v"))
+@engine_flags(only=("device", "cache_type_k", "cache_type_v", *PICTURES))
 def info(
     model: ModelName,
     context: Annotated[

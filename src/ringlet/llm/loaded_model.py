@@ -19,9 +19,9 @@ from ringlet.hub.locate import local_path
 from ringlet.llm.driver import Driver
 from ringlet.llm.options import GenerationParams, Options, recommended_options, resolve_options
 from ringlet.llm.pooling import PoolingBatch
-from ringlet.llm.projector import open_projector
 from ringlet.models import Task
 from ringlet.progress import note
+from ringlet.projector import open_projector
 from ringlet.text import ChatFormat, PromptBuilder, Tokenizer
 from ringlet.text.pooling_prompts import PoolingPromptBuilder
 from ringlet.weights import AdapterScales, WeightFile

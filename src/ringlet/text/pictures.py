@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from ringlet.errors import InputError
 from ringlet.media.tiles import Grid, PromptMedia, Tile
+from ringlet.progress import note
 from ringlet.text.chat import Message, checked_messages
 from ringlet.text.token_limit import TokenLimit
 from ringlet.text.tokenizer import Tokenizer
@@ -74,6 +75,8 @@ class ChatPictures:
         return ids, PromptMedia(tiles, mrope=tiler.mrope, bidirectional=tiler.bidirectional)
 
     def _with_words(self, message: Message) -> Message:
+        if message.get("images"):
+            note("A message's 'images' is left out; put each picture into the list of its content.")
         if not isinstance(parts := message.get("content"), list | tuple):
             return message
         return {**message, "content": [self._as_text(part, not at) for at, part in enumerate(parts)]}

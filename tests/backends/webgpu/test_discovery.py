@@ -84,10 +84,14 @@ def test_auto_takes_the_cpu_if_webgpu_cannot_start(trials, step, error, monkeypa
         backend_for("webgpu")
 
 
-def test_auto_never_takes_a_software_adapter(trials, webgpu_backend, monkeypatch):
+def test_a_software_adapter_is_taken_only_by_name_and_with_a_warning(
+    trials, webgpu_backend, monkeypatch, capfd
+):
     software = replace(webgpu_backend.device, is_software=True)
     monkeypatch.setattr("ringlet.backends.webgpu.adapters.describe", lambda adapter: software)
     assert backend_for("auto").info.name == "CPU"
+    assert backend_for("webgpu").info.name == software.name
+    assert "software driver" in capfd.readouterr().err
 
 
 def test_auto_takes_no_gpu_if_cudas_are_hidden(trials, monkeypatch):

@@ -63,6 +63,8 @@ def _open(config: EngineConfig) -> Backend | None:
     backend = WebGpuBackend(open_queue(adapters[index]), devices[index])
     if is_auto:
         note(f"Running on the {devices[0].name}, through WebGPU on {devices[0].api}.")
+    elif devices[index].is_software:
+        note(f"{devices[index].name} is a software driver, and very slow; --device cpu is faster.")
     return backend
 
 

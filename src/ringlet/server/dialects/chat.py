@@ -1,7 +1,7 @@
 """OpenAI's Chat Completions API."""
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -43,10 +43,12 @@ class Message(StrictModel):
     reasoning: str | None = None
     tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
+    images: Any = None  # Ollama's form of pictures, which is only logged
 
     def to_template(self) -> Json:
+        log_left_out("message field", ["images"] if self.images else [])
         calls = [function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls or []]
-        return dict(self) | {"content": with_pictures(self.content), "tool_calls": calls}
+        return dict(self) | {"content": with_pictures(self.content), "tool_calls": calls, "images": None}
 
 
 class ChatBody(ChoicesBody):

@@ -1,4 +1,4 @@
-"""Chooses a model's projector, and prepares the cutting of pictures for it."""
+"""Chooses a model's projector, and prepares the cutting of pictures for it. Private."""
 
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def open_projector(
-    model: WeightFile, vocabulary: Vocabulary, config: EngineConfig, *, is_split: bool
+    model: WeightFile, vocabulary: Vocabulary, config: EngineConfig, *, is_split: bool = False
 ) -> "tuple[WeightFile, Tiler] | None":
     """Open the projector that the user named, or else the first beside the model that suits it."""
     if config.no_mmproj:
