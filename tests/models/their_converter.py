@@ -77,6 +77,18 @@ def as_published(path: Path) -> None:
     path.write_text(json.dumps(config))
 
 
+def record_of(path: Path) -> dict:
+    metadata = GGUFFile(path).metadata
+    wanted = f"{metadata['general.architecture']}.", "general.architecture"
+    keys = {key: np.asarray(x).tolist() for key, x in metadata.items() if key.startswith(wanted)}
+    return {"keys": keys, "tensors": describe(tensors_of(path))}
+
+
+def save_records(records: dict, path: Path) -> None:
+    lines = (f"{json.dumps(key)}: {json.dumps(x, separators=(',', ':'))}" for key, x in records.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def record(source: str, names: list[str]) -> None:
     records = json.loads(RECORDED.read_text()) if RECORDED.exists() else {}
     for name in names or FAMILIES:
@@ -94,12 +106,8 @@ def record(source: str, names: list[str]) -> None:
                 *["--no-mtp"] * name.startswith(("glm", "qwen")),
             ]
             subprocess.run([sys.executable, "-c", SCRIPT, source, checkpoint, *options], check=True)
-            metadata = GGUFFile(path).metadata
-            wanted = f"{metadata['general.architecture']}.", "general.architecture"
-            keys = {key: np.asarray(x).tolist() for key, x in metadata.items() if key.startswith(wanted)}
-            records[name] = {"keys": keys, "tensors": describe(tensors_of(path))}
-        lines = (f"{json.dumps(key)}: {json.dumps(x, separators=(',', ':'))}" for key, x in records.items())
-        RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            records[name] = record_of(path)
+    save_records(records, RECORDED)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-from ringlet.gguf import GGUFFile
-from tests.models.their_converter import describe
+from tests.models.their_converter import describe, record_of, save_records
 from tests.support.checkpoints import update_json
 from tests.support.model_files import tensors_of, write_floats
 from tests.support.vision import write_checkpoint
@@ -53,11 +52,8 @@ def record(source: str, names: list[str]) -> None:
                 update_json(checkpoint / "config.json", audio_config={"audio_embed_dim": 8})
             sys.argv = [script, str(checkpoint), "--mmproj", "--outtype", "f32", "--outfile", str(path)]
             runpy.run_path(script, run_name="__main__")
-            wanted, metadata = ("clip.", "general.architecture"), GGUFFile(path).metadata
-            keys = {key: np.asarray(x).tolist() for key, x in metadata.items() if key.startswith(wanted)}
-            records[name] = {"keys": keys, "tensors": describe(tensors_of(path))}
-    lines = (f"{json.dumps(key)}: {json.dumps(x, separators=(',', ':'))}" for key, x in records.items())
-    RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            records[name] = record_of(path)
+    save_records(records, RECORDED)
 
 
 if __name__ == "__main__":
