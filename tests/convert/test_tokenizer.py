@@ -111,7 +111,8 @@ def test_gemma4_keeps_its_merges_its_visible_tags_and_its_suppressed_ids(tmp_pat
     theirs.save_pretrained(folder)
     update_json(folder / "generation_config.json", suppress_tokens=[4])
     ours, text = OurTokenizer(written := keys(folder, "")), "abc ab\né c"
-    assert written["tokenizer.ggml.model"] == "gemma4" and ours.encode(text) == theirs.encode(text)
+    assert written["tokenizer.ggml.model"] == "gemma4"
+    assert ours.encode(text) == [theirs.bos_token_id, *theirs.encode(text)]
     vocabulary = ours.vocabulary
     assert [vocabulary.is_control(vocabulary.special_tokens[x]) for x in ("<|turn>", "<|tool_call>")] == [
         1,

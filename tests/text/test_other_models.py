@@ -35,6 +35,11 @@ def test_gemma4_merges_by_rank_within_a_line_and_takes_a_gap_whole():
     assert built.decode(built.encode(text)) == text
 
 
+def test_gemma4_starts_with_bos_although_early_files_deny_it():
+    keys = sentencepiece({"a": 0}, model="gemma4", merges=[], bos_token_id=1, add_bos_token=False)
+    assert Tokenizer(Metadata(keys)).bos_ids == [1]
+
+
 def test_gemma4_must_be_able_to_spell_every_byte():
     keys = sentencepiece({"a": 0}, model="gemma4", merges=[])
     keys["tokenizer.ggml.tokens"] = [text.replace("0xC3", "none") for text in keys["tokenizer.ggml.tokens"]]

@@ -65,6 +65,9 @@ def test_merges_apply_by_rank():
     [
         ("llama3", [FIRST_WORD]),
         ("pixtral", [FIRST_WORD]),
+        ("glm4", [FIRST_WORD]),
+        ("chatglm-bpe", [*b"cat"]),
+        ("joyai-llm", [*b"cat"]),
         ("deepseek-r1-qwen", [*b"cat"]),
         ("llama4", [*b"cat"]),
         ("dbrx", [*b"cat"]),
@@ -98,6 +101,12 @@ def test_markers_in_a_raw_prompt_are_tokens():
 def test_generation_ends_at_named_ids_and_at_known_markers():
     built = tokenizer(words=["</s>"], eos_token_id=7, eot_token_id=8, padding_token_id=9)
     assert built.vocabulary.end_tokens == {7, 8, END}  # and not at "</s>", which is a plain word here
+
+
+@pytest.mark.parametrize("marker", ["[EOT]", "[EOS]"])
+def test_kimis_markers_end_generation(marker):
+    built = tokenizer(words=[marker], token_type=np.array([1] * FIRST_WORD + [3]))
+    assert FIRST_WORD in built.vocabulary.end_tokens
 
 
 def test_gpt_oss_goes_on_after_the_end_of_a_message():

@@ -68,9 +68,8 @@ _BY_NAMES = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"): PreTokenizer(
         (_words(letters=r"\p{L}", number=_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    ("dbrx", "smaug-bpe", "glm4", "chatglm-bpe"): PreTokenizer(
-        (_words(letters=r"\p{L}", number=_THREE_DIGITS),)
-    ),
+    ("glm4",): PreTokenizer((_words(letters=r"\p{L}", number=_THREE_DIGITS),), whole_words=True),
+    ("dbrx", "smaug-bpe", "chatglm-bpe"): PreTokenizer((_words(letters=r"\p{L}", number=_THREE_DIGITS),)),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer(
         (_words(letters=r"\p{L}", number=_DIGIT),), normal_form="NFC"
     ),
@@ -105,7 +104,7 @@ _BY_NAMES = {
     ("deepseek-coder",): PreTokenizer(
         (_LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT), boundary=_DEEPSEEK_BOUNDARY
     ),
-    ("deepseek-v3",): PreTokenizer(
+    ("deepseek-v3", "joyai-llm"): PreTokenizer(
         (_THREE_DIGITS, "[一-龥\u3040-ゟ\u30a0-ヿ]+", _DEEPSEEK3_WORDS), boundary=_DEEPSEEK_BOUNDARY
     ),
     ("kimi-k2",): PreTokenizer((rf"[\p{{Han}}]+|{_KIMI_WORDS}",)),

@@ -70,6 +70,8 @@ class Tokenizer:
             wanted = own.flag(f"add_{role}_token", default) and role in vocabulary.special_ids
             return [vocabulary.special_ids[role]] if wanted else []
 
+        if name == "gemma4":  # Its early files say that it takes no BOS, without which its text is poor.
+            own = Metadata({**metadata, "tokenizer.ggml.add_bos_token": True}, "tokenizer.ggml.")
         self.bos_ids, self.eos_ids = added("bos", self._model.adds_bos), added("eos", self._model.adds_eos)
 
     def __str__(self) -> str:

@@ -25,10 +25,10 @@ class TokenType(IntEnum):
 _END_TEXTS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "</s>", "<｜end▁of▁sentence｜>", "<|return|>", "<|call|>"),
-    *("<turn|>", "<|tool_response>"),
+    *("<turn|>", "<|tool_response>", "[EOT]", "[EOS]"),
     *("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
 )
-_ALSO_WORDS = {"<eos>", "</s>"}  # Qwen's vocabulary, for one, has </s> as ordinary text.
+_ALSO_WORDS = {"<eos>", "</s>", "[EOT]", "[EOS]"}  # Qwen's vocabulary, for one, has </s> as ordinary text.
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
