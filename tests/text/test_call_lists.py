@@ -121,6 +121,14 @@ def ids_of(text):
 each_syntax = pytest.mark.parametrize("source", TEMPLATES.values(), ids=TEMPLATES)
 
 
+def test_an_earlier_call_with_no_type_keeps_the_syntax_of_a_template_that_writes_it():
+    source = TEMPLATES["deepseek-r1"].replace("function<", "{{ '' + c.type }}<")
+    untyped = CALLING | {"tool_calls": [{"function": call["function"]} for call in CALLING["tool_calls"]]}
+    assert (
+        prompt_for(source, [HELLO, untyped, RESULT]).ids == prompt_for(source, [HELLO, CALLING, RESULT]).ids
+    )
+
+
 @each_syntax
 def test_what_the_template_writes_is_allowed_and_read_back(source):
     text = written(source)
@@ -169,6 +177,7 @@ def test_a_template_that_drops_calls_gets_them_as_text_but_a_user_cannot_write_o
     ("spelled", "value"),
     [
         ("'it's'", "it's"),
+        ('"say "hi" now"', 'say "hi" now'),
         (r"'it\'s\n\d'", "it's\n\\d"),
         ('"a\', b)"', "a', b)"),
         ("{'a': (1, None), \"b\": [true, 'True']}", {"a": [1, None], "b": [True, "True"]}),

@@ -132,4 +132,4 @@ def _with_parsed_arguments(call: Any) -> Any:
         except (ValueError, RecursionError):
             arguments = function["arguments"]
     parsed = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
-    return {**call, "function": {**function, "arguments": parsed}}
+    return {**call, "type": call.get("type") or "function", "function": {**function, "arguments": parsed}}

@@ -15,8 +15,8 @@ from ringlet.text.parsers.call_lists import CallListParser
 from ringlet.text.parsers.scanner import Parsing, Scanner
 
 _CALL, _KEY = re.compile(r"\s*[\[,]\s*([^\s(]+)\("), re.compile(r"[\s,]*+([^=,()]+)=")
-# The template does not escape quotes, so a single one ends a string only where a value can end.
-_PIECE = re.compile(r""""(?:\\.|[^"\\])*+"?|'(?:\\.|[^\\])*?(?:'(?=\s*[,:)\]}])|\\?\Z)|\w+|.""", re.DOTALL)
+# The templates do not escape quotes, so one ends a string only where a value can end.
+_PIECE = re.compile(r"""(["'])(?:\\.|[^\\])*?(?:\1(?=\s*[,:)\]}])|\\?\Z)|\w+|.""", re.DOTALL)
 _ESCAPE = re.compile(r'\\u[0-9a-fA-F]{4}|\\["\\bfnrt/]|(\\\'|[\\"\x00-\x1f])')  # the group is not JSON
 _AS_JSON = {"True": "true", "False": "false", "None": "null", "(": "[", ")": "]"}
 _SINGLE_QUOTED = r"""/'([^'\\]|\\['"\\nrt])*'/"""
