@@ -158,7 +158,7 @@ def test_an_unknown_type(llama):
         ({"model_type": "mamba"}, "architecture 'mamba'"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE scaling 'longrope'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4, "beta_fast": 16}}, "YaRN with beta_fast 16"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4, "truncate": False}}, "YaRN with truncate"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 0}}, "factor is 0"),
         ({"quantization_config": {"bits": 4}}, "quantized already"),
         ({"hidden_size": None}, "config.json lacks hidden_size"),

@@ -21,7 +21,7 @@ from tests.engine.test_drafts import DRAFTING, PLAIN, foreseeing
 from tests.engine.test_paths import logits_in_steps, make_runner
 from tests.models.test_dense import EXACT, transformers_logits
 from tests.models.their_converter import as_they_write_it
-from tests.support.checkpoints import save_checkpoint, tiny_model
+from tests.support.checkpoints import CONFIGS, save_checkpoint, tiny_model
 from tests.support.engines import absent_gpu, configured, logits_of, new_engine, new_placement, new_plan
 from tests.support.model_files import (
     FAMILIES,
@@ -150,6 +150,29 @@ def test_latent_attention_caches_one_latent_and_one_key_for_a_token(written, cpu
     assert stage.page_bytes == layers * PAGE * (latent + key) * 2
 
 
+@pytest.mark.parametrize(("name", "fast", "slow"), [("mistral3", 4.0, 0.5), ("deepseek2-v3", 1.0, 1.0)])
+def test_yarns_ramp_has_the_ends_that_the_file_gives(name, fast, slow, written, tmp_path):
+    """Devstral 2 and Kimi K2 have other ends than the usual 32 and 1."""
+    rope = CONFIGS[name]["rope_parameters"] | {"beta_fast": fast, "beta_slow": slow}
+    model, prefix = tiny_model(name, rope_parameters=rope), name.removesuffix("-v3") + ".rope.scaling.yarn_"
+    keys, logits = {f"{prefix}beta_fast": fast, f"{prefix}beta_slow": slow}, transformers_logits(model)
+    assert relative_error(logits, expected(name)) > FLOAT_TOLERANCE
+    assert (
+        relative_error(logits, reference_logits(rewritten(written(name), tmp_path / "theirs", keys))) < EXACT
+    )
+    convert(save_checkpoint(model, tmp_path / "source"), path := tmp_path / "ours.gguf", type="F32")
+    assert relative_error(logits, reference_logits(path)) < EXACT
+
+
+def test_latent_attention_stops_where_its_queries_would_grow(written, tmp_path):
+    """Mistral Large 3 has these keys."""
+    keys = {"deepseek2.attention.temperature_scale": 0.1, "deepseek2.attention.temperature_length": 128}
+    file = WeightFile(rewritten(written("deepseek2-v3"), tmp_path / "large.gguf", keys))
+    assert new_placement(file, REFERENCE).budget().context == 128
+    with pytest.raises(ModelError, match="-c 128"):
+        new_placement(file, REFERENCE, context=129)
+
+
 def test_a_granite_4_without_mamba_is_written_as_granite(tmp_path):
     model = tiny_model("granitehybrid", layer_types=["full_attention"] * 3, position_embedding_type="rope")
     convert(save_checkpoint(model, tmp_path / "source"), path := tmp_path / "model.gguf", type="F32")
@@ -193,6 +216,7 @@ def test_so_does_the_last_rank_of_a_split():
         ("gemma4-small", "gemma4.attention.shared_kv_layers", 5, "shared_kv_layers"),
         ("gemma4-small", "gemma4.attention.shared_kv_layers", 3, "shared KV caches"),
         ("deepseek2-v3", "deepseek2.attention.key_length_mla", 32, "RoPE over 32 dimensions of 32"),
+        ("mistral3", "mistral3.rope.scaling.yarn_beta_slow", 0.0, "YaRN's ramp"),
         ("nemotron_h", "nemotron_h.ssm.group_count", 3, "4 Mamba heads in 3 groups"),
         ("glm4moe", "glm4moe.expert_gating_func", 3, "3 for expert_gating_func"),
         ("glm4moe", "glm4moe.expert_group_count", 3, "2 of 3 expert groups"),

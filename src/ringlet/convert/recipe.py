@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ringlet.errors import ModelError
 from ringlet.gguf import Metadata
-from ringlet.models.layers.rope import yarn_magnitude
+from ringlet.models.layers.rope import YARN_TURNS, yarn_magnitude
 from ringlet.progress import note
 
 Transform = Callable[[Tensor], Tensor]
@@ -119,10 +119,9 @@ class Decoder:
         return {f"rope.scaling.{key}": value for key, value in keys.items()}
 
     def _yarn(self, factor: float) -> dict[str, Any]:
-        defaults = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
-        for key, fixed in (defaults | {"truncate": self.yarn_truncates}).items():
-            if (value := self.rope.get(key, defaults[key])) != fixed:
-                raise ModelError(f"GGUF cannot hold YaRN with {key} {value}; use a model without it.")
+        if (truncates := self.rope.get("truncate", True)) != self.yarn_truncates:
+            raise ModelError(f"GGUF cannot hold YaRN with truncate {truncates}; use a model without it.")
+        turns = {key: self.rope.number(key, 0.0) or usual for key, usual in YARN_TURNS.items()}
         wanted = implied = yarn_magnitude(factor)
         above, below = self.rope.number("mscale", 0.0), self.rope.number("mscale_all_dim", 0.0)
         if above > 0 and below > 0:
@@ -130,6 +129,7 @@ class Decoder:
         return {
             "original_context_length": size(self.rope, "original_max_position_embeddings"),
             "attn_factor": self.rope.number("attention_factor", wanted) / implied,
+            **{f"yarn_{key}": count for key, count in turns.items() if count != YARN_TURNS[key]},
         }
 
     def mrope_sections(self, default: list[int]) -> np.ndarray:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ringlet.errors import ModelError
 from ringlet.graph.ops.attention import LatentAttention
 from ringlet.graph.ops.matmul import BatchedMatmul
 from ringlet.graph.trace import Rows, apply, norm, split
@@ -35,6 +36,17 @@ class DeepSeek2(DeepSeekMoeDecoder, Llama):
             self.scale *= (1 + multiplier * math.log(factor)) ** 2
         if (self.depth, self.vocabulary) in ((47, 154_880), (48, 154_880)):
             self.default_gating = SIGMOID  # The first files of GLM-4.7-Flash lack the key.
+        if self.keys.number("attention.temperature_scale", 0.0):
+            self.limit_context(context, self.size("attention.temperature_length"))
+
+    def limit_context(self, asked: int | None, limit: int) -> None:
+        """Mistral Large 3's queries grow from this position on, which `LatentAttention` cannot compute."""
+        if asked and asked > limit:
+            raise ModelError(
+                f"{self.file.path} has attention.temperature_scale, with which Ringlet runs at most "
+                f"{limit} tokens of this architecture; give -c {limit} or less."
+            )
+        self.trained_context = min(self.trained_context, limit)
 
     def attention(self, index: int, w: Tensors, x: Rows) -> Rows:
         (q_plain, q_rope), (k_up, v_up) = self.queries(w, x), self.up_projections(w)

@@ -16,7 +16,13 @@ from ringlet.graph.trace import Rows, Tracer, apply, columns, norm, swiglu
 from ringlet.models.layers import ollama
 from ringlet.models.layers.linear import Projection, look_up, project, project_pair
 from ringlet.models.layers.pooling import Pooling, Task
-from ringlet.models.layers.rope import inverse_frequencies, mrope_axes, yarn_magnitude, yarn_scaling
+from ringlet.models.layers.rope import (
+    YARN_TURNS,
+    inverse_frequencies,
+    mrope_axes,
+    yarn_magnitude,
+    yarn_scaling,
+)
 from ringlet.models.layers.tensors import Tensors
 from ringlet.weights import WeightFile
 
@@ -225,7 +231,9 @@ class Decoder(ABC):
 
         frequencies, magnitude = inverse_frequencies(base, dims), keys.number("rope.scaling.attn_factor", 1.0)
         if scaling == "yarn":
-            frequencies *= yarn_scaling(base, dims, factor, original, whole_pairs)
+            turns = [keys.number(f"rope.scaling.yarn_{key}", usual) for key, usual in YARN_TURNS.items()]
+            self.require(min(turns) > 0, f"{min(turns)} for an end of YaRN's ramp")
+            frequencies *= yarn_scaling(base, dims, factor, original, turns, whole_pairs)
             magnitude *= yarn_magnitude(factor)
         elif scaling != "none":
             frequencies /= factor

@@ -1,8 +1,11 @@
 """RoPE's frequencies, and the ways in which a model stretches them over a longer context."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
+
+YARN_TURNS = {"beta_fast": 32.0, "beta_slow": 1.0}  # These are the usual ends of YaRN's ramp.
 
 
 def inverse_frequencies(base: float, dims: int) -> np.ndarray:
@@ -20,17 +23,17 @@ def mrope_axes(pairs: int, sections: np.ndarray, interleaved: bool) -> np.ndarra
 
 
 def yarn_scaling(
-    base: float, dims: int, factor: float, original_context: int, whole_pairs: bool
+    base: float, dims: int, factor: float, original_context: int, turns: Sequence[float], whole_pairs: bool
 ) -> np.ndarray:
     """Return YaRN's factor on each pair's frequency, which ramps from 1 down to `1 / factor`.
 
-    The ramp runs from 32 rotations in the original context to one. `whole_pairs` rounds its ends outwards.
+    Its ends are the pairs that make `turns` in the original context. `whole_pairs` rounds them outwards.
     """
 
-    def pair_that_turns(times: int) -> float:
+    def pair_that_turns(times: float) -> float:
         return dims * math.log(original_context / (math.tau * times)) / (2 * math.log(base))
 
-    low, high = max(pair_that_turns(32), 0), min(pair_that_turns(1), dims - 1)
+    low, high = max(pair_that_turns(turns[0]), 0), min(pair_that_turns(turns[1]), dims - 1)
     if whole_pairs:
         low, high = math.floor(low), math.ceil(high)
     pairs = np.arange(dims // 2, dtype=np.float32)
