@@ -19,7 +19,14 @@ from tests.models.their_encoders import RECORDED
 from tests.support import encoders
 from tests.support.checkpoints import update_json
 from tests.support.encoders import CONTEXT, EMBEDDERS, RERANKERS, save_encoder, tokenizer_of
-from tests.support.model_files import FLOAT_TOLERANCE, relative_error, tensors_of, write_floats
+from tests.support.model_files import (
+    FLOAT_TOLERANCE,
+    Converted,
+    relative_error,
+    rewritten,
+    tensors_of,
+    write_floats,
+)
 
 TEXTS = ["The cat sat.", "a", "Café,  北京 or not? " + "so that quick cats sit at home, " * 2 + "no"]
 QUERY = "where is the cat?"
@@ -95,6 +102,25 @@ def test_triton_s_kernels_agree_with_transformers(name, made, model_backend, mon
     expected = [encoders.expected_score(name, model, "cat", text, "") for text in documents]
     with ringlet.load(folder / "ours.gguf") as loaded:
         assert loaded.rerank("cat", documents) == pytest.approx(expected, abs=5e-3)
+
+
+@pytest.mark.parametrize("key", ["is_causal", "use_bidirectional_attention"])
+def test_a_decoder_s_layers_may_attend_both_ways(key, tmp_path, load):
+    model = save_encoder("qwen3-embedding", tmp_path)
+    update_json(tmp_path / "config.json", **{key: key != "is_causal"})
+    convert(tmp_path, path := tmp_path / "model.gguf", type="F32")
+    ids = torch.tensor([tokenizer_of("qwen3-embedding").encode(TEXTS[0]).ids])
+    with torch.no_grad():
+        states = model(ids, torch.zeros(1, 1, ids.numel(), ids.numel())).last_hidden_state
+    embedded = load(path, pooling="mean").embed(TEXTS[:1], normalize=False)
+    assert relative_error(states.mean(1), embedded) < FLOAT_TOLERANCE / 4
+
+
+@pytest.mark.parametrize(("name", "pooling"), [("lfm2", 1), ("qwen35", 1), ("gemma4", 1), ("qwen3", None)])
+def test_recurrent_layers_windows_and_generation_are_only_causal(name, pooling, tmp_path, load):
+    keys = {f"{name}.attention.causal": False, f"{name}.pooling_type": pooling}
+    with pytest.raises(ModelError, match=r"attention\.causal"):
+        load(rewritten(Converted(name).write(tmp_path), tmp_path / "both-ways.gguf", keys))
 
 
 def test_an_encoder_s_texts_are_never_cut_between_steps(made, load):

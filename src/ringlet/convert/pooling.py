@@ -45,6 +45,9 @@ def with_pooling(checkpoint: Checkpoint, recipe: Recipe) -> Recipe:
             raise ModelError(f"GGUF cannot hold the module {min(unknown)} of {MODULES}; use another model.")
         keys = {"pooling_type": int(_pooling(checkpoint, modules["Pooling"][0]))}
         head = _dense_layers(checkpoint, modules.get("Dense", []))
+        config = checkpoint.config
+        if config.get("is_causal") is False or config.get("use_bidirectional_attention") is True:
+            keys["attention.causal"] = False
         for name, weight in head.items():
             stem = name.removesuffix(".weight")
             keys |= {f"{stem}_feat_in": weight.shape[1], f"{stem}_feat_out": weight.shape[0]}

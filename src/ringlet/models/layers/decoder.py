@@ -33,6 +33,8 @@ EPSILON_KEYS = (
     "attention.layer_norm_epsilon",
 )  # The last is Nemotron's and BERT's.
 CALIBRATIONS = (".input_scale", ".k_scale", ".v_scale")  # unused scales for fp4 or fp8 activations and caches
+# Some embedding models have the layers of these architectures, with attention in both directions.
+BIDIRECTIONAL = "llama", "mistral3", "qwen2", "qwen3"
 
 
 class Decoder(ABC):
@@ -63,6 +65,10 @@ class Decoder(ABC):
         self.vocabulary = file.packed("token_embd.weight").rows
         self.table = self.tensors.table("token_embd", self.vocabulary, self.width)
         self.task, self.pooling = self.read_task()
+        if self.causal and not self.keys.flag("attention.causal", True):
+            self.require(file.architecture in BIDIRECTIONAL, "false for attention.causal")
+            self.require(self.task != Task.GENERATE, "false for attention.causal and no pooling_type")
+            self.causal = False
         self.sees = file.projector is not None
 
     @property
