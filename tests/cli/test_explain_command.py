@@ -28,6 +28,14 @@ def test_launches_fusions_and_memory(ringlet, path):
     assert total == pytest.approx(sum(parts), abs=0.3)
 
 
+@pytest.mark.parametrize("flag", ["--cpu-moe", "-cmoe"])
+def test_cpu_moe_keeps_all_experts_on_the_host(ringlet, tmp_path, flag):
+    pytest.importorskip("triton")
+    synth_gguf.write(path := tmp_path / "moe.gguf", synth_gguf.SHAPES["qwen35moe-tiny"], "Q8_0", 0, seed=0)
+    said = lines(ringlet("explain", path, "--device", "cpu", "--as", "sm_90", "--tokens", 1, flag))
+    assert any(line.startswith("4 x experts, offloaded to the CPU") for line in said)
+
+
 def test_a_split_is_explained_stage_by_stage(ringlet, path):
     pytest.importorskip("triton")
     said = lines(ringlet("explain", path, "--device", "cpu", "--as", "sm_90", "-ngl", 1))

@@ -14,6 +14,13 @@ SPECULATIVE = ("spec_type", "spec_draft_n_max", "model_draft")
 BATCHING = ("max_num_seqs", "cache_ram")
 PICTURES = ("mmproj", "no_mmproj", "image_min_tokens", "image_max_tokens")
 DISK_CACHE = ("cache_dir", "cache_disk")
+ALL_LAYERS = 9999
+_CPU_MOE = inspect.Parameter(
+    "cpu_moe",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[bool, Option("-cmoe", "--cpu-moe", help="Keep all experts in host memory.")],
+)
 
 
 def engine_flags(
@@ -29,10 +36,13 @@ def engine_flags(
         def with_flags(**arguments: object) -> None:
             given = {name: arguments.pop(name) for name in names}
             given |= {name: ",".join(each) for name, each in given.items() if isinstance(each, list) and each}
+            if arguments.pop("cpu_moe", False):
+                given["n_cpu_moe"] = ALL_LAYERS
             command(config=EngineConfig.parse(**given), **arguments)
 
         own = inspect.signature(command).parameters
         parameters = [*(own[name] for name in own if name != "config"), *map(_parameter, names)]
+        parameters += [_CPU_MOE] * ("n_cpu_moe" in names)
         vars(with_flags)["__signature__"] = inspect.Signature(parameters)
         with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return with_flags
