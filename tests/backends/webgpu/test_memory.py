@@ -1,7 +1,9 @@
 """Buffers, the layout of weights, and the queue's failures."""
 
+import gc
 import signal
 import sys
+from contextlib import suppress
 from unittest.mock import Mock
 
 import numpy as np
@@ -9,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from ringlet.backends.webgpu.core import queue
 from ringlet.backends.webgpu.core.buffer import Array, Scalars
 from ringlet.backends.webgpu.core.command import CommandTable
 from ringlet.backends.webgpu.matmul import layout, weights
@@ -157,3 +160,17 @@ def test_ctrl_c_ends_a_wait_and_leaves_the_queue_usable(webgpu_backend):
         signal.signal(signal.SIGALRM, earlier)
     arrive = None
     assert np.array_equal(b.download(b.constant(ROWS[0, :4]))(), ROWS[0, :4])
+
+
+def test_ctrl_c_before_a_mapping_arrives_leaves_the_queue_usable(webgpu_backend, monkeypatch):
+    b, row = webgpu_backend, webgpu_backend.constant(ROWS[0, :4])
+    arrive = b.download(row)
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        library = Mock(wraps=queue.lib, WGPUMapMode_Read=queue.lib.WGPUMapMode_Read)
+        library.wgpuDevicePoll.side_effect = KeyboardInterrupt
+        patch.setattr(queue, "lib", library)
+        arrive()
+    assert library.wgpuDevicePoll.called
+    arrive = library = None
+    gc.collect()
+    assert np.array_equal(b.download(row)(), ROWS[0, :4])

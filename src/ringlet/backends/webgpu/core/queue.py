@@ -44,14 +44,15 @@ class Readback:
 
     def __init__(self, memory: Any) -> None:
         self.memory, self.statuses, self.is_taken = memory, list[int](), False
+        self.is_mapping = False  # This holds from the request for a mapping until it is undone.
         # It runs no Python code, or a Ctrl-C during the wait would be raised inside it, and lost.
         self._callback = ffi.callback("void(WGPUMapAsyncStatus)", self.statuses.append)
         callback = ffi.cast("WGPUBufferMapCallback", self._callback)
         self.on_mapped = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": callback}
 
     def release(self) -> None:
-        """Offer the buffer for another copy, unless an interrupted wait has left it mapped."""
-        self.is_taken = bool(self.statuses)
+        """Offer the buffer for another copy, unless an interrupted wait has left a mapping behind."""
+        self.is_taken = self.is_mapping
 
 
 class Queue:
@@ -154,7 +155,7 @@ class Queue:
         return arrive
 
     def _arrive(self, staging: Readback, nbytes: int, submission: int) -> np.ndarray:
-        handle = staging.memory._internal
+        handle, staging.is_mapping = staging.memory._internal, True
         with self._naming_faults():
             libf.wgpuBufferMapAsync(handle, lib.WGPUMapMode_Read, 0, nbytes, staging.on_mapped)
         while not staging.statuses:
@@ -165,6 +166,7 @@ class Queue:
         data = np.frombuffer(ffi.buffer(mapped, nbytes), np.uint8).copy()
         lib.wgpuBufferUnmap(handle)
         staging.statuses.clear()
+        staging.is_mapping = False
         return data
 
     def submit(self, *encoded: Any) -> int:
