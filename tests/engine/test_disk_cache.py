@@ -131,8 +131,8 @@ def test_a_damaged_entry_is_a_miss_and_is_deleted(tmp_path, damage):
     for entry in (entries := [Entry("page", 64, digit * 32) for digit in "ab"]):
         assert store.write(entry, [data[:50], data[50:]], stamp=1)
     damage(store.folder / entries[0].name)
-    assert store.read(entries[0], 200) is None and not store.has(entries[0])
-    assert (store.read(entries[1], 200) == data).all()
+    assert not store.read(entries[0], found := np.zeros_like(data)) and not store.has(entries[0])
+    assert store.read(entries[1], found) and (found == data).all()
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,10 @@ class BufferOps(ABC):
     def alloc(self, shape: Sequence[int], dtype: DType, *, host: bool = False) -> Buffer:
         """Allocate memory without clearing it. `host` memory is only ever a source or target of `copy`."""
 
+    def staging(self, nbytes: int) -> np.ndarray:
+        """Allocate bytes that `upload` may read in place. Synchronize before changing or freeing them."""
+        return np.empty(nbytes, np.uint8)
+
     @abstractmethod
     def upload(self, source: np.ndarray, target: Buffer) -> None: ...
 

@@ -32,6 +32,9 @@ class TorchBuffers(BufferOps):
         pinned = host and self.is_cuda
         return torch.empty(tuple(shape), dtype=torch_dtype(dtype), device=place, pin_memory=pinned)
 
+    def staging(self, nbytes: int) -> np.ndarray:
+        return torch.empty(nbytes, dtype=torch.uint8, pin_memory=self.is_cuda).numpy()
+
     def upload(self, source: np.ndarray, target: Any) -> None:
         queue_copy(torch.from_numpy(source), target)
 

@@ -39,8 +39,8 @@ class DiskLoader:
         self._runner.copy(cache.take_copies())
         fresh = range(seq.num_computed_tokens // PAGE, count_pages(length))
         with ThreadPoolExecutor(READERS, "disk-reader") as readers:
-            states = self._runner.planes("state")
-            state = states and readers.submit(self._store.read, keys.entry("state", length), _nbytes(states))
+            state = np.empty(_nbytes(states := self._runner.planes("state")), np.uint8)
+            has_state = states and readers.submit(self._store.read, keys.entry("state", length), state)
             loaded = self._load(
                 readers, keys.pages("page", fresh, length), seq.pages[fresh.start : fresh.stop]
             )
@@ -51,8 +51,8 @@ class DiskLoader:
                 targets = [cache.swa.swa_page(seq.pages[index]) for index in window]
                 if not (loaded := self._load(readers, keys.pages("swa_page", window, length), targets)):
                     cache.swa.forget(seq.pages[fresh.start :])
-            if loaded and state and (loaded := (data := state.result()) is not None):
-                _upload(states, data, 1, [seq.slot])
+            if loaded and has_state and (loaded := has_state.result()):
+                _upload(states, state, 1, [seq.slot])
         if loaded:
             seq.num_computed_tokens = length
         return True
@@ -81,9 +81,7 @@ class DiskLoader:
         batches = [_Batch(planes, rows), _Batch(planes, rows)]
 
         def read(index: int) -> bool:
-            if (data := self._store.read(entries[index], _nbytes(planes))) is not None:
-                batches[index // rows % 2].put(index % rows, data)
-            return data is not None
+            return batches[index // rows % 2].read(self._store, entries[index], index % rows)
 
         def start(first: int) -> list[Future[bool]]:
             return [readers.submit(read, index) for index in range(len(entries))[first : first + rows]]
@@ -105,19 +103,24 @@ class _Batch:
         sizes = [plane.nbytes // self._unit for plane in planes]
         places = np.split(np.arange(rows * sum(sizes)), [rows * end for end in accumulate(sizes[:-1])])
         self._places = np.hstack([each.reshape(rows, -1) for each in places])
-        self.data = np.empty(rows * _nbytes(planes), np.uint8)
+        self._entries = np.empty((rows, _nbytes(planes)), np.uint8)
+        self.data = planes[-1].backend.staging(self._entries.nbytes)
 
-    def put(self, row: int, entry: np.ndarray) -> None:
-        self.data.reshape(-1, self._unit)[self._places[row]] = entry.reshape(-1, self._unit)
+    def read(self, store: DiskStore, entry: Entry, row: int) -> bool:
+        if is_sound := store.read(entry, self._entries[row]):
+            self.data.reshape(-1, self._unit)[self._places[row]] = self._entries[row].reshape(-1, self._unit)
+        return is_sound
 
 
 def _upload(planes: Sequence[Plane], data: np.ndarray, rows: int, targets: Sequence[int]) -> None:
-    """Upload the first rows of `data`, which is `[plane, rows, bytes]`, to these pages or slots."""
+    """Upload the first rows of `data`, which is `[plane, rows, bytes]`, to these pages or slots, and wait."""
     runs, ends = [*_runs(targets)], accumulate((rows * plane.nbytes for plane in planes), initial=0)
     for plane, (start, stop) in zip(planes, pairwise(ends), strict=True):
         values = data[start:stop].view(plane.dtype).reshape(rows, *plane.shape)
         for first, last in runs:
             plane.backend.upload(values[first:last], plane.pool[targets[first] : targets[last - 1] + 1])
+    for backend in {id(plane.backend): plane.backend for plane in planes}.values():
+        backend.synchronize()
 
 
 def _runs(targets: Sequence[int]) -> Iterator[tuple[int, int]]:

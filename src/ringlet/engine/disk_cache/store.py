@@ -62,16 +62,16 @@ class DiskStore:
             return {int(found[1]) for found in map(_NAME.fullmatch, names) if found}
         return set()
 
-    def read(self, entry: Entry, nbytes: int) -> np.ndarray | None:
-        """Return an entry's bytes. One that is damaged gives None, and is deleted."""
-        path, data = self.folder / entry.name, np.empty(nbytes, np.uint8)
+    def read(self, entry: Entry, data: np.ndarray) -> bool:
+        """Fill `data` with an entry's bytes. One that is damaged gives False, and is deleted."""
+        path = self.folder / entry.name
         with suppress(OSError), path.open("rb") as file:
             header, count = file.read(_HEADER.size), file.readinto(data.data)
-            if count == nbytes and not file.read(1) and header == _header(entry, [data]):
-                return data
+            if count == data.nbytes and not file.read(1) and header == _header(entry, [data]):
+                return True
         with suppress(OSError):
             path.unlink()
-        return None
+        return False
 
     def touch(self, entries: Iterable[Entry], stamp: int) -> list[Entry]:
         """Record that these entries were used at `stamp`, in nanoseconds. Return those that are missing."""
