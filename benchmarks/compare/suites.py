@@ -97,10 +97,11 @@ MEDIUM_K = replace(MEDIUM, key="1.7b-q4km", type="Q4_K_M")
 
 
 def _every_speed(file: File) -> list[Row]:
+    deep = Case(0, 64, DEEP), Case(2048, 0, DEEP)
     return [
-        *(_speed(file, case) for case in (TG128, PP512, PP2048, Case(0, 64, DEEP))),
-        _speed(file, Case(0, 64, DEEP), "q8_0"),
-        *(_speed(file, case) for case in (Case(2048, 0, DEEP), Case(0, 64, batch=4), Case(0, 64, batch=32))),
+        *(_speed(file, case) for case in (TG128, PP512, PP2048)),
+        *(_speed(file, case, cache) for case in deep for cache in (None, "q8_0")),
+        *(_speed(file, Case(0, 64, batch=batch)) for batch in (4, 16, 32)),
     ]
 
 
