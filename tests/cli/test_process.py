@@ -46,6 +46,11 @@ def test_help_and_version_need_no_torch():
     assert main_after(without_torch, "--version").stdout.startswith("ringlet 0.")
 
 
+def test_info_imports_no_scheduler_and_no_grammar(scripted_file):
+    without = "sys.modules.update(dict.fromkeys(['ringlet.engine.engine', 'llguidance', 'jinja2']))"
+    assert "KV cache" in main_after(without, "info", scripted_file, "--device", "cpu").stdout
+
+
 def test_ctrl_c_during_imports_is_silent(scripted_file):
     interrupt = (
         "sys.addaudithook(lambda event, what: "
