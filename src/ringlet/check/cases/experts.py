@@ -98,6 +98,15 @@ def layer(
     return StepCase(function, [width, experts], rows(tokens), int8_tolerance=2 * INT8, **options)
 
 
+def rounded_once(type_name: str, tokens: int, **options: Any) -> StepCase:
+    """Make a case for a layer whose input is exact in int8, so it has the limit of a single rounding.
+
+    Random Q2_0 weights average 0.5. Two such matrices would add up the input's rounding errors in phase.
+    """
+    case = layer(f"{type_name} " * 3, 9, 3, 768, 256, tokens, make_input=exact_operand, **options)
+    return replace(case, tolerance=min(case.tolerance, INT8), int8_tolerance=INT8)
+
+
 def beside_shared_expert(**rule: Any) -> StepCase:
     """Make a one-token case in which each kernel of horizontal fusion has an independent neighbour."""
 
@@ -153,7 +162,7 @@ def cases() -> Iterator[tuple[str, Case]]:
         rotated = layer("Q2_0 " * 3, 9, 3, 768, 256, tokens, block=128, **warm)
         yield f"experts, rotated, {tokens} tokens", rotated
         for name in SAMPLE:
-            yield f"experts in {name}, {tokens} tokens", layer(f"{name} " * 3, 9, 3, 768, 256, tokens, **warm)
+            yield f"experts in {name}, {tokens} tokens", rounded_once(name, tokens, **warm)
     yield "experts on Turing", layer("Q4_K Q4_K Q6_K", 9, 3, 768, 256, 300, target="sm_75", **warm)
     yield "experts, 80,000 pairs", layer("Q8_0 Q8_0 Q8_0", 16, 8, 128, 64, 10_000, gpu_only=True)
     yield "host experts, cached", cached(rows(1), hits=True, tolerance=INT8)
