@@ -41,6 +41,8 @@ def test_a_radeon_waits_for_pytorch_only_if_it_is_built_for_rocm(
 
 def test_launches_that_differ_only_in_addresses_are_compiled_once(monkeypatch):
     tl = pytest.importorskip("triton.language")
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
     from ringlet.backends.triton.core import compiler
     from ringlet.backends.triton.core.launch import KernelLaunch
 
@@ -51,5 +53,7 @@ def test_launches_that_differ_only_in_addresses_are_compiled_once(monkeypatch):
     monkeypatch.setattr(compiler, "start_triton", list)
     monkeypatch.setattr(compiler, "_compile", compiled.extend)
     distinct = [launch(x), launch(x[1:]), launch(x.half()), launch(x, block=32), launch(x, warps=8)]
-    compiler.compile_all([launch(x[16:]), launch(x.clone()), *distinct])
+    tiled, *tilings = (launch(TensorDescriptor.from_tensor(x.clone(), [size])) for size in (16, 16, 32))
+    distinct += tilings
+    compiler.compile_all([launch(x[16:]), launch(x.clone()), tiled, *distinct])
     assert {*compiled} == {*distinct}

@@ -68,5 +68,7 @@ def _without_addresses(x: Any) -> Hashable:
         return x.dtype, x.data_ptr() % 16
     if isinstance(x, tuple):
         return tuple(map(_without_addresses, x))
+    if hasattr(x, "block_shape"):  # It is a tensor descriptor: Triton's, or Gluon's, which has a layout.
+        return x.base.dtype, *x.block_shape, getattr(x, "layout", None)
     x = getattr(x, "value", x)  # It may be a `constexpr`.
     return x if isinstance(x, int | float | str | None) else id(x)
