@@ -14,7 +14,10 @@ from ringlet.engine.worker.model_runner import ModelRunner
 from ringlet.weights import WeightFile
 from tests.support.engines import new_plan, read_logits
 from tests.support.model_files import (
+    DENSE_FILES,
+    FAMILIES,
     FLOAT_TOLERANCE,
+    MIXTURE_FILES,
     PACKED_MIXTURE,
     PROMPT,
     Converted,
@@ -130,6 +133,19 @@ def test_kernels_run_a_whole_model(tmp_path, model_backend):
     assert_mutants_fail(
         path, oracle, lambda mutant: logits_in_steps(make_runner(mutant, REFERENCE), [3, 4]), limit
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("file", [*DENSE_FILES, *MIXTURE_FILES, *map(Converted, FAMILIES)], ids=str)
+def test_every_architecture_runs_whole_on_a_gpu(file, kernel_backend, tmp_path):
+    """Rounding to fp16 flips a router's near tie in a few rows of the chunks, but in neither decode."""
+    path = file.write(tmp_path)
+    oracle, logits = (
+        logits_in_steps(make_runner(path, device), [39, 40, 41, 80], crowded=True)
+        for device in (REFERENCE, kernel_backend)
+    )
+    errors = (logits - oracle).norm(dim=-1) / oracle.norm(dim=-1)
+    assert errors.median() < 0.015 and errors.quantile(0.95) < 0.04 and errors[39:41].max() < 0.04
 
 
 @pytest.mark.parametrize("device", ["cpu_backend", pytest.param("kernel_backend", marks=needs_gpu)])
