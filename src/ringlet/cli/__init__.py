@@ -3,8 +3,10 @@
 import atexit
 import gc
 import signal
+from types import FunctionType
 
 FIRST_COLLECTION = 1_000_000  # objects; more than a start makes, with PyTorch's import
+FRAME_SLOTS = 1 << 16  # Its chunk has twice as many.
 
 
 def main() -> None:
@@ -12,6 +14,12 @@ def main() -> None:
     # process, until a command has done its imports and has something to clean up.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _postpone_collection()
+    # CPython keeps frames in chunks of 16 KiB, and maps and unmaps one for each call across a chunk's end.
+    # Deep imports make thousands of such calls. One large frame gets a chunk with room for all the others.
+    FunctionType(_run.__code__.replace(co_stacksize=FRAME_SLOTS), globals())()
+
+
+def _run() -> None:
     from ringlet.cli.app import run_app
 
     run_app()

@@ -168,7 +168,7 @@ class _Header:
             start = end + 8
             if start > size or (end := start + length_at(buffer, end)[0]) > size:
                 raise self.overrun(max(start, end))
-            texts.append(buffer[start:end].decode(errors="replace"))
+            texts.append(buffer[start:end].decode("utf-8", "replace"))
         self.position = end
         return texts
 
