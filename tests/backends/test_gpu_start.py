@@ -1,7 +1,9 @@
 """What is done early, or at once, to start a GPU. The driver is a stand-in."""
 
 import ctypes
+import weakref
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -57,3 +59,18 @@ def test_launches_that_differ_only_in_addresses_are_compiled_once(monkeypatch):
     distinct += tilings
     compiler.compile_all([launch(x[16:]), launch(x.clone()), tiled, *distinct])
     assert {*compiled} == {*distinct}
+
+
+def test_a_captured_graph_keeps_its_launches_buffers_alive(monkeypatch):
+    pytest.importorskip("triton")
+    from ringlet.backends.triton.core import cuda_graph
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", graph := MagicMock())
+    monkeypatch.setattr(torch.cuda, "stream", MagicMock())
+    monkeypatch.setattr(cuda_graph, "_capture_stream", MagicMock())
+    monkeypatch.setattr(cuda_graph, "compile_all", len)
+    held = weakref.ref(buffer := torch.zeros(1))
+    replay = cuda_graph.capture([buffer.zero_], buffer.device)
+    del buffer
+    replay()
+    assert held() is not None and graph().replay.call_count == 1

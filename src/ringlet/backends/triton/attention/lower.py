@@ -25,6 +25,7 @@ from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.batch import SHORT_PREFILL, max_tiles
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.strided import Strided
+from ringlet.graph.memory import Needs
 from ringlet.graph.ops.attention import Attention, Rope
 from ringlet.graph.ops.elementwise import Elementwise
 from ringlet.graph.ops.epilogue import Epilogue
@@ -85,7 +86,12 @@ def lower_rope(op: Rope, context: Context, inputs: TensorList, outputs: TensorLi
     return [launch]
 
 
-@lowers(Attention)
+def _needs(op: Attention, rows: int, device: Device) -> Needs:
+    """Count the rotated queries, which for a large picture outgrow any matmul's scratch."""
+    return Needs((4 if op.key_type == "f32" else 2) * rows * op.heads * op.dim)
+
+
+@lowers(Attention, needs=_needs)
 def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorList) -> list[Launch]:
     context, (out,), fused_rope = context.for_window(op.window), outputs, op.fused_rope
     device, batch, store = context.device, context.batch, context.store

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
@@ -18,8 +19,16 @@ def _capture_stream(place: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(place)
 
 
+class Replay(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    launches: Sequence[Launch]  # They keep alive the buffers of which the graph has only the addresses.
+
+    def __call__(self) -> None:
+        self.graph.replay()
+
+
 def capture(launches: Sequence[Launch], place: torch.device) -> Launch:
-    """Compile and capture the launches, and return their replay. The caller keeps their buffers alive."""
+    """Compile and capture the launches, and return their replay."""
     compile_all(launches)
     graph = torch.cuda.CUDAGraph()
     with capture_lock, torch.cuda.stream(_capture_stream(place)):
@@ -29,4 +38,4 @@ def capture(launches: Sequence[Launch], place: torch.device) -> Launch:
             run_each(launches)
         finally:
             graph.capture_end()
-    return graph.replay
+    return Replay(graph, launches)
