@@ -1,12 +1,10 @@
-import sys
+import os
 import threading
+from pathlib import Path
 
-import psutil
 import pytest
 
-from ringlet.gguf import GGUFFile
 from ringlet.gguf.read_ahead import reading_ahead
-from tests.support.model_files import Synthetic
 
 
 def finish_reading():
@@ -16,16 +14,14 @@ def finish_reading():
             assert not thread.is_alive()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's maps")
-def test_a_file_that_is_opened_later_finds_its_pages_mapped(tmp_path, monkeypatch):
-    path = Synthetic("llama-tiny", "Q8_0").write(tmp_path)
-    monkeypatch.setattr("ringlet.gguf.read_ahead.CHUNK_BYTES", 1 << 16)
-    with reading_ahead(path) as pages:
-        finish_reading()
-    file = GGUFFile(path)
-    del pages
-    (mapped,) = (each for each in psutil.Process().memory_maps() if each.path == str(file.path))
-    assert mapped.rss == mapped.size >= file.size
+def test_a_file_is_read_to_its_end_while_the_block_lasts(tmp_path, monkeypatch):
+    (path := tmp_path / "model.gguf").write_bytes(bytes(1000))
+    monkeypatch.setattr("ringlet.gguf.read_ahead.CHUNK_BYTES", 64)
+    with path.open("rb", buffering=0) as ours:  # A duplicate of its descriptor shares its position.
+        monkeypatch.setattr(Path, "open", lambda *given, **more: os.fdopen(os.dup(ours.fileno()), "rb", 0))
+        with reading_ahead(path):
+            finish_reading()
+        assert ours.tell() == 1000
 
 
 @pytest.mark.filterwarnings("error")

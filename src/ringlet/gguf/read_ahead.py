@@ -1,40 +1,29 @@
-"""Brings a file's pages into memory, and into its map, while something else is waited for."""
+"""Brings a file into the system's page cache while something else is waited for."""
 
-import mmap
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-
-from ringlet.errors import ModelError
-from ringlet.gguf.reader import map_file
-
-CHUNK_BYTES = 128 << 20  # After each, the thread waits some milliseconds for the GIL.
+CHUNK_BYTES = 16 << 20
 DELAY_SECONDS = 0.05  # A shorter wait is over before reading could gain anything.
 
 
 @contextmanager
-def reading_ahead(path: Path) -> Iterator[mmap.mmap | None]:
-    """Touch each page in a thread until the block ends. Whoever opens the file later reports any fault.
+def reading_ahead(path: Path) -> Iterator[None]:
+    """Read the file in a thread until the block ends. Whoever opens it later reports any fault."""
+    over = threading.Event()
 
-    The caller holds the map until it has opened the file, which then shares it.
-    """
-    over, pages = threading.Event(), None
-    with suppress(OSError, ValueError, ModelError):
-        pages = map_file(path) if path.is_file() else None
+    def read() -> None:
+        with suppress(OSError, ValueError):
+            if not over.wait(DELAY_SECONDS) and path.is_file():
+                chunk = bytearray(CHUNK_BYTES)
+                with path.open("rb", buffering=0) as file:
+                    while not over.is_set() and file.readinto(chunk):
+                        pass
 
-    def touch(content: np.ndarray) -> None:
-        over.wait(DELAY_SECONDS)
-        for start in range(0, len(content), CHUNK_BYTES):
-            if not over.is_set():
-                content[start : start + CHUNK_BYTES : mmap.PAGESIZE].max()
-
-    if pages:
-        content = np.frombuffer(pages, np.uint8)
-        threading.Thread(target=touch, args=[content], name="read-ahead", daemon=True).start()
+    threading.Thread(target=read, name="read-ahead", daemon=True).start()
     try:
-        yield pages
+        yield
     finally:
         over.set()

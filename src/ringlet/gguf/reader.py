@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +22,6 @@ VERSIONS = (2, 3)
 _MIN_STRING_BYTES, _MIN_PAIR_BYTES, _MIN_RECORD_BYTES = 8, 13, 24
 # In a large file a corrupt count can pass that check. These limits are a few times any real model's.
 MAX_HEADER_BYTES, MAX_STRINGS, MAX_ENTRIES = 128 << 20, 2 << 20, 1 << 16
-
-_maps = WeakValueDictionary[object, mmap.mmap]()
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ class GGUFFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self._map = map_file(self.path)
+        self._map = _map_file(self.path)
         self.size = len(self._map)
 
         header = _Header(self._map, self.path)
@@ -61,17 +58,14 @@ class GGUFFile:
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
-def map_file(path: Path) -> mmap.mmap:
-    """Map a file, or return its living map, whose pages need not fault again."""
+def _map_file(path: Path) -> mmap.mmap:
     if path.is_dir():
         raise ModelError(f"{path} is a directory; name a .gguf file.")
     try:
         if path.stat().st_size == 0:
             raise ModelError(f"{path} is empty; download it again.")
         with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            key = path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns
-            return _maps.setdefault(key, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError:
         raise ModelError(f"{path} does not exist; check the path.") from None
     except OSError as error:

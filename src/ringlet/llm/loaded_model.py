@@ -41,7 +41,7 @@ class LoadedModel:
         ranks: "Leader | None" = None,
     ) -> None:
         # Quick refusals come first: nobody should wait for a download to learn that the GPU is unusable.
-        with reading_ahead(local_path(model)) as _pages:  # A GPU's back end takes seconds to import PyTorch.
+        with reading_ahead(local_path(model)):  # A GPU's back end takes seconds to import PyTorch.
             backend, config = (
                 ranks.open(os.fspath(model), lora, config) if ranks else (open_backend(config), config)
             )
