@@ -1,8 +1,8 @@
 """Captures launches as a CUDA graph."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 import torch
 
@@ -19,7 +19,8 @@ def _capture_stream(place: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(place)
 
 
-class Replay(NamedTuple):
+@dataclass(frozen=True)
+class Replay:
     graph: torch.cuda.CUDAGraph
     launches: Sequence[Launch]  # They keep alive the buffers of which the graph has only the addresses.
 
