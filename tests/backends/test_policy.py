@@ -133,9 +133,9 @@ def test_the_budget_counts_the_scratch_and_a_runner_keeps_just_one(tmp_path, mon
         for name in ("packed", "auto")
     )
     scratch, (without, within) = 2 * 2048 * 256, (fit(plan, None, 1) for plan in (packed, blas))
-    queries = 2 * 512 * 512  # Attention needs this much of it in either plan.
+    queries = 2 * 513 * 512  # Attention needs this much in either plan, for a prefill and one decode.
     assert packed.stages[0].scratch_bytes(1, 512) == queries
-    assert (without.pages - within.pages) * blas.stages[0].page_bytes == scratch - queries
+    assert without.pages - within.pages == round((scratch - queries) / blas.stages[0].page_bytes)
 
     runner = ModelRunner(blas, Budget(128, 2, 1, 64))
     launches = [launch for _, launch in runner.backbones(Bucket(0, 64))[0].launches]
