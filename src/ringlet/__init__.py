@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ringlet.errors import DeviceError, InputError, ModelError, RingletError
+from ringlet.lazy import lazy_exports
 
 __all__ = [
     "DeviceError",
@@ -36,6 +37,12 @@ if TYPE_CHECKING:
 
     __version__: str
 else:
+    _find = lazy_exports(
+        __name__,
+        dict.fromkeys(("Model", "Reply", "load"), "llm")
+        | dict.fromkeys(("PackedTensor", "quantize"), "ops.public.packed_tensor")
+        | dict.fromkeys(("Tokenizer", "load_tokenizer"), "text.public"),
+    )
 
     def __getattr__(name: str) -> object:
         """PyTorch takes seconds to import, so it waits until it is wanted."""
@@ -45,13 +52,7 @@ else:
             return version("ringlet")
         if name in ("nn", "ops"):
             return import_module(f"ringlet.{name}")
-        if name in ("PackedTensor", "quantize"):
-            return getattr(import_module("ringlet.ops.public.packed_tensor"), name)
-        if name in ("Tokenizer", "load_tokenizer"):
-            return getattr(import_module("ringlet.text.public"), name)
-        if name in __all__:
-            return getattr(import_module("ringlet.llm"), name)
-        raise AttributeError(f"module 'ringlet' has no attribute {name!r}")
+        return _find(name)
 
     def __dir__() -> list[str]:
         return __all__
