@@ -1,7 +1,10 @@
-"""How much of this machine the process may use. Private."""
+"""How much of this machine the process may use, and how it starts its workers. Private."""
 
 import math
+import os
+import subprocess
 import sys
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -29,3 +32,15 @@ def _limits(name: str) -> list[int]:
     """Return the numbers in a cgroup file, or none if it is missing or says that there is no limit."""
     words = (CGROUP / name).read_text().split() if (CGROUP / name).exists() else []
     return [int(word) for word in words] if all(map(str.isdecimal, words)) else []
+
+
+def start_module(
+    name: str, *arguments: str, pipes: bool = False, variables: Mapping[str, str] = {}
+) -> "subprocess.Popen[bytes]":
+    """Run a module silently, with this process's `sys.path`. `multiprocessing` would rerun its script."""
+    path = os.pathsep.join(map(str, sys.path))
+    environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1", **variables}
+    ends, command = subprocess.PIPE if pipes else subprocess.DEVNULL, (sys.executable, "-P", "-m", name)
+    return subprocess.Popen(
+        (*command, *arguments), env=environment, stdin=ends, stdout=ends, stderr=subprocess.DEVNULL
+    )

@@ -1,6 +1,10 @@
 """What is done early, or at once, to start a GPU. The driver is a stand-in."""
 
 import ctypes
+import os
+import subprocess
+import sys
+import threading
 import weakref
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -59,6 +63,59 @@ def test_launches_that_differ_only_in_addresses_are_compiled_once(monkeypatch):
     distinct += tilings
     compiler.compile_all([launch(x[16:]), launch(x.clone()), tiled, *distinct])
     assert {*compiled} == {*distinct}
+    compiled.clear()
+    compiler.compile_all([tiled, late := launch(x)])
+    assert compiled == [late]
+
+
+def test_kernels_are_loaded_in_turn_once_every_launcher_is_built(monkeypatch):
+    """Threads that load Triton 3.6's launchers at once may get each other's."""
+    triton = pytest.importorskip("triton")
+    from triton.runtime._async_compile import active_mode
+
+    from ringlet.backends.triton.core import compiler
+
+    class Kernel:
+        src = metadata = None
+        run = property(lambda self: events.append(("load", threading.current_thread())))
+
+        def compile(self):
+            active_mode.get().submit(id(self), lambda: self, id)
+
+    events = []
+    driver = SimpleNamespace(launcher_cls=lambda *given: events.append("build"))
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    compiler._compile([Kernel() for _ in range(5)])
+    assert events == ["build"] * 5 + [("load", threading.current_thread())] * 5
+
+
+FILLED_BY_A_WORKER = """
+import triton
+from ringlet.backends.common.targets import TARGETS
+from ringlet.backends.triton.core.compile_workers import CompileWorkers
+from ringlet.check.cases import CASES
+from ringlet.check.compiling import pretend
+
+driver, backend = pretend(TARGETS["sm_90"])
+triton.runtime.driver.set_active(driver)
+launches = [launch for case in {cases} for launch in CASES[case].launches(backend)]
+workers = CompileWorkers(1)
+for job in [*map(workers.submit, launches)]:
+    job.result()
+workers.close()
+triton.knobs.compilation.listener = lambda src, cache_hit, **facts: print(src.name, cache_hit)
+for launch in launches:
+    launch.compile()
+"""
+
+
+def test_a_worker_fills_the_cache_with_the_very_kernels_that_are_wanted(tmp_path):
+    """The int8 matmul takes tensor descriptors, and its epilogue a Triton function and a named tuple."""
+    pytest.importorskip("triton")
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = sys.executable, "-c", FILLED_BY_A_WORKER.format(cases=["int8 Q2_0"])
+    hits = dict(map(str.split, subprocess.check_output(command, env=variables, text=True).splitlines()))
+    assert {"int8_wgmma", "elementwise"} <= {*hits} and {*hits.values()} == {"True"}
 
 
 def test_a_captured_graph_keeps_its_launches_buffers_alive(monkeypatch):

@@ -26,6 +26,16 @@ def ternary(name, height, width, rotation):
     return Matrix((Packed(kind, kind.join(planes)),), rotation)
 
 
+@pytest.mark.parametrize(("name", "width"), [("Q2_0", 256), ("PQ2_0", 4352)])
+def test_the_kernel_for_row_gains_equals_pytorch(name, width, kernel_backend):
+    from ringlet.backends.triton.matmul.folding import gains_by_kernel, gains_of
+
+    matrix = ternary(name, 5, width, None)
+    codes, scales, _ = kernel_backend.repacker.make_resident(kernel_backend.new_store(), matrix)
+    codes[2, -1], scales[1, -1] = -1 << 30, -7  # The last code of a row is its only 3.
+    assert gains_by_kernel(codes, scales).tolist() == gains_of(codes.cpu(), scales.cpu()).tolist()
+
+
 @pytest.mark.parametrize("target", ["sm_90", "sm_86"])
 @pytest.mark.parametrize(
     ("product", "name", "tokens"),

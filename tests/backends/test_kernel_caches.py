@@ -110,6 +110,28 @@ def test_an_entry_that_another_process_holds_open_counts_as_saved(tmp_path, monk
     assert [path.name for path in tmp_path.iterdir()] == ["entry"]
 
 
+def test_a_triton_kernels_key_does_not_depend_on_what_was_hashed_before():
+    tl = pytest.importorskip("triton.language")
+    from triton.runtime.jit import JITFunction
+
+    import ringlet.backends.triton.core.launch  # noqa: F401 (it mends the keys)
+
+    def key(*, callee_first):
+        size = tl.constexpr(4)
+
+        @JITFunction
+        def callee():
+            return size
+
+        @JITFunction
+        def caller():
+            callee()
+
+        return (callee_first and callee.cache_key, caller.cache_key)[1]
+
+    assert key(callee_first=True) == key(callee_first=False)
+
+
 def test_triton(tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, cast
@@ -31,6 +31,11 @@ def _open_triton(config: EngineConfig) -> Backend | None:
     index = int(config.device.partition(":")[2] or 0)
     give_up, backend = start_cuda(index) if is_first else None, None
     try:
+        if is_first:
+            from ringlet.backends.triton.core.startup import hash_triton
+
+            with suppress(ImportError):  # `find_gpu` says so if Triton is missing.
+                hash_triton()
         from ringlet.backends.triton.backend import TritonBackend
 
         return (backend := TritonBackend.open(config))

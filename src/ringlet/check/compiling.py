@@ -10,7 +10,6 @@ import re
 import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +18,7 @@ from ringlet.backends.common.backend import TorchBackend
 from ringlet.backends.common.device import HOST
 from ringlet.backends.common.targets import Target
 from ringlet.backends.triton.backend import TritonBackend
+from ringlet.backends.triton.core.offline_driver import OfflineDriver
 from ringlet.check.cases import CASES
 from ringlet.progress import progress
 
@@ -35,26 +35,6 @@ class Compiled(NamedTuple):
     barriers: int = 0  # `bar.sync`s in the PTX before the last dp4a
     on_matrix_cores: bool = False
     spills: int = 0  # registers of a thread that lie in memory
-
-
-@dataclass(frozen=True)
-class OfflineDriver:
-    """The part of a Triton driver that compiling needs, with no GPU behind it."""
-
-    backend: str
-    arch: int | str
-    lanes: int
-
-    def get_current_target(self) -> Any:
-        from triton.backends.compiler import GPUTarget
-
-        return GPUTarget(self.backend, self.arch, self.lanes)
-
-    def get_current_device(self) -> int | str:
-        return self.arch  # Triton keys a kernel's binaries by device.
-
-    def get_current_stream(self, device: object) -> int:
-        return 0
 
 
 class Job(NamedTuple):
@@ -82,11 +62,7 @@ def compile_for(targets: Sequence[Target], cases: Sequence[str], *, quick: bool 
 
 def compile_ahead(backend: TorchBackend, cases: Sequence[str]) -> None:
     """Fill Triton's cache for this machine's GPU. A kernel that fails is left for its case to report."""
-    import triton
-
-    real = triton.runtime.driver.active.get_current_target()
-    driver = OfflineDriver(real.backend, real.arch, real.warp_size)
-    stand_in = backend.with_device(place=HOST.place)
+    driver, stand_in = OfflineDriver.like_active(), backend.with_device(place=HOST.place)
     _work([Job(driver, stand_in, [name], inspects=False) for name in cases if not CASES[name].memory])
 
 

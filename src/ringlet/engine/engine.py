@@ -149,8 +149,8 @@ class Engine:
             return self.run_until_done(self.submit_pooling([0], PoolingParams()))
         if self._pipeline:
             self._pipeline.warm_up(self._host_cache.pinned_states)
-        with progress("Warming up", 1) as advance, self.runner.compiling_together():
-            self.runner.warm_up(advance, self._host_cache.pinned_states)
+        with progress("Warming up", 1) as advance, self.runner.warming_up(self._host_cache.pinned_states):
+            self.runner.warm_up(advance)
             if self._speculation:
                 self._speculation.warm_up()
         # Some code is loaded or compiled only when it first runs.

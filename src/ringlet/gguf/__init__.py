@@ -2,7 +2,7 @@
 
 from ringlet.gguf.metadata import Metadata
 from ringlet.gguf.parts import open_first_part, open_parts, part_names
-from ringlet.gguf.reader import GGUFFile, TensorRecord
+from ringlet.gguf.reader import GGUFFile, TensorRecord, is_in_file
 from ringlet.gguf.writer import PendingTensor, write_gguf
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Metadata",
     "PendingTensor",
     "TensorRecord",
+    "is_in_file",
     "open_first_part",
     "open_parts",
     "part_names",

@@ -58,6 +58,18 @@ class GGUFFile:
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
+class _FileMap(mmap.mmap):
+    """A read-only map of a file."""
+
+
+def is_in_file(array: np.ndarray) -> bool:
+    """Tell whether an array is a view of a `GGUFFile`, and so loses nothing if its pages are dropped."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, memoryview) and isinstance(owner.obj, _FileMap)
+
+
 def _map_file(path: Path) -> mmap.mmap:
     if path.is_dir():
         raise ModelError(f"{path} is a directory; name a .gguf file.")
@@ -65,7 +77,7 @@ def _map_file(path: Path) -> mmap.mmap:
         if path.stat().st_size == 0:
             raise ModelError(f"{path} is empty; download it again.")
         with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return _FileMap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except FileNotFoundError:
         raise ModelError(f"{path} does not exist; check the path.") from None
     except OSError as error:

@@ -61,10 +61,10 @@ class InprocClient:
 def load_in_process(load: Callable[[], LoadedModel], config: ServerConfig) -> InprocClient:
     """Load the model, and set this process's logging and thread switch interval for serving."""
     gc.freeze()  # A large body sets off full collections, which would scan all of PyTorch with the GIL held.
+    sys.setswitchinterval(0.001)  # the engine's thread must not wait 5 ms for the event loop's
     service = ModelService(load(), config)
     gc.collect()  # The command has put its first collection off, and no request should pay for that.
     log_to_stderr()
-    sys.setswitchinterval(0.001)  # the engine's thread must not wait 5 ms for the event loop's
     return InprocClient(service)
 
 

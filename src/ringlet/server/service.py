@@ -199,12 +199,15 @@ class ModelService:
         self._warm_up()
 
     def _warm_up(self) -> None:
-        if self.config.warm_up:
-            self.model.driver.open_engine().warm_up()
-            self.model.tokenizer.warm_up()
-        if self.config.warm_up and self.model.task == Task.GENERATE:
-            with suppress(RingletError):  # a request that hits the same error will report it
+        if not self.config.warm_up:
+            return
+        constraint = None
+        if self.model.task == Task.GENERATE:  # The grammars' process starts while the engine warms up.
+            with suppress(RingletError):  # A request that hits the same error will report it.
                 params = resolve_chat_params({"response_format": {"type": "json_object"}})
-                prompt = self.model.prompter.chat([{"role": "user", "content": ""}], params)
-                assert prompt.constraint
-                prompt.constraint.wait()
+                constraint = self.model.prompter.chat([{"role": "user", "content": ""}], params).constraint
+        self.model.driver.open_engine().warm_up()
+        self.model.tokenizer.warm_up()
+        if constraint:
+            with suppress(RingletError):
+                constraint.wait()

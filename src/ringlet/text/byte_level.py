@@ -41,6 +41,7 @@ class ByteLevel:
 
 
 def _bytes_of(text: str) -> bytes:
-    if not all(character in _BYTE_OF for character in text):
+    try:
+        return bytes(map(_BYTE_OF.__getitem__, text))
+    except KeyError:
         return text.encode()  # added tokens are stored as plain text
-    return bytes(_BYTE_OF[character] for character in text)

@@ -1,6 +1,6 @@
 """The contract between the engine and a back end. It imports no tensor library."""
 
-from ringlet.backends.base.backend import Backend, DeviceInfo
+from ringlet.backends.base.backend import Backend, DeviceInfo, Fill
 from ringlet.backends.base.batch import Batch, Bucket, ScheduledSeq, pending_token
 from ringlet.backends.base.buffers import Buffer, BufferOps
 from ringlet.backends.base.program import Bindings, Launch, Program, name_of
@@ -14,6 +14,7 @@ __all__ = [
     "Buffer",
     "BufferOps",
     "DeviceInfo",
+    "Fill",
     "Launch",
     "Program",
     "SamplingMetadata",

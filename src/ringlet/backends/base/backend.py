@@ -1,9 +1,10 @@
 """The interface of a back end."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +18,8 @@ from ringlet.graph.ir import Graph, Node
 from ringlet.graph.memory import Needs, Place
 from ringlet.quant import Packed, WeightType
 from ringlet.weights import Matrix
+
+Fill = Callable[[Callable[[int], None]], None]  # It loads some matrices, and takes `load_matrix`'s `advance`.
 
 
 class DeviceInfo(NamedTuple):
@@ -97,6 +100,10 @@ class Backend(BufferOps):
     @abstractmethod
     def load_matrix(self, store: Any, matrix: Matrix, advance: Callable[[int], None]) -> None:
         """Repack a matrix into its one resident layout. Call `advance` with the bytes of each slice read."""
+
+    def reserve_matrices(self, store: Any, matrices: Iterable[Matrix]) -> list[Fill]:
+        """Return the calls that load the matrices. On a host, launches can be bound before those are made."""
+        return [partial(self.load_matrix, store, matrix) for matrix in matrices]
 
     def can_stream(self, matrix: Matrix) -> bool:
         """Tell whether a program can multiply by a matrix that only `host` holds, by copying it each time."""

@@ -22,7 +22,7 @@ META = torch.device("meta")
 
 
 class Repacker(Hashable, Protocol):
-    """A back end's `matmul/layout.py`, which repacks weights into their resident layout and back."""
+    """A back end's `matmul/loading.py`, which repacks weights into their resident layout and back."""
 
     def repack(self, packed: Packed) -> Sequence[Any]: ...
 

@@ -53,6 +53,8 @@ class TorchBuffers(BufferOps):
         queue_copy(source, target)
 
     def gather(self, source: Any, rows: Sequence[int], target: Any = None) -> Tensor:
+        if len(rows) == 1 and target is not None:  # A lone stream then needs no indices on the device.
+            return cast(Tensor, target.copy_(source[rows[0], None]))
         return torch.index_select(source, 0, self._tensor(rows, np.int64), out=target)
 
     def add_logit_bias(self, row: Any, bias: Any) -> None:

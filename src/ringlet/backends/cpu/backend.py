@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ringlet.backends.base import Launch
+from ringlet.backends.base import Fill, Launch
 from ringlet.backends.common.kernel_backend import KernelBackend, link_around_host_calls, out_of_memory
 from ringlet.backends.cpu.buffers import NumpyBuffers
 from ringlet.backends.cpu.core import lowers
@@ -49,6 +49,11 @@ class CpuBackend(NumpyBuffers, KernelBackend):
         from ringlet.backends.cpu.matmul.loading import make_resident
 
         make_resident(store, matrix, advance)
+
+    def reserve_matrices(self, store: Store, matrices: Iterable[Matrix]) -> list[Fill]:
+        from ringlet.backends.cpu.matmul.loading import reserve
+
+        return reserve(store, matrices)
 
     def without_memory(self, matrices: Iterable[Matrix]) -> tuple[Self, Store]:
         """Return this very back end, since memory that is never written costs nothing."""

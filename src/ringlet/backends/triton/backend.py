@@ -19,8 +19,9 @@ from ringlet.backends.cpu.backend import CpuBackend
 from ringlet.backends.cpu.core.context import Store as HostStore
 from ringlet.backends.triton.core import capture_lock, lowers
 from ringlet.backends.triton.core.operands import Operand
+from ringlet.backends.triton.core.startup import start_triton
 from ringlet.backends.triton.discovery import find_gpu
-from ringlet.backends.triton.matmul import layout
+from ringlet.backends.triton.matmul import loading
 from ringlet.backends.triton.matmul.policy import Method, choose
 from ringlet.config import HORIZONTAL_FUSION, EngineConfig
 from ringlet.graph.ir import Graph, Node
@@ -31,12 +32,14 @@ from ringlet.weights import Matrix
 
 class TritonBackend(TorchBackend):
     lowerings = lowers
-    repacker: ClassVar[Repacker] = layout
+    repacker: ClassVar[Repacker] = loading
 
     @classmethod
     def open(cls, config: EngineConfig) -> Self | None:
-        gpu = find_gpu(config.device)
-        return cls(replace(gpu, config=config)) if gpu else None
+        if not (gpu := find_gpu(config.device)):
+            return None
+        start_triton()
+        return cls(replace(gpu, config=config))
 
     @classmethod
     def absent(cls, target: Target) -> Self:
@@ -77,13 +80,6 @@ class TritonBackend(TorchBackend):
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(place))
         return min(free + torch.cuda.memory_reserved(place), allowed) - torch.cuda.memory_allocated(place)
 
-    def load_matrix(self, store: Store, matrix: Matrix, advance: Callable[[int], None]) -> None:
-        if self.is_cuda:
-            from ringlet.backends.triton.core.compiler import start_triton
-
-            start_triton()
-        super().load_matrix(store, matrix, advance)
-
     def typed_view(self, place: Tensor, layout: Layout) -> Tensor | Operand:
         return place if layout in (Layout.DENSE, Layout.ROUTES) else Operand.of(place, layout, self.device)
 
@@ -104,9 +100,9 @@ class TritonBackend(TorchBackend):
         stream_from_host(store, layers, host_store, self.device)
 
     def replace_rows(self, store: Store, matrix: Matrix, rows: np.ndarray, source: Packed) -> None:
-        fresh = layout.make_resident(passing := self.new_store(), Matrix((source,)))
+        fresh = loading.make_resident(passing := self.new_store(), Matrix((source,)))
         indices = passing.constant(rows)
-        for plane, values in zip(layout.make_resident(store, matrix), fresh, strict=True):
+        for plane, values in zip(loading.make_resident(store, matrix), fresh, strict=True):
             if plane is not None and values is not None:
                 plane.view(torch.uint8)[indices] = values.view(torch.uint8)
 

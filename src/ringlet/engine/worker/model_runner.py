@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -54,7 +55,13 @@ class ModelRunner:
         self.compile_seconds = 0.0
         stage, *later = stages or plan.stages
         first = Workspace(stage, budget, plan.file, None)
-        self.workspaces = [first, *(Workspace(stage, budget, plan.file, first) for stage in later)]
+        if not first.weights.is_done:
+            first.weights.start()
+        try:
+            self.workspaces = [first, *(Workspace(stage, budget, plan.file, first) for stage in later)]
+        except BaseException:
+            first.weights.stop()
+            raise
         self.latest = self.workspaces[-1].latest
         allowed = np.ones(plan.vocabulary, np.int8)
         if allowed_token_mask is not None:
@@ -86,6 +93,9 @@ class ModelRunner:
         self, backbones: Sequence[Program], decodes: Sequence[ScheduledSeq], prefills: Sequence[ScheduledSeq]
     ) -> Program:
         first = self.workspaces[0]
+        if not first.weights.is_done:
+            with self.compiling(first.backend):
+                first.weights.finish()
         if self.workspaces[-1].expert_caches.before_step():
             self.plan.file.release()
         if len(backbones) > 1 and any(seq.tokens[-1] < 0 for seq in (*decodes, *prefills)):
@@ -156,10 +166,18 @@ class ModelRunner:
         """Copy rows of the backbone's output to `target`, whose further rows repeat the first."""
         self.backend.gather(backbone.outputs[0], [*rows] + [rows[0]] * (len(target) - len(rows)), target)
 
-    def warm_up(self, advance: Callable[[float], None], host_states: int) -> None:
-        """Pin memory, and compile a bucket that can take any step, so that no request waits for either."""
-        for workspace in self.workspaces:
-            workspace.pin_host_states(host_states)
+    @contextmanager
+    def warming_up(self, host_states: int) -> Iterator[None]:
+        """Compile together what the block asks for, while a thread pins the host's states."""
+        with ThreadPoolExecutor(1) as pool:
+            pinned = [pool.submit(workspace.pin_host_states, host_states) for workspace in self.workspaces]
+            with self.compiling_together():
+                yield
+        for job in pinned:
+            job.result()
+
+    def warm_up(self, advance: Callable[[float], None]) -> None:
+        """Compile a bucket that can take any step, so that no request waits for the compiler."""
         buckets = common_buckets(self.budget.slots, self.budget.prefill_tokens)
         for bucket in buckets:
             self.backbones(bucket)
@@ -215,7 +233,8 @@ class ModelRunner:
             yield
 
     def close(self) -> None:
-        """Wait for the bucket that is being compiled, if there is one."""
+        """Wait for the bucket that is being compiled, and for the matrices that are being loaded."""
+        self.workspaces[0].weights.stop()
         self._backbones.close()
 
     def _run_head(self, backbone: Program, rows: Sequence[int]) -> LmHead:

@@ -14,12 +14,12 @@ from ringlet.engine.planning.host_cache import PAGES_AT_ONCE
 from ringlet.engine.planning.plan import Stage
 from ringlet.engine.worker.expert_cache import ExpertCaches
 from ringlet.engine.worker.lora_scales import LoraScales
+from ringlet.engine.worker.weight_loader import WeightLoader
 from ringlet.graph.ir import Graph, Value
 from ringlet.graph.memory import plan_memory
 from ringlet.graph.offload import Offload
 from ringlet.graph.ops.base import Op
 from ringlet.graph.ops.state import StateSpec, count_pages
-from ringlet.progress import progress
 from ringlet.quant import DType
 from ringlet.weights import WeightFile
 
@@ -49,7 +49,9 @@ class Workspace:
         with backend.in_use():
             # The scratch starts at full size, because earlier launches would keep outgrown buffers alive.
             self._store = backend.new_store(stage.scratch_bytes(budget.slots, budget.prefill_tokens))
-            self._load_weights(file)
+            self.weights = WeightLoader(stage, self._store, file)
+            if not stage.offloads:  # Offloaded experts load beside the next stage and the first programs.
+                self.weights.finish()
             if host and stage.streamed:
                 backend.stream_from_host(self._store, stage.streamed, host._store)
             self.expert_caches = ExpertCaches(stage.expert_caches, backend, self._store)
@@ -125,20 +127,9 @@ class Workspace:
 
     def pin_host_states(self, count: int) -> None:
         """Allocate the host's states now, because pinning one takes longer than a short prompt does."""
-        for index in range(0 if self.backend.info.shares_host_memory else count):
-            self._entry("state", self._slots + index)
-
-    def _load_weights(self, file: WeightFile) -> None:
-        with progress("Loading", self.stage.weight_bytes) as advance:
-
-            def loaded(nbytes: int) -> None:
-                if self.backend.info.shares_host_memory or self.backend.info.is_integrated:
-                    file.release()  # Otherwise the process would hold its weights twice.
-                advance(nbytes)
-
-            for matrix in self.stage.matrices:
-                self.backend.load_matrix(self._store, matrix, loaded)
-        self.backend.release_memory()
+        with self.backend.in_use():
+            for index in range(0 if self.backend.info.shares_host_memory else count):
+                self._entry("state", self._slots + index)
 
     def _place(self, graph: Graph, bucket: Bucket, owner: Graph) -> dict[Value, Buffer]:
         """Give each value of `graph` its buffer in the arena of `owner`."""

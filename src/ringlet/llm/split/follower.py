@@ -60,8 +60,8 @@ class Follower:
 
     def on_warm_up(self, body: Body, hidden: None) -> None:
         self._ring.send(body)
-        with self._runner.compiling_together():
-            self._runner.warm_up(lambda share: None, body["host_states"])
+        with self._runner.warming_up(body["host_states"]):
+            self._runner.warm_up(lambda share: None)
 
     def on_step(self, body: Body, hidden: Tensor | None) -> None:
         decodes = [ScheduledSeq(*chunk) for chunk in body["decodes"]]

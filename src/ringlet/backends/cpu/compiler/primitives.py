@@ -283,8 +283,8 @@ def atomic_load(_: Any, address: Any) -> Any:
 
 
 @primitive
-def call_entry(_: Any, address: Any, task: Any, scratch: Pointer, packed: Any) -> Any:
-    """Call a kernel's entry point, or a C function that takes no arguments."""
+def call_entry(_: Any, address: Any, task: Any, scratch: Any, packed: Any) -> Any:
+    """Call a kernel's entry point, or a C function that takes up to three words."""
 
     def emit(b: Any, address: Any, *arguments: Any) -> None:
         function = ir.FunctionType(ir.VoidType(), [x.type for x in arguments])

@@ -7,7 +7,6 @@ error in its own process.
 import gc
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ringlet.backends.cpu.core.kernel import Variant
-from ringlet.host import count_cores
+from ringlet.host import count_cores, start_module
 
 MAX_ALONE = 5  # So few kernels are compiled before a worker would have started and helped.
 MAX_WORKERS = 7  # Each needs 200 MB.
@@ -29,7 +28,7 @@ def own_share(variants: Sequence[Variant], compile: Callable[[Variant], object])
         return
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         Path(folder, "job").write_bytes(pickle.dumps((variants, compile)))
-        workers = [stack.enter_context(_start_worker(folder)) for _ in range(count)]
+        workers = [stack.enter_context(start_module(__name__, folder)) for _ in range(count)]
         for worker in workers:
             stack.callback(worker.kill)
         own = []
@@ -39,13 +38,6 @@ def own_share(variants: Sequence[Variant], compile: Callable[[Variant], object])
         for worker in workers if len(own) < len(variants) else ():
             worker.wait()
     yield from (variant for variant in variants if variant not in own)
-
-
-def _start_worker(folder: str) -> "subprocess.Popen[bytes]":
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
-    silent = subprocess.DEVNULL
-    command = sys.executable, "-P", "-m", __name__, folder
-    return subprocess.Popen(command, env=variables, stdin=silent, stdout=silent, stderr=silent)
 
 
 def _claimed(variants: Sequence[Variant], folder: str) -> Iterator[Variant]:

@@ -1,12 +1,18 @@
 """Repacks a matrix from its file into the layout of `layout.py`, on all threads, at about a copy's speed."""
 
+import ctypes
 import math
-from collections.abc import Callable, Iterator
+import mmap
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ringlet.backends.base import Fill
+from ringlet.backends.cpu.core.arguments import address_of
 from ringlet.backends.cpu.core.arithmetic import padded, whole_vectors
 from ringlet.backends.cpu.core.context import Device, Store
 from ringlet.backends.cpu.core.isa import LANES
@@ -14,14 +20,27 @@ from ringlet.backends.cpu.core.kernel import inline, jit
 from ringlet.backends.cpu.core.launch import CpuLaunch
 from ringlet.backends.cpu.core.threads import LaunchTable
 from ringlet.backends.cpu.core.values import Pointer, Tile
-from ringlet.backends.cpu.core.vector import lanes, load, load_words, prefetch, store, transposed, view
+from ringlet.backends.cpu.core.vector import (
+    call_entry,
+    lanes,
+    load,
+    load_words,
+    prefetch,
+    store,
+    transposed,
+    view,
+)
 from ringlet.backends.cpu.matmul.bit_moves import MOVE_FIELDS, bit_moves
 from ringlet.backends.cpu.matmul.layout import TILE, Tiled, placeholder, repack
+from ringlet.gguf import is_in_file
 from ringlet.quant import Coding, Packed
 from ringlet.weights import Matrix
 
-SLICE_BYTES = 32 << 20  # of the file between two calls of `advance`, which may give its pages back
-TASK_BYTES = 256 << 10
+FILL_BYTES = 64 << 20  # of the file for each thread, between two returns to Python
+TASK_BYTES, MAX_TASK_BYTES = 256 << 10, 8 << 20  # A task's pages of the file are resident until it ends.
+NUMPY_TASKS = 128  # between two calls of `advance`, which may give the file's pages back
+MADVISE = 0 if sys.platform == "win32" else ctypes.cast(ctypes.CDLL(None).madvise, ctypes.c_void_p).value or 0
+MADV_DONTNEED = 4
 OVERREAD = 4 * LANES  # The kernel reads whole vectors, so up to this many bytes past a row's end.
 
 
@@ -31,6 +50,14 @@ class Target(NamedTuple):
     start: Any  # bytes
     itemsize: int
     elements: int  # for each run of a row
+
+
+class Pages(NamedTuple):
+    """How a task drops the pages that it has read, so that the process never holds its weights twice."""
+
+    madvise: int  # the function's address; 0 if the rows are not in a file, and so must stay
+    start: int  # the address of the rows
+    size: int
 
 
 @inline
@@ -47,10 +74,11 @@ def _store_element(plane: Target, index: int, x: Tile) -> None:
 def repack_tiles(
     task: int, scratch: Pointer, rows: Pointer, stride: int, tiles: int, tasks: int, runs: int,
     run_bytes: int, moves: Pointer, ends: Pointer, constants: Pointer, planes: tuple[Target, ...],
+    pages: Pages,
 ) -> None:  # fmt: skip
     """Transpose each run of 16 rows into words with a row in each lane, and apply `BitMoves` to those."""
-    words = view(scratch, "int32")
-    for tile in range(task * tiles // tasks, (task + 1) * tiles // tasks):
+    words, first, stop = view(scratch, "int32"), task * tiles // tasks, (task + 1) * tiles // tasks
+    for tile in range(first, stop):
         for run in range(runs):
             source = rows + tile * TILE * stride + run * run_bytes
             for byte in range(0, TILE * run_bytes, 64):  # The next tile is fetched in the file's own order.
@@ -70,26 +98,52 @@ def repack_tiles(
                         move += 1
                     _store_element(plane, (tile * runs + run) * plane.elements + i, result)
                     element += 1
+    if pages.madvise:
+        start = (pages.start + first * TILE * stride) & -pages.size
+        end = pages.start + (stop * TILE - 1) * stride + runs * run_bytes
+        call_entry(pages.madvise, start, end - start, MADV_DONTNEED)
 
 
 def make_resident(
     store: Store, matrix: Matrix, advance: Callable[[int], None] = lambda nbytes: None
 ) -> Tiled:
     def load() -> Tiled:
-        kind, tiles = matrix.type, -(-matrix.rows // TILE)
-        shapes = [
-            ((tiles, x.shape[1] * matrix.width // kind.block, TILE), x.dtype) for x in placeholder(kind)
-        ]
-        planes = Tiled(*(store.pool.allocate(*shape) for shape in shapes))
-        step = max(SLICE_BYTES // kind.nbytes(matrix.width) // TILE, 1)
-        repack_slice = _repack_in_numpy if kind.coding == Coding.TRITS else _repack_natively
-        for first in range(0, tiles, step):
-            some = matrix.cut(first * TILE, (first + step) * TILE)
-            repack_slice(store.device, some, Tiled(*(plane[first : first + step] for plane in planes)))
-            advance(some.nbytes)
+        _fill(store.device, {matrix: (planes := _allocate(store, matrix))}, advance)
         return planes
 
     return store.keep(matrix, load)
+
+
+def reserve(store: Store, matrices: Iterable[Matrix]) -> list[Fill]:
+    """Allocate the matrices, and return calls that each fill several, with no Python between them."""
+    groups: list[dict[Matrix, Tiled]] = []
+    room = 0
+    for matrix in matrices:
+        if room <= 0:
+            groups.append({})
+            room = FILL_BYTES * store.device.processors
+        groups[-1][matrix] = store.keep(matrix, partial(_allocate, store, matrix))
+        room -= matrix.nbytes
+    return [partial(_fill, store.device, group) for group in groups]
+
+
+def _allocate(store: Store, matrix: Matrix) -> Tiled:
+    kind, tiles = matrix.type, -(-matrix.rows // TILE)
+    shapes = (((tiles, x.shape[1] * matrix.width // kind.block, TILE), x.dtype) for x in placeholder(kind))
+    return Tiled(*(store.pool.allocate(*shape) for shape in shapes))
+
+
+def _fill(device: Device, group: Mapping[Matrix, Tiled], advance: Callable[[int], None]) -> None:
+    launches, nbytes = list[CpuLaunch](), 0
+    for matrix, planes in group.items():
+        if matrix.type.coding == Coding.TRITS:
+            _repack_in_numpy(device, matrix, planes, advance)
+        else:
+            launches += _bind_repacking(device, matrix, planes)
+            nbytes += matrix.nbytes
+    if launches:
+        LaunchTable(launches).run()
+        advance(nbytes)
 
 
 def _joined(matrix: Matrix) -> np.ndarray:
@@ -115,30 +169,33 @@ def _whole_tiles(matrix: Matrix) -> Iterator[tuple[int, np.ndarray]]:
     yield done, _joined(matrix.cut(done, start))
 
 
-def _repack_natively(device: Device, matrix: Matrix, planes: Tiled) -> None:
-    kind, launches = matrix.type, []
+def _bind_repacking(device: Device, matrix: Matrix, planes: Tiled) -> Iterator[CpuLaunch]:
+    kind, threads = matrix.type, device.processors
     run = kind.block if kind.dtype is None else math.gcd(matrix.width, 64)
     runs, run_bytes = matrix.width // run, kind.nbytes(run)
     for first, rows in _whole_tiles(matrix):
         targets = tuple(
             Target(x[first // TILE :].view(np.uint8), x.itemsize, x.shape[1] // runs) for x in planes
         )
-        tiles = len(rows) // TILE
-        tasks = min(
-            device.processors, tiles, -(-rows.size // TASK_BYTES)
-        )  # Long runs fault on separate pages.
-        arguments = rows, rows.strides[0], tiles, tasks, runs, run_bytes, *bit_moves(kind, run_bytes), targets
-        launches.append(CpuLaunch(repack_tiles, tasks, device, *arguments, scratch=padded(run_bytes) * LANES))
-    LaunchTable(launches).run()
+        tiles, rounds = len(rows) // TILE, -(-rows.size // (threads * MAX_TASK_BYTES))
+        # The tasks are long, so that the threads fault on separate pages.
+        tasks = min(threads * rounds, tiles, -(-rows.size // TASK_BYTES))
+        pages = Pages(MADVISE * is_in_file(rows), address_of(rows), mmap.PAGESIZE)
+        moves = bit_moves(kind, run_bytes)
+        arguments = rows, rows.strides[0], tiles, tasks, runs, run_bytes, *moves, targets, pages
+        yield CpuLaunch(repack_tiles, tasks, device, *arguments, scratch=padded(run_bytes) * LANES)
 
 
-def _repack_in_numpy(device: Device, matrix: Matrix, planes: Tiled) -> None:
+def _repack_in_numpy(device: Device, matrix: Matrix, planes: Tiled, advance: Callable[[int], None]) -> None:
     step = max(TASK_BYTES // matrix.type.nbytes(matrix.width) // TILE, 1)
 
-    def repack_some(first: int) -> None:
-        rows = _joined(matrix.cut(first * TILE, (first + step) * TILE))
-        for out, plane in zip(planes, repack(Packed(matrix.type, rows)), strict=True):
+    def repack_some(first: int) -> int:
+        some = matrix.cut(first * TILE, (first + step) * TILE)
+        for out, plane in zip(planes, repack(Packed(matrix.type, _joined(some))), strict=True):
             out[first : first + step] = plane
+        return some.nbytes
 
+    starts = range(0, len(planes.codes), step)
     with ThreadPoolExecutor(device.processors) as pool:
-        list(pool.map(repack_some, range(0, len(planes.codes), step)))
+        for first in range(0, len(starts), NUMPY_TASKS):
+            advance(sum(pool.map(repack_some, starts[first : first + NUMPY_TASKS])))

@@ -1,11 +1,13 @@
-"""Makes Triton rebuild a cached kernel whose files were cut short, as by a full disk or a power cut."""
+"""Mends Triton's cache: a kernel always gets the same key, and is rebuilt if its files were cut short."""
 
 import json
 import struct
 from pathlib import Path
+from typing import Any
 
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
+from triton.runtime.jit import DependenciesFinder
 
 # From an ELF64 header: the offsets of the program and section tables, then each one's entry size and count.
 _ELF_TABLES = struct.Struct("<32xQQ6xHHHH")
@@ -28,6 +30,21 @@ def check_cached_files() -> None:
     """Install `CheckedCache`, unless the user has chosen a cache of their own."""
     if knobs.cache.manager_class is None:
         knobs.cache.manager_class = CheckedCache
+
+
+def stabilize_keys() -> None:
+    """Have Triton hash a function before it takes over that function's global constants for a caller's key.
+
+    In Triton 3.6 the key otherwise depends on which kernels came earlier, so other processes compile anew.
+    Triton 3.9 does this itself.
+    """
+    if update := getattr(DependenciesFinder, "_update_hash", None):
+
+        def callee_first(finder: Any, callee: Any) -> None:
+            callee.cache_key  # noqa: B018 (This property hashes it.)
+            update(finder, callee)
+
+        DependenciesFinder._update_hash = callee_first
 
 
 def _is_whole(path: Path) -> bool:

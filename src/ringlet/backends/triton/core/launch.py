@@ -10,13 +10,15 @@ from torch import Tensor
 
 from ringlet.backends.base import Launch
 from ringlet.backends.common.device import Device
-from ringlet.backends.triton.core.cache import check_cached_files
+from ringlet.backends.triton.core.cache import check_cached_files, stabilize_keys
 
 check_cached_files()
+stabilize_keys()
 
 
 class KernelLaunch:
     as_part: "KernelLaunch | None" = None  # the same work in a form that `horizontal.py` can fuse
+    is_compiled = False  # set by `compile_all`
 
     def __init__(
         self, kernel: Any, grid: tuple[int, ...], device: Device, *args: Any, **options: Any

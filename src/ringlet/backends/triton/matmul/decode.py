@@ -20,7 +20,7 @@ from ringlet.backends.triton.matmul.decoders import (
     place_of,
     trits_run,
 )
-from ringlet.backends.triton.matmul.layout import make_resident
+from ringlet.backends.triton.matmul.loading import make_resident
 from ringlet.backends.triton.matmul.orders import NIBBLES
 from ringlet.quant import TYPES, Coding, DType, ScaleFormat, WeightType
 from ringlet.weights import Matrix

@@ -12,25 +12,48 @@ from torch import Tensor
 
 from ringlet.backends.common.context import Store
 from ringlet.backends.triton.core.intrinsics import pick_bytes
-from ringlet.backends.triton.matmul.layout import make_resident
+from ringlet.backends.triton.matmul.loading import make_resident
 from ringlet.weights import Matrix
 
 # Adding this to a small float leaves its rounded value in the lowest byte, and 0 in the third.
 ROUNDER = tl.constexpr(float(2**23 + 2**15))
-ROWS_AT_ONCE = 8192  # whose codes `row_gains` inspects together
+GAIN_COLUMNS = 256
+
+
+@triton.jit(do_not_specialize=["words", "blocks"])
+def measure_gains(
+    Codes: tl.tensor, Scales: tl.tensor, Gains: tl.tensor, words: int, blocks: int, COLUMNS: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    threes, peaks = tl.zeros([COLUMNS], tl.int32), tl.full([COLUMNS], 1e-20, tl.float32)
+    for first in range(0, words, COLUMNS):  # A row has fewer blocks than words.
+        codes = tl.load(Codes + row * words + first + columns, first + columns < words, 0)
+        scales = tl.load(Scales + row * blocks + first + columns, first + columns < blocks, 0)
+        threes |= codes & codes >> 1 & 0x55555555
+        peaks = tl.maximum(peaks, tl.abs(scales.to(tl.float32)))
+    tl.store(Gains + row, tl.div_rn(tl.where(tl.max(threes, 0) > 0, 63.0, 127.0), tl.max(peaks, 0)))
+
+
+def gains_by_kernel(codes: Tensor, scales: Tensor) -> Tensor:
+    """Equal `gains_of`, in one launch and with no memory but the result's."""
+    gains = scales.new_empty(len(scales), dtype=torch.float32)
+    sizes = codes.shape[1], scales.shape[1], GAIN_COLUMNS
+    with torch.cuda.device_of(codes):
+        measure_gains[(len(codes),)](codes, scales, gains, *sizes, enable_fp_fusion=True)
+    return gains
+
+
+def gains_of(codes: Tensor, scales: Tensor) -> Tensor:
+    """Return the factor that takes each row's largest weight to 127. The code 3 is twice its scale."""
+    has_threes = (codes & codes >> 1 & 0x55555555).any(1)
+    return torch.where(has_threes, 63, 127) / scales.abs().amax(1).float().clamp(min=1e-20)
 
 
 def row_gains(store: Store, matrix: Matrix) -> Tensor:
-    """Return the factor that takes each row's largest weight to 127. The code 3 is twice its scale."""
-
-    def measure(codes: Tensor, scales: Tensor) -> Tensor:
-        has_threes = (codes & codes >> 1 & 0x55555555).any(1)
-        return torch.where(has_threes, 63, 127) / scales.abs().amax(1).float().clamp(min=1e-20)
-
     def make() -> Tensor:
         codes, scales, _ = make_resident(store, matrix)
         assert scales is not None
-        return torch.cat([*map(measure, codes.split(ROWS_AT_ONCE), scales.split(ROWS_AT_ONCE))])
+        return gains_by_kernel(codes, scales) if codes.is_cuda else gains_of(codes, scales)
 
     return store.keep(("gains", matrix), make)
 

@@ -12,7 +12,7 @@ from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.operands import MAX_SWIZZLED_TOKENS, SLICE
 from ringlet.backends.triton.matmul.folding import expand, fold, row_gains
 from ringlet.backends.triton.matmul.gemm import Tile, count_splits, launch_in_splits
-from ringlet.backends.triton.matmul.layout import make_resident
+from ringlet.backends.triton.matmul.loading import make_resident
 from ringlet.weights import Matrix
 
 

@@ -24,7 +24,7 @@ from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_w
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.operands import SLICE
 from ringlet.backends.triton.matmul.folding import expand, fold, row_gains
-from ringlet.backends.triton.matmul.layout import make_resident
+from ringlet.backends.triton.matmul.loading import make_resident
 from ringlet.backends.triton.matmul.stream_k import PARTIAL_SUMS, Schedule, pick_tile, schedule
 from ringlet.weights import Matrix
 

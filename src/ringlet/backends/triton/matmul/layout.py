@@ -1,21 +1,17 @@
 """The one layout in which a GPU holds a weight matrix, for every token count. `restore` inverts `repack`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ringlet.backends.common.context import Store, as_tensor, torch_dtype
-from ringlet.backends.common.grid_words import grid_table
+from ringlet.backends.common.context import torch_dtype
 from ringlet.backends.triton.core.operands import UNIT, count_units
-from ringlet.backends.triton.matmul.orders import NIBBLES, ORDERS
+from ringlet.backends.triton.matmul.orders import ORDERS
 from ringlet.quant import Packed, Planes, WeightType
 from ringlet.quant.bits import pack, unpack
-from ringlet.weights import Matrix
-
-SLICE_WEIGHTS = 1 << 25  # weights repacked at a time
 
 
 class Resident(NamedTuple):
@@ -56,28 +52,3 @@ def restore(resident: Resident, kind: WeightType, width: int) -> Packed:
 
 def restore_rows(planes: Sequence[Any], kind: WeightType, width: int, rows: slice) -> Packed:
     return restore(Resident._make(plane if plane is None else plane[rows] for plane in planes), kind, width)
-
-
-def make_resident(
-    store: Store, matrix: Matrix, advance: Callable[[int], None] = lambda nbytes: None
-) -> Resident:
-    """Copy the file's bytes to the device, once, and repack them there a slice at a time."""
-
-    def load() -> Resident:
-        if matrix.type.grid:  # Upload the codebook now, because its first use may be in a graph capture.
-            grid_table(matrix.type, NIBBLES, store.place)
-        planes: list[Any] = []
-        row, step = 0, max(SLICE_WEIGHTS // matrix.width, 1)
-        for blocks in (part for piece in matrix.pieces for part in as_tensor(piece.blocks).split(step)):
-            # Pinning reads the file's pages on all cores, and the host need not wait for the transfer.
-            source = blocks.pin_memory() if blocks.is_cpu and store.place.type == "cuda" else blocks
-            ordered = repack(Packed(matrix.type, source.to(store.place, non_blocking=source.is_cpu)))
-            planes = planes or [p if p is None else p.new_empty((matrix.rows, *p.shape[1:])) for p in ordered]
-            for out, plane in zip(planes, ordered, strict=True):
-                if plane is not None:
-                    out[row : row + len(blocks)] = plane
-            row += len(blocks)
-            advance(blocks.nbytes)
-        return Resident(*planes)
-
-    return store.keep(matrix, load)

@@ -13,7 +13,6 @@ from ringlet.backends.base import Launch
 from ringlet.backends.common import mailbox
 from ringlet.backends.common.context import Context, TensorList, as_array
 from ringlet.backends.common.mailbox import Mailbox
-from ringlet.backends.cpu.relay import link_answers
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
 from ringlet.backends.triton.core.launch import KernelLaunch
@@ -120,6 +119,8 @@ class Relay:
     """Queues a step, while other threads answer its requests. It returns when they have answered the last."""
 
     def __init__(self, step: Launch, requests: Sequence[Request], synchronize: Launch) -> None:
+        from ringlet.backends.cpu.relay import link_answers  # It imports LLVM, which is slow.
+
         self._step, self._synchronize, context = step, synchronize, requests[0].context
         programs = [context.offloads[request.op] for request in requests]
         self._answers = link_answers([(x.mailbox, y) for x, y in zip(requests, programs, strict=True)])

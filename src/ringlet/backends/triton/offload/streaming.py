@@ -14,7 +14,6 @@ from ringlet.backends.common.device import Device
 from ringlet.backends.common.host_call import HostLaunch
 from ringlet.backends.common.kernel_backend import run_each
 from ringlet.backends.cpu.core.context import Store as HostStore
-from ringlet.backends.cpu.matmul.loading import make_resident
 from ringlet.backends.triton.matmul.layout import Resident
 from ringlet.backends.triton.offload.pinning import Pinned
 from ringlet.backends.triton.offload.relayout import bind_moves, planes_of
@@ -46,6 +45,8 @@ class Fetch(HostLaunch):
     def __init__(
         self, matrix: Matrix, slot: Slot, store: Store, host_store: HostStore, device: Device
     ) -> None:
+        from ringlet.backends.cpu.matmul.loading import make_resident  # It imports LLVM, which is slow.
+
         self.slot, self.next = slot, self
         self.held = [as_tensor(plane) for plane in make_resident(host_store, matrix)]
         self._arriving = list(_carve(slot.arriving, self.held))
