@@ -76,6 +76,7 @@ def test_each_coding_compiles_for_the_other_kinds_of_card(target):
 @pytest.mark.parametrize("target", ["gfx1100", pytest.param("gfx1201", marks=pytest.mark.exhaustive)])
 def test_attention_spills_no_registers_on_a_radeon(target):
     cases = ["attention, qwen35", "attention, short chunks", "attention, q8_0 keys, q5_1 values"]
+    cases += ["attention, 16 heads of 512", "latent attention, rank 512", "attention, f32 keys, f16 values"]
     builds = compile_for([TARGETS[target]], cases)
     assert builds and [build for build in builds if build.spills] == []
 

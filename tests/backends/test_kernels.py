@@ -45,6 +45,9 @@ def test_kernels_agree_with_float64(name, kernel_backend):
     [
         ("sm_75", "add + norm into matmuls, 18"),
         ("sm_75", "attention, heads of 80"),
+        ("gfx1100", "attention, heads of 512"),
+        ("gfx1100", "attention, f32 keys, f16 values"),
+        ("gfx1100", "latent attention, rank 512"),
         ("gfx942", "gemv, long rows"),
         ("gfx942", "gemm, ragged tiles"),
     ],

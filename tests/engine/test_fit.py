@@ -131,7 +131,7 @@ def test_a_refusal_names_a_remedy_that_works(file, free, cpu, gpu, options, reme
 
 def test_what_fits_nowhere_is_refused_before_loading(file, free, monkeypatch):
     free.update(CPU=20, GPU=20)
-    monkeypatch.delattr(Workspace, "_load_weights")
+    monkeypatch.delattr(Workspace, "__init__")
     with pytest.raises(DeviceError, match=r"weights of \d layers in 8 take 0.0\d GB.* a smaller file\.$"):
         new_engine(file, GPU)
 

@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ringlet.backends.triton.attention.softmax import LOG2_E, ScoringArgs, Softmax, finish, load_tile, page_of
+from ringlet.backends.triton.attention.softmax import (
+    LOG2_E,
+    ScoringArgs,
+    Softmax,
+    dot_keys,
+    finish,
+    load_tile,
+    page_of,
+)
 from ringlet.backends.triton.attention.split_kv import KVSplits, cut_keys
 from ringlet.backends.triton.attention.vectors import Vectors, index_of, load_vectors, store_floats
 from ringlet.backends.triton.core.batch import PAGE, Span, load_span, locate_tile
@@ -37,7 +45,7 @@ def _attend(
         keys, token = first + tl.arange(0, p.KEYS), first - first // PAGE * PAGE
         k = load_tile(p.keys, page, head, token, keys[:, None] < stop)
         latents = load_tile(p.latents, page, head, token, keys[:, None] < stop)
-        products = tl.dot(q_latent.to(latents.dtype), tl.trans(latents), tl.dot(q.to(k.dtype), tl.trans(k)))
+        products = dot_keys(q_latent, latents, rule, tl.dot(q.to(k.dtype), tl.trans(k)))
         scores = tl.where(
             keys[None, :] <= span.past + tokens, products * (rule.scale * LOG2_E), -float("inf")
         )

@@ -107,7 +107,7 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
     )
 
     k, v = (bind_vectors(pool.planes, pool.kind) for pool in (keys, values))
-    rule = bind_rule(Scoring.of(op, context), op.heads, op.kv_heads)
+    rule = bind_rule(Scoring.of(op, context), op.heads, op.kv_heads, tiles.head_parts(k, device))
     result = rotated if values.block > 1 else out
     p = Problem(device, of_rows(queries, op.heads), k, v, of_rows(result, op.heads), rule, batch.page_table)
     blocks = keys.block, keys.block, values.block
@@ -116,7 +116,7 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
         rope_and_append, (len(out), op.kv_heads), device,
         *heads, *bind_rope(context, fused_rope), batch.slot_mapping, p.q, k, v,
         len(fused_rope.frequencies), fused_rope.adjacent, group, next_power_of_2(group),
-        *(op.query_scale or (0, 1)), len(inputs) > 1, num_warps=max(next_power_of_2(op.dim) // 256, 1),
+        *(op.query_scale or (0, 1)), len(inputs) > 1, num_warps=tiles.append_warps(group, op.dim),
     )  # fmt: skip
     launches: list[Launch] = [append]
     if op.listed:
@@ -142,7 +142,8 @@ def bind_dense(
     (batch, heads, tokens, dim), (_, kv_heads, keys, _) = q.shape, k.planes[0].shape
     caches = bind_vectors(k.planes, k.kind), bind_vectors(v.planes, v.kind)
     operands = bind_vectors([q]), *caches, bind_vectors([out])
-    p = Problem(device, *operands, bind_rule(scoring, heads, kv_heads), None, tokens, keys)
+    rule = bind_rule(scoring, heads, kv_heads, tiles.head_parts(caches[0], device))
+    p = Problem(device, *operands, rule, None, tokens, keys)
     if tokens == 1:
         buffers = _slice_buffers(device, batch, batch, heads, kv_heads, dim)
         results, weights = (q.new_empty(shape, dtype=dtype) for shape, dtype in buffers)

@@ -56,7 +56,7 @@ def lower(op: LatentAttention, context: Context, inputs: TensorList, outputs: Te
         of_rows(q, op.heads), of_rows(q_latent, op.heads), k, v, batch.page_table, constexpr(tile.keys)
     )
     result = of_rows(rotated if latents.block > 1 else out, op.heads)
-    rule = bind_rule(Scoring(op.scale, causal=True), op.heads, 1)
+    rule = bind_rule(Scoring(op.scale, causal=True), op.heads, 1, tiles.head_parts(v, device))
 
     def bind_slices(spans: Tensor, results: Tensor, weights: Tensor, tokens: int) -> list[Launch]:
         rows, _, count = weights.shape

@@ -33,11 +33,12 @@ class ScoringArgs(NamedTuple):
     ONLY_SCALES: tl.constexpr  # If true, the scale is folded into the multiply-add before exp2.
     HEADS: tl.constexpr
     GROUP: tl.constexpr  # heads that share a KV head
+    PARTS: tl.constexpr  # of a head's columns, each multiplied by a warp of its own
 
 
-def bind_rule(s: Scoring, heads: int, kv_heads: int) -> ScoringArgs:
+def bind_rule(s: Scoring, heads: int, kv_heads: int, parts: int) -> ScoringArgs:
     adds = s.alibi_slopes is not None or (s.mask is not None and s.mask.dtype != torch.bool)
-    constants = s.causal, s.scale > 0 and s.softcap is None and not adds, heads, heads // kv_heads
+    constants = s.causal, s.scale > 0 and s.softcap is None and not adds, heads, heads // kv_heads, parts
     mask = [None] * 5 if s.mask is None else [s.mask, *s.mask.stride()]
     values = s.scale, *mask, s.alibi_slopes, s.softcap, s.window, s.sinks, s.key_ranges
     return ScoringArgs._make([*values, *map(tl.constexpr, constants)])
@@ -83,6 +84,19 @@ def as_operand(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.bfloat16 and not _multiplies_bf16():
         stored = stored.to(tl.float32)
     return stored
+
+
+@triton.jit
+def dot_keys(q: tl.tensor, keys: tl.tensor, rule: ScoringArgs, sums: tl.tensor = None) -> tl.tensor:
+    """Return `sums + q @ keys.T`. Parts are a batch of products, which Triton shares among the warps."""
+    if rule.PARTS == 1:
+        return tl.dot(q.to(keys.dtype), tl.trans(keys), sums)
+    else:
+        COLUMNS: tl.constexpr = q.shape[1] // rule.PARTS
+        q = tl.permute(tl.reshape(q.to(keys.dtype), [q.shape[0], rule.PARTS, COLUMNS]), [1, 0, 2])
+        keys = tl.permute(tl.reshape(keys, [keys.shape[0], rule.PARTS, COLUMNS]), [1, 2, 0])
+        products = tl.sum(tl.dot(q, keys), 0)
+        return products if sums is None else sums + products
 
 
 @triton.jit
@@ -162,8 +176,7 @@ def attend_keys(
         keys = first + tl.arange(0, KEYS)
         token = first if Pages is None else first - first // PAGE * PAGE
         wanted = keys[:, None] < stop if EDGE else tl.full([KEYS, 1], True, tl.int1)  # Others may hold NaN.
-        tile = load_tile(k, page, queries.kv_head, token, wanted)
-        products = tl.dot(queries.q.to(tile.dtype), tl.trans(tile))
+        products = dot_keys(queries.q, load_tile(k, page, queries.kv_head, token, wanted), rule)
         scores = _score(products, queries, rule, span, keys[None, :], stop, EDGE)
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)

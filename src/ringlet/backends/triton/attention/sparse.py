@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ringlet.backends.triton.attention.softmax import LOG2_E, ScoringArgs, as_operand
+from ringlet.backends.triton.attention.softmax import LOG2_E, ScoringArgs, as_operand, dot_keys
 from ringlet.backends.triton.attention.vectors import Vectors, index_of, load_vectors, store_floats
 from ringlet.backends.triton.core.batch import PAGE
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
@@ -31,7 +31,7 @@ def attend_listed(
             slots = tl.load(Listed + places, places < most, -1.0).to(tl.int32)
             pages, offsets, wanted = slots[:, None] // PAGE, slots[:, None] % PAGE, slots[:, None] >= 0
             tile = as_operand(load_vectors(k, 0, index_of(k, pages, kv_head, offsets), wanted))
-            products = tl.dot(queries.to(tile.dtype), tl.trans(tile)) * (rule.scale * LOG2_E)
+            products = dot_keys(queries, tile, rule) * (rule.scale * LOG2_E)
             scores = tl.where(slots[None, :] >= 0, products, -float("inf"))
             new_top = tl.maximum(top, tl.max(scores, 1))  # The first slot is never -1, so this is finite.
             weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from triton import cdiv, next_power_of_2
 
 from ringlet.backends.common.device import Device
@@ -23,7 +24,7 @@ def prefill_tile(q: Vectors, k: Vectors, v: Vectors, device: Device) -> Tile:
         return Tile(16 if q.PADDED_DIM.value > 256 else 32, 16, 8, 1)
     if _is_rdna(device):
         dim = q.PADDED_DIM.value
-        return Tile(128, 32 if dim <= 64 else 16, 8, 1) if dim <= 128 else _rdna_tile(16, q)
+        return _rdna_tile(16, q) if dim > 128 or _has_fp32(k, v) else Tile(128, 32 if dim <= 64 else 16, 8, 1)
     if q.PADDED_DIM.value > 256:  # The sums of so wide a tile need the registers of eight warps.
         return _first_that_fits([Tile(64, 32, 8, 2), Tile(32, 32, 8, 1), Tile(16, 16, 4, 1)], q, k, v, device)
     tiles = [Tile(128, 64, 8, 3), Tile(128, 64, 8, 2)]
@@ -35,7 +36,7 @@ def decode_tile(members: int, q: Vectors, k: Vectors, v: Vectors, device: Device
     queries = max(next_power_of_2(members), 16)
     if not device.target.matrix_instruction:
         return Tile(queries, 16, 4, 1)
-    if _is_rdna(device) and (queries > 16 or q.PADDED_DIM.value > 128):
+    if _is_rdna(device) and (queries > 16 or q.PADDED_DIM.value > 128 or _has_fp32(k, v)):
         return _rdna_tile(queries, q)
     stages = 3 if k.BITS and v.BITS else 2  # the most that leave room for two programs on an SM
     tiles = [Tile(queries, 64, 4, stages), Tile(queries, 32, 4, 2), Tile(queries, 16, 4, 1)]
@@ -71,9 +72,25 @@ def decode_splits(programs: int, device: Device) -> int:
     return min(next_power_of_2(cdiv(device.processors, programs)), 64)
 
 
+def head_parts(keys: Vectors, device: Device) -> int:
+    """Split a head on a Radeon if a thread would hold too long a row: in fp32, or for RDNA 3's `v_wmma`."""
+    dim = keys.PADDED_DIM.value
+    is_too_wide = _has_fp32(keys) or (device.target.name == "gfx1100" and dim > 256)
+    return max(dim // 32, 1) if _is_rdna(device) and is_too_wide else 1
+
+
+def append_warps(group: int, dim: int) -> int:
+    """A thread holds at most 8 values of a head, and 64 of a group's queries."""
+    return max(next_power_of_2(dim) * max(next_power_of_2(group), 8) // 2048, 1)
+
+
 def _is_rdna(device: Device) -> bool:
     """A Radeon's thread has 256 registers for operands and sums together, so larger tiles would spill."""
     return device.target.matrix_instruction == "v_wmma"
+
+
+def _has_fp32(*caches: Vectors) -> bool:
+    return any(x.data.dtype == torch.float32 for x in caches)
 
 
 def _rdna_tile(queries: int, x: Vectors) -> Tile:
