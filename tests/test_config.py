@@ -6,7 +6,7 @@ from typer.main import get_command
 import ringlet
 from ringlet import config
 from ringlet.backends.common.targets import imitated_target
-from ringlet.cli.app import app
+from ringlet.cli.app import build_app
 from ringlet.config import FUSION_RULES, OPTIONS, EngineConfig
 from ringlet.llm.options import EngineOptions
 from tests.support.scripted import write_scripted
@@ -75,7 +75,9 @@ def test_arguments_of_load_reach_the_backend(tmp_path):
 
 @pytest.mark.parametrize("command", ["run", "serve", "bench", "perplexity"])
 def test_every_command_that_runs_a_model_takes_the_flags_that_place_it(command):
-    flags = {flag for parameter in get_command(app).commands[command].params for flag in parameter.opts}
+    flags = {
+        flag for parameter in get_command(build_app()).commands[command].params for flag in parameter.opts
+    }
     shared = (
         "device",
         "gpu_layers",

@@ -5,9 +5,9 @@ import inspect
 import pytest
 from typer.main import get_command
 
-from ringlet.cli.app import app
+from ringlet.cli.app import build_app
 
-COMMANDS = get_command(app).commands
+COMMANDS = get_command(build_app()).commands
 
 
 def squeezed(text):

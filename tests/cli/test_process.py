@@ -46,8 +46,9 @@ def test_help_and_version_need_no_torch():
     assert main_after(without_torch, "--version").stdout.startswith("ringlet 0.")
 
 
-def test_info_imports_no_scheduler_and_no_grammar(scripted_file):
-    without = "sys.modules.update(dict.fromkeys(['ringlet.engine.engine', 'llguidance', 'jinja2']))"
+def test_info_imports_no_scheduler_no_grammar_and_no_other_command(scripted_file):
+    unneeded = "ringlet.engine.engine", "llguidance", "jinja2", "ringlet.cli.serve"
+    without = f"sys.modules.update(dict.fromkeys({unneeded}))"
     assert "KV cache" in main_after(without, "info", scripted_file, "--device", "cpu").stdout
 
 

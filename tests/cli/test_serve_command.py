@@ -11,14 +11,14 @@ from huggingface_hub.utils import build_hf_headers
 from typer.main import get_command
 
 from ringlet.cli import serve_router
-from ringlet.cli.app import app, run_app
+from ringlet.cli.app import build_app, run_app
 from ringlet.cli.ignored_flags import GROUPS
 from ringlet.cli.llama_variables import translate
 from ringlet.text.default_template import template_source
 from ringlet.text.template import render
 from tests.support.serving import HELLO
 
-OWN_FLAGS = get_command(app).commands["serve"].own_flags
+OWN_FLAGS = get_command(build_app()).commands["serve"].own_flags
 
 
 def resolve(words, **variables):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
-from ringlet.cli.app import app
+from ringlet.cli.app import build_app
 from ringlet.cli.presets import read_presets, with_presets
 from ringlet.errors import InputError
 from ringlet.gguf import write_gguf
@@ -14,7 +14,7 @@ from ringlet.hub import locate_model
 from ringlet.hub.catalog import find_model, list_models
 from tests.support.routing import add_to_ollama
 
-OWN_FLAGS = get_command(app).commands["serve"].own_flags
+OWN_FLAGS = get_command(build_app()).commands["serve"].own_flags
 
 
 def test_a_folder_names_its_models_as_llama_server_does(tmp_path):

@@ -10,7 +10,7 @@ import torch
 import typer
 
 import ringlet
-from ringlet.cli.app import app
+from ringlet.cli import app
 
 DATA = Path(__file__).with_name("data")
 
@@ -37,7 +37,7 @@ def schema(op: str) -> str:
 
 def commands() -> dict[str, dict]:
     """Describe the arguments and flags of each command. The root command has the empty name."""
-    root = typer.main.get_command(app)
+    root = typer.main.get_command(vars(app).get("app") or app.build_app())  # The release has `app`.
     return {name: _command(command) for name, command in {"": root, **root.commands}.items()}
 
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from typer.testing import CliRunner
 
-from ringlet.cli.app import app
+from ringlet.cli.app import build_app
 from ringlet.errors import InputError
 from ringlet.server.dialects import Chat, Completions, Messages
 from ringlet.server.replicas.fingerprint import fingerprint
@@ -63,7 +63,11 @@ def test_what_is_missing_is_named(scripted_file, monkeypatch, flags, remedy):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "ringlet.server.replicas.deployment", raising=False)
     with patch.dict(os.environ):
-        error = CliRunner().invoke(app, ["serve", str(scripted_file), "--port=0", *flags.split()]).exception
+        error = (
+            CliRunner()
+            .invoke(build_app(), ["serve", str(scripted_file), "--port=0", *flags.split()])
+            .exception
+        )
     assert isinstance(error, InputError) and remedy in str(error)
 
 

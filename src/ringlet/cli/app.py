@@ -2,35 +2,49 @@
 
 import io
 import sys
+from collections.abc import Iterable
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
 import ringlet
-from ringlet.cli.bench import bench
-from ringlet.cli.check import check
-from ringlet.cli.convert import convert
-from ringlet.cli.embed import embed
-from ringlet.cli.explain import explain
-from ringlet.cli.info import info
-from ringlet.cli.models import list_, ps, pull, rm
-from ringlet.cli.perplexity import perplexity
-from ringlet.cli.run import run
-from ringlet.cli.serve import ServeCommand, serve
 from ringlet.cli.terminal import print_error
 from ringlet.errors import DeviceMemoryError, RingletError
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (run, embed, info, convert, perplexity, bench, check, explain, serve, pull, list_, rm, ps):
-    summary = (command.__doc__ or "").partition("\n")[0]  # given explicitly, or Click would truncate it
-    name = command.__name__.removesuffix("_")
-    app.command(name, cls=ServeCommand if command is serve else None, short_help=summary)(command)
+# Each command's module and function. A start imports and builds only the one that it runs.
+COMMANDS = {
+    "run": "run:run",
+    "embed": "embed:embed",
+    "info": "info:info",
+    "convert": "convert:convert",
+    "perplexity": "perplexity:perplexity",
+    "bench": "bench:bench",
+    "check": "check:check",
+    "explain": "explain:explain",
+    "serve": "serve:serve",
+    "pull": "models:pull",
+    "list": "models:list_",
+    "rm": "models:rm",
+    "ps": "models:ps",
+}
+
+
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in names:
+        command = resolve_name(f"ringlet.cli.{COMMANDS[name]}")
+        cls = resolve_name("ringlet.cli.serve:ServeCommand") if name == "serve" else None
+        summary = (command.__doc__ or "").partition("\n")[0]  # given explicitly, or Click would truncate it
+        app.command(name, cls=cls, short_help=summary)(command)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -39,7 +53,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -54,7 +67,7 @@ def run_app(*, memory_error_status: int = 1) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # a file's name may be any bytes
     try:
-        app(prog_name="ringlet")
+        build_app(COMMANDS.keys() & sys.argv[1:2] or COMMANDS)(prog_name="ringlet")
     except RingletError as error:
         print_error(str(error))
         if isinstance(error, DeviceMemoryError):
