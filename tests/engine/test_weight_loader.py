@@ -1,8 +1,11 @@
 """Weights are held once, and offloaded experts load beside the rest of a start."""
 
 import mmap
+import signal
 import sys
 import threading
+import time
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -15,7 +18,9 @@ from benchmarks import synth_gguf
 from ringlet.backends.base import ScheduledSeq
 from ringlet.backends.cpu.matmul import layout, loading
 from ringlet.backends.reference.backend import REFERENCE
+from ringlet.engine.planning import host_cache
 from ringlet.engine.worker.model_runner import ModelRunner
+from ringlet.engine.worker.weight_loader import WeightLoader
 from ringlet.engine.worker.workspace import Workspace
 from ringlet.gguf import is_in_file
 from ringlet.weights import WeightFile
@@ -98,4 +103,49 @@ def test_loading_ends_with_the_runner(new_runner, fails, monkeypatch):
     before_each_fill(monkeypatch, lambda: loaders[0]._stopping.wait(5))
     with pytest.raises(AssertionError) if fails else nullcontext():
         new_runner().close()
-    assert not loaders[0].is_done and not loaders[0]._thread.is_alive()
+    assert not loaders[0].is_done and not loaders[0]._loading.locked()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It signals the main thread.")
+def test_an_interrupted_wait_loses_no_experts(path, new_runner, monkeypatch, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, handler))
+    expected = logits_of(new_engine(WeightFile(path), REFERENCE), PROMPT[:3])
+    runner, interrupted = [], threading.Event()
+
+    def interrupt_the_first_wait():
+        while not (runner and runner[0].workspaces[0].weights._stopping.is_set()):
+            time.sleep(0.01)
+        time.sleep(0.05)
+        if not interrupted.is_set():
+            interrupted.set()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.02)
+
+    before_each_fill(monkeypatch, interrupt_the_first_wait)
+    runner.append(new_runner())
+    with pytest.raises(KeyboardInterrupt):
+        first_logits(runner[0])
+    assert relative_error(first_logits(runner[0]), expected) < 1e-3
+
+
+def test_the_hosts_cache_leaves_room_for_the_experts_to_come(new_runner, monkeypatch):
+    before_each_fill(monkeypatch, lambda: 1 / 0)
+    runner, asked = new_runner(), []
+    monkeypatch.setattr("ringlet.engine.engine.ModelRunner", lambda *given, **options: runner)
+    monkeypatch.setattr(host_cache, "_spare_bytes", lambda *given: runner.plan.stages[0].weight_bytes + 4000)
+    within = host_cache.HostCacheConfig.within
+    monkeypatch.setattr(
+        host_cache.HostCacheConfig, "within", lambda *x, **y: asked.append(x[-1]) or within(*x, **y)
+    )
+    new_engine(runner.plan.file, REFERENCE, context=128)
+    assert asked == [1000]
+
+
+def test_a_loader_is_freed_without_a_collection(path):
+    loader = WeightLoader(
+        new_plan(file := WeightFile(path), REFERENCE).stages[0], REFERENCE.new_store(), file
+    )
+    alive = weakref.ref(loader)
+    del loader
+    assert not alive()

@@ -100,7 +100,9 @@ class Engine:
         self.context, self.vocabulary, self._backend = budget.context, plan.vocabulary, plan.backend
         self.hardware, self.gpu_layers = plan.hardware, plan.gpu_layers
         self._runs_ahead = not pipeline and all(stage.backend.info.is_async for stage in plan.stages)
-        self._host_cache = HostCacheConfig.of(plan, budget, config)
+        self._host_cache = HostCacheConfig.of(
+            plan, budget, config, self.runner.workspaces[0].weights.bytes_left
+        )
         model = fingerprint(self.runner) if store else b""
         self.pictures = PictureFeeder(self.runner) if plan.vision else None
         self._scheduler = Scheduler(

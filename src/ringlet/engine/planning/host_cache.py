@@ -20,12 +20,13 @@ class HostCacheConfig(NamedTuple):
     pages: int
 
     @classmethod
-    def of(cls, plan: Plan, budget: Budget, config: EngineConfig) -> Self:
+    def of(cls, plan: Plan, budget: Budget, config: EngineConfig, unloaded_bytes: int = 0) -> Self:
         """Size the host cache. States take half if pages are offloaded too, which an SWA pool prevents."""
+        spare = max(_spare_bytes(plan, budget) - unloaded_bytes, 0)
         if config.cache_ram is None:
-            nbytes = min(DEFAULT_BYTES, _spare_bytes(plan, budget) // 4)
+            nbytes = min(DEFAULT_BYTES, spare // 4)
         else:
-            nbytes = config.cache_ram << 20 if config.cache_ram >= 0 else _spare_bytes(plan, budget) * 3 // 4
+            nbytes = config.cache_ram << 20 if config.cache_ram >= 0 else spare * 3 // 4
         return cls.within(plan, budget, nbytes, with_pages=config.kv_offload)
 
     @classmethod
@@ -43,7 +44,7 @@ def _spare_bytes(plan: Plan, budget: Budget) -> int:
     """Return the host's free memory, less the CPU stages' caches, which look free until first written."""
     on_host = (stage for stage in plan.stages if _takes_host_memory(stage.backend.info))
     usages = (Usage.of(stage, budget.pages, budget.slots, budget.prefill_tokens) for stage in on_host)
-    return max(host.free_memory() - sum(sum(usage) - usage.weights for usage in usages), 0)
+    return host.free_memory() - sum(sum(usage) - usage.weights for usage in usages)
 
 
 def _takes_host_memory(info: DeviceInfo) -> bool:

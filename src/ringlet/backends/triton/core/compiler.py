@@ -13,12 +13,13 @@ from torch import Tensor
 from ringlet.backends.base import Launch
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.startup import start_triton
-from ringlet.host import count_cores
+from ringlet.host import count_cores, free_memory
 from ringlet.progress import QUIET_SECONDS, progress
 
 MAX_THREADS = 8  # More would only wait for the GIL.
 BUSY_CORES = 4  # The threads keep about this many busy, and other processes may have the rest.
-MAX_WORKERS = 8  # Each needs 700 MB.
+MAX_WORKERS = 8
+ROOM_PER_WORKER = 4 << 30  # Each needs 700 MB, and experts may still be loading into the rest.
 KERNELS_PER_WORKER = 4  # Fewer are compiled before it would have started.
 
 # Triton 3.6 gives every kernel's launcher the same module name. If two threads load launchers at once,
@@ -61,7 +62,8 @@ class _Compilers(ThreadPoolExecutor):
         if not (slow := wait(self.kernels.values(), timeout=QUIET_SECONDS).not_done):
             return
         queued = [launch for launch, job in self.kernels.items() if job in slow and not job.running()]
-        count = min(count_cores() - BUSY_CORES, len(queued) // KERNELS_PER_WORKER, MAX_WORKERS)
+        most = min(count_cores() - BUSY_CORES, free_memory() // ROOM_PER_WORKER, MAX_WORKERS)
+        count = min(len(queued) // KERNELS_PER_WORKER, most)
         with (
             progress("Compiling kernels, once for this model and GPU", len(slow)) as advance,
             ExitStack() as stack,

@@ -1,5 +1,6 @@
 """Copies a matrix from its file to the GPU, and repacks it there into the layout of `layout.py`."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -18,6 +19,7 @@ from ringlet.weights import Matrix
 __all__ = ["make_resident", "repack", "restore_rows"]  # This module is the back end's `Repacker`.
 
 SLICE_BYTES = 16 << 20  # of the file, for one pass of the kernel
+SLICES_IN_FLIGHT = 4
 SLICE_WEIGHTS = 1 << 25  # for PyTorch, whose many passes each take a byte for every weight
 
 
@@ -32,7 +34,7 @@ def make_resident(
         has_kernel = place.type == "cuda" and moves_of(kind, width) is not None
         step = max(SLICE_BYTES // kind.nbytes(width) if has_kernel else SLICE_WEIGHTS // width, 1)
         for first in range(0, matrix.rows, step):
-            packed = Packed(kind, _upload(matrix.cut(first, first + step), place))
+            packed = Packed(kind, _upload(matrix.cut(first, first + step), store))
             targets = [plane[first : first + step] for plane in _present(resident)]
             if has_kernel:
                 repack_by_kernel(store, packed, targets)
@@ -65,14 +67,24 @@ def moves_of(kind: WeightType, width: int) -> list[np.ndarray] | None:
     return find_moves(repack_bytes, kind.nbytes(width)) if kind.dtype is None else None
 
 
-def _upload(matrix: Matrix, place: torch.device) -> Tensor:
+def _upload(matrix: Matrix, store: Store) -> Tensor:
     """Join the pieces on the device. A copy to pinned memory reads on all cores, and needs no wait."""
     pieces = [as_tensor(piece.blocks) for piece in matrix.pieces]
-    pins = pieces[0].is_cpu and place.type == "cuda"
+    pins = pieces[0].is_cpu and store.place.type == "cuda"
+    if pins:
+        _await_uploads(store)
     joined = pieces[0].new_empty((matrix.rows, pieces[0].shape[1]), pin_memory=pins)
     for piece, rows in zip(pieces, joined.split([len(piece) for piece in pieces]), strict=True):
         rows.copy_(piece)
-    return joined.to(place, non_blocking=pins)
+    return joined.to(store.place, non_blocking=pins)
+
+
+def _await_uploads(store: Store) -> None:
+    """Keep the host from running far ahead of a slow link, since PyTorch never gives pinned memory back."""
+    queued: deque[torch.cuda.Event] = store.keep("uploads", deque)
+    queued.append(torch.cuda.current_stream(store.place).record_event())
+    if len(queued) > SLICES_IN_FLIGHT:
+        queued.popleft().synchronize()
 
 
 @cache
