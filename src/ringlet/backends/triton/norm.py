@@ -67,6 +67,10 @@ def add_rms_norm(
     if ONE_EACH:  # Few rows are latency-bound, so the tile's constants load before the wait.
         own = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         constants = _load_constants(Weight, epilogues, own, EPILOGUES, WIDTH)
+    if ONE_EACH and epilogues[EPILOGUES - 1].SWIZZLED:  # The int8 matmuls flush the residual from L2.
+        mine = tl.program_id(1) * COLUMNS
+        for i in tl.static_range(len(inputs)):
+            prefetch(inputs[i].start + row * inputs[i].STRIDE + mine, WIDTH - mine, COLUMNS)
     pdl_wait()
     if row < live:
         squares, peaks = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)

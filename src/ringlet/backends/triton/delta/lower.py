@@ -28,7 +28,7 @@ SHORT_VALUES, SHORT_RUN = 4, 32
 
 def step_values(decodes: int) -> int:
     """Return the rows of a state that a program takes. More rows share the cost of convolving q and k."""
-    return max(STEP_TILE, 4 * next_power_of_2(decodes))
+    return STEP_TILE if decodes <= 2 else max(32, 4 * next_power_of_2(decodes))
 
 
 def bind_conv(context: Context, op: CausalConv1d, x: Tensor, rings: Tensor, eps: float = 0.0) -> Convolution:
