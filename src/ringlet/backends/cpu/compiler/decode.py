@@ -157,9 +157,7 @@ def dot_quads(_: Any, w: Any, group: Any, FIRST: Any, COUNT: Any, x: Pointer, st
         def codes(quad: int) -> Any:
             return (words[quad // 2] & (2**bits - 1 << quad % 2 * bits) * BYTES).value
 
-        (even,) = INSTRUCTIONS.dot(b, quads[::2], codes, tokens, bits)
-        (odd,) = INSTRUCTIONS.dot(b, quads[1::2], codes, tokens, 2 * bits)
-        return [b.add(even, b.ashr(odd, vector(I32)(bits)))]
+        return [INSTRUCTIONS.dot_in_pairs(b, quads, codes, tokens, bits)]
 
     return emits(Tile(types.int32, depth), (w, types.int64, FIRST, COUNT, x, types.int64, DEPTH), emit)
 

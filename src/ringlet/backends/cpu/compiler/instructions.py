@@ -110,6 +110,17 @@ class Instructions(Isa):
                 totals[token] = [multiply(b, *each) for each in operands]
         return [_join(b, [_add_halves(b, x) if in_shorts else x for x in each]) for each in totals.values()]
 
+    def dot_in_pairs(self, b: Any, quads: range, codes: Codes, tokens: Tokens, bits: int) -> Any:
+        """Emit `dot` for one token and codes of one or two bits, which in odd quads lie `bits` higher."""
+        multiply, zeros = MULTIPLY[self.multiply], [vector(I32, self.lanes)(0)] * (LANES // self.lanes)
+        in_shorts, totals = self.multiply == "pmadd", [zeros, zeros]
+        for quad in quads:
+            weights, x = self._registers(b, codes(quad)), self._registers(b, tokens(quad)[0])
+            totals[quad % 2] = [multiply(b, *each) for each in zip(totals[quad % 2], weights, x, strict=True)]
+        even, odd = ([_as(b, x, I16 if in_shorts else I32) for x in each] for each in totals)
+        sums = [_as(b, b.add(x, b.ashr(y, y.type(bits))), I32) for x, y in zip(even, odd, strict=True)]
+        return _join(b, [_add_halves(b, x) if in_shorts else x for x in sums])
+
     def look_up(self, b: Any, table: Sequence[int], words: Any) -> Any:
         """Emit `table[byte]` for each byte. The table has 8 or 16 entries."""
         if (name := self.byte_shuffle) is None:
