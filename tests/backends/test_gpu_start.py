@@ -80,7 +80,7 @@ def test_kernels_are_loaded_in_turn_once_every_launcher_is_built(monkeypatch):
         run = property(lambda self: events.append(("load", threading.current_thread())))
 
         def compile(self):
-            active_mode.get().submit(id(self), lambda: self, id)
+            active_mode.get().executor.submit(lambda: self)
 
     events = []
     driver = SimpleNamespace(launcher_cls=lambda *given: events.append("build"))

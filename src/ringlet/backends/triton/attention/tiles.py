@@ -75,7 +75,7 @@ def decode_splits(programs: int, device: Device) -> int:
 def head_parts(keys: Vectors, device: Device) -> int:
     """Split a head on a Radeon if a thread would hold too long a row: in fp32, or for RDNA 3's `v_wmma`."""
     dim = keys.PADDED_DIM.value
-    is_too_wide = _has_fp32(keys) or (device.target.name == "gfx1100" and dim > 256)
+    is_too_wide = _has_fp32(keys) or (device.target.name == "gfx1100" and dim > 128)
     return max(dim // 32, 1) if _is_rdna(device) and is_too_wide else 1
 
 
