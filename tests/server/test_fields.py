@@ -210,14 +210,15 @@ def test_a_default_that_would_fail_every_request_stops_the_start(scripted_file, 
         pass
 
 
+@pytest.mark.parametrize("end_bias", [-100, 100], ids=["a token", "an empty reply"])
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
-def test_return_progress_reports_the_prompt_before_the_first_token(served, monkeypatch, path):
+def test_return_progress_reports_the_prompt_before_the_first_token(served, monkeypatch, path, end_bias):
     """Each step waits for the client to have heard of the one before it."""
     text, steps, advance = "p" * 1200, threading.Semaphore(1), Driver.advance
     monkeypatch.setattr(Driver, "advance", lambda driver: steps.acquire(timeout=120) and advance(driver))
     body = {"stream": True, "return_progress": True, "max_tokens": 1, "cache_prompt": False}
     body |= {"messages": [{"role": "user", "content": text}]} if "chat" in path else {"prompt": text}
-    reports = []
+    body["logit_bias"], reports = {str(END): end_bias}, []
     with served.http.stream("POST", path, json=body) as response:
         for line in response.iter_lines():
             if "prompt_progress" in line:

@@ -76,9 +76,9 @@ class Generation:
     @property
     def processed_tokens(self) -> int:
         """The prompt tokens that steps have taken so far, including those from the prefix cache."""
-        return (
-            self.prompt_tokens if self.tokens else min(self.request.num_computed_tokens, self.prompt_tokens)
-        )
+        if self.tokens or self.request.finish_reason == "stop":  # A reply may stop before its first token.
+            return self.prompt_tokens
+        return min(self.request.num_computed_tokens, self.prompt_tokens)
 
     def update(self, seconds: float) -> None:
         """Detokenize the tokens that the last engine step added, and add its `seconds` to the timings."""
