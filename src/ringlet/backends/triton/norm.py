@@ -22,7 +22,7 @@ from ringlet.backends.triton.core.epilogue import (
     tile_rows,
 )
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch
-from ringlet.backends.triton.core.launch import KernelLaunch
+from ringlet.backends.triton.core.launch import EAGER_REGISTERS, KernelLaunch
 from ringlet.backends.triton.core.strided import Strided, load_row, store_row
 from ringlet.graph.memory import Needs
 from ringlet.graph.ops.norm import RMSNorm
@@ -65,12 +65,11 @@ def add_rms_norm(
     if PROGRAMS > 1:
         prefetch(Weight, WIDTH, WIDTH)
     if ONE_EACH:  # Few rows are latency-bound, so the tile's constants load before the wait.
-        own = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        constants = _load_constants(Weight, epilogues, own, EPILOGUES, WIDTH)
-    if ONE_EACH and epilogues[EPILOGUES - 1].SWIZZLED:  # The int8 matmuls flush the residual from L2.
-        mine = tl.program_id(1) * COLUMNS
-        for i in tl.static_range(len(inputs)):
-            prefetch(inputs[i].start + row * inputs[i].STRIDE + mine, WIDTH - mine, COLUMNS)
+        own = tl.program_id(1) * COLUMNS
+        constants = _load_constants(Weight, epilogues, own + tl.arange(0, COLUMNS), EPILOGUES, WIDTH)
+        if epilogues[EPILOGUES - 1].SWIZZLED:  # The int8 matmuls flush the residual from L2.
+            for i in tl.static_range(len(inputs)):
+                prefetch(inputs[i].start + row * inputs[i].STRIDE + own, WIDTH - own, COLUMNS)
     pdl_wait()
     if row < live:
         squares, peaks = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
@@ -115,6 +114,7 @@ def lower(op: RMSNorm, context: Context, inputs: TensorList, outputs: Sequence[A
         tuple(map(Strided.of, inputs)), context.store.constant(op.gain.weight), epilogues,
         Strided.of(outputs[-1]) if len(inputs) == 2 else None, context.batch.live, op.gain.eps,
         len(epilogues), width, tile.columns, tile.programs, num_warps=tile.warps,
+        maxnreg=EAGER_REGISTERS if tile.programs > 1 else None,
     )  # fmt: skip
     return [launch]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ringlet.backends.common.context import Context
 from ringlet.backends.common.device import Device
+from ringlet.backends.triton.core.intrinsics import scatter
 from ringlet.backends.triton.core.inverse import log2
 from ringlet.backends.triton.core.operands import Operand
 from ringlet.graph.ops.epilogue import Epilogue
@@ -110,8 +111,8 @@ def _store_int8(
     group, i = start // 32 + tl.arange(0, GROUPS)[:, None], tl.arange(0, 32)[None, :]
     unit, run, pair, lane, element = group // 2, group % 2 * 2 + i // 16, i // 8 % 2, i // 2 % 4, i % 2
     at = ((row * 4 + run) * UNITS + unit) * 16 + lane * 4 + pair * 2 + element
-    tl.store(epilogue.data + at, codes, unit < UNITS)
-    tl.store(epilogue.scales + row * 2 * UNITS + group, scale, unit < UNITS)
+    scatter(epilogue.data + at, codes, unit < UNITS)
+    scatter(epilogue.scales + row * 2 * UNITS + group, scale, unit < UNITS)
 
 
 @triton.jit
@@ -123,8 +124,8 @@ def _store_swizzled(
     scale = tl.max(tl.abs(x), 1, keep_dims=True) / 127.0
     codes = tl.floor(x / tl.maximum(scale, 1e-30) + 0.5).to(tl.int8)
     at = row * WIDTH + slices * 256 + swizzled(tl.arange(0, 256)[None, :])
-    tl.store(epilogue.data + at, codes, slices < WIDTH // 256)
-    tl.store(epilogue.scales + slices * epilogue.stride + row, scale, slices < WIDTH // 256)
+    scatter(epilogue.data + at, codes, slices < WIDTH // 256)
+    scatter(epilogue.scales + slices * epilogue.stride + row, scale, slices < WIDTH // 256)
 
 
 @triton.jit

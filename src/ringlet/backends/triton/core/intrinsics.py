@@ -85,6 +85,13 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
     return picked
 
 
+@triton.jit
+def rotate_left(word: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Rotate by 1 to 31 bits. The compiler makes one funnel shift of this."""
+    unsigned, by = word.to(tl.uint32, bitcast=True), bits.to(tl.uint32)
+    return (unsigned << by | unsigned >> 32 - by).to(tl.int32, bitcast=True)
+
+
 @triton.constexpr_function
 def _loading_ptx(bits: int, evicts_first: bool, pinned: bool) -> str:
     kind = f"{'b' if bits == 32 else 'u'}{bits}"
@@ -106,6 +113,46 @@ def load_weight(pointer: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
         return tl.inline_asm_elementwise(code, "=r,l", [pointer], tl.int32, not PINNED, 1)
     else:
         return tl.load(pointer).to(tl.int32)
+
+
+@triton.jit
+def load_fresh(pointer: tl.tensor) -> tl.tensor:
+    """Gather 32-bit values in the layout of their use. They bypass L1, which only `pdl_wait` would renew."""
+    if has_ptx():
+        words = tl.inline_asm_elementwise("ld.global.cg.b32 $0, [$1];", "=r,l", [pointer], tl.int32, False, 1)
+        return words.to(pointer.dtype.element_ty, bitcast=True)
+    else:
+        return tl.load(pointer)
+
+
+@triton.constexpr_function
+def _storing_ptx(bits: int) -> str:
+    return f"{{.reg .pred wanted; setp.ne.b32 wanted, $3, 0; @wanted st.global.b{bits} [$1], $2;}}"
+
+
+@triton.jit
+def scatter(pointer: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Store int8 or fp32 values from the threads that hold them. `tl.store` regroups them, by barriers."""
+    if has_ptx():
+        BITS: tl.constexpr = values.dtype.primitive_bitwidth
+        operands = [pointer, values.to(tl.int32, bitcast=BITS == 32), mask.to(tl.int32)]
+        tl.inline_asm_elementwise(_storing_ptx(BITS), "=r,l,r,r", operands, tl.int32, False, 1)
+    else:
+        tl.store(pointer, values, mask)
+
+
+@triton.jit
+def end_basic_block() -> None:
+    """Issue the loads above before any arithmetic below, by a branch that is never taken.
+
+    `ptxas` otherwise interleaves them with their uses, and a short kernel waits for memory several times.
+    """
+    if has_ptx():
+        tl.inline_asm_elementwise(
+            "{.reg .pred never; again: mov.u32 $0, %nsmid; setp.eq.u32 never, $0, 0; "
+            "@never bar.warp.sync -1; @never bra again;}",
+            "=r,~{memory}", [], tl.int32, False, 1,
+        )  # fmt: skip
 
 
 @triton.jit

@@ -12,6 +12,10 @@ from ringlet.backends.base import Launch
 from ringlet.backends.common.device import Device
 from ringlet.backends.triton.core.cache import check_cached_files, stabilize_keys
 
+# To save registers, `ptxas` delays each load until just before its use, so a short kernel waits for memory
+# several times. Given this `maxnreg`, it spends the registers and issues the loads together.
+EAGER_REGISTERS = 128
+
 check_cached_files()
 stabilize_keys()
 
@@ -21,11 +25,14 @@ class KernelLaunch:
     is_compiled = False  # set by `compile_all`
 
     def __init__(
-        self, kernel: Any, grid: tuple[int, ...], device: Device, *args: Any, **options: Any
-    ) -> None:
+        self, kernel: Any, grid: tuple[int, ...], device: Device, *args: Any, maxnreg: int | None = None,
+        **options: Any,
+    ) -> None:  # fmt: skip
         self.kernel, self.grid, self.args = kernel, grid, args
         # Triton 3.9 warns unless told whether to fuse a multiply and an add, and later ones will not.
         self.options = {"enable_fp_fusion": True, **options}
+        if maxnreg and device.target.capability:  # Triton has no such option for AMD.
+            self.options["maxnreg"] = maxnreg
         if device.overlaps_launches:
             self.options["launch_pdl"] = True
 

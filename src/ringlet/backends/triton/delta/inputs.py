@@ -67,26 +67,48 @@ def load_conv_state(conv: Convolution, span: Span, token: tl.tensor, channels: t
 
 
 @triton.jit
-def convolve(
-    conv: Convolution, span: Span, token: tl.tensor, channels: tl.tensor, recalled: tl.tuple
-) -> tl.tensor:
+def convolve_newest(conv: Convolution, newest: tl.tensor, recalled: tl.tuple) -> tl.tensor:
+    """Finish a convolution, of which `recalled` has summed all but the newest input."""
     x, taps = recalled
-    for back in tl.static_range(conv.TAPS):
-        x += _fresh(conv, span, token - back, channels) * taps[back]
+    x += newest * taps[0]
     return x * tl.sigmoid(x) if conv.SILU else x
 
 
 @triton.jit
+def convolve(
+    conv: Convolution, span: Span, token: tl.tensor, channels: tl.tensor, recalled: tl.tuple
+) -> tl.tensor:
+    x, taps = recalled
+    for back in tl.static_range(1, conv.TAPS):
+        x += _fresh(conv, span, token - back, channels) * taps[back]
+    return convolve_newest(conv, _fresh(conv, span, token, channels), (x, taps))
+
+
+@triton.jit
+def load_kept(conv: Convolution, span: Span, channels: tl.tensor) -> tl.tuple:
+    """Return the inputs that stay in the ring after one more token, last first."""
+    kept: tl.tuple = ()
+    for back in tl.static_range(1, conv.TAPS - 1):
+        kept += (_kept(conv, span, -back, channels),)
+    return kept
+
+
+@triton.jit
+def store_inputs(conv: Convolution, span: Span, channels: tl.tensor, inputs: tl.tuple) -> None:
+    """Store the span's last inputs in its ring, last first. For one token, only an unread entry changes."""
+    for back in tl.static_range(1, conv.TAPS):
+        position = span.past + span.tokens - back
+        tl.store(_ring_entry(conv, span.write_slot, position, channels), inputs[back - 1], position >= 0)
+
+
+@triton.jit
 def store_conv_state(conv: Convolution, span: Span, channels: tl.tensor) -> None:
-    """Store the span's last inputs in its ring. For one token, only an entry that nobody reads changes."""
     inputs: tl.tuple = ()
     for back in tl.static_range(1, conv.TAPS):
         token = span.tokens - back
         inputs += (_fresh(conv, span, token, channels) + _kept(conv, span, token, channels),)
     tl.debug_barrier()  # Every warp must have read the old entries first.
-    for back in tl.static_range(1, conv.TAPS):
-        position = span.past + span.tokens - back
-        tl.store(_ring_entry(conv, span.write_slot, position, channels), inputs[back - 1], position >= 0)
+    store_inputs(conv, span, channels, inputs)
 
 
 @triton.jit
@@ -120,12 +142,11 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_gates(
-    gates: Gates, row: tl.tensor, head: tl.tensor, inside: tl.tensor
+def apply_gates(
+    alpha: tl.tensor, beta: tl.tensor, rate: tl.tensor, bias: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the log of the decay, and the write strength beta."""
-    step = softplus(load_row(gates.alpha, row, head, inside) + tl.load(gates.bias + head))
-    return tl.load(gates.rate + head) * step, tl.sigmoid(load_row(gates.beta, row, head, inside))
+    return rate * softplus(alpha + bias), tl.sigmoid(beta)
 
 
 @triton.jit
@@ -150,7 +171,9 @@ def convolve_prefill(
             x = unit_length(x, conv.eps)
         else:
             value_head = head - 2 * shape.KEY_HEADS
-            decay, beta = load_gates(gates, rows, value_head, inside)
+            rate, bias = tl.load(gates.rate + value_head), tl.load(gates.bias + value_head)
+            alpha = load_row(gates.alpha, rows, value_head, inside)
+            decay, beta = apply_gates(alpha, load_row(gates.beta, rows, value_head, inside), rate, bias)
             tl.store(Decay + rows * gates.HEADS + value_head, decay, inside)
             tl.store(Beta + rows * gates.HEADS + value_head, beta, inside)
         tl.store(QKV + rows * shape.CHANNELS + channels, x, inside)

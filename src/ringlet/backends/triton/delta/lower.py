@@ -11,7 +11,7 @@ from ringlet.backends.base import Launch
 from ringlet.backends.common.context import Context, TensorList
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.batch import MAX_PREFILLS, SHORT_PREFILL, load_span, locate_tile, max_tiles
-from ringlet.backends.triton.core.launch import KernelLaunch
+from ringlet.backends.triton.core.launch import EAGER_REGISTERS, KernelLaunch
 from ringlet.backends.triton.core.strided import Strided
 from ringlet.backends.triton.delta import chunked
 from ringlet.backends.triton.delta.chunked import CHUNK, Heads, Solved, Spans, States
@@ -92,7 +92,7 @@ def _bind_prefill(
     convolved = min(CONVOLVED_TOKENS, next_power_of_2(tokens))
     convolution = KernelLaunch(
         convolve_prefill, (max_tiles(tokens, convolved), channels // op.dim), device,
-        conv, gates, shape, table, qkv, decay, beta, convolved,
+        conv, gates, shape, table, qkv, decay, beta, convolved, maxnreg=EAGER_REGISTERS if short else None,
     )  # fmt: skip
     if short:
         values, run = min(op.dim, SHORT_VALUES), min(op.dim, SHORT_RUN)

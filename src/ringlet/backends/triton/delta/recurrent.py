@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from ringlet.backends.triton.core.batch import count_tiles, load_span
-from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch
+from ringlet.backends.triton.core.intrinsics import end_basic_block, pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.core.strided import load_row
 from ringlet.backends.triton.delta import inputs
 from ringlet.backends.triton.delta.inputs import Convolution, Gates, Shape
 
@@ -47,18 +48,22 @@ def delta_step(
     q_before = inputs.load_conv_state(conv, span, 0, q_channels)
     k_before = inputs.load_conv_state(conv, span, 0, k_channels)
     v_before = inputs.load_conv_state(conv, span, 0, v_channels)
-    prefetch(gates.rate + head, 1, 1)
-    prefetch(gates.bias + head, 1, 1)
+    rate, bias = tl.load(gates.rate + head), tl.load(gates.bias + head)
+    # The programs share the ring's update, since there are at most three channels for each value.
+    mine = first + tl.arange(0, VALUES)[None, :]
+    share = mine + tl.arange(0, 4)[:, None] * (shape.VALUE_HEADS * shape.DIM)
+    share = tl.where(share < conv.CHANNELS, share, mine)
+    kept = inputs.load_kept(conv, span, share)
     pdl_wait()
     if span.tokens > 0:
-        q = inputs.convolve(conv, span, 0, q_channels, q_before)
-        k = inputs.convolve(conv, span, 0, k_channels, k_before)
-        v = inputs.convolve(conv, span, 0, v_channels, v_before)
-        decay, beta = inputs.load_gates(gates, row, head, True)
-        # The programs share the ring's update, since there are at most three channels for each value.
-        mine = first + tl.arange(0, VALUES)[None, :]
-        share = mine + tl.arange(0, 4)[:, None] * (shape.VALUE_HEADS * shape.DIM)
-        inputs.store_conv_state(conv, span, tl.where(share < conv.CHANNELS, share, mine))
+        q, k = load_row(conv.mixed, row, q_channels, True), load_row(conv.mixed, row, k_channels, True)
+        v, newest = load_row(conv.mixed, row, v_channels, True), load_row(conv.mixed, row, share, True)
+        alpha, beta = load_row(gates.alpha, row, head, True), load_row(gates.beta, row, head, True)
+        end_basic_block()
+        q, k = inputs.convolve_newest(conv, q, q_before), inputs.convolve_newest(conv, k, k_before)
+        v = inputs.convolve_newest(conv, v, v_before)
+        decay, beta = inputs.apply_gates(alpha, beta, rate, bias)
+        inputs.store_inputs(conv, span, share, (newest,) + kept)  # noqa: RUF005
         q, k = inputs.unit_length(q, conv.eps) * shape.DIM**-0.5, inputs.unit_length(k, conv.eps)
         out, overlap = tl.zeros(q.shape, tl.float32), tl.sum(q * k, 1, keep_dims=True)
         for start in range(0, VALUES, TILE):
