@@ -132,6 +132,7 @@ def cases() -> Iterator[tuple[str, Case]]:
         for name in TYPES:
             yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm, **IN_FP16)
         yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
+    yield "warm and square", product("Q4_K", 4099, 6144, 1, **warm)
     yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)
     for tokens in 4, 32, 33, 130, 1100:
         for name, height, width in ("Q2_0", 2112, 17408), ("PQ2_0", 26003, 1024):

@@ -4,7 +4,7 @@ bytes. `row` and `unit` broadcast to two axes, and a run adds a third for its la
 import triton
 import triton.language as tl
 
-from ringlet.backends.triton.core.intrinsics import load_weight, look_up, pick_bytes
+from ringlet.backends.triton.core.intrinsics import load_weight, look_up, pick_bytes, rotate_left
 
 
 @triton.constexpr_function
@@ -34,7 +34,7 @@ def load_whole_parts(
         parts += (tl.load(w.codes + first + part * w.UNITS * 4, eviction_policy=POLICY),)
     if BITS % 2:  # Take this unit's half of a part that two units share, with run `r` at bit `r + 1`.
         shared = tl.load(w.codes + (start + BITS // 2 * w.UNITS + unit // 2)[:, :, None] * 4 + lanes)
-        parts += (tl.where(unit[:, :, None] % 2 == 0, shared << 1, shared >> 3),)
+        parts += (rotate_left(shared, tl.where(unit[:, :, None] % 2 == 0, 1, 29)),)
     return parts
 
 
@@ -92,7 +92,7 @@ def levels_run(w: tl.tuple, parts: tl.tuple, RUN: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _digits(word: tl.tensor, power: tl.tensor) -> tl.tensor:
     """Extract a base-3 digit from each byte. `byte * power // 256` is the number its earlier digits spell."""
-    even, odd = word & 0x00FF00FF, word >> 8 & 0x00FF00FF
+    even, odd = word & 0x00FF00FF, pick_bytes(word, 0, 0x4341)
     before = pick_bytes(even * power, odd * power, 0x7351)
     return pick_bytes(even * (3 * power), odd * (3 * power), 0x7351) - 3 * before
 

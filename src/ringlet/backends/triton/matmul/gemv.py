@@ -18,7 +18,7 @@ from ringlet.backends.triton.core.intrinsics import (
     prefetch,
     share_table,
 )
-from ringlet.backends.triton.core.launch import KernelLaunch
+from ringlet.backends.triton.core.launch import EAGER_REGISTERS, KernelLaunch
 from ringlet.backends.triton.matmul.decode import (
     Weights,
     codes_in_place,
@@ -30,6 +30,7 @@ from ringlet.backends.triton.matmul.decode import (
 from ringlet.backends.triton.matmul.decoders import place_of
 
 PACKED_ROWS = 4  # weight rows per program
+PREFETCHED_BYTES = 16 << 20  # Fetching more early delays the kernels before by as much as it gains.
 
 
 @triton.jit
@@ -63,17 +64,18 @@ def dot_units(
     RUNS: tl.constexpr = 1 if w.GROUP == 16 else 2  # runs summed as integers; x has a scale per two
     x_scales = load_pair(Scales + 2 * unit)
     total = tl.zeros(sides[0].shape, tl.float32)
+    xs: tl.tuple = ()
+    for run in tl.static_range(4):
+        xs += (tl.load(X + (run * w.UNITS + unit[:, :, None]) * 4 + tl.arange(0, 4)[None, None, :]),)
     for first in tl.static_range(0, 4, RUNS):
-        xs: tl.tuple = ()
         x_sum = tl.zeros(unit.shape, tl.int32)
         for run in tl.static_range(first, first + RUNS):
-            xs += (tl.load(X + (run * w.UNITS + unit[:, :, None]) * 4 + tl.arange(0, 4)[None, None, :]),)
-            x_sum = _dot_lanes(tl.full(xs[0].shape, 0x01010101, tl.int32), xs[run - first], x_sum)
+            x_sum = _dot_lanes(tl.full(xs[0].shape, 0x01010101, tl.int32), xs[run], x_sum)
         dots = x_sum * (-w.ZERO * 2 ** place_of(w.BITS, first))
         if RUNS == 2:
-            later = _dot_run(w, parts, first + 1, xs[1], 0)
+            later = _dot_run(w, parts, first + 1, xs[first + 1], 0)
             dots += later >> place_of(w.BITS, first + 1) - place_of(w.BITS, first)
-        dots = _dot_run(w, parts, first, xs[0], dots)
+        dots = _dot_run(w, parts, first, xs[first], dots)
         scale, bias = scale_of(w, sides, first)
         total += scale * (dots * (x_scales[first // 2] * 0.5 ** place_of(w.BITS, first)))
         if w.HAS_MIN:
@@ -91,11 +93,12 @@ def _load_units(w: Weights, row: tl.tensor, units: tl.tensor, grid: tl.tensor) -
 def packed_gemv(
     w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor,
     ROWS: tl.constexpr, UNITS: tl.constexpr, TEAMS: tl.constexpr, AHEAD: tl.constexpr,
-    FIRST: tl.constexpr = 0,
+    EARLY: tl.constexpr, PREFETCH: tl.constexpr, FIRST: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Multiply one int8 token by packed weights. A team of `UNITS` threads takes `ROWS` rows.
 
-    With `AHEAD`, each step's weights load during the step before.
+    With `AHEAD`, each step's weights load during the step before. Those of `EARLY` steps load while earlier
+    kernels run, and with `PREFETCH` the others then come into the L2 cache.
     """
     threads, first_row = tl.arange(0, TEAMS * UNITS)[:, None], (tl.program_id(0) - FIRST) * TEAMS * ROWS
     row = first_row + tl.arange(0, ROWS)[None, :]
@@ -105,14 +108,21 @@ def packed_gemv(
     pdl_launch_dependents()
     grid = share_table(w.grid, 256 * 2**w.HIGH_BITS, TEAMS * UNITS) if w.grid is not None else None
     total = tl.zeros([TEAMS * UNITS, ROWS], tl.float32)
-    coming = _load_units(w, row, threads % UNITS, grid)
-    pdl_wait()  # Wait only now, when the first weights are already on their way.
-    for first in tl.static_range(0, w.UNITS, UNITS):
-        units = first + threads % UNITS
-        parts, sides = coming if AHEAD or first == 0 else _load_units(w, row, units, grid)
-        if AHEAD and first + UNITS < w.UNITS:
-            coming = _load_units(w, row, units + UNITS, grid)
+    STEPS: tl.constexpr = (w.UNITS + UNITS - 1) // UNITS
+    loaded: tl.tuple = ()
+    for step in tl.static_range(EARLY):
+        loaded += (_load_units(w, row, step * UNITS + threads % UNITS, grid),)
+    if PREFETCH:
+        words = tl.minimum(w.rows - first_row, ROWS) * w.ROW_WORDS
+        prefetch(w.codes + first_row * w.ROW_WORDS, words, ROWS * w.ROW_WORDS)
+    pdl_wait()
+    for step in tl.static_range(STEPS):
+        for later in tl.static_range(len(loaded), min(step + 1 + AHEAD, STEPS)):
+            loaded += (_load_units(w, row, later * UNITS + threads % UNITS, grid),)
+        if AHEAD and step + 1 < STEPS:
             fence_loads()
+        parts, sides = loaded[step]
+        units = step * UNITS + threads % UNITS
         unit = tl.minimum(units, w.UNITS - 1)
         total += tl.where(units < w.UNITS, dot_units(w, parts, sides, X, Scales, unit), 0.0)
     rows = first_row + tl.arange(0, TEAMS)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
@@ -148,9 +158,19 @@ class Tile(NamedTuple):
     warps: int
 
 
+def _is_short(w: Weights, device: Device) -> bool:
+    """Tell whether all the programs of a matrix fit on the device at once."""
+    return bool(w.rows <= 64 * device.processors)
+
+
+def _is_worth_prefetching(w: Weights) -> bool:
+    """Pick out attention's output projection by its shape. The memory idles for several kernels before it."""
+    return bool(w.rows <= w.WIDTH.value <= 2 * w.rows and w.codes.nbytes <= PREFETCHED_BYTES)
+
+
 def packed_tile(w: Weights, device: Device) -> Tile:
     """Give each thread a unit. A second warp shares the long rows of a short matrix, to fill the device."""
-    warps = 2 if w.rows <= 64 * device.processors and w.UNITS.value > 128 else 1
+    warps = 2 if _is_short(w, device) and w.UNITS.value > 128 else 1
     return Tile(PACKED_ROWS, warps * device.target.lanes, warps)
 
 
@@ -163,8 +183,14 @@ def bind_packed(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor
         ahead = (
             teams == 1 and w.UNITS.value > 2 * units and (warps == 1 or w.ROW_WORDS.value < 8 * w.UNITS.value)
         )
-        arguments = w, x, scales, y, rows, units, teams, ahead
-        return KernelLaunch(packed_gemv, grid, device, *arguments, num_warps=warps).fusable()
+        starts_early = teams == 1 and _is_short(w, device) and device.overlaps_launches
+        early = 2 if starts_early and ahead and w.ROW_WORDS.value <= 4 * w.UNITS.value else 1
+        prefetches = starts_early and w.UNITS.value > early * units and _is_worth_prefetching(w)
+        launch = KernelLaunch(
+            packed_gemv, grid, device, w, x, scales, y, rows, units, teams, ahead, early, prefetches,
+            num_warps=warps, maxnreg=EAGER_REGISTERS if early > 1 else None,
+        )  # fmt: skip
+        return launch.fusable()
 
     if w.grid is not None:
         return [bind(PACKED_ROWS // 2, 16, 16)]
