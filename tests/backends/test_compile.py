@@ -97,3 +97,6 @@ def test_each_kind_of_fault_is_found():
     assert "dp4a" in faults("dp4a_gemm", "sm_75", ".entry dp4a_gemm")
     assert "grid" in faults(grid=(1, 65536))
     assert "never awaits" in faults(launch_pdl=True)
+    early, late = "griddepcontrol.launch_dependents;", "griddepcontrol.wait;"
+    assert "routes" in faults("moe_gate_up_gemv", ptx=f"mma {early} {late}")
+    assert faults("moe_gate_up_gemv", ptx=f"mma {late} {early}") == ""

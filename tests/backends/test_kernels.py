@@ -7,6 +7,7 @@ import torch
 
 from ringlet.backends.common.targets import TARGETS
 from ringlet.check.cases import CASES
+from ringlet.check.cases.matmul import product
 from ringlet.check.trial import attempt, mutate, skip_reason
 from tests.support.engines import imitating
 from tests.support.kernels import KERNELS, each_case
@@ -55,6 +56,24 @@ def test_kernels_agree_with_float64(name, kernel_backend):
 def test_the_choices_of_other_cards_agree_too(target, name, kernel_backend):
     outcome = attempt(CASES[name], imitating(kernel_backend, TARGETS[target]))
     assert outcome.passed, outcome
+
+
+@pytest.mark.parametrize("name", ["Q2_0", "PTQ1_0"])
+def test_a_gemv_that_loads_two_steps_early_agrees(name, kernel_backend):
+    if kernel_backend.is_cuda and not kernel_backend.device.overlaps_launches:
+        pytest.skip("This GPU has no programmatic dependent launch.")
+    case, backend = product(name, 9, 64 * 150, 1), kernel_backend.with_device(overlaps_launches=True)
+    gemv = case.launches(backend)[-1]
+    assert gemv.args[gemv.kernel.arg_names.index("EARLY")] == 2
+    assert attempt(case, backend).passed
+
+
+def test_a_down_projection_reads_its_routes_early_only_after_a_gate_and_up(kernel_backend):
+    def reads_early(name):
+        (down,) = (x for x in CASES[name].launches(kernel_backend) if x.name == "moe_down_gemv")
+        return down.args[-1]
+
+    assert reads_early("experts beside a shared expert") and not reads_early("experts, down")
 
 
 @pytest.mark.parametrize("kernel", [*sorted(KERNELS), "blas"])

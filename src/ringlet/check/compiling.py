@@ -144,3 +144,5 @@ def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:
         yield "multiplies int8 without dp4a"
     if launch.name in ("gemm", "grouped_gemm") and re.search(r"wgmma\.wait_group\S* +[1-9]", code):
         yield "leaves wgmma reading registers that the next iteration overwrites"
+    if launch.name == "moe_gate_up_gemv" and re.search(r"(?s)launch_dependents.*griddepcontrol\.wait", code):
+        yield "lets the down projection start before the routes are written"

@@ -105,12 +105,15 @@ class MoeGateUp(MoeMatmul):
         return (x.dense(self.weights.parts * self.router.top_k * self.weights.height),)
 
 
+@dataclass(frozen=True)
 class MoeDown(MoeMatmul):
     """Multiplies rows of `[top_k, width]` by their experts, and sums the products by the routes' weights.
 
     A shared expert's output may come last, and is added. A gate of one column may come before it, and then
     its sigmoid multiplies that output.
     """
+
+    after_gate_up: bool = False  # If true, the rows come from a `MoeGateUp` that has read the same routes.
 
     def infer(self, *inputs: Type) -> tuple[Type, ...]:
         x = inputs[0]

@@ -23,6 +23,7 @@ class Routing:
 
     def __init__(self, router: Router, logits: Rows) -> None:
         self.router, self.routes = router, apply(TopKRoute(router), logits)
+        self._after_gate_up = False
 
     def gate_up(self, x: Rows, *stacks: ExpertWeights) -> list[Rows]:
         """Return a value for each part of each stack. In each, a token's experts lie side by side."""
@@ -31,11 +32,13 @@ class Routing:
             whole = apply(MoeGateUp(self.router, weights), _operand(x, weights), self.routes)
             width = whole.width // weights.parts
             parts += [apply(Columns(start, width), whole) for start in range(0, whole.width, width)]
+        self._after_gate_up = True
         return parts
 
     def down(self, x: Rows, weights: ExpertWeights, shared: Sequence[Rows] = ()) -> Rows:
         """Apply the down projection. `shared` is a shared expert's output, after its gate if it has one."""
-        return apply(MoeDown(self.router, weights), _operand(x, weights), self.routes, *shared)
+        op = MoeDown(self.router, weights, self._after_gate_up)
+        return apply(op, _operand(x, weights), self.routes, *shared)
 
 
 def _operand(x: Rows, weights: ExpertWeights) -> Rows:

@@ -33,9 +33,9 @@ def lower_down(op: MoeDown, context: Context, inputs: Sequence[Any], outputs: Te
     w, slabs = bind_weights(context, op.weights.matrix), bind_slabs(context, op.router, op.weights)
     x, routes, (y,) = inputs[0], Routes.of(op.router, inputs[1]), outputs
     gate, shared = (None, None, *map(Strided.of, inputs[2:]))[-2:]
-    if uses_gemv(context.device, len(y)):
-        return gemv.bind_down(context, w, slabs, x.words, x.scales, routes, gate, shared, y)
-    (products,) = context.store.scratch(((len(y), op.router.top_k, op.weights.height), torch.float32))
     operands = w, slabs, x.words, x.scales
+    if uses_gemv(context.device, len(y)):
+        return gemv.bind_down(context, *operands, routes, gate, shared, y, after_gate_up=op.after_gate_up)
+    (products,) = context.store.scratch(((len(y), op.router.top_k, op.weights.height), torch.float32))
     down = gemm.bind_products(context, op.router, *operands, routes, products, x_by_pair=True)
     return [down, gemm.bind_mix(context, products, routes, gate, shared, y)]
