@@ -77,6 +77,10 @@ def shared_cache(dim: int, steps: Sequence[Step], **options: Any) -> StepCase:
     return StepCase(function, [2 * dim, dim], steps, tolerance=FP16, **options)
 
 
+def decode_after(tokens: int) -> list[Step]:
+    return [([], [chunk(0, tokens)]), ([chunk(0, 1, tokens)], [])]
+
+
 def into_matmul() -> StepCase:
     op, matrix = Attention("kv", 2, 1, 96), random_matrix("Q8_0", 40, 192)
     return StepCase(lambda *qkv: linear(apply(op, *qkv), matrix), [192, 96, 96], SHORT, tolerance=INT8)
@@ -94,6 +98,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "attention, qwen35", attention(2, 1, 256, 32, RAGGED, llama=False, demanding=True)
     yield "attention, heads of 80", attention(2, 2, 80, 20, SHORT, llama=False)
     yield "attention, short chunks", attention(6, 1, 256, 32, DRAFTED, llama=False, demanding=True)
+    yield "attention, uneven slices", attention(2, 2, 16, 8, decode_after(130), llama=True)
     yield "attention, 16 chunks", attention(1, 1, 64, 32, CROWD, llama=True)
     yield "attention, low scores", attention(1, 1, 64, 1, SHORT, llama=True, make_input=far_below_zero)
     yield "attention, biases, window and sinks", attention_with_everything()
@@ -109,6 +114,8 @@ def cases() -> Iterator[tuple[str, Case]]:
     for types in ("q8_0", "q8_0"), ("q5_1", "q4_0"):
         large = attention(6, 1, 256, 32, DRAFTED, llama=False, types=types, gpu_only=True)
         yield "attention, heads of 256, {} keys, {} values".format(*types), large
+    deep = attention(8, 4, 256, 32, decode_after(4500), llama=False, types=("q8_0", "q8_0"), gpu_only=True)
+    yield "attention, deep", deep
     wide = attention(16, 1, 512, 64, DRAFTED, llama=False, gpu_only=True, demanding=True)
     yield "attention, 16 heads of 512", wide
     far = attention(6, 2, 64, 32, RAGGED, llama=True, far=True, gpu_only=True, memory=10 << 30)

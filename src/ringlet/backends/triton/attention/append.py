@@ -100,11 +100,15 @@ def rope(
 def rope_and_append(
     q: Heads, k: Heads, v: Heads, Frequencies: tl.tensor, magnitude: tl.tensor, Positions: tl.tensor,
     Axes: tl.tensor, SlotMapping: tl.tensor, queries: Vectors, keys: Vectors, values: Vectors,
-    PAIRS: tl.constexpr, ADJACENT: tl.constexpr, GROUP: tl.constexpr, PADDED_GROUP: tl.constexpr,
+    PAIRS: tl.constexpr, ADJACENT: tl.constexpr, GROUP: tl.constexpr, APART: tl.constexpr,
     SCALE_RATE: tl.constexpr, SCALE_PERIOD: tl.constexpr, APPENDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Apply the prologue and store any k and v. A program takes one token's KV head and its query heads."""
-    row, kv_head = tl.program_id(0), tl.program_id(1)
+    """Apply the prologue and store any k and v. A program takes one token's KV head and its query heads.
+
+    If they are `APART`, each query head has a program, and then the key and the value have one each.
+    """
+    MEMBERS: tl.constexpr = 1 if APART else triton.next_power_of_2(GROUP)
+    row, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     pdl_launch_dependents()
     dims, slot = tl.arange(0, keys.PADDED_DIM)[None, :], tl.load(SlotMapping + row)
     position = _position(Positions, Axes, row, dims, PAIRS)
@@ -112,23 +116,22 @@ def rope_and_append(
     prefetch(q.gain, q.DIM, q.DIM)
     prefetch(k.gain, k.DIM, k.DIM)
     pdl_wait()
-    members, live = tl.arange(0, PADDED_GROUP)[:, None], slot >= 0
-    heads, ours = kv_head * GROUP + members, live & (members < GROUP)
-    roped = _norm_and_rope(q, row, heads, dims, partners, ours, cos, sin)
-    if SCALE_RATE != 0:
-        roped *= 1 + SCALE_RATE * tl.log(1.0 + position // SCALE_PERIOD)
-    if APPENDS:
+    members, live, page = tl.arange(0, MEMBERS)[:, None] + part, slot >= 0, slot // PAGE
+    if not APART or part < GROUP:
+        heads, ours = kv_head * GROUP + members, live & (members < GROUP)
+        roped = _norm_and_rope(q, row, heads, dims, partners, ours, cos, sin)
+        if SCALE_RATE != 0:
+            roped *= 1 + SCALE_RATE * tl.log(1.0 + position // SCALE_PERIOD)
+        store_floats(queries, index_of(queries, row, heads, 0), roped, ours)
+    if APPENDS and (not APART or part == GROUP):
         key = _norm_and_rope(k, row, kv_head, dims, partners, live, cos, sin)
-        value = _load(v, row, kv_head * v.DIM + dims, live & (dims < v.DIM))
+        store_vector(keys, index_of(keys, page, kv_head, slot % PAGE), key, live)
+    if APPENDS and (not APART or part > GROUP):
+        inside = dims < v.DIM
+        value = _load(v, row, kv_head * v.DIM + dims, live & inside)
         if v.gain is not None:
-            value *= tl.rsqrt(tl.sum(value * value) / v.DIM + v.eps) * tl.load(
-                v.gain + dims, dims < v.DIM, 0.0
-            )
-        value = _rotate(v, value)
-    store_floats(queries, index_of(queries, row, heads, 0), roped, ours)
-    if APPENDS:
-        store_vector(keys, index_of(keys, slot // PAGE, kv_head, slot % PAGE), key, live)
-        store_vector(values, index_of(values, slot // PAGE, kv_head, slot % PAGE), value, live)
+            value *= tl.rsqrt(tl.sum(value * value) / v.DIM + v.eps) * tl.load(v.gain + dims, inside, 0.0)
+        store_vector(values, index_of(values, page, kv_head, slot % PAGE), _rotate(v, value), live)
 
 
 @triton.jit

@@ -67,13 +67,12 @@ def attend_latent_split(p: Latent, slices: KVSplits, rule: ScoringArgs, Spans: t
         span, token = load_span(Spans, row), tl.full([], 0, tl.int32)
     else:
         span, token = locate_tile(Spans, row, 1)
-    start, stop, step = cut_keys(slices, rule, span, token // slices.TOKENS * slices.TOKENS)
-    start += split * step
+    start, stop = cut_keys(slices, rule, span, token // slices.TOKENS * slices.TOKENS, split)
     pdl_wait()
     if token < span.tokens and start < stop:
         heads = tl.program_id(2) * slices.QUERIES + tl.arange(0, slices.QUERIES)[:, None]
         inside, dims = heads < rule.HEADS, tl.arange(0, p.latents.PADDED_DIM)[None, :]
-        state = _attend(p, rule, span, heads, token, inside, start, tl.minimum(start + step, stop))
+        state = _attend(p, rule, span, heads, token, inside, start, stop)
         at = (row.to(tl.int64) * rule.HEADS + heads) * slices.COUNT + split
         tl.store(slices.results + at * p.latents.DIM + dims, finish(state), inside & (dims < p.latents.DIM))
         tl.store(slices.weights + at, (state.top + tl.log2(state.total))[:, None], inside)

@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     pages: Tensor | None = None
     tokens: int = 0  # queries per sequence in a dense batch
     keys: int = 0
+    block: int = 1  # the block size of the values' Hadamard transform, if `merge_splits` is to undo it
 
 
 def bind_heads(
@@ -99,24 +100,27 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
     keys, values = kv_pools(op, context)
     may_be_short = op.causal and tiles.takes_short_tiles(group, op.dim, device)
     short = prefill if prefill <= SHORT_PREFILL and may_be_short else 0
+    only_splits = not op.listed and short == prefill
+    unrotates = values.block > 1 and not only_splits
     queries, rotated, *buffers = store.scratch(
         (out.shape, torch_dtype(keys.kind.dtype or DType.F16)),
-        (out.shape if values.block > 1 else (0,), torch.float32),
+        (out.shape if unrotates else (0,), torch.float32),
         *_slice_buffers(device, decodes, decodes, op.heads, op.kv_heads, op.dim),
         *_slice_buffers(device, short, 1, op.heads, op.kv_heads, op.dim),
     )
 
     k, v = (bind_vectors(pool.planes, pool.kind) for pool in (keys, values))
     rule = bind_rule(Scoring.of(op, context), op.heads, op.kv_heads, tiles.head_parts(k, device))
-    result = rotated if values.block > 1 else out
-    p = Problem(device, of_rows(queries, op.heads), k, v, of_rows(result, op.heads), rule, batch.page_table)
+    q, result = of_rows(queries, op.heads), of_rows(rotated if unrotates else out, op.heads)
+    p = Problem(device, q, k, v, result, rule, batch.page_table, block=values.block if only_splits else 1)
     blocks = keys.block, keys.block, values.block
     heads = map(partial(bind_heads, context, op.dim), cycle(inputs), op.biases, op.norms, blocks)
+    appends, apart = len(inputs) > 1, tiles.appends_apart(len(out) * op.heads, device)
     append = KernelLaunch(
-        rope_and_append, (len(out), op.kv_heads), device,
+        rope_and_append, (len(out), op.kv_heads, group + 2 * appends if apart else 1), device,
         *heads, *bind_rope(context, fused_rope), batch.slot_mapping, p.q, k, v,
-        len(fused_rope.frequencies), fused_rope.adjacent, group, next_power_of_2(group),
-        *(op.query_scale or (0, 1)), len(inputs) > 1, num_warps=tiles.append_warps(group, op.dim),
+        len(fused_rope.frequencies), fused_rope.adjacent, group, apart,
+        *(op.query_scale or (0, 1)), appends, num_warps=tiles.append_warps(1 if apart else group, op.dim),
     )  # fmt: skip
     launches: list[Launch] = [append]
     if op.listed:
@@ -130,7 +134,7 @@ def lower(op: Attention, context: Context, inputs: TensorList, outputs: TensorLi
     elif prefill:
         tile = tiles.prefill_tile(p.q, k, v, device)
         launches += _bind_prefill(p, batch.prefills, tile, max_tiles(prefill, tile.queries))
-    if values.block > 1:
+    if unrotates:
         launches += unrotate(context, values.block, rotated, out)
     return launches
 
@@ -165,16 +169,16 @@ def _bind_slices(
     """Bind split-KV attention and its merge: for decodes or, if `tokens > 1`, for short prefill chunks."""
     (rows, heads, count, dim), group = results.shape, p.rule.GROUP.value
     tile = tiles.decode_tile(tokens * group, p.q, p.k, p.v, p.device)
-    slices = KVSplits(results, weights, *map(constexpr, (count, tile.keys, tile.queries, tokens)))
+    facts = count, tile.keys, tile.queries, tokens, tiles.takes_fragments(p.k, tile, p.device)
+    slices = KVSplits(results, weights, *map(constexpr, facts))
     arguments = p.device, p.q, p.k, p.v, slices, p.rule, spans, p.pages
     options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
     if tokens == 1:
         attending = KernelLaunch(attend_decode, (rows * heads // group, count), *arguments, p.keys, **options)
     else:
         attending = KernelLaunch(attend_short, (heads // group, count), *arguments, **options)
-    grid = rows * heads, cdiv(dim, tiles.MERGED_DIMS)
-    merging = slices, p.out, p.rule, spans, p.keys, tiles.MERGED_DIMS
-    warps = 1 if count <= 16 else 4  # A batch has many programs, each with few slices.
+    dims, warps = tiles.merge_tile(rows * heads, count, p.device)
+    grid, merging = (rows * heads, cdiv(dim, dims)), (slices, p.out, p.rule, spans, p.keys, dims, p.block)
     return [attending, KernelLaunch(merge_splits, grid, p.device, *merging, num_warps=warps)]
 
 

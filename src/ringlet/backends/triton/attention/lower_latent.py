@@ -60,7 +60,7 @@ def lower(op: LatentAttention, context: Context, inputs: TensorList, outputs: Te
 
     def bind_slices(spans: Tensor, results: Tensor, weights: Tensor, tokens: int) -> list[Launch]:
         rows, _, count = weights.shape
-        slices = KVSplits(results, weights, *map(constexpr, (count, tile.keys, tile.queries, tokens)))
+        slices = KVSplits(results, weights, *map(constexpr, (count, tile.keys, tile.queries, tokens, False)))
         grid = rows, count, head_tiles
         attending = KernelLaunch(attend_latent_split, grid, device, p, slices, rule, spans, **_options(tile))
         merged = rows * op.heads, cdiv(op.norm.width, tiles.MERGED_DIMS)

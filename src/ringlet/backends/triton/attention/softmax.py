@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.language.target_info import is_hip
 
 from ringlet.backends.common.scoring import Scoring
+from ringlet.backends.triton.attention.fragments import load_keys, order_like_keys
 from ringlet.backends.triton.attention.vectors import Vectors, index_of, load_vectors
 from ringlet.backends.triton.core.batch import PAGE, Span
 from ringlet.backends.triton.core.intrinsics import has_ptx
@@ -167,16 +168,21 @@ def _contain_nan(values: tl.tensor, weights: tl.tensor) -> tuple[tl.tensor, tl.t
 def attend_keys(
     state: Softmax, queries: Queries, k: Vectors, v: Vectors, Pages: tl.tensor, rule: ScoringArgs, span: Span,
     start: tl.tensor, stop: tl.tensor, KEYS: tl.constexpr, EDGE: tl.constexpr,
+    FRAGMENTS: tl.constexpr = False,
 ) -> Softmax:  # fmt: skip
     """Attend to keys `start` to `stop`. Unless `EDGE`, they are whole tiles that need no causal mask."""
     weighted, top, total = state.weighted, state.top, state.total
+    q = order_like_keys(queries.q, k) if FRAGMENTS else queries.q
     factor = rule.scale * LOG2_E if rule.ONLY_SCALES else 1.0
     page = page_of(Pages, span, start, stop)  # Pages load one iteration ahead, so no load waits for another.
     for first in range(start, stop, KEYS):
         keys = first + tl.arange(0, KEYS)
         token = first if Pages is None else first - first // PAGE * PAGE
         wanted = keys[:, None] < stop if EDGE else tl.full([KEYS, 1], True, tl.int1)  # Others may hold NaN.
-        products = dot_keys(queries.q, load_tile(k, page, queries.kv_head, token, wanted), rule)
+        if FRAGMENTS:
+            products = tl.dot(q, load_keys(k, index_of(k, page, queries.kv_head, token), stop - first, KEYS))
+        else:
+            products = dot_keys(q, load_tile(k, page, queries.kv_head, token, wanted), rule)
         scores = _score(products, queries, rule, span, keys[None, :], stop, EDGE)
         new_top = tl.maximum(top, tl.max(scores, 1) * factor)
         shift = tl.where(new_top == -float("inf"), 0.0, new_top)

@@ -13,6 +13,7 @@ from ringlet.backends.triton.attention.flash import dense_span, first_seen
 from ringlet.backends.triton.attention.softmax import Queries, ScoringArgs, attend_keys, finish, start_softmax
 from ringlet.backends.triton.attention.vectors import Vectors, index_of, load_vectors
 from ringlet.backends.triton.core.batch import Span, count_tiles, load_span, locate_tile
+from ringlet.backends.triton.core.epilogue import hadamard
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
 
 
@@ -23,6 +24,7 @@ class KVSplits(NamedTuple):
     KEYS: tl.constexpr  # keys in a tile
     QUERIES: tl.constexpr
     TOKENS: tl.constexpr  # tokens in a tile; 1 for decodes
+    FRAGMENTS: tl.constexpr  # If true, keys load as in `fragments.py`.
 
 
 @triton.jit
@@ -34,14 +36,20 @@ def _decode_span(Decodes: tl.tensor, index: tl.tensor, keys: tl.tensor) -> Span:
 
 @triton.jit
 def cut_keys(
-    slices: KVSplits, rule: ScoringArgs, span: Span, first: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the start and stop of the keys that the tile at token `first` sees, and the keys per slice."""
+    slices: KVSplits, rule: ScoringArgs, span: Span, first: tl.tensor, split: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the start and stop of a slice of the keys that the tile at token `first` sees.
+
+    The slices' lengths differ by at most one tile of keys, and the longer ones come first.
+    """
     start = first_seen(rule, span.past + first, slices.KEYS)
     stop = span.past + tl.minimum(first + slices.TOKENS, span.tokens)
     if rule.key_ranges is not None:
         stop = span.past + span.tokens
-    return start, stop, tl.maximum(tl.cdiv(stop - start, slices.COUNT * slices.KEYS), 1) * slices.KEYS
+    tiles = tl.cdiv(tl.maximum(stop - start, 0), slices.KEYS)
+    each, longer = tiles // slices.COUNT, tiles % slices.COUNT
+    start += (split * each + tl.minimum(split, longer)) * slices.KEYS
+    return start, tl.minimum(start + (each + (split < longer)) * slices.KEYS, stop)
 
 
 @triton.jit
@@ -50,9 +58,8 @@ def _attend_slice(
     span: Span, first: tl.tensor, row: tl.tensor, kv_head: tl.tensor,
 ) -> None:  # fmt: skip
     """Attend to this program's slice of the keys. The results of token `first` go to `row`."""
-    start, stop, step = cut_keys(slices, rule, span, first)
     split = tl.program_id(1)
-    start += split * step
+    start, stop = cut_keys(slices, rule, span, first, split)
     if start < stop:
         members, dims = tl.arange(0, slices.QUERIES)[:, None], tl.arange(0, q.PADDED_DIM)[None, :]
         later = tl.full([], 0, tl.int32)
@@ -63,8 +70,10 @@ def _attend_slice(
         heads = kv_head * rule.GROUP + tl.minimum(members, rule.GROUP - 1)
         loaded = load_vectors(q, 0, index_of(q, span.row, heads, tokens), inside)
         queries = Queries(loaded, tokens, heads, kv_head)
-        state, stop = start_softmax(queries, rule, split == 0), tl.minimum(start + step, stop)
-        state = attend_keys(state, queries, k, v, Pages, rule, span, start, stop, slices.KEYS, True)
+        state = attend_keys(
+            start_softmax(queries, rule, split == 0), queries, k, v, Pages, rule, span, start, stop,
+            slices.KEYS, True, slices.FRAGMENTS,
+        )  # fmt: skip
         at = ((row + later).to(tl.int64) * rule.HEADS + heads) * slices.COUNT + split
         tl.store(slices.results + at * q.DIM + dims, finish(state), inside & (dims < q.DIM))
         tl.store(slices.weights + at, (state.top + tl.log2(state.total))[:, None], inside)
@@ -104,23 +113,26 @@ def attend_short(
 
 @triton.jit(do_not_specialize=["keys"])
 def merge_splits(
-    slices: KVSplits, out: Vectors, rule: ScoringArgs, Spans: tl.tensor, keys: tl.tensor, DIMS: tl.constexpr
-) -> None:
+    slices: KVSplits, out: Vectors, rule: ScoringArgs, Spans: tl.tensor, keys: tl.tensor, DIMS: tl.constexpr,
+    BLOCK: tl.constexpr = 1,
+) -> None:  # fmt: skip
+    """Merge `DIMS` columns of a head's slices, and undo the values' Hadamard transform of `BLOCK`."""
     program, dims = tl.program_id(0), tl.program_id(1) * DIMS + tl.arange(0, DIMS)[None, :]
     pdl_launch_dependents()
     if slices.TOKENS == 1:
         span, token = _decode_span(Spans, program // rule.HEADS, keys), tl.full([], 0, tl.int32)
     else:
         span, token = locate_tile(Spans, program // rule.HEADS, 1)
-    start, stop, step = cut_keys(slices, rule, span, token // slices.TOKENS * slices.TOKENS)
+    first, splits = token // slices.TOKENS * slices.TOKENS, tl.arange(0, slices.COUNT)[:, None]
+    start, stop = cut_keys(slices, rule, span, first, 0)
+    starts, stops = cut_keys(slices, rule, span, first, splits)
     pdl_wait()
     if token < span.tokens and start < stop:
-        splits = tl.arange(0, slices.COUNT)[:, None]
-        at, used = program.to(tl.int64) * slices.COUNT + splits, start + splits * step < stop
+        at, used = program.to(tl.int64) * slices.COUNT + splits, starts < stops
         partial = tl.load(slices.results + at * out.DIM + dims, used & (dims < out.DIM), 0.0)
         weights = tl.load(slices.weights + at, used, -float("inf"))
         top = tl.max(weights)
         weights = tl.where(top == -float("inf"), 1.0, tl.exp2(weights - top))  # All -inf: average zeros.
-        merged = tl.sum(partial * weights, 0, keep_dims=True) / tl.sum(weights)
+        merged = hadamard(tl.sum(partial * weights, 0), BLOCK)[None, :] / (tl.sum(weights) * BLOCK**0.5)
         at = index_of(out, span.row, program % rule.HEADS, token)
         tl.store(out.data + at * out.DIM + dims, merged, dims < out.DIM)

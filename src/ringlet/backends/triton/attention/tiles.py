@@ -7,6 +7,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from ringlet.backends.common.device import Device
+from ringlet.backends.triton.attention.fragments import run_columns
 from ringlet.backends.triton.attention.vectors import Vectors
 
 MERGED_DIMS = 128
@@ -43,6 +44,12 @@ def decode_tile(members: int, q: Vectors, k: Vectors, v: Vectors, device: Device
     return _first_that_fits(tiles, q, k, v, device)
 
 
+def takes_fragments(k: Vectors, tile: Tile, device: Device) -> bool:
+    """Tell whether keys load as in `fragments.py`. That pays if the warps share the keys, not the queries."""
+    fits = k.BITS.value > 0 and k.DIM.value == k.PADDED_DIM.value >= run_columns(k.BITS.value)
+    return fits and tile.queries < tile.keys and device.target.capability >= 80
+
+
 def latent_tile(queries: int, k: Vectors, v: Vectors, device: Device) -> Tile:
     """Choose latent attention's tile, of at most `queries`. Its wide sums fill the registers."""
     if not device.target.matrix_instruction:  # Its operands are staged in fp32.
@@ -72,11 +79,23 @@ def decode_splits(programs: int, device: Device) -> int:
     return min(next_power_of_2(cdiv(device.processors, programs)), 64)
 
 
+def merge_tile(heads: int, splits: int, device: Device) -> tuple[int, int]:
+    """Return the columns and warps of a program that merges slices. `heads` counts those of all tokens."""
+    if splits <= 16:  # A batch has many programs, each with few slices.
+        return MERGED_DIMS, 1
+    return MERGED_DIMS // 2 if 4 * heads <= device.processors else MERGED_DIMS, 4
+
+
 def head_parts(keys: Vectors, device: Device) -> int:
     """Split a head on a Radeon if a thread would hold too long a row: in fp32, or for RDNA 3's `v_wmma`."""
     dim = keys.PADDED_DIM.value
     is_too_wide = _has_fp32(keys) or (device.target.name == "gfx1100" and dim > 128)
     return max(dim // 32, 1) if _is_rdna(device) and is_too_wide else 1
+
+
+def appends_apart(heads: int, device: Device) -> bool:
+    """Few heads in a step are latency-bound, so each gets a program, though that repeats RoPE's table."""
+    return heads <= 8 * device.processors
 
 
 def append_warps(group: int, dim: int) -> int:

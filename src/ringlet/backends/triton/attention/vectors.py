@@ -63,29 +63,43 @@ def _widen(x: Vectors, codes: tl.tensor, sides: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_sides(x: Vectors, first: tl.tensor, offsets: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+    """Load, for each word of codes, its block's scale and min, and for 5-bit types its fifth bits."""
+    BLOCKS: tl.constexpr = x.DIM // 32
+    WORDS: tl.constexpr = x.BITS // 2 * 2
+    blocks = tl.arange(0, x.PADDED_DIM // 32)[None, :]
+    at, inside = first * BLOCKS + (offsets * BLOCKS + blocks), wanted & (blocks < BLOCKS)
+    sides: tl.tuple = (_repeat(tl.load(x.scales + at, inside, 0), WORDS),)
+    if x.BITS == 5:
+        word = tl.arange(0, x.PADDED_DIM // 32 * WORDS)[None, :]
+        sides += (_repeat(tl.load(x.fifths + at, inside, 0), WORDS) >> word % 4 * 2,)
+    return sides
+
+
+@triton.jit
+def dequantize(x: Vectors, words: tl.tensor, sides: tl.tuple) -> tl.tensor:
+    """Turn words `[n, m]` into fp16. The new axes, flattened, are a word's columns in order."""
+    if x.BITS == 8:
+        return tl.permute(_widen(x, words, sides[0]), [0, 1, 3, 2])
+    else:
+        low, high = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
+        if x.BITS == 5:
+            low, high = low | sides[1] << 4 & 0x10101010, high | sides[1] << 3 & 0x10101010
+        return tl.permute(tl.join(_widen(x, low, sides[0]), _widen(x, high, sides[0])), [0, 1, 4, 3, 2])
+
+
+@triton.jit
 def load_vectors(x: Vectors, first: tl.tensor, offsets: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Load the vectors at `first + offsets` (`[n, 1]`), or zeros where not `wanted`. Codes become fp16."""
     if x.BITS == 0:
         dims = tl.arange(0, x.PADDED_DIM)[None, :]
         return tl.load(x.data + first * x.DIM + (offsets * x.DIM + dims), wanted & (dims < x.DIM), 0.0)
     else:
-        BLOCKS: tl.constexpr = x.DIM // 32
-        WORDS: tl.constexpr = x.BITS // 2 * 2
-        blocks = tl.arange(0, x.PADDED_DIM // 32)[None, :]
-        word = tl.arange(0, x.PADDED_DIM // 32 * WORDS)[None, :]
-        at, inside = first * BLOCKS + (offsets * BLOCKS + blocks), wanted & (blocks < BLOCKS)
-        sides = _repeat(tl.load(x.scales + at, inside, 0), WORDS)
-        words = x.data + first * BLOCKS * WORDS + (offsets * BLOCKS * WORDS + word)
-        words = tl.load(words, wanted & (word < BLOCKS * WORDS), 0)
-        if x.BITS == 8:
-            tile = tl.permute(_widen(x, words, sides), [0, 1, 3, 2])
-        else:
-            low, high = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
-            if x.BITS == 5:
-                fifths = _repeat(tl.load(x.fifths + at, inside, 0), WORDS) >> word % 4 * 2
-                low, high = low | fifths << 4 & 0x10101010, high | fifths << 3 & 0x10101010
-            tile = tl.permute(tl.join(_widen(x, low, sides), _widen(x, high, sides)), [0, 1, 4, 3, 2])
-        return tl.reshape(tile, [offsets.shape[0], x.PADDED_DIM])
+        WORDS: tl.constexpr = x.DIM // 32 * (x.BITS // 2 * 2)
+        sides = load_sides(x, first, offsets, wanted)
+        word = tl.arange(0, sides[0].shape[1])[None, :]
+        words = tl.load(x.data + first * WORDS + (offsets * WORDS + word), wanted & (word < WORDS), 0)
+        return tl.reshape(dequantize(x, words, sides), [offsets.shape[0], x.PADDED_DIM])
 
 
 @triton.jit
