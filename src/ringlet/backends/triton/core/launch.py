@@ -31,10 +31,8 @@ class KernelLaunch:
         self.kernel, self.grid, self.args = kernel, grid, args
         # Triton 3.9 warns unless told whether to fuse a multiply and an add, and later ones will not.
         self.options = {"enable_fp_fusion": True, **options}
-        if maxnreg and device.target.capability:  # Triton has no such option for AMD.
-            self.options["maxnreg"] = maxnreg
-        if device.overlaps_launches:
-            self.options["launch_pdl"] = True
+        if device.overlaps_launches:  # Only such cards were measured, and Triton has no `maxnreg` for AMD.
+            self.options |= {"launch_pdl": True, "maxnreg": maxnreg}
 
     @property
     def name(self) -> str:
