@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ringlet.backends.common.targets import TARGETS
+from ringlet.backends.common.targets import TARGETS, nearest_target
+from ringlet.backends.triton.backend import TritonBackend
 from ringlet.check.cases import CASES
 from ringlet.check.compiling import compile_for, find_faults
-from ringlet.quant import TYPES
 from tests.support.kernels import KERNELS
 
 pytest.importorskip("triton")
@@ -58,9 +58,6 @@ def test_every_kernel_compiles_for_sm_90(quick):
     assert {build.kernel for build in builds} == KERNELS
     assert [build for build in builds if build.faults] == []
     assert {build.kernel for build in builds if build.on_matrix_cores} == ON_MATRIX_CORES
-    for build in (build for build in builds if build.kernel == "packed_gemv"):
-        shares_a_grid = any(kind.grid and build.case == f"gemv {name}" for name, kind in TYPES.items())
-        assert build.barriers == shares_a_grid, build.case
 
 
 @pytest.mark.targets
@@ -81,6 +78,11 @@ def test_attention_spills_no_registers_on_a_radeon(target):
     assert builds and [build for build in builds if build.spills] == []
 
 
+def test_a_radeon_with_turings_choices_gets_none_of_nvidias_options():
+    launches = CASES["add + norm into matmuls, 1"].launches(TritonBackend.absent(nearest_target("gfx1030")))
+    assert launches and not any({"maxnreg", "launch_pdl"} & {*launch.options} for launch in launches)
+
+
 def faults(name="gemm", target="sm_90", ptx="wgmma.mma_async", shared=0, grid=(1,), **options):
     launch = SimpleNamespace(name=name, grid=grid, options=options)
     ttir = "%1 = tt.dot %a, %b, %c : tensor<64x64xf16> * tensor<64x16xf16> -> tensor<64x16xf32>"
@@ -97,6 +99,9 @@ def test_each_kind_of_fault_is_found():
     assert "dp4a" in faults("dp4a_gemm", "sm_75", ".entry dp4a_gemm")
     assert "grid" in faults(grid=(1, 65536))
     assert "never awaits" in faults(launch_pdl=True)
+    assert "shared memory" in faults("packed_gemv", ptx="mma bar.sync dp4a.u32")
+    assert faults("packed_gemv", ptx="mma .b32 table[512] bar.sync dp4a.u32 bar.sync") == ""
+    assert "v_dot4" in faults("packed_gemv", "gfx1100", "v_wmma v_dot4_i32_iu8 v1, v2, v3, v1 neg_lo:[1,1,0]")
     early, late = "griddepcontrol.launch_dependents;", "griddepcontrol.wait;"
     assert "routes" in faults("moe_gate_up_gemv", ptx=f"mma {early} {late}")
     assert faults("moe_gate_up_gemv", ptx=f"mma {late} {early}") == ""

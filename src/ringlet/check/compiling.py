@@ -32,7 +32,6 @@ class Compiled(NamedTuple):
     case: str
     faults: list[str]
     shared_memory: int = 0
-    barriers: int = 0  # `bar.sync`s in the PTX before the last dp4a
     on_matrix_cores: bool = False
     spills: int = 0  # registers of a thread that lie in memory
 
@@ -112,8 +111,7 @@ def _compile(launch: Any, job: Job, case: str) -> Compiled:
     code, instruction = kernel.asm.get("ptx") or kernel.asm["amdgcn"], target.matrix_instruction
     faults = list(find_faults(launch, kernel, target))
     on_matrix_cores = bool(instruction and instruction in code)
-    barriers = code.rpartition("dp4a.u32")[0].count("bar.sync")
-    facts = kernel.metadata.shared, barriers, on_matrix_cores, count_spills(kernel)
+    facts = kernel.metadata.shared, on_matrix_cores, count_spills(kernel)
     return Compiled(target.name, launch.name, case, faults, *facts)
 
 
@@ -140,8 +138,14 @@ def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:
         yield "overlaps the launch before it, and never awaits it"
     if 0 < target.capability < 80 and re.search(r"\.bf16", code):
         yield "uses bf16 instructions"
-    if target.capability and launch.name in ("packed_gemv", "dp4a_gemm") and "dp4a.u32" not in code:
-        yield "multiplies int8 without dp4a"
+    if target.capability and launch.name in ("packed_gemv", "dp4a_gemm"):
+        before_last, found, _ = code.rpartition("dp4a.u32")
+        if not found:
+            yield "multiplies int8 without dp4a"
+        if before_last.count("bar.sync") > code.count(".b32 table["):  # A codebook's copy takes one barrier.
+            yield "passes weights through shared memory on their way to dp4a"
+    if instruction == "v_wmma" and launch.name == "packed_gemv" and "neg_lo:[0,1,0]" not in code:
+        yield "multiplies unsigned codes by signed int8 without v_dot4"
     if launch.name in ("gemm", "grouped_gemm") and re.search(r"wgmma\.wait_group\S* +[1-9]", code):
         yield "leaves wgmma reading registers that the next iteration overwrites"
     if launch.name == "moe_gate_up_gemv" and re.search(r"(?s)launch_dependents.*griddepcontrol\.wait", code):

@@ -1,9 +1,11 @@
 """Inline PTX, each piece beside the portable fallback that serves the interpreter and AMD."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
-from triton.language.target_info import cuda_capability_geq
+from triton.language.target_info import cuda_capability_geq, current_target
 
 from ringlet.backends.common.targets import imitated_target
 
@@ -32,7 +34,7 @@ def pdl_launch_dependents() -> None:
 @triton.jit
 def pdl_wait() -> None:
     """Wait for the earlier kernels of the step (PDL). Before this call, a kernel must not store, return, or
-    read anything that they write."""
+    read anything that they write, unless one of them waited for that before it let this kernel start."""
     if has_ptx(9):
         gdc_wait()
 
@@ -57,6 +59,20 @@ def laid_out_like(words: tl.tensor, loaded: tl.tensor) -> tl.tensor:
     return words
 
 
+@triton.constexpr_function
+def _has_sudot4() -> bool:
+    target = None if triton.knobs.runtime.interpret else current_target()
+    return bool(target and str(target.arch).startswith(("gfx11", "gfx120")))
+
+
+@tl.core.extern
+def _sudot4(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor, _semantic: Any = None) -> tl.tensor:
+    """Call RDNA's `v_dot4_i32_iu8`. A flag before each word says if it is signed, and the last clamps."""
+    symbols = {(tl.int1, tl.int32) * 2 + (tl.int32, tl.int1): ("llvm.amdgcn.sudot4", tl.int32)}
+    arguments = [False, unsigned, True, signed, total, False]
+    return tl.core.extern_elementwise("", "", arguments, symbols, is_pure=True, _semantic=_semantic)
+
+
 @triton.jit
 def dp4a(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Add the dot product of four unsigned bytes and four signed bytes to `total`."""
@@ -64,6 +80,8 @@ def dp4a(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
         total = tl.inline_asm_elementwise(
             "dp4a.u32.s32 $0, $1, $2, $3;", "=r,r,r,r", [unsigned, signed, total], tl.int32, True, 1
         )
+    elif _has_sudot4():
+        total = _sudot4(unsigned, signed, total)
     else:
         for byte in tl.static_range(4):
             total += ((unsigned >> 8 * byte) & 0xFF) * ((signed << 24 - 8 * byte) >> 24)
@@ -87,9 +105,9 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
 
 @triton.jit
 def rotate_left(word: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """Rotate by 1 to 31 bits. The compiler makes one funnel shift of this."""
+    """Rotate by 0 to 31 bits. The compiler makes one funnel shift of this."""
     unsigned, by = word.to(tl.uint32, bitcast=True), bits.to(tl.uint32)
-    return (unsigned << by | unsigned >> 32 - by).to(tl.int32, bitcast=True)
+    return (unsigned << by | unsigned >> (32 - by & 31)).to(tl.int32, bitcast=True)
 
 
 @triton.constexpr_function

@@ -4,7 +4,7 @@ bytes. `row` and `unit` broadcast to two axes, and a run adds a third for its la
 import triton
 import triton.language as tl
 
-from ringlet.backends.triton.core.intrinsics import load_weight, look_up, pick_bytes, rotate_left
+from ringlet.backends.triton.core.intrinsics import has_ptx, load_weight, look_up, pick_bytes, rotate_left
 
 
 @triton.constexpr_function
@@ -14,11 +14,31 @@ def word_of(number: int, index: int = 0) -> int:
 
 
 @triton.jit
+def _row_by_row(x: tl.tensor) -> tl.tensor:
+    """Flatten `[units, rows]`, so that a load gives each thread one unit of every row.
+
+    With both axes, the release of Triton would decide along which of them the threads lie.
+    """
+    return tl.reshape(tl.trans(x), [x.numel])
+
+
+@triton.jit
 def load_word(pointer: tl.tensor, BY_ASSEMBLY: tl.constexpr) -> tl.tensor:
-    if BY_ASSEMBLY:
-        return load_weight(pointer, True)
+    if BY_ASSEMBLY and has_ptx():
+        words = load_weight(_row_by_row(pointer), True)
+        return tl.trans(tl.reshape(words, [pointer.shape[1], pointer.shape[0]]))
     else:
         return tl.load(pointer).to(tl.int32)
+
+
+@triton.jit
+def _load_part(Codes: tl.tensor, at: tl.tensor, ONCE: tl.constexpr, POLICY: tl.constexpr) -> tl.tensor:
+    """Load the parts of four words with the indices `at`."""
+    if ONCE:
+        words = tl.load(Codes + (_row_by_row(at)[:, None] * 4 + tl.arange(0, 4)), eviction_policy=POLICY)
+        return tl.permute(tl.reshape(words, [at.shape[1], at.shape[0], 4]), [1, 0, 2])
+    else:
+        return tl.load(Codes + (at[:, :, None] * 4 + tl.arange(0, 4)))
 
 
 @triton.jit
@@ -26,14 +46,12 @@ def load_whole_parts(
     w: tl.tuple, row: tl.tensor, unit: tl.tensor, BITS: tl.constexpr, ONCE: tl.constexpr
 ) -> tl.tuple:
     """Load a unit's parts. Weights that are read `ONCE` leave the caches first, which spares the rest."""
-    POLICY: tl.constexpr = "evict_first" if ONCE else ""
-    lanes, start = tl.arange(0, 4)[None, None, :], row.to(tl.int64) * (w.ROW_WORDS // 4)
-    first = (start + unit)[:, :, None] * 4 + lanes
+    start = row.to(tl.int64) * (w.ROW_WORDS // 4)
     parts: tl.tuple = ()
     for part in tl.static_range(BITS // 2):
-        parts += (tl.load(w.codes + first + part * w.UNITS * 4, eviction_policy=POLICY),)
+        parts += (_load_part(w.codes + part * w.UNITS * 4, start + unit, ONCE, "evict_first"),)
     if BITS % 2:  # Take this unit's half of a part that two units share, with run `r` at bit `r + 1`.
-        shared = tl.load(w.codes + (start + BITS // 2 * w.UNITS + unit // 2)[:, :, None] * 4 + lanes)
+        shared = _load_part(w.codes, start + BITS // 2 * w.UNITS + unit // 2, ONCE, "")
         parts += (rotate_left(shared, tl.where(unit[:, :, None] % 2 == 0, 1, 29)),)
     return parts
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from ringlet.backends.common.context import Store, as_tensor
 from ringlet.backends.common.device import Device
 from ringlet.backends.cpu.matmul import layout as cpu_layout
+from ringlet.backends.triton.core.intrinsics import rotate_left
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.matmul import layout
 from ringlet.quant import Packed, WeightType
@@ -35,13 +36,12 @@ def move_bits(
     """Write Target, `[rows, WORDS]`, from Source, `[rows / TILE, SOURCE_WORDS, TILE]`."""
     tile, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)[None, :]
     words = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    Own, out = Moves + tl.minimum(words, WORDS - 1), tl.zeros([BLOCK, TILE], tl.uint32)
+    Own, out = Moves + tl.minimum(words, WORDS - 1), tl.zeros([BLOCK, TILE], tl.int32)
     for term in tl.static_range(TERMS):
         move, mask = tl.load(Own + 2 * term * WORDS), tl.load(Own + (2 * term + 1) * WORDS)
         bits = tl.load(Source + (tile * SOURCE_WORDS + (move >> 5)) * TILE + lanes).to(tl.int32)
-        bits, left = bits.to(tl.uint32, bitcast=True), (move & 31).to(tl.uint32)
-        out |= (bits << left | bits >> (32 - left & 31)) & mask.to(tl.uint32, bitcast=True)
-    tl.store(Target + (tile * TILE + lanes) * WORDS + words, out.to(tl.int32, bitcast=True), words < WORDS)
+        out |= rotate_left(bits, move & 31) & mask
+    tl.store(Target + (tile * TILE + lanes) * WORDS + words, out, words < WORDS)
 
 
 class Plane(NamedTuple):
