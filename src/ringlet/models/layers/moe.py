@@ -36,7 +36,10 @@ class Routing:
         return parts
 
     def down(self, x: Rows, weights: ExpertWeights, shared: Sequence[Rows] = ()) -> Rows:
-        """Apply the down projection. `shared` is a shared expert's output, after its gate if it has one."""
+        """Apply the down projection. If `gate_up` has been called, `x` must be computed from its results.
+
+        `shared` is a shared expert's output, after its gate if it has one.
+        """
         op = MoeDown(self.router, weights, self._after_gate_up)
         return apply(op, _operand(x, weights), self.routes, *shared)
 

@@ -8,7 +8,7 @@ Four lanes share a *run* of four pieces. That changes the columns' order, so the
 import triton
 import triton.language as tl
 
-from ringlet.backends.triton.attention.vectors import Vectors, dequantize, load_sides
+from ringlet.backends.triton.attention.vectors import Vectors, dequantize, load_scales
 
 
 @triton.constexpr_function
@@ -25,7 +25,7 @@ def load_keys(x: Vectors, first: tl.tensor, count: tl.tensor, KEYS: tl.constexpr
     at = (key * x.token_stride * RUNS * 4 + piece) * 4 + tl.arange(0, 4)[None, :]
     words = tl.load(x.data + first * RUNS * 16 + at, key < count, 0)
     keys = tl.arange(0, KEYS)[:, None]
-    by_key = load_sides(x, first, keys * x.token_stride, keys < count)
+    by_key = load_scales(x, first, keys * x.token_stride, keys < count)
     sides: tl.tuple = ()
     for i in tl.static_range(len(by_key)):
         sides += (tl.reshape(tl.permute(tl.reshape(by_key[i], [KEYS, RUNS, 16]), [1, 0, 2]), words.shape),)

@@ -10,7 +10,7 @@ from ringlet.backends.common.device import Device
 from ringlet.backends.triton.attention.fragments import run_columns
 from ringlet.backends.triton.attention.vectors import Vectors
 
-MERGED_DIMS = 128
+MERGED_DIMS = 128  # Half of this must still hold a block of the values' Hadamard transform.
 
 
 class Tile(NamedTuple):

@@ -63,7 +63,7 @@ def _widen(x: Vectors, codes: tl.tensor, sides: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_sides(x: Vectors, first: tl.tensor, offsets: tl.tensor, wanted: tl.tensor) -> tl.tuple:
+def load_scales(x: Vectors, first: tl.tensor, offsets: tl.tensor, wanted: tl.tensor) -> tl.tuple:
     """Load, for each word of codes, its block's scale and min, and for 5-bit types its fifth bits."""
     BLOCKS: tl.constexpr = x.DIM // 32
     WORDS: tl.constexpr = x.BITS // 2 * 2
@@ -96,7 +96,7 @@ def load_vectors(x: Vectors, first: tl.tensor, offsets: tl.tensor, wanted: tl.te
         return tl.load(x.data + first * x.DIM + (offsets * x.DIM + dims), wanted & (dims < x.DIM), 0.0)
     else:
         WORDS: tl.constexpr = x.DIM // 32 * (x.BITS // 2 * 2)
-        sides = load_sides(x, first, offsets, wanted)
+        sides = load_scales(x, first, offsets, wanted)
         word = tl.arange(0, sides[0].shape[1])[None, :]
         words = tl.load(x.data + first * WORDS + (offsets * WORDS + word), wanted & (word < WORDS), 0)
         return tl.reshape(dequantize(x, words, sides), [offsets.shape[0], x.PADDED_DIM])

@@ -98,7 +98,7 @@ def packed_gemv(
     """Multiply one int8 token by packed weights. A team of `UNITS` threads takes `ROWS` rows.
 
     With `AHEAD`, each step's weights load during the step before. Those of `EARLY` steps load while earlier
-    kernels run, and with `PREFETCH` the others then come into the L2 cache.
+    kernels run, and with `PREFETCH` all of the rows' codes then come into the L2 cache.
     """
     threads, first_row = tl.arange(0, TEAMS * UNITS)[:, None], (tl.program_id(0) - FIRST) * TEAMS * ROWS
     row = first_row + tl.arange(0, ROWS)[None, :]
@@ -159,12 +159,12 @@ class Tile(NamedTuple):
 
 
 def _is_short(w: Weights, device: Device) -> bool:
-    """Tell whether all the programs of a matrix fit on the device at once."""
+    """Tell whether a matrix has too few rows to fill the device with programs of one warp."""
     return bool(w.rows <= 64 * device.processors)
 
 
 def _is_worth_prefetching(w: Weights) -> bool:
-    """Pick out attention's output projection by its shape. The memory idles for several kernels before it."""
+    """Pick out the output projections by their shape. The memory idles for several kernels before them."""
     return bool(w.rows <= w.WIDTH.value <= 2 * w.rows and w.codes.nbytes <= PREFETCHED_BYTES)
 
 
