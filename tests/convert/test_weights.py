@@ -89,6 +89,14 @@ def test_a_multimodal_checkpoint_gives_its_language_model(tmp_path, capsys):
     assert capsys.readouterr().err.count("only part of its MTP block") == 1
 
 
+@pytest.mark.parametrize("name", ["full_attention", "indexed_attention", "qwen_sparse_attention"])
+def test_each_name_of_qwen4exps_attention_layers_is_read(tmp_path, name):
+    folder = save_checkpoint(tiny_model("qwen4exp"), tmp_path)
+    expected = converted(folder).read_bytes()
+    update_json(folder / "config.json", layer_types=[*["linear_attention"] * 3, name])
+    assert converted(folder).read_bytes() == expected
+
+
 def test_a_published_gemma3_gives_its_language_model(tmp_path):
     """Those are multimodal, with an older config that leaves out what is usual."""
     folder = save_checkpoint(tiny_model("gemma3"), tmp_path)

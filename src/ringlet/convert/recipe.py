@@ -253,7 +253,9 @@ def full_attention_period(model: Decoder, default: int) -> int:
     """Return n such that every n-th layer uses full attention."""
     if "layer_types" not in model.config:
         return default
-    attends = [kind in ("full_attention", "indexed_attention") for kind in model.config.array("layer_types")]
+    # Releases of `transformers` differ in what they call a layer with an indexer.
+    names = "full_attention", "indexed_attention", "qwen_sparse_attention"
+    attends = [kind in names for kind in model.config.array("layer_types")]
     period = [*attends, True].index(True) + 1
     if attends != [(index + 1) % period == 0 for index in range(model.layers)]:
         raise ModelError(
