@@ -8,6 +8,7 @@ from ringlet.backends.common.targets import TARGETS, nearest_target
 from ringlet.backends.triton.backend import TritonBackend
 from ringlet.check.cases import CASES
 from ringlet.check.compiling import compile_for, find_faults
+from ringlet.quant import TYPES
 from tests.support.kernels import KERNELS
 
 pytest.importorskip("triton")
@@ -58,6 +59,9 @@ def test_every_kernel_compiles_for_sm_90(quick):
     assert {build.kernel for build in builds} == KERNELS
     assert [build for build in builds if build.faults] == []
     assert {build.kernel for build in builds if build.on_matrix_cores} == ON_MATRIX_CORES
+    for build in (build for build in builds if build.kernel == "packed_gemv"):
+        shares_a_grid = any(kind.grid and build.case == f"gemv {name}" for name, kind in TYPES.items())
+        assert build.barriers == shares_a_grid, build.case
 
 
 @pytest.mark.targets

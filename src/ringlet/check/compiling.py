@@ -32,6 +32,7 @@ class Compiled(NamedTuple):
     case: str
     faults: list[str]
     shared_memory: int = 0
+    barriers: int = 0  # `bar.sync`s in the PTX before the last dp4a
     on_matrix_cores: bool = False
     spills: int = 0  # registers of a thread that lie in memory
 
@@ -111,8 +112,12 @@ def _compile(launch: Any, job: Job, case: str) -> Compiled:
     code, instruction = kernel.asm.get("ptx") or kernel.asm["amdgcn"], target.matrix_instruction
     faults = list(find_faults(launch, kernel, target))
     on_matrix_cores = bool(instruction and instruction in code)
-    facts = kernel.metadata.shared, on_matrix_cores, count_spills(kernel)
+    facts = kernel.metadata.shared, _count_barriers(code), on_matrix_cores, count_spills(kernel)
     return Compiled(target.name, launch.name, case, faults, *facts)
+
+
+def _count_barriers(ptx: str) -> int:
+    return ptx.rpartition("dp4a.u32")[0].count("bar.sync")
 
 
 def count_spills(kernel: Any) -> int:
@@ -139,10 +144,9 @@ def find_faults(launch: Any, kernel: Any, target: Target) -> Iterator[str]:
     if 0 < target.capability < 80 and re.search(r"\.bf16", code):
         yield "uses bf16 instructions"
     if target.capability and launch.name in ("packed_gemv", "dp4a_gemm"):
-        before_last, found, _ = code.rpartition("dp4a.u32")
-        if not found:
+        if "dp4a.u32" not in code:
             yield "multiplies int8 without dp4a"
-        if before_last.count("bar.sync") > code.count(".b32 table["):  # A codebook's copy takes one barrier.
+        if _count_barriers(code) > code.count(".b32 table["):  # A codebook's copy takes one barrier.
             yield "passes weights through shared memory on their way to dp4a"
     if instruction == "v_wmma" and launch.name == "packed_gemv" and "neg_lo:[0,1,0]" not in code:
         yield "multiplies unsigned codes by signed int8 without v_dot4"
