@@ -108,7 +108,7 @@ def packed_gemv(
     pdl_launch_dependents()
     grid = share_table(w.grid, 256 * 2**w.HIGH_BITS, TEAMS * UNITS) if w.grid is not None else None
     total = tl.zeros([TEAMS * UNITS, ROWS], tl.float32)
-    STEPS: tl.constexpr = (w.UNITS + UNITS - 1) // UNITS
+    STEPS: tl.constexpr = triton.cdiv(w.UNITS, UNITS)
     loaded: tl.tuple = ()
     for step in tl.static_range(EARLY):
         loaded += (_load_units(w, row, step * UNITS + threads % UNITS, grid),)
