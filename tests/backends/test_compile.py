@@ -65,6 +65,13 @@ def test_every_kernel_compiles_for_sm_90(quick):
 
 
 @pytest.mark.targets
+def test_a_large_gemv_and_its_prefetch_compile_for_sm_90():
+    builds = compile_for([TARGETS["sm_90"]], ["warm norm, which prefetches", "warm PTQ1_0, teams"])
+    assert {"horizontally_fused", "packed_gemv"} <= {build.kernel for build in builds}
+    assert [build for build in builds if build.faults or build.spills] == []
+
+
+@pytest.mark.targets
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_75", "gfx942", "gfx1100"])
 def test_each_coding_compiles_for_the_other_kinds_of_card(target):

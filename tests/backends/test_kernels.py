@@ -7,7 +7,7 @@ import torch
 
 from ringlet.backends.common.targets import TARGETS
 from ringlet.check.cases import CASES
-from ringlet.check.cases.matmul import product
+from ringlet.check.cases.matmul import normed_product, product
 from ringlet.check.trial import attempt, mutate, skip_reason
 from tests.support.engines import imitating
 from tests.support.kernels import KERNELS, each_case
@@ -58,14 +58,33 @@ def test_the_choices_of_other_cards_agree_too(target, name, kernel_backend):
     assert outcome.passed, outcome
 
 
-@pytest.mark.parametrize("name", ["Q2_0", "PTQ1_0"])
-def test_a_gemv_that_loads_two_steps_early_agrees(name, kernel_backend):
+@pytest.mark.parametrize(
+    ("name", "height", "units", "steps"), [("Q2_0", 9, 150, 2), ("PTQ1_0", 9, 150, 2), ("Q1_0", 70, 80, 3)]
+)
+def test_a_gemv_that_loads_steps_early_agrees(name, height, units, steps, kernel_backend):
     if kernel_backend.is_cuda and not kernel_backend.device.overlaps_launches:
         pytest.skip("This GPU has no programmatic dependent launch.")
-    case, backend = product(name, 9, 64 * 150, 1), kernel_backend.with_device(overlaps_launches=True)
+    case = product(name, height, 64 * units, 1)
+    backend = kernel_backend.with_device(overlaps_launches=True, processors=1)
     gemv = case.launches(backend)[-1]
-    assert gemv.args[gemv.kernel.arg_names.index("EARLY")] == 2
+    assert steps == gemv.args[gemv.kernel.arg_names.index("tile")].EARLY
     assert attempt(case, backend).passed
+
+
+@pytest.mark.parametrize(("height", "first"), [(260, 209), (300, 224)])
+def test_a_norm_prefetches_the_second_wave_of_the_gemv(height, first, kernel_backend, monkeypatch):
+    """A row has 2,560 bytes of codes. The rows move up where the matrix ends too soon."""
+    if kernel_backend.is_cuda and not kernel_backend.device.overlaps_launches:
+        pytest.skip("This GPU has no programmatic dependent launch.")
+    case = normed_product("Q4_K", height, 5120)
+    backend = kernel_backend.with_device(overlaps_launches=True, processors=4)
+    assert case.launches(backend)[0].name == "add_rms_norm"
+    monkeypatch.setattr("ringlet.backends.triton.matmul.gemv.PREFETCHED_BYTES", 0)
+    norm, gemv = case.launches(backend)
+    prefetch, w = norm.parts[1], gemv.args[0]
+    for plane, size, whole in zip(*prefetch.args, (w.codes, w.blocks, w.groups), strict=True):
+        assert plane.data_ptr() == whole[first].data_ptr() and size == whole[:51].numel()
+    assert prefetch.grid == (1,) and attempt(case, backend).passed
 
 
 def test_a_down_projection_reads_its_routes_early_only_after_a_gate_and_up(kernel_backend):

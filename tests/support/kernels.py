@@ -14,7 +14,7 @@ KERNELS = {
     name
     for path in Path(ringlet.backends.triton.__file__).parent.rglob("*.py")
     for name in LAUNCHED.findall(path.read_text(encoding="utf-8"))
-}
+} - {"prefetch_rows"}  # It writes nothing, and runs only inside `horizontally_fused`.
 
 
 def each_case(*, on_gpu=False, offloads=False, slow=()):

@@ -113,8 +113,9 @@ class TritonBackend(TorchBackend):
         if bindings.batch.bucket.rows > 1 or HORIZONTAL_FUSION in self.config.no_fuse:
             return launches
         from ringlet.backends.triton.horizontal import fuse_launches
+        from ringlet.backends.triton.prefetching import with_prefetches
 
-        return list(fuse_launches(graph, launches, self.device))
+        return list(with_prefetches(list(fuse_launches(graph, launches, self.device)), self.device))
 
     def link(self, launches: Sequence[Launch], store: Store) -> Callable[[], object]:
         from ringlet.backends.triton.offload.mailbox import Relay, Request

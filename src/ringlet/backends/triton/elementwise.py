@@ -21,7 +21,7 @@ from ringlet.backends.triton.core.epilogue import (
     half_scale,
     tile_rows,
 )
-from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch
+from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, prefetch, sigmoid
 from ringlet.backends.triton.core.launch import KernelLaunch
 from ringlet.backends.triton.core.operands import Operand
 from ringlet.backends.triton.core.strided import Strided, load_row
@@ -44,18 +44,18 @@ def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate * tl.sigmoid(gate) * up
+    return gate * sigmoid(gate) * up
 
 
 @triton.jit
 def sigmoid_gate(gate: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return tl.sigmoid(gate) * x
+    return sigmoid(gate) * x
 
 
 @triton.jit
 def geglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     """Compute GEGLU. GELU's tanh approximation is a sigmoid, since (1 + tanh u) / 2 = sigmoid(2u)."""
-    return gate * tl.sigmoid(gate * (1.59576912 + 0.0713548163 * gate * gate)) * up
+    return gate * sigmoid(gate * (1.59576912 + 0.0713548163 * gate * gate)) * up
 
 
 @triton.jit
@@ -80,13 +80,13 @@ def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def soft_cap(cap: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return cap * (2 * tl.sigmoid(2 * x / cap) - 1)
+    return cap * (2 * sigmoid(2 * x / cap) - 1)
 
 
 @triton.jit
 def clamped_swiglu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     gate = tl.minimum(gate, 7.0)
-    return gate * tl.sigmoid(1.702 * gate) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1)
+    return gate * sigmoid(1.702 * gate) * (tl.minimum(tl.maximum(up, -7.0), 7.0) + 1)
 
 
 @triton.jit

@@ -40,12 +40,15 @@ class Fused(Op):
 
 class FusedLaunch(KernelLaunch):
     def __init__(self, device: Device, parts: Sequence[KernelLaunch]) -> None:
+        self.parts, (warps,) = parts, {part.options["num_warps"] for part in parts}
         bounds = [*map(tl.constexpr, accumulate((part.grid[0] for part in parts), initial=0))]
         arguments = tuple(
             (part.kernel, _with_constants(part), *bounds[i : i + 2]) for i, part in enumerate(parts)
         )
-        super().__init__(horizontally_fused, (bounds[-1].value,), device, arguments, len(parts), num_warps=1)
-        self.parts = parts
+        grid, registers = (bounds[-1].value,), max(part.options.get("maxnreg") or 0 for part in parts) or None
+        super().__init__(
+            horizontally_fused, grid, device, arguments, len(parts), num_warps=warps, maxnreg=registers
+        )
 
 
 def fuse_launches(
@@ -55,14 +58,15 @@ def fuse_launches(
     runs = {node: i for i, run in enumerate(graph.independent_runs()) for node in run}
 
     def run_of(pair: tuple[Node, Launch]) -> int | None:
-        return runs[pair[0]] if getattr(pair[1], "as_part", None) else None
+        return runs[pair[0]] if getattr(pair[1], "forms", None) else None
 
     for run, group in groupby(launches, run_of):
         nodes, members = zip(*group, strict=True)
         if run is None or len(nodes) == 1:
             yield from zip(nodes, members, strict=True)
-        else:
-            yield Node(Fused(nodes), (), ()), FusedLaunch(device, [member.as_part for member in members])
+        else:  # More warps mean fewer programs, which start sooner.
+            warps = max(set.intersection(*({*member.forms} for member in members)))
+            yield Node(Fused(nodes), (), ()), FusedLaunch(device, [member.forms[warps] for member in members])
 
 
 def _with_constants(launch: KernelLaunch) -> tuple[object, ...]:

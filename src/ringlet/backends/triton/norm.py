@@ -56,16 +56,17 @@ def _load_constants(
 def add_rms_norm(
     inputs: tl.tuple, Weight: tl.tensor, epilogues: tl.tuple, total: Strided, Live: tl.tensor, eps: tl.tensor,
     EPILOGUES: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
+    FIRST: tl.constexpr = 0,
 ) -> None:  # fmt: skip
     """Normalize a row. Each program reduces all of it, then writes its tiles. A lone tile is read once."""
-    row = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0) - FIRST
+    row, own = (program // PROGRAMS).to(tl.int64), program % PROGRAMS * COLUMNS
     pdl_launch_dependents()
     live = tl.num_programs(0) if Live is None else tl.load(Live)
     ONE_EACH: tl.constexpr = PROGRAMS > 1 and PROGRAMS * COLUMNS >= WIDTH
     if PROGRAMS > 1:
         prefetch(Weight, WIDTH, WIDTH)
     if ONE_EACH:  # Few rows are latency-bound, so the tile's constants load before the wait.
-        own = tl.program_id(1) * COLUMNS
         constants = _load_constants(Weight, epilogues, own + tl.arange(0, COLUMNS), EPILOGUES, WIDTH)
         if epilogues[EPILOGUES - 1].SWIZZLED:  # The int8 matmuls flush the residual from L2.
             for i in tl.static_range(len(inputs)):
@@ -80,7 +81,7 @@ def add_rms_norm(
             peaks = tl.maximum(peaks, tl.abs(values * _load_weight(Weight, every, WIDTH)))
         shrink = tl.rsqrt(tl.sum(squares, 0) / WIDTH + eps)
         peak = tl.max(peaks, 0) * shrink
-        for start in range(tl.program_id(1) * COLUMNS if PROGRAMS > 1 else 0, WIDTH, PROGRAMS * COLUMNS):
+        for start in range(own if PROGRAMS > 1 else 0, WIDTH, PROGRAMS * COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
             x = values if COLUMNS >= WIDTH else _load_sum(inputs, row, columns, WIDTH)
             factors = constants if ONE_EACH else _load_constants(Weight, epilogues, columns, EPILOGUES, WIDTH)
@@ -110,7 +111,7 @@ def lower(op: RMSNorm, context: Context, inputs: TensorList, outputs: Sequence[A
     tile = tiling(op, rows, context.device)
     epilogues = tuple(map(partial(bind_epilogue, context), op.epilogues, outputs))
     launch = KernelLaunch(
-        add_rms_norm, (rows, tile.programs), context.device,
+        add_rms_norm, (rows * tile.programs,), context.device,
         tuple(map(Strided.of, inputs)), context.store.constant(op.gain.weight), epilogues,
         Strided.of(outputs[-1]) if len(inputs) == 2 else None, context.batch.live, op.gain.eps,
         len(epilogues), width, tile.columns, tile.programs, num_warps=tile.warps,
@@ -127,7 +128,7 @@ def bind_tensors(
     # Each row has one program, which holds it in registers if it fits. Many rows are memory-bound.
     columns = triton.next_power_of_2(width) if width <= 16384 else 8192
     launch = KernelLaunch(
-        add_rms_norm, (rows, 1), device,
+        add_rms_norm, (rows,), device,
         tuple(map(Strided.of_any, inputs)), weight, (EpilogueArgs.plain(normed),), Strided.of_any(summed),
         None, eps, 1, width, columns, 1, num_warps=min(max(columns // 512, 1), 16),
     )  # fmt: skip

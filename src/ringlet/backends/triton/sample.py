@@ -68,15 +68,20 @@ def _flip(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bisect(
-    MEASURE: tl.constexpr, source: Shortlist, target: tl.tensor, floor: tl.tensor, top: tl.tensor
-) -> tl.tensor:
-    """Return the highest threshold, at least `floor`, above which `MEASURE` reaches `target`."""
+    MEASURE: tl.constexpr, source: Shortlist, target: tl.tensor, floor: tl.tensor, top: tl.tensor,
+    TOP_FIRST: tl.constexpr = False,
+) -> tl.tensor:  # fmt: skip
+    """Return the highest threshold, at least `floor`, above which `MEASURE` reaches `target`.
+
+    The answer often lies at one end, so the first try is just above the floor, or at the top.
+    """
     low, high = _flip(floor.to(tl.int32, bitcast=True)), _flip(top.to(tl.int32, bitcast=True))
+    middle = high if TOP_FIRST else low + 1
     while low < high:
-        middle = (low | high) - ((low ^ high) >> 1)  # This rounds up, and cannot overflow.
         measured = MEASURE(source, _flip(middle).to(tl.float32, bitcast=True), top)
         low = tl.where(measured >= target, middle, low)
         high = tl.where(measured > target, high, tl.where(measured == target, middle, middle - 1))
+        middle = (low | high) - ((low ^ high) >> 1)  # This rounds up, and cannot overflow.
     return _flip(low).to(tl.float32, bitcast=True)
 
 
@@ -171,7 +176,7 @@ def choose(
             # Together the logits under this bound weigh less than what top-p cuts away.
             threshold = tl.maximum(threshold, top + tl.log((1 - top_p) / vocabulary))
             source = _shortlist(Logits, vocabulary, Tiles, peaks, threshold)
-            threshold = _bisect(_mass, source, nucleus, threshold, top)
+            threshold = _bisect(_mass, source, nucleus, threshold, top, TOP_FIRST=True)
     else:
         uniform, temperature = 0.0, 1.0
     source = _shortlist(Logits, vocabulary, Tiles, peaks, threshold)

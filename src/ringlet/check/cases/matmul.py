@@ -59,6 +59,13 @@ def product(
     )
 
 
+def normed_product(type_name: str, height: int, width: int, **options: Any) -> StepCase:
+    def forward(x: Rows) -> Rows:
+        return linear(norm(x, random_gain(width)), random_matrix(type_name, height, width))
+
+    return StepCase(forward, [width], rows(1), tolerance=INT8, **options)
+
+
 def lookup(type_name: str, width: int, rotation: Rotation | None = None) -> StepCase:
     unread = chunk(0)._replace(tokens=[pending_token(9)])
     steps: list[Step] = [([unread, chunk(1)], [])]
@@ -97,8 +104,11 @@ def cases() -> Iterator[tuple[str, Case]]:
             yield f"{method} {name}", replace(case, repeats=name not in sample)
     yield "embed, rotated", lookup("Q2_0", 384, random_rotation(384, 128))
     yield "gemv, long rows", product("Q2_0", 9, 64 * 150, 1)
+    yield "gemv, teams", product("Q5_K", 70, 5120, 1, **exact)
+    yield "gemv, teams of two warps", product("Q2_0", 80, 64 * 144, 1, **exact)
     yield "gemv, many float rows", product("F16", 67, 1100, 1, tolerance=FP32)
     yield "gemv, floats by a few tokens", product("BF16", 3, 300, 3, bucket=EIGHT_ROWS, make_input=huge)
+    yield "gemv, floats by more tokens", product("BF16", 3, 1100, 15, bucket=Bucket(0, 16))
     yield "gemm, ragged tiles", product("Q4_K", 131, 512, 130, demanding=True)
     yield "gemm, split", product("Q2_0", 20, 64 * 50, 20, **PACKED)
     yield "gemm, tiles capped at 96", product("Q4_0", 20, 128, 70, settings={"max_tile": 96})
@@ -132,6 +142,12 @@ def cases() -> Iterator[tuple[str, Case]]:
         for name in TYPES:
             yield f"warm {name}, {tokens} tokens", product(name, 2100, 4096, tokens, **warm, **IN_FP16)
         yield f"warm and tall, {tokens} tokens", product("Q4_K", 26000, 1024, tokens, **warm)
+    for name in TYPES:
+        yield f"warm {name}, teams", product(name, 8501, 5120, 1, **warm)
+    for name in SAMPLE:
+        yield f"warm {name}, teams of two warps", product(name, 2128, 17408, 1, **warm)
+    yield "warm floats by 16 tokens", product("BF16", 95, 5120, 16, **warm)
+    yield "warm norm, which prefetches", normed_product("Q4_K", 8501, 5120, **warm)
     yield "warm and square", product("Q4_K", 4099, 6144, 1, **warm)
     yield "warm blas, in slices", product("Q4_K", 2100, 4096, 300, **warm, **SLICED)
     for tokens in 4, 32, 33, 130, 1100:

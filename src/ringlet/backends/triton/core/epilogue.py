@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ringlet.backends.common.context import Context
 from ringlet.backends.common.device import Device
-from ringlet.backends.triton.core.intrinsics import scatter
+from ringlet.backends.triton.core.intrinsics import reciprocal, scatter, scatter_reduced
 from ringlet.backends.triton.core.inverse import log2
 from ringlet.backends.triton.core.operands import Operand
 from ringlet.graph.ops.epilogue import Epilogue
@@ -100,32 +100,37 @@ def half_scale(epilogue: EpilogueArgs, peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _round_groups(x: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return int8 codes `[groups, GROUP]` and their scales. A warp reduces integers in one instruction."""
+    x = tl.reshape(x, [x.shape[0] // GROUP, GROUP])
+    peak = tl.max(
+        tl.abs(x).to(tl.int32, bitcast=True), 1, keep_dims=True
+    )  # Magnitudes sort as their bits do.
+    scale = peak.to(tl.float32, bitcast=True) / 127.0
+    return tl.floor(x * reciprocal(tl.maximum(scale, 1e-30)) + 0.5).to(tl.int8), scale
+
+
+@triton.jit
 def _store_int8(
     epilogue: EpilogueArgs, x: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
     UNITS: tl.constexpr = (WIDTH + 63) // 64
-    GROUPS: tl.constexpr = x.shape[0] // 32
-    x = tl.reshape(x, [GROUPS, 32])
-    scale = tl.max(tl.abs(x), 1, keep_dims=True) / 127.0
-    codes = tl.floor(x / tl.maximum(scale, 1e-30) + 0.5).to(tl.int8)
-    group, i = start // 32 + tl.arange(0, GROUPS)[:, None], tl.arange(0, 32)[None, :]
+    codes, scale = _round_groups(x, 32)
+    group, i = start // 32 + tl.arange(0, codes.shape[0])[:, None], tl.arange(0, 32)[None, :]
     unit, run, pair, lane, element = group // 2, group % 2 * 2 + i // 16, i // 8 % 2, i // 2 % 4, i % 2
-    at = ((row * 4 + run) * UNITS + unit) * 16 + lane * 4 + pair * 2 + element
-    scatter(epilogue.data + at, codes, unit < UNITS)
-    scatter(epilogue.scales + row * 2 * UNITS + group, scale, unit < UNITS)
+    at = (run * UNITS + unit) * 16 + lane * 4 + pair * 2 + element
+    scatter(epilogue.data + row * 64 * UNITS + at, codes, unit < UNITS)
+    scatter_reduced(epilogue.scales + row * 2 * UNITS + group, scale, unit < UNITS, i)
 
 
 @triton.jit
 def _store_swizzled(
     epilogue: EpilogueArgs, x: tl.tensor, row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    slices = start // 256 + tl.arange(0, x.shape[0] // 256)[:, None]
-    x = tl.reshape(x, [slices.shape[0], 256])
-    scale = tl.max(tl.abs(x), 1, keep_dims=True) / 127.0
-    codes = tl.floor(x / tl.maximum(scale, 1e-30) + 0.5).to(tl.int8)
-    at = row * WIDTH + slices * 256 + swizzled(tl.arange(0, 256)[None, :])
-    scatter(epilogue.data + at, codes, slices < WIDTH // 256)
-    scatter(epilogue.scales + slices * epilogue.stride + row, scale, slices < WIDTH // 256)
+    codes, scale = _round_groups(x, 256)
+    slices, i = start // 256 + tl.arange(0, codes.shape[0])[:, None], tl.arange(0, 256)[None, :]
+    scatter(epilogue.data + row * WIDTH + (slices * 256 + swizzled(i)), codes, slices < WIDTH // 256)
+    scatter_reduced(epilogue.scales + row + slices * epilogue.stride, scale, slices < WIDTH // 256, i)
 
 
 @triton.jit

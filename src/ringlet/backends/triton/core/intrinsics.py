@@ -89,6 +89,21 @@ def dp4a(unsigned: tl.tensor, signed: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Return `1 / x` in one instruction. A division takes seven, to serve subnormal numbers."""
+    if has_ptx():
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return 1.0 / x
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Compute `tl.sigmoid` in a third of its instructions, with zero for a subnormal result."""
+    return reciprocal(1.0 + tl.exp2(x * -1.4426950408889634))
+
+
+@triton.jit
 def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Permute bytes as `prmt` does: nibble `i` of `selector` picks byte `i` from the two words' eight."""
     if has_ptx():
@@ -157,6 +172,12 @@ def scatter(pointer: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
         tl.inline_asm_elementwise(_storing_ptx(BITS), "=r,l,r,r", operands, tl.int32, False, 1)
     else:
         tl.store(pointer, values, mask)
+
+
+@triton.jit
+def scatter_reduced(pointer: tl.tensor, values: tl.tensor, mask: tl.tensor, axis: tl.tensor) -> None:
+    """Scatter the results of a reduction, from the threads at the start of `axis`, its range of indices."""
+    scatter(pointer, values, mask & (axis == 0) if has_ptx() else mask)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """A Triton kernel, or a call of the BLAS library, bound to its arguments."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ stabilize_keys()
 
 
 class KernelLaunch:
-    as_part: "KernelLaunch | None" = None  # the same work in a form that `horizontal.py` can fuse
+    forms: Mapping[int, "KernelLaunch"] = {}  # the same work as `horizontal.py` can fuse it, by its warps
     is_compiled = False  # set by `compile_all`
 
     def __init__(
@@ -38,13 +38,14 @@ class KernelLaunch:
     def name(self) -> str:
         return str(self.kernel.fn.__name__)
 
-    def fusable(self) -> Self:
-        """Offer this launch for horizontal fusion, which takes programs of one warp on one axis.
+    def fusable(self, *forms: "KernelLaunch") -> Self:
+        """Offer this launch, or other `forms` of it, for horizontal fusion. One form must have a single warp.
 
-        The kernel's last parameter must be `FIRST`, the id of its first program, with the default 0.
+        The grid must have one axis, and the kernel's last parameter must be `FIRST = 0`, its first program.
         """
-        if self.options["num_warps"] == 1 and math.prod(self.grid) == self.grid[0]:
-            self.as_part = copy(self)
+        by_warps = {form.options["num_warps"]: copy(form) for form in forms or [self]}
+        if 1 in by_warps and math.prod(self.grid) == self.grid[0]:
+            self.forms = by_warps
         return self
 
     def __call__(self) -> None:

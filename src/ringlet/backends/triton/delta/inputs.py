@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ringlet.backends.triton.core.batch import Span, load_span, locate_tile
-from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
+from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait, sigmoid
 from ringlet.backends.triton.core.strided import Strided, load_row
 
 
@@ -71,7 +71,7 @@ def convolve_newest(conv: Convolution, newest: tl.tensor, recalled: tl.tuple) ->
     """Finish a convolution, of which `recalled` has summed all but the newest input."""
     x, taps = recalled
     x += newest * taps[0]
-    return x * tl.sigmoid(x) if conv.SILU else x
+    return x * sigmoid(x) if conv.SILU else x
 
 
 @triton.jit
@@ -146,7 +146,7 @@ def apply_gates(
     alpha: tl.tensor, beta: tl.tensor, rate: tl.tensor, bias: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the log of the decay, and the write strength beta."""
-    return rate * softplus(alpha + bias), tl.sigmoid(beta)
+    return rate * softplus(alpha + bias), sigmoid(beta)
 
 
 @triton.jit

@@ -8,8 +8,9 @@ from ringlet.backends.base import Launch
 from ringlet.backends.common.context import Context
 from ringlet.backends.triton.core.intrinsics import pdl_launch_dependents, pdl_wait
 from ringlet.backends.triton.core.launch import KernelLaunch
+from ringlet.backends.triton.matmul import gemv
 from ringlet.backends.triton.matmul.decode import Weights, load_parts, load_sides
-from ringlet.backends.triton.matmul.gemv import dot_units, packed_tile
+from ringlet.backends.triton.matmul.gemv import dot_units
 
 MAX_TOKENS = 8  # tokens in a tile; a thread keeps a sum for each token and row
 
@@ -49,7 +50,7 @@ def dp4a_gemm(
 def bind(context: Context, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
     device, tokens = context.device, len(y)
     tile = min(triton.next_power_of_2(tokens), MAX_TOKENS)
-    rows, units, warps = packed_tile(w, device)
+    rows, warps = gemv.PACKED_ROWS, gemv.warps_of_row(w, device)
     grid = (triton.cdiv(tokens, tile) * triton.cdiv(w.rows, rows),)
-    arguments = w, x, scales, y, context.batch.live, tokens, rows, tile, units
+    arguments = w, x, scales, y, context.batch.live, tokens, rows, tile, warps * device.target.lanes
     return [KernelLaunch(dp4a_gemm, grid, device, *arguments, num_warps=warps, num_stages=1)]

@@ -1,6 +1,6 @@
-"""The GEMV for one token. It is memory-bound, so a thread takes whole units and never waits for another."""
+"""The GEMV for one token and packed weights. A thread takes whole units and never waits for another."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import triton
 import triton.language as tl
@@ -22,14 +22,14 @@ from ringlet.backends.triton.core.launch import EAGER_REGISTERS, KernelLaunch
 from ringlet.backends.triton.matmul.decode import (
     Weights,
     codes_in_place,
-    load_floats,
     load_parts,
     load_sides,
     scale_of,
 )
 from ringlet.backends.triton.matmul.decoders import place_of
 
-PACKED_ROWS = 4  # weight rows per program
+PACKED_ROWS = 4  # weight rows per team
+TEAMS = 4  # Teams share a program, since an H100 starts only one program every 1.2 ns.
 PREFETCHED_BYTES = 16 << 20  # Fetching more early delays the kernels before by as much as it gains.
 
 
@@ -83,83 +83,98 @@ def dot_units(
     return total
 
 
+class Tile(NamedTuple):
+    """A program has `TEAMS` teams. A team takes `ROWS` rows, and each of its threads a unit in each step."""
+
+    ROWS: tl.constexpr
+    THREADS: tl.constexpr
+    TEAMS: tl.constexpr
+    RAGGED: tl.constexpr  # whether the last program passes the end of the matrix
+    EARLY: tl.constexpr  # steps whose weights load while earlier kernels run
+    AHEAD: tl.constexpr  # whether a step's weights load during the step before
+    PREFETCH: tl.constexpr  # whether all the rows' codes come into the L2 cache while earlier kernels run
+
+    @classmethod
+    def of(
+        cls, w: Weights, rows: int, threads: int, teams: int, early: int = 1, ahead: bool = False,
+        prefetches: bool = False,
+    ) -> Self:  # fmt: skip
+        ragged = w.rows % (teams * rows) > 0
+        return cls(*map(tl.constexpr, (rows, threads, teams, ragged, early, ahead, prefetches)))
+
+
+@triton.constexpr_function
+def _rows_of_thread(rows: int, threads: int, units_left: int) -> int:
+    """A last step may have fewer units than threads. The threads that share a unit then divide its rows."""
+    return min(max(rows * triton.next_power_of_2(units_left) // threads, 1), rows)
+
+
 @triton.jit
-def _load_units(w: Weights, row: tl.tensor, units: tl.tensor, grid: tl.tensor) -> tl.tuple:
+def _locate(w: Weights, tile: Tile, first_row: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+    """Return each thread's rows and unit in a step, and which share of its team's rows those are."""
+    ROWS: tl.constexpr = _rows_of_thread(tile.ROWS, tile.THREADS, w.UNITS - STEP * tile.THREADS)
+    UNITS: tl.constexpr = tile.THREADS * ROWS // tile.ROWS
+    threads = tl.arange(0, tile.TEAMS * tile.THREADS)[:, None]
+    row = first_row + tl.arange(0, ROWS)[None, :]
+    if tile.TEAMS * tile.THREADS > UNITS:
+        row += threads // UNITS * ROWS
+    if tile.RAGGED:
+        row = tl.minimum(row, w.rows - 1)
+    return row, STEP * tile.THREADS + threads % UNITS, threads % tile.THREADS // UNITS
+
+
+@triton.jit
+def _load_step(w: Weights, tile: Tile, first_row: tl.tensor, grid: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+    row, units, _ = _locate(w, tile, first_row, STEP)
     unit = tl.minimum(units, w.UNITS - 1)
     return load_parts(w, row, unit, True, grid), load_sides(w, row, unit, True)
 
 
 @triton.jit
-def packed_gemv(
-    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor,
-    ROWS: tl.constexpr, UNITS: tl.constexpr, TEAMS: tl.constexpr, AHEAD: tl.constexpr,
-    EARLY: tl.constexpr, PREFETCH: tl.constexpr, FIRST: tl.constexpr = 0,
-) -> None:  # fmt: skip
-    """Multiply one int8 token by packed weights. A team of `UNITS` threads takes `ROWS` rows.
-
-    With `AHEAD`, each step's weights load during the step before. Those of `EARLY` steps load while earlier
-    kernels run, and with `PREFETCH` all of the rows' codes then come into the L2 cache.
-    """
-    threads, first_row = tl.arange(0, TEAMS * UNITS)[:, None], (tl.program_id(0) - FIRST) * TEAMS * ROWS
-    row = first_row + tl.arange(0, ROWS)[None, :]
-    if TEAMS > 1:
-        row += threads // UNITS * ROWS
-    row = tl.minimum(row, w.rows - 1)
-    pdl_launch_dependents()
-    grid = share_table(w.grid, 256 * 2**w.HIGH_BITS, TEAMS * UNITS) if w.grid is not None else None
-    total = tl.zeros([TEAMS * UNITS, ROWS], tl.float32)
-    STEPS: tl.constexpr = triton.cdiv(w.UNITS, UNITS)
-    loaded: tl.tuple = ()
-    for step in tl.static_range(EARLY):
-        loaded += (_load_units(w, row, step * UNITS + threads % UNITS, grid),)
-    if PREFETCH:
-        words = tl.minimum(w.rows - first_row, ROWS) * w.ROW_WORDS
-        prefetch(w.codes + first_row * w.ROW_WORDS, words, ROWS * w.ROW_WORDS)
-    pdl_wait()
-    for step in tl.static_range(STEPS):
-        for later in tl.static_range(len(loaded), min(step + 1 + AHEAD, STEPS)):
-            loaded += (_load_units(w, row, later * UNITS + threads % UNITS, grid),)
-        if AHEAD and step + 1 < STEPS:
-            fence_loads()
-        parts, sides = loaded[step]
-        units = step * UNITS + threads % UNITS
-        unit = tl.minimum(units, w.UNITS - 1)
-        total += tl.where(units < w.UNITS, dot_units(w, parts, sides, X, Scales, unit), 0.0)
-    rows = first_row + tl.arange(0, TEAMS)[:, None] * ROWS + tl.arange(0, ROWS)[None, :]
-    tl.store(Y + rows, tl.sum(tl.reshape(total, [TEAMS, UNITS, ROWS]), 1), rows < w.rows)
+def _dot_step(
+    w: Weights, tile: Tile, loaded: tl.tuple, X: tl.tensor, Scales: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    """Return a step's products as `[threads, ROWS]`, with zero in the rows that a thread did not take."""
+    _, units, share = _locate(w, tile, 0, STEP)
+    dots = dot_units(w, loaded[0], loaded[1], X, Scales, tl.minimum(units, w.UNITS - 1))
+    dots = tl.where(units < w.UNITS, dots, 0.0)
+    if dots.shape[1] < tile.ROWS:
+        is_own = share[:, :, None] == tl.arange(0, tile.ROWS // dots.shape[1])[None, :, None]
+        dots = tl.reshape(tl.where(is_own, dots[:, None, :], 0.0), [dots.shape[0], tile.ROWS])
+    return dots
 
 
 @triton.jit
-def float_gemv(
-    w: Weights, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    FIRST: tl.constexpr = 0,
-) -> None:  # fmt: skip
-    """Multiply by float weights. With `Scales` there are several fp16 tokens, each with its own programs."""
-    token, first_row = tl.program_id(1), (tl.program_id(0) - FIRST) * ROWS
-    rows = first_row + tl.arange(0, ROWS)
-    starts = tl.minimum(rows, w.rows - 1).to(tl.int64)[:, None] * w.WIDTH
+def packed_gemv(
+    w: Weights, tile: Tile, X: tl.tensor, Scales: tl.tensor, Y: tl.tensor, FIRST: tl.constexpr = 0
+) -> None:
+    """Multiply one int8 token by packed weights."""
+    ROWS: tl.constexpr = tile.TEAMS * tile.ROWS
+    THREADS: tl.constexpr = tile.TEAMS * tile.THREADS
+    STEPS: tl.constexpr = triton.cdiv(w.UNITS, tile.THREADS)
+    first_row = (tl.program_id(0) - FIRST).to(tl.int64) * ROWS
     pdl_launch_dependents()
-    if ROWS == 1 and COLUMNS < w.WIDTH:
-        prefetch(w.codes + first_row * w.WIDTH, w.WIDTH, w.WIDTH)
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for start in tl.static_range(0, w.WIDTH, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)[None, :]
-        weights = load_floats(w, starts + columns, columns < w.WIDTH)
-        if start == 0:
-            pdl_wait()
-        total += weights.to(tl.float32) * tl.load(X + token * w.WIDTH + columns, columns < w.WIDTH, 0.0)
-    scale = 1.0 if Scales is None else tl.load(Scales + token)
-    tl.store(Y + token * w.rows + rows, tl.sum(total, 1) * scale, rows < w.rows)
-
-
-class Tile(NamedTuple):
-    rows: int
-    units: int
-    warps: int
+    grid = share_table(w.grid, 256 * 2**w.HIGH_BITS, THREADS) if w.grid is not None else None
+    loaded: tl.tuple = ()
+    for step in tl.static_range(tile.EARLY):
+        loaded += (_load_step(w, tile, first_row, grid, step),)
+    if tile.PREFETCH:
+        words = tl.minimum(w.rows - first_row.to(tl.int32), ROWS) * w.ROW_WORDS
+        prefetch(w.codes + first_row * w.ROW_WORDS, words, ROWS * w.ROW_WORDS)
+    pdl_wait()
+    total = tl.zeros([THREADS, tile.ROWS], tl.float32)
+    for step in tl.static_range(STEPS):
+        for later in tl.static_range(len(loaded), min(step + 1 + tile.AHEAD, STEPS)):
+            loaded += (_load_step(w, tile, first_row, grid, later),)
+        if tile.AHEAD and step + 1 < STEPS:
+            fence_loads()
+        total += _dot_step(w, tile, loaded[step], X, Scales, step)
+    rows = first_row + tl.arange(0, tile.TEAMS)[:, None] * tile.ROWS + tl.arange(0, tile.ROWS)[None, :]
+    tl.store(Y + rows, tl.sum(tl.reshape(total, [tile.TEAMS, tile.THREADS, tile.ROWS]), 1), rows < w.rows)
 
 
 def _is_short(w: Weights, device: Device) -> bool:
-    """Tell whether a matrix has too few rows to fill the device with programs of one warp."""
+    """Tell whether a matrix has too few rows to fill the device with teams of one warp."""
     return bool(w.rows <= 64 * device.processors)
 
 
@@ -168,50 +183,54 @@ def _is_worth_prefetching(w: Weights) -> bool:
     return bool(w.rows <= w.WIDTH.value <= 2 * w.rows and w.codes.nbytes <= PREFETCHED_BYTES)
 
 
-def packed_tile(w: Weights, device: Device) -> Tile:
-    """Give each thread a unit. A second warp shares the long rows of a short matrix, to fill the device."""
-    warps = 2 if _is_short(w, device) and w.UNITS.value > 128 else 1
-    return Tile(PACKED_ROWS, warps * device.target.lanes, warps)
+def _count_bits(w: Weights) -> float:
+    """Return the bits of a code. With fewer than two, arithmetic bounds the GEMV and not the memory."""
+    return float(w.ROW_WORDS.value / w.UNITS.value / 2)
 
 
-def bind_packed(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
-    """Bind the packed GEMV. A grid's codebook goes to shared memory, so many teams share a program."""
-
-    def bind(rows: int, units: int, teams: int = 1) -> KernelLaunch:
-        grid, warps = (triton.cdiv(w.rows, rows * teams),), units * teams // device.target.lanes
-        # Two warps on codes of 4 bits or more have enough loads in flight without looking ahead.
-        ahead = (
-            teams == 1 and w.UNITS.value > 2 * units and (warps == 1 or w.ROW_WORDS.value < 8 * w.UNITS.value)
-        )
-        starts_early = teams == 1 and _is_short(w, device) and device.overlaps_launches
-        early = 2 if starts_early and ahead and w.ROW_WORDS.value <= 4 * w.UNITS.value else 1
-        prefetches = starts_early and w.UNITS.value > early * units and _is_worth_prefetching(w)
-        launch = KernelLaunch(
-            packed_gemv, grid, device, w, x, scales, y, rows, units, teams, ahead, early, prefetches,
-            num_warps=warps, maxnreg=EAGER_REGISTERS if early > 1 else None,
-        )  # fmt: skip
-        return launch.fusable()
-
-    if w.grid is not None:
-        return [bind(PACKED_ROWS // 2, 16, 16)]
-    rows, units, warps = packed_tile(w, device)
-    launch = bind(rows, units)
-    if warps == 1 and w.rows <= 16 * device.processors and w.UNITS.value > units:
-        narrow, launch = launch, bind(rows, 2 * units)  # Alone, so few warps would leave the device idle.
-        launch.as_part = narrow.as_part
-    return [launch]
+def is_long_stream(w: Weights, device: Device) -> bool:
+    """Tell whether the memory bounds this GEMV for several waves of programs, on a card that can prefetch."""
+    is_large = w.codes.nbytes > PREFETCHED_BYTES and not _is_short(w, device)
+    return device.overlaps_launches and is_large and _count_bits(w) >= 2 and w.grid is None
 
 
-def bind_float(device: Device, w: Weights, x: Tensor, scales: Tensor | None, y: Tensor) -> list[Launch]:
-    """Bind the float GEMV. A short matrix is latency-bound, so one program loads each row all at once."""
+def warps_of_row(w: Weights, device: Device) -> int:
+    """A second warp shares the long rows of a short matrix, to fill the device."""
+    return 2 if _is_short(w, device) and w.UNITS.value > 128 else 1
 
-    def bind(rows: int, max_columns: int, max_warps: int) -> KernelLaunch:
-        columns = min(triton.next_power_of_2(w.WIDTH.value), max_columns)
-        grid, warps = (triton.cdiv(w.rows, rows), len(y)), min(max(columns // 256, 1), max_warps)
-        return KernelLaunch(float_gemv, grid, device, w, x, scales, y, rows, columns, num_warps=warps)
 
-    if w.rows >= 8 * device.processors:
-        return [bind(4, 1024, 8)]
-    launch = bind(1, 8192, 8)
-    launch.as_part = bind(1, 512, 1).fusable().as_part
-    return [launch]
+def pick_tile(w: Weights, device: Device, warps: int, teams: int) -> Tile:
+    """Choose how far the loads run ahead, for teams of so many `warps`."""
+    threads, bits = warps * device.target.lanes, _count_bits(w)
+    steps = triton.cdiv(w.UNITS.value, threads)
+    ahead = steps > 2 and (warps == 1 or bits < 4)  # Two warps on wider codes have enough loads in flight.
+    early, prefetches = 1, False
+    if device.overlaps_launches and _is_short(w, device):
+        early = 2 if ahead and bits <= 2 else 1
+        prefetches = steps > early and _is_worth_prefetching(w)
+    elif device.overlaps_launches and bits < 2:
+        early = min(steps, 3)
+    return Tile.of(w, PACKED_ROWS, threads, teams, early, ahead, prefetches)
+
+
+def bind_tile(device: Device, w: Weights, tile: Tile, *operands: Tensor) -> KernelLaunch:
+    rows, threads, teams = (size.value for size in tile[:3])
+    return KernelLaunch(
+        packed_gemv, (triton.cdiv(w.rows, teams * rows),), device, w, tile, *operands,
+        num_warps=teams * threads // device.target.lanes, maxnreg=EAGER_REGISTERS if w.grid is None else None,
+    )  # fmt: skip
+
+
+def bind(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
+    def bind_teams(teams: int, warps: int) -> KernelLaunch:
+        return bind_tile(device, w, pick_tile(w, device, warps, teams), x, scales, y)
+
+    if w.grid is not None:  # A grid's codebook goes to shared memory, so many teams share a program.
+        return [bind_tile(device, w, Tile.of(w, PACKED_ROWS // 2, 16, 16), x, scales, y)]
+    warps = warps_of_row(w, device)
+    if w.rows > PACKED_ROWS * TEAMS * device.processors:
+        # On AMD the scales cross shared memory, which with several warps would take barriers.
+        launch = bind_teams(TEAMS if device.target.capability else 1, warps)
+        return [launch.fusable(bind_teams(1, warps), launch)]
+    # Alone, so few teams of one warp would leave the device idle.
+    return [bind_teams(1, 2 if w.UNITS.value > device.target.lanes else 1).fusable(bind_teams(1, warps))]

@@ -12,7 +12,7 @@ from ringlet.backends.common.context import Context
 from ringlet.backends.common.device import Device
 from ringlet.backends.triton.core import lowers
 from ringlet.backends.triton.core.operands import SLICE, Operand
-from ringlet.backends.triton.matmul import blas, dp4a, gemm, gemv, int8, int8_dense
+from ringlet.backends.triton.matmul import blas, dp4a, float_gemv, gemm, gemv, int8, int8_dense
 from ringlet.backends.triton.matmul.decode import bind_weights
 from ringlet.backends.triton.matmul.policy import Choice, Method, choose, scratch_bytes
 from ringlet.backends.triton.matmul.requantize import bind_rounding
@@ -39,10 +39,10 @@ def lower(op: Matmul, context: Context, inputs: Sequence[Operand], outputs: Sequ
     if device.config.trace:
         note(_describe(choice, matrix, len(y)))
     if x.scales is None or (choice.method == Method.GEMV and matrix.type.dtype):
-        return gemv.bind_float(device, w, x.data, x.scales, y)
+        return float_gemv.bind(device, w, x.data, x.scales, y)
     match choice.method:
         case Method.GEMV:
-            return gemv.bind_packed(device, w, x.words, x.scales, y)
+            return gemv.bind(device, w, x.words, x.scales, y)
         case Method.DP4A:
             return dp4a.bind(context, w, x.words, x.scales, y)
         case Method.INT8:

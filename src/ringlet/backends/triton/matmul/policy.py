@@ -44,7 +44,7 @@ def choose(device: Device, kind: WeightType, tokens: int, rows: int, width: int,
         return Choice(method, tokens, rows)
     if takes_blas(device, tokens, width, kind):
         return Choice(Method.BLAS, *_largest_call(device, tokens, rows, width))
-    if kind.dtype and tokens <= 8 and tokens * rows <= 8 * device.processors:  # This is latency-bound.
+    if kind.dtype and tokens <= 16 and tokens * rows <= 12 * device.processors:  # This is latency-bound.
         return Choice(Method.GEMV, tokens, rows)
     in_int8 = kind.dtype is None and takes_int8(device, tokens, width)
     return Choice(Method.DP4A if in_int8 else Method.GEMM, tokens, rows)
