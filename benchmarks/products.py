@@ -11,6 +11,7 @@ from ringlet.backends.common.kernel_backend import run_each
 from ringlet.backends.common.store import BaseStore
 from ringlet.check.harness.buffers import to_buffer
 from ringlet.check.harness.inputs import random_matrix
+from ringlet.config import HORIZONTAL_FUSION
 from ringlet.graph.ops.matmul import Matmul
 from ringlet.graph.trace import linear, trace
 from ringlet.quant import DType
@@ -37,8 +38,9 @@ def bind(
     values = defaultdict(lambda: to_buffer(backend, torch.randn(tokens, matrices[0].width)))
     values |= dict.fromkeys(graph.outputs, backend.alloc((tokens, matrices[0].rows), DType.F32))
     batch = Batch(Bucket(0, tokens), backend, max_pages=0, latest=backend.alloc((1,), DType.I32))
+    apart = backend.configured(replace(backend.config, no_fuse=frozenset({HORIZONTAL_FUSION})))
     rounding, products = [], []
-    for node, launch in backend.lower(graph, Bindings(store, batch, values)):
+    for node, launch in apart.lower(graph, Bindings(store, batch, values)):
         (products if isinstance(node.op, Matmul) else rounding).append(launch)
     return rounding, products
 

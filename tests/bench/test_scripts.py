@@ -17,6 +17,14 @@ def test_products_cycle_through_separate_copies(cpu_backend, monkeypatch):
     assert products.seconds(cpu_backend, rounding, launches) > 0
 
 
+def test_each_product_has_its_own_launch_on_a_gpu(kernel_backend, monkeypatch):
+    monkeypatch.setattr(products, "CYCLED_BYTES", 100_000)
+    store = kernel_backend.new_store()
+    matrices = products.resident_copies(kernel_backend, store, "Q4_0", 1024, 64)
+    _, launches = products.bind(kernel_backend, store, matrices, 1)
+    assert [launch.name for launch in launches] == ["packed_gemv"] * 3
+
+
 def test_draft_steps_take_as_many_drafts_as_they_say(tmp_path, capsys):
     shape = replace(synth_gguf.SHAPES["qwen35-tiny"], mtp=True)
     synth_gguf.write(path := tmp_path / "mtp.gguf", shape, "Q2_0", 256, seed=0)
