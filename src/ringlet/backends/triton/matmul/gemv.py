@@ -203,21 +203,29 @@ def pick_tile(w: Weights, device: Device, warps: int, teams: int) -> Tile:
     """Choose how far the loads run ahead, for teams of so many `warps`."""
     threads, bits = warps * device.target.lanes, _count_bits(w)
     steps = triton.cdiv(w.UNITS.value, threads)
-    ahead = steps > 2 and (warps == 1 or bits < 4)  # Two warps on wider codes have enough loads in flight.
     early, prefetches = 1, False
     if device.overlaps_launches and _is_short(w, device):
-        early = 2 if ahead and bits <= 2 else 1
+        early = 2 if steps > 2 and bits <= 2 else 1
         prefetches = steps > early and _is_worth_prefetching(w)
     elif device.overlaps_launches and bits < 2:
         early = min(steps, 3)
+    # Wide codes have enough loads in flight with a second warp, or with a prefetch.
+    ahead = steps > 2 and (bits < 4 or (warps == 1 and not prefetches))
     return Tile.of(w, PACKED_ROWS, threads, teams, early, ahead, prefetches)
+
+
+def _count_registers(w: Weights, tile: Tile) -> int:
+    """Return the most registers that a thread may take. At 80 or 168, a processor holds three programs."""
+    if w.grid is not None:
+        return 80
+    return 168 if tile.AHEAD and _count_bits(w) >= 4 else EAGER_REGISTERS  # With fewer, wide codes spill.
 
 
 def bind_tile(device: Device, w: Weights, tile: Tile, *operands: Tensor) -> KernelLaunch:
     rows, threads, teams = (size.value for size in tile[:3])
     return KernelLaunch(
         packed_gemv, (triton.cdiv(w.rows, teams * rows),), device, w, tile, *operands,
-        num_warps=teams * threads // device.target.lanes, maxnreg=EAGER_REGISTERS if w.grid is None else None,
+        num_warps=teams * threads // device.target.lanes, maxnreg=_count_registers(w, tile),
     )  # fmt: skip
 
 
@@ -226,7 +234,7 @@ def bind(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> li
         return bind_tile(device, w, pick_tile(w, device, warps, teams), x, scales, y)
 
     if w.grid is not None:  # A grid's codebook goes to shared memory, so many teams share a program.
-        return [bind_tile(device, w, Tile.of(w, PACKED_ROWS // 2, 16, 16), x, scales, y)]
+        return [bind_tile(device, w, Tile.of(w, PACKED_ROWS // 2, 32, 8, ahead=True), x, scales, y)]
     warps = warps_of_row(w, device)
     if w.rows > PACKED_ROWS * TEAMS * device.processors:
         # On AMD the scales cross shared memory, which with several warps would take barriers.
