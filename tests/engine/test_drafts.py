@@ -1,5 +1,6 @@
 """Drafts change how many passes a reply takes, and nothing else."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from ringlet.engine.planning.spec_costs import MAX_VERIFY_ROWS, verify_costs
 from ringlet.engine.spec_decode.draft_model import DraftModelProposer
 from ringlet.engine.spec_decode.ngram import NgramProposer
 from ringlet.engine.spec_decode.proposer import DraftPlanner, Method
+from ringlet.engine.spec_decode.verifier import Verifier
 from ringlet.quant import TYPES
 from ringlet.weights import WeightFile
 from tests.support.engines import InstantGrammar, Late, absent_gpu, configured, logits_of, new_engine
@@ -27,9 +29,9 @@ class Foresight:
 
     cost, max_sequences = 0, 4
 
-    def __init__(self, texts, request):
+    def __init__(self, texts, request, wrong):
         self.text = next(text for text in texts if text[: len(request.token_ids)] == request.token_ids)
-        self.wrong = 0
+        self.wrong = wrong
 
     def acceptance_rates(self, known, count):
         return [1.0] * min(count, 4)
@@ -67,9 +69,9 @@ def finished(engine, prompts, new_grammar=lambda: None, **options):
     return requests
 
 
-def foreseeing(engine, plain):
-    texts = [request.token_ids + request.end_token for request in plain]
-    engine._speculation.planner.method = Method(lambda request: Foresight(texts, request))
+def foreseeing(engine, plain, stagger=0):
+    texts, wrong = [request.token_ids + request.end_token for request in plain], itertools.count(0, stagger)
+    engine._speculation.planner.method = Method(lambda request: Foresight(texts, request, next(wrong)))
     return engine
 
 
@@ -132,6 +134,26 @@ def test_the_kernels_commit_only_the_accepted_rows(files, device, request):
     assert 0 < ours.accepted < ours.drafted
 
 
+@pytest.mark.parametrize(("drafts", "rows"), [([], 1), ([0, 6, 7], 1), ([5, 0, 7], 2), ([5, 6, 7], 4)])
+def test_no_draft_after_a_wrong_one_is_accepted(kernel_backend, drafts, rows):
+    buffers = [kernel_backend.constant(np.int32(x)) for x in (drafts, [5, 6, 7][: len(drafts)], [0])]
+    kernel_backend.count_accepted(*buffers)
+    assert buffers[-1].tolist() == [rows]
+
+
+def test_the_device_counts_the_accepted_drafts_of_each_sequence(files, model_backend, monkeypatch):
+    """The first sequence's first draft is wrong, and the other's third."""
+    monkeypatch.delattr(Verifier, "commit")
+    prompts, options = [PROMPT[:2], PROMPT[5:7]], {"max_tokens": 6, "logprobs": True}
+    plain = finished(new_engine(files["qwen35"], PLAIN, context=128), prompts, **options)
+    engine = foreseeing(new_engine(files["qwen35"], model_backend, context=128, spec_type="lookup"), plain, 2)
+    for ours, theirs in zip(finished(engine, prompts, **options), plain, strict=True):
+        assert ours.tokens == theirs.tokens and 0 < ours.accepted < ours.drafted
+        assert [s.logprob for s in ours.logprobs] == pytest.approx(
+            [s.logprob for s in theirs.logprobs], abs=0.02
+        )
+
+
 @pytest.mark.parametrize("drafts", [1, 3, 7])
 @pytest.mark.parametrize("model", [Synthetic("qwen35-tiny", "Q2_0", 256), PACKED_MIXTURE], ids=str)
 def test_each_size_of_step_scores_packed_weights_rightly_on_a_gpu(kernel_backend, tmp_path, model, drafts):
@@ -146,10 +168,12 @@ def test_each_size_of_step_scores_packed_weights_rightly_on_a_gpu(kernel_backend
     assert ours.accepted and np.abs(errors).mean() < 0.1
 
 
-def test_an_end_inside_an_accepted_run_leaves_a_true_checkpoint(files):
+@pytest.mark.parametrize("counter", ["host", pytest.param("device", marks=pytest.mark.targets)])
+def test_an_end_among_right_drafts_leaves_a_true_checkpoint(files, counter, request):
+    device = DRAFTING if counter == "host" else request.getfixturevalue("model_backend")
     cold = new_engine(files["qwen35"], PLAIN, context=128)
     (plain,) = finished(cold, PROMPTS[:1])
-    engine = foreseeing(new_engine(files["qwen35"], DRAFTING, context=128), [plain])
+    engine = foreseeing(new_engine(files["qwen35"], device, context=128, spec_type="lookup"), [plain])
     cut = next(at for at in range(8, 20) if plain.tokens[at] not in plain.tokens[:at])
     engine._scheduler.cache._plan_checkpoints = (
         lambda *_: []
@@ -161,7 +185,8 @@ def test_an_end_inside_an_accepted_run_leaves_a_true_checkpoint(files):
         finished(e, later, boundaries=[], max_tokens=1, logprobs=True) for e in (engine, cold)
     )
     assert ours.num_cached_tokens == len(first.token_ids)
-    assert ours.logprobs[0].logprob == pytest.approx(theirs.logprobs[0].logprob, abs=1e-3)
+    tolerance = 1e-3 if counter == "host" else 0.01  # The kernels multiply in fp16.
+    assert ours.logprobs[0].logprob == pytest.approx(theirs.logprobs[0].logprob, abs=tolerance)
 
 
 def test_drafts_find_the_pages_of_a_sliding_window(tmp_path):

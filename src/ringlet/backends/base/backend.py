@@ -34,6 +34,7 @@ class DeviceInfo(NamedTuple):
     memory_id: str = ""  # Back ends of one machine with the same id compete for memory.
     largest_buffer: int = 1 << 62  # the most bytes of one buffer that a kernel can reach
     offloads_experts: bool = False  # Where memory is short, it is better to give `host` experts than layers.
+    accepts_drafts: bool = False  # It has `count_accepted`, and its kernels read lengths only on the device.
 
 
 class Backend(BufferOps):
@@ -89,6 +90,10 @@ class Backend(BufferOps):
         `block` is that of their rotation. The estimates are fixed, because with timed ones a seed would not
         repeat a reply.
         """
+
+    def count_accepted(self, drafts: Buffer, sampled: Buffer, count: Buffer) -> None:
+        """Queue the count of the rows to keep: the first, and the drafts before the first wrong one."""
+        raise NotImplementedError
 
     @abstractmethod
     def free_memory(self) -> int: ...

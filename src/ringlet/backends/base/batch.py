@@ -113,6 +113,10 @@ class Batch:
         if self.sliding:
             self.sliding.load([*map(self._in_swa_pool, decodes)], [*map(self._in_swa_pool, prefills)])
 
+    def token_count(self, index: int) -> Any:
+        """Return the one int32 on the device from which kernels read how many tokens a sequence has."""
+        return self.spans[index * SPAN_FIELDS + 1 :][:1]
+
     def _place_pictures(
         self, positions: np.ndarray, in_picture: np.ndarray, coordinates: np.ndarray, key_ranges: np.ndarray
     ) -> None:

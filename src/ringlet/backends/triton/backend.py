@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -49,7 +49,9 @@ class TritonBackend(TorchBackend):
 
     @cached_property
     def info(self) -> DeviceInfo:
-        info = DeviceInfo(self.device.name, is_accelerator=True, is_async=True, offloads_experts=True)
+        info = DeviceInfo(
+            self.device.name, is_accelerator=True, is_async=True, offloads_experts=True, accepts_drafts=True
+        )
         if not self.is_cuda:
             return info._replace(is_emulated=True)
         card = torch.cuda.get_device_properties(self.device.place)
@@ -146,6 +148,9 @@ class TritonBackend(TorchBackend):
     def release_memory(self) -> None:
         with capture_lock:
             torch.cuda.empty_cache()
+
+    def count_accepted(self, drafts: Any, sampled: Any, count: Any) -> None:
+        count.copy_(1 + (drafts == sampled).cumprod(0).sum())
 
     def verify_sizes(self, kind: WeightType, max_rows: int, block: int = 1) -> list[int]:
         """Return `max_rows`, and each of 8, 4 and 2 that is cheaper than the next larger size kept."""

@@ -43,14 +43,22 @@ class SpeculativeDecoder:
         if not all(self._scheduler.cache.grow(r, r.length + count) for r, count in lengths.items()):
             return {}
         self._runner.copy(self._scheduler.cache.take_copies())
-        size, drafts = self._runner.plan.vocabulary, self.planner.propose(lengths)
-        return {request: list(takewhile(size.__gt__, tokens)) for request, tokens in drafts.items()}
+        return {r: self._usable(r, tokens) for r, tokens in self.planner.propose(lengths).items()}
+
+    def _usable(self, request: SamplingRequest, drafts: list[int]) -> list[int]:
+        """Stop before an end token too, so that no reply ends inside a run of accepted drafts."""
+        size = self._runner.plan.vocabulary
+        return list(takewhile(lambda token: token < size and token not in request.end_tokens, drafts))
 
     def _verify(self, drafts: Drafts) -> None:
         self.verifier.forward(self._scheduler.schedule_drafts(drafts))
         going, kept = list(drafts), dict.fromkeys(drafts, 0)
+        on_device = self.verifier.accepts_on_device and not any(r.reads_last_token for r in drafts)
         while going:
-            for request, token, logprob in self._sample(drafts, going, kept).results():
+            pending = self._sample(drafts, going, kept)
+            if on_device:  # Then this is the only round, and the device commits while the host delivers.
+                self.verifier.commit_on_device()
+            for request, token, logprob in pending.results():
                 if request in going:
                     right = drafts[request][kept[request] :][:1] == [token]
                     kept[request] += 1
@@ -64,7 +72,8 @@ class SpeculativeDecoder:
                 kept[request] += 1
                 request.num_computed_tokens += 1
                 going.remove(request)
-        self.verifier.commit(list(kept.values()))
+        if not on_device:
+            self.verifier.commit(list(kept.values()))
 
     def _sample(
         self, drafts: Drafts, going: list[SamplingRequest], kept: dict[SamplingRequest, int]

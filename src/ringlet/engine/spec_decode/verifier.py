@@ -25,6 +25,7 @@ class Verifier:
         self._runner, self._programs = runner, dict[int, VerifyPrograms]()
         plan = runner.plan
         self._sizes = runner.backend.verify_sizes(plan.main_type, MAX_VERIFY_ROWS, plan.main_block)
+        self.accepts_on_device = len(runner.workspaces) == 1 and runner.backend.info.accepts_drafts
         self._last = VerifyPrograms([], [])
         self._seqs: Sequence[ScheduledSeq] = ()
         self._starts: list[int] = []
@@ -62,6 +63,18 @@ class Verifier:
             with backend.in_use():
                 program.batch.load([], kept, starts=self._starts)
                 program.run()
+
+    def commit_on_device(self) -> None:
+        """Let the device count the accepted tokens, so that the commit need not wait for the host.
+
+        Every row must have been sampled, into the draft slot of the same index.
+        """
+        sampled = self._runner.latest[self._runner.budget.draft_slots.start :]
+        for backend, program in self._last.commits:
+            (batch := program.batch).load([], self._seqs)
+            for i, (rows, _) in enumerate(batch.seqs):
+                backend.count_accepted(batch.tokens[rows][1:], sampled[rows][:-1], batch.token_count(i))
+            program.run()
 
     def _compile(self, workspace: Workspace, bucket: Bucket, programs: VerifyPrograms) -> None:
         backbone, head = workspace.stage.backbone, workspace.stage.head
