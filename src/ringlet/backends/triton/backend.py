@@ -171,5 +171,5 @@ class TritonBackend(TorchBackend):
             case Method.INT8:
                 return 1.7 if rows <= 8 else 2.15
             case Method.DP4A:
-                return 1.1 + 0.32 * rows / min(kind.bits_per_weight, 4.5)
+                return 1.25 + 0.32 * rows / min(kind.bits_per_weight, 4.5)
         return 2.45 * max(2.25 / kind.bits_per_weight, 1)
