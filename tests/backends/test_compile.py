@@ -66,7 +66,9 @@ def test_every_kernel_compiles_for_sm_90(quick):
 
 @pytest.mark.targets
 def test_a_large_gemv_and_its_prefetch_compile_for_sm_90():
-    builds = compile_for([TARGETS["sm_90"]], ["warm norm, which prefetches", "warm PTQ1_0, teams"])
+    builds = compile_for(
+        [TARGETS["sm_90"]], ["warm norm, which prefetches", "warm PTQ1_0, teams", "warm Q6_K, teams"]
+    )
     assert {"horizontally_fused", "packed_gemv"} <= {build.kernel for build in builds}
     assert [build for build in builds if build.faults or build.spills] == []
 

@@ -71,20 +71,34 @@ def test_a_gemv_that_loads_steps_early_agrees(name, height, units, steps, kernel
     assert attempt(case, backend).passed
 
 
-@pytest.mark.parametrize(("height", "first"), [(260, 209), (300, 224)])
-def test_a_norm_prefetches_the_second_wave_of_the_gemv(height, first, kernel_backend, monkeypatch):
+def test_the_cases_of_the_gemv_reach_the_tiles_that_they_name(kernel_backend):
+    def launches(name):
+        return CASES[name].launches(imitating(kernel_backend, TARGETS["sm_90"]).with_device(processors=4))
+
+    tile, fused = launches("gemv, teams")[-1].args[1], launches("gemv, three types")[1]
+    assert tile.TEAMS == 4 and tile.RAGGED
+    assert len(fused.parts) == 3 and fused.options["num_warps"] == 4
+    assert launches("gemv, floats by more tokens")[-1].name == "float_gemv"
+
+
+@pytest.mark.parametrize(
+    ("processors", "height", "first"), [(4, 260, 209), (4, 300, 224), (8, 520, 418), (1, 120, 56)]
+)
+def test_a_norm_prefetches_the_second_wave_of_the_gemv(
+    processors, height, first, kernel_backend, monkeypatch
+):
     """A row has 2,560 bytes of codes. The rows move up where the matrix ends too soon."""
     if kernel_backend.is_cuda and not kernel_backend.device.overlaps_launches:
         pytest.skip("This GPU has no programmatic dependent launch.")
     case = normed_product("Q4_K", height, 5120)
-    backend = kernel_backend.with_device(overlaps_launches=True, processors=4)
+    backend = kernel_backend.with_device(overlaps_launches=True, processors=processors)
     assert case.launches(backend)[0].name == "add_rms_norm"
     monkeypatch.setattr("ringlet.backends.triton.matmul.gemv.PREFETCHED_BYTES", 0)
     norm, gemv = case.launches(backend)
     prefetch, w = norm.parts[1], gemv.args[0]
     for plane, size, whole in zip(*prefetch.args, (w.codes, w.blocks, w.groups), strict=True):
         assert plane.data_ptr() == whole[first].data_ptr() and size == whole[:51].numel()
-    assert prefetch.grid == (1,) and attempt(case, backend).passed
+    assert prefetch.grid == (max(processors // 4, 1),) and attempt(case, backend).passed
 
 
 def test_a_down_projection_reads_its_routes_early_only_after_a_gate_and_up(kernel_backend):

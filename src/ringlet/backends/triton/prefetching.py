@@ -32,7 +32,7 @@ def prefetch_rows(planes: tl.tuple, SIZES: tl.constexpr, FIRST: tl.constexpr = 0
 
 def bind(device: Device, w: Weights) -> KernelLaunch:
     """Bind the prefetch of the rows that the GEMV's second wave of programs begins with."""
-    row_bytes, programs = w.codes[0].nbytes, device.processors // 4
+    row_bytes, programs = w.codes[0].nbytes, max(device.processors // 4, 1)
     rows = max(min(PROGRAM_BYTES // row_bytes, w.rows // programs), 1)
     first = min(FIRST_WAVE_BYTES * device.processors // row_bytes, w.rows - programs * rows)
     planes = tuple(plane[first:] for plane in (w.codes, w.blocks, w.groups) if plane is not None)

@@ -66,6 +66,17 @@ def normed_product(type_name: str, height: int, width: int, **options: Any) -> S
     return StepCase(forward, [width], rows(1), tolerance=INT8, **options)
 
 
+def mixed_products(width: int) -> StepCase:
+    """Multiply one token by matrices of three types, which share a launch."""
+
+    def forward(x: Rows) -> Rows:
+        x, heights = norm(x, random_gain(width)), {"BF16": 16, "Q4_K": 70, "Q2_0": 70}
+        short, a, b = (linear(x, random_matrix(name, height, width)) for name, height in heights.items())
+        return a + b + linear(short, random_matrix("F32", 70, 16))
+
+    return StepCase(forward, [width], rows(1), tolerance=INT8)
+
+
 def lookup(type_name: str, width: int, rotation: Rotation | None = None) -> StepCase:
     unread = chunk(0)._replace(tokens=[pending_token(9)])
     steps: list[Step] = [([unread, chunk(1)], [])]
@@ -106,6 +117,7 @@ def cases() -> Iterator[tuple[str, Case]]:
     yield "gemv, long rows", product("Q2_0", 9, 64 * 150, 1)
     yield "gemv, teams", product("Q5_K", 70, 5120, 1, **exact)
     yield "gemv, teams of two warps", product("Q2_0", 80, 64 * 144, 1, **exact)
+    yield "gemv, three types", mixed_products(2560)
     yield "gemv, many float rows", product("F16", 67, 1100, 1, tolerance=FP32)
     yield "gemv, floats by a few tokens", product("BF16", 3, 300, 3, bucket=EIGHT_ROWS, make_input=huge)
     yield "gemv, floats by more tokens", product("BF16", 3, 1100, 15, bucket=Bucket(0, 16))

@@ -103,9 +103,8 @@ def half_scale(epilogue: EpilogueArgs, peak: tl.tensor) -> tl.tensor:
 def _round_groups(x: tl.tensor, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return int8 codes `[groups, GROUP]` and their scales. A warp reduces integers in one instruction."""
     x = tl.reshape(x, [x.shape[0] // GROUP, GROUP])
-    peak = tl.max(
-        tl.abs(x).to(tl.int32, bitcast=True), 1, keep_dims=True
-    )  # Magnitudes sort as their bits do.
+    magnitudes = tl.abs(x).to(tl.int32, bitcast=True)  # They sort as their bits do.
+    peak = tl.max(magnitudes, 1, keep_dims=True)
     scale = peak.to(tl.float32, bitcast=True) / 127.0
     return tl.floor(x * reciprocal(tl.maximum(scale, 1e-30)) + 0.5).to(tl.int8), scale
 

@@ -46,6 +46,6 @@ def bind(device: Device, w: Weights, x: Tensor, scales: Tensor | None, y: Tensor
 
     if w.rows >= 8 * device.processors:
         return [bind_tile(4, 1024, 8)]
-    if w.rows * len(y) > 8 * device.processors:
+    if w.rows * len(y) > 8 * device.processors:  # So many programs of eight warps would not all run at once.
         return [bind_tile(2, 1024, 4)]
     return [bind_tile(1, 8192, 8).fusable(bind_tile(1, 512, 1), bind_tile(1, 2048, 4))]
