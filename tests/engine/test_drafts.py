@@ -141,17 +141,29 @@ def test_no_draft_after_a_wrong_one_is_accepted(kernel_backend, drafts, rows):
     assert buffers[-1].tolist() == [rows]
 
 
-def test_the_device_counts_the_accepted_drafts_of_each_sequence(files, model_backend, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [
+        ("qwen35", "commit"),
+        pytest.param("lfm2", "commit", marks=pytest.mark.targets),
+        pytest.param("granitehybrid", "commit", marks=pytest.mark.targets),
+        pytest.param("qwen4exp", "commit_on_device", marks=pytest.mark.targets),
+    ],
+)
+def test_the_device_counts_the_accepted_drafts_unless_the_host_keeps_a_state(
+    model_backend, tmp_path, monkeypatch, name, unused
+):
     """The first sequence's first draft is wrong, and the other's third."""
-    monkeypatch.delattr(Verifier, "commit")
+    monkeypatch.delattr(Verifier, unused)
+    file = WeightFile(Converted(name).write(tmp_path))
     prompts, options = [PROMPT[:2], PROMPT[5:7]], {"max_tokens": 6, "logprobs": True}
-    plain = finished(new_engine(files["qwen35"], PLAIN, context=128), prompts, **options)
-    engine = foreseeing(new_engine(files["qwen35"], model_backend, context=128, spec_type="lookup"), plain, 2)
-    for ours, theirs in zip(finished(engine, prompts, **options), plain, strict=True):
-        assert ours.tokens == theirs.tokens and 0 < ours.accepted < ours.drafted
-        assert [s.logprob for s in ours.logprobs] == pytest.approx(
-            [s.logprob for s in theirs.logprobs], abs=0.02
-        )
+    plain = finished(reference := new_engine(file, PLAIN, context=128), prompts, **options)
+    engine = foreseeing(new_engine(file, model_backend, context=128, spec_type="lookup"), plain, 2)
+    engine._speculation.planner._costs = [0.01] * 17
+    for ours in finished(engine, prompts, **options):
+        expected = logits_of(reference, ours.token_ids[:-1]).log_softmax(1)[-6:][range(6), ours.tokens]
+        assert [score.logprob for score in ours.logprobs] == pytest.approx(expected.tolist(), abs=0.02)
+        assert 0 < ours.accepted < ours.drafted
 
 
 @pytest.mark.parametrize("drafts", [1, 3, 7])

@@ -3,7 +3,7 @@
 from ringlet.backends.base.backend import Backend, DeviceInfo, Fill
 from ringlet.backends.base.batch import Batch, Bucket, ScheduledSeq, pending_token
 from ringlet.backends.base.buffers import Buffer, BufferOps
-from ringlet.backends.base.program import Bindings, Launch, Program, name_of
+from ringlet.backends.base.program import Bindings, HostLaunch, Launch, Program, name_of
 from ringlet.backends.base.sampling import SamplingMetadata, SamplingTable
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "BufferOps",
     "DeviceInfo",
     "Fill",
+    "HostLaunch",
     "Launch",
     "Program",
     "SamplingMetadata",

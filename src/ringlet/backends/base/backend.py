@@ -34,7 +34,7 @@ class DeviceInfo(NamedTuple):
     memory_id: str = ""  # Back ends of one machine with the same id compete for memory.
     largest_buffer: int = 1 << 62  # the most bytes of one buffer that a kernel can reach
     offloads_experts: bool = False  # Where memory is short, it is better to give `host` experts than layers.
-    accepts_drafts: bool = False  # It has `count_accepted`, and its kernels read lengths only on the device.
+    counts_accepted: bool = False  # It has `count_accepted`, and its kernels read lengths on the device.
 
 
 class Backend(BufferOps):

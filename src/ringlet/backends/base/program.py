@@ -13,6 +13,12 @@ from ringlet.graph.ops.base import Op
 Launch = Callable[[], object]  # one kernel, bound to its arguments
 
 
+class HostLaunch:
+    """A launch that the host computes. It waits for the device, so a CUDA graph cannot capture it."""
+
+    name = "CPU"
+
+
 def name_of(launch: Launch) -> str:
     return getattr(launch, "name", "PyTorch")
 
@@ -39,6 +45,10 @@ class Program:
     @property
     def batch(self) -> Batch:
         return self.bindings.batch
+
+    @property
+    def calls_host(self) -> bool:
+        return any(isinstance(launch, HostLaunch) for _, launch in self.launches)
 
     @property
     def inputs(self) -> list[Buffer]:

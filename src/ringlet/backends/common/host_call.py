@@ -6,16 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ringlet.backends.base import Launch, Program
+from ringlet.backends.base import HostLaunch, Launch, Program
 from ringlet.backends.common.store import AnyContext
 from ringlet.graph.offload import Join, Offload
 from ringlet.quant.arrays import Array
-
-
-class HostLaunch:
-    """A launch that the host computes. It waits for the device, so a CUDA graph cannot capture it."""
-
-    name = "CPU"
 
 
 class HostCall(HostLaunch):

@@ -10,8 +10,7 @@ from itertools import groupby
 from typing import Any, ClassVar, NamedTuple, Self
 
 from ringlet import host
-from ringlet.backends.base import Backend, Batch, Bindings, Bucket, DeviceInfo, Launch, Program
-from ringlet.backends.common.host_call import HostLaunch
+from ringlet.backends.base import Backend, Batch, Bindings, Bucket, DeviceInfo, HostLaunch, Launch, Program
 from ringlet.backends.common.lowering import Lowerings
 from ringlet.backends.common.store import AnyContext, BaseContext
 from ringlet.config import KernelConfig

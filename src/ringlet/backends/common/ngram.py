@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ringlet.backends.base import Buffer, Launch
-from ringlet.backends.common.host_call import HostLaunch
+from ringlet.backends.base import Buffer, HostLaunch, Launch
 from ringlet.backends.common.store import AnyContext
 from ringlet.graph.ops.ngram import NgramEmbed
 

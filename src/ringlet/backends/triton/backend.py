@@ -50,7 +50,7 @@ class TritonBackend(TorchBackend):
     @cached_property
     def info(self) -> DeviceInfo:
         info = DeviceInfo(
-            self.device.name, is_accelerator=True, is_async=True, offloads_experts=True, accepts_drafts=True
+            self.device.name, is_accelerator=True, is_async=True, offloads_experts=True, counts_accepted=True
         )
         if not self.is_cuda:
             return info._replace(is_emulated=True)

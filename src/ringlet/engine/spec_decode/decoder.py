@@ -53,7 +53,7 @@ class SpeculativeDecoder:
     def _verify(self, drafts: Drafts) -> None:
         self.verifier.forward(self._scheduler.schedule_drafts(drafts))
         going, kept = list(drafts), dict.fromkeys(drafts, 0)
-        on_device = self.verifier.accepts_on_device and not any(r.reads_last_token for r in drafts)
+        on_device = self.verifier.counts_on_device and not any(r.reads_last_token for r in drafts)
         while going:
             pending = self._sample(drafts, going, kept)
             if on_device:  # Then this is the only round, and the device commits while the host delivers.

@@ -25,7 +25,7 @@ class Verifier:
         self._runner, self._programs = runner, dict[int, VerifyPrograms]()
         plan = runner.plan
         self._sizes = runner.backend.verify_sizes(plan.main_type, MAX_VERIFY_ROWS, plan.main_block)
-        self.accepts_on_device = len(runner.workspaces) == 1 and runner.backend.info.accepts_drafts
+        self.counts_on_device = len(runner.workspaces) == 1 and runner.backend.info.counts_accepted
         self._last = VerifyPrograms([], [])
         self._seqs: Sequence[ScheduledSeq] = ()
         self._starts: list[int] = []
@@ -89,3 +89,4 @@ class Verifier:
             if recurrent:
                 commit = workspace.compile_over(Graph(read, recurrent, made), bucket, program.bindings.values)
                 programs.commits.append((workspace.backend, commit))
+                self.counts_on_device &= not commit.calls_host  # The host would not see the device's count.

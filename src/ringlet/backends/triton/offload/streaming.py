@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringlet.backends.base import Launch
+from ringlet.backends.base import HostLaunch, Launch
 from ringlet.backends.common.context import Store, as_tensor
 from ringlet.backends.common.device import Device
-from ringlet.backends.common.host_call import HostLaunch
 from ringlet.backends.common.kernel_backend import run_each
 from ringlet.backends.cpu.core.context import Store as HostStore
 from ringlet.backends.triton.matmul.layout import Resident
