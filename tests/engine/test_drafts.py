@@ -29,7 +29,7 @@ class Foresight:
 
     cost, max_sequences = 0, 4
 
-    def __init__(self, texts, request, wrong):
+    def __init__(self, texts, request, wrong=0):
         self.text = next(text for text in texts if text[: len(request.token_ids)] == request.token_ids)
         self.wrong = wrong
 
