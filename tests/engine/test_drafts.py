@@ -69,6 +69,11 @@ def finished(engine, prompts, new_grammar=lambda: None, **options):
     return requests
 
 
+def rescored(engine, request, count):
+    """Return the logprobs that one pass over the whole text gives the reply's `count` tokens."""
+    return logits_of(engine, request.token_ids[:-1]).log_softmax(1)[-count:][range(count), request.tokens]
+
+
 def foreseeing(engine, plain, stagger=0):
     texts, wrong = [request.token_ids + request.end_token for request in plain], itertools.count(0, stagger)
     engine._speculation.planner.method = Method(lambda request: Foresight(texts, request, next(wrong)))
@@ -129,7 +134,7 @@ def test_the_kernels_commit_only_the_accepted_rows(files, device, request):
     (plain,) = finished(new_engine(files["qwen35"], PLAIN, context=128), PROMPTS[:1], logprobs=True)
     engine = foreseeing(new_engine(files["qwen35"], device, context=128), [plain])
     (ours,) = finished(engine, PROMPTS[:1], logprobs=True)
-    expected = logits_of(engine, ours.token_ids[:-1]).log_softmax(1)[-20:][range(20), ours.tokens]
+    expected = rescored(engine, ours, 20)
     assert [score.logprob for score in ours.logprobs] == pytest.approx(expected.tolist(), abs=0.02)
     assert 0 < ours.accepted < ours.drafted
 
@@ -161,7 +166,7 @@ def test_the_device_counts_the_accepted_drafts_unless_the_host_keeps_a_state(
     engine = foreseeing(new_engine(file, model_backend, context=128, spec_type="lookup"), plain, 2)
     engine._speculation.planner._costs = [0.01] * 17
     for ours in finished(engine, prompts, **options):
-        expected = logits_of(reference, ours.token_ids[:-1]).log_softmax(1)[-6:][range(6), ours.tokens]
+        expected = rescored(reference, ours, 6)
         assert [score.logprob for score in ours.logprobs] == pytest.approx(expected.tolist(), abs=0.02)
         assert 0 < ours.accepted < ours.drafted
 
@@ -175,8 +180,8 @@ def test_each_size_of_step_scores_packed_weights_rightly_on_a_gpu(kernel_backend
     engine = new_engine(file, kernel_backend, context=128, spec_type="lookup", spec_draft_n_max=drafts)
     foreseeing(engine, finished(engine, PROMPTS[:1]))._speculation.planner._costs = [0.01] * 17
     (ours,) = finished(engine, PROMPTS[:1], logprobs=True)
-    logits = logits_of(new_engine(file, PLAIN, context=128), ours.token_ids[:-1])
-    errors = logits.log_softmax(1)[-20:][range(20), ours.tokens].numpy() - [s.logprob for s in ours.logprobs]
+    expected = rescored(new_engine(file, PLAIN, context=128), ours, 20)
+    errors = expected.numpy() - [s.logprob for s in ours.logprobs]
     assert ours.accepted and np.abs(errors).mean() < 0.1
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ringlet.backends.base.batch import Batch
@@ -46,7 +47,7 @@ class Program:
     def batch(self) -> Batch:
         return self.bindings.batch
 
-    @property
+    @cached_property
     def calls_host(self) -> bool:
         return any(isinstance(launch, HostLaunch) for _, launch in self.launches)
 

@@ -25,7 +25,6 @@ class Verifier:
         self._runner, self._programs = runner, dict[int, VerifyPrograms]()
         plan = runner.plan
         self._sizes = runner.backend.verify_sizes(plan.main_type, MAX_VERIFY_ROWS, plan.main_block)
-        self.counts_on_device = len(runner.workspaces) == 1 and runner.backend.info.counts_accepted
         self._last = VerifyPrograms([], [])
         self._seqs: Sequence[ScheduledSeq] = ()
         self._starts: list[int] = []
@@ -64,6 +63,13 @@ class Verifier:
                 program.batch.load([], kept, starts=self._starts)
                 program.run()
 
+    @property
+    def counts_on_device(self) -> bool:
+        """Whether the last pass may take `commit_on_device`. Only the sampling device sees its count."""
+        is_alone = len(self._runner.workspaces) == 1
+        calls_host = any(program.calls_host for _, program in self._last.commits)
+        return is_alone and self._runner.backend.info.counts_accepted and not calls_host
+
     def commit_on_device(self) -> None:
         """Let the device count the accepted tokens, so that the commit need not wait for the host.
 
@@ -89,4 +95,3 @@ class Verifier:
             if recurrent:
                 commit = workspace.compile_over(Graph(read, recurrent, made), bucket, program.bindings.values)
                 programs.commits.append((workspace.backend, commit))
-                self.counts_on_device &= not commit.calls_host  # The host would not see the device's count.

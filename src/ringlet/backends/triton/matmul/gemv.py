@@ -199,7 +199,7 @@ def warps_of_row(w: Weights, device: Device) -> int:
     return 2 if _is_short(w, device) and w.UNITS.value > 128 else 1
 
 
-def pick_tile(w: Weights, device: Device, warps: int, teams: int) -> Tile:
+def _pick_tile(w: Weights, device: Device, warps: int, teams: int) -> Tile:
     """Choose how far the loads run ahead, for teams of so many `warps`."""
     threads, bits = warps * device.target.lanes, _count_bits(w)
     steps = triton.cdiv(w.UNITS.value, threads)
@@ -221,7 +221,7 @@ def _count_registers(w: Weights, tile: Tile) -> int:
     return 168 if tile.AHEAD and _count_bits(w) >= 4 else EAGER_REGISTERS  # With fewer, wide codes spill.
 
 
-def bind_tile(device: Device, w: Weights, tile: Tile, *operands: Tensor) -> KernelLaunch:
+def _bind_tile(device: Device, w: Weights, tile: Tile, *operands: Tensor) -> KernelLaunch:
     rows, threads, teams = (size.value for size in tile[:3])
     return KernelLaunch(
         packed_gemv, (triton.cdiv(w.rows, teams * rows),), device, w, tile, *operands,
@@ -231,10 +231,10 @@ def bind_tile(device: Device, w: Weights, tile: Tile, *operands: Tensor) -> Kern
 
 def bind(device: Device, w: Weights, x: Tensor, scales: Tensor, y: Tensor) -> list[Launch]:
     def bind_teams(teams: int, warps: int) -> KernelLaunch:
-        return bind_tile(device, w, pick_tile(w, device, warps, teams), x, scales, y)
+        return _bind_tile(device, w, _pick_tile(w, device, warps, teams), x, scales, y)
 
     if w.grid is not None:  # A grid's codebook goes to shared memory, so many teams share a program.
-        return [bind_tile(device, w, Tile.of(w, PACKED_ROWS // 2, 32, 8, ahead=True), x, scales, y)]
+        return [_bind_tile(device, w, Tile.of(w, PACKED_ROWS // 2, 32, 8, ahead=True), x, scales, y)]
     warps = warps_of_row(w, device)
     if w.rows > PACKED_ROWS * TEAMS * device.processors:
         # On AMD the scales cross shared memory, which with several warps would take barriers.
